@@ -1,0 +1,5 @@
+"""Shuffled, zero-copy training batches from HDF5 files larger than memory."""
+
+from h5prefetch.errors import Error
+
+__all__ = ["Error"]

@@ -1,0 +1,1 @@
+"""The `h5prefetch` and `h5prefetchd` commands."""

@@ -1,0 +1,1 @@
+"""The asyncio service that runs the planner and serves clients."""

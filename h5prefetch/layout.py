@@ -1,0 +1,70 @@
+"""What is known of a stored dataset once h5py has described it."""
+
+import os
+from typing import Literal
+
+import msgspec
+
+
+class Stamp(msgspec.Struct, frozen=True, gc=False):
+    """A file's identity. Any write changes it, and with it every key that holds it."""
+
+    path: bytes
+    """Absolute, with symlinks resolved."""
+    device: int
+    inode: int
+    size: int
+    mtime_ns: int
+
+    @classmethod
+    def of(cls, path: bytes, stat: os.stat_result) -> "Stamp":
+        return cls(path, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns)
+
+    def matches(self, stat: os.stat_result) -> bool:
+        return (
+            stat.st_mtime_ns == self.mtime_ns
+            and stat.st_size == self.size
+            and stat.st_ino == self.inode
+            and stat.st_dev == self.device
+        )
+
+
+class Filter(msgspec.Struct, frozen=True, gc=False):
+    """One stage of a chunked dataset's filter pipeline."""
+
+    id: int
+    name: str
+    parameters: tuple[int, ...] = ()
+
+
+class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """How one dataset is stored.
+
+    An HDF5 array type is unfolded: `dtype` is its element, and its axes end `shape` and `chunks`.
+    """
+
+    file: Stamp
+    """The file that holds the dataset, after external links."""
+    path: bytes
+    """The dataset's path in `file`."""
+    shape: tuple[int, ...]
+    dtype: str
+    """The type that h5py gives, in the stored byte order, as `dtypes.encode` writes it."""
+    storage: Literal["contiguous", "chunked", "fallback"]
+    """The first two are read directly; `fallback` goes through h5py."""
+    chunks: tuple[int, ...] | None = None
+    """The stored chunks, or the blocks that suit the fallback. With None, any block will do."""
+    offset: int = 0
+    """Where contiguous data starts in the file."""
+    filters: tuple[Filter, ...] = ()
+    fill: bytes = b""
+    """One element of an unwritten chunk. Empty for zeros."""
+    depends: tuple[Stamp, ...] = ()
+    """Other files that the values come from: links, virtual sources and external storage."""
+    reason: str = ""
+    """Why the dataset needs the fallback, in plain words."""
+    element_bytes: int = 0
+    """For variable-length types, the estimated mean size of an encoded element."""
+
+    def __str__(self) -> str:
+        return f"dataset {os.fsdecode(self.path)!r} of {os.fsdecode(self.file.path)}"

@@ -1,0 +1,1 @@
+"""Host and CUDA memory, and the handles that share it between processes."""

@@ -1,0 +1,1 @@
+"""Samples to chunks, the window and the cache. No I/O, clock or threads."""

@@ -1,0 +1,93 @@
+"""The figures that the daemon reports about itself and its clients."""
+
+from typing import Literal
+
+import msgspec
+
+Bottleneck = Literal["storage", "decoding", "budget", "trainer"]
+
+
+class Tally(msgspec.Struct):
+    """Work done. A job fills in one of its own, and the daemon adds those up."""
+
+    chunks_decoded: int = 0
+    """Stored chunks and fallback blocks. Contiguous data is read, never decoded."""
+    bytes_decoded: int = 0
+    bytes_read: int = 0
+    reads: int = 0
+    read_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    copy_seconds: float = 0.0
+
+    def add(self, other: "Tally") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+class ClientStatus(msgspec.Struct, kw_only=True):
+    """One open loader, or one process that reads a dataset by index."""
+
+    id: int
+    pid: int
+    uid: int
+    name: str
+    """The first field's file and path."""
+    device: str
+    state: Literal["waiting", "training", "idle"]
+    """`waiting`: the client waits for the daemon. Otherwise the daemon waits for the client."""
+    bottleneck: Bottleneck
+    batches: int
+    samples: int
+    bytes_delivered: int
+    seconds: float
+    """Since its first batch was asked for."""
+    wait_seconds: float
+    window_bytes: int
+    window_limit: int
+    hit_rate: float
+    """The share of rows that came from data already in the cache."""
+    decodes_per_chunk: float
+    """For each pass over the data."""
+    chunks_decoded: int
+    bytes_read: int
+    read_seconds: float
+    decode_seconds: float
+    copy_seconds: float
+
+
+class DeviceStatus(msgspec.Struct, kw_only=True):
+    """One GPU that the daemon has memory on."""
+
+    uuid: str
+    name: str
+    bytes_used: int
+    bytes_limit: int
+    cache_bytes: int
+
+
+class Status(msgspec.Struct, kw_only=True):
+    """The whole daemon. Counters run from its start."""
+
+    version: str
+    pid: int
+    socket: str
+    private: bool
+    uptime_seconds: float
+    backend: str
+    backend_reason: str
+    threads: int
+    host_bytes_used: int
+    host_bytes_limit: int
+    cache_bytes: int
+    window_bytes: int
+    buffer_bytes: int
+    chunks_decoded: int
+    bytes_decoded: int
+    bytes_read: int
+    bytes_delivered: int
+    batches: int
+    samples: int
+    hit_rate: float
+    decodes_per_chunk: float
+    devices: list[DeviceStatus]
+    clients: list[ClientStatus]

@@ -1,0 +1,1 @@
+"""Carries out planned jobs: moves values between chunks, the cache and slots."""

@@ -1,0 +1,1 @@
+"""`Writer`: batches into an ordinary HDF5 dataset."""
