@@ -1,0 +1,13 @@
+"""The order of file and dataset names."""
+
+import re
+
+_DIGITS = re.compile(rb"(\d+)")
+
+
+def natural_key(name: bytes) -> tuple[list[bytes | int], bytes]:
+    """A sort key that puts `pt-2` before `pt-10`, and keeps each folder's names together."""
+    # NUL sorts before every character, so `a/z` comes before `a-b/a`.
+    pieces: list[bytes | int] = list(_DIGITS.split(name.replace(b"/", b"\0")))
+    pieces[1::2] = map(int, pieces[1::2])
+    return pieces, name
