@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 
-class Stamp(msgspec.Struct, frozen=True, gc=False):
+class Stamp(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     """A file's identity. Any write changes it, and with it every key that holds it."""
 
     path: bytes
@@ -37,7 +37,7 @@ class Filter(msgspec.Struct, frozen=True, gc=False):
     parameters: tuple[int, ...] = ()
 
 
-class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, cache_hash=True):
     """How one dataset is stored.
 
     An HDF5 array type is unfolded: `dtype` is its element, and its axes end `shape` and `chunks`.
@@ -65,6 +65,12 @@ class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """Why the dataset needs the fallback, in plain words."""
     element_bytes: int = 0
     """For variable-length types, the estimated mean size of an encoded element."""
+    address: int = 0
+    """Of the dataset's header. Opening by name is slow in a group with many members."""
+    opened_as: bytes = b""
+    """The symlink that led to `file`, when other files are looked for beside it."""
+    cwd: bytes = b""
+    """The client's directory, when other files were found through it."""
 
     def __str__(self) -> str:
         return f"dataset {os.fsdecode(self.path)!r} of {os.fsdecode(self.file.path)}"

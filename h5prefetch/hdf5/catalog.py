@@ -1,0 +1,149 @@
+"""Finds datasets and attributes, and remembers what it found while the files stay the same."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import msgspec
+
+from h5prefetch.hdf5.requests import List, Listed, Workers
+from h5prefetch.hdf5.search import Findings, Progress, Query, Search
+from h5prefetch.hdf5.stamps import is_current
+from h5prefetch.layout import Layout
+
+__all__ = ["Catalog", "Listed", "Match"]
+
+_REMEMBERED_BYTES = 64 << 20
+
+
+class Match(NamedTuple):
+    file: int
+    """An index into the files that were asked about."""
+    name: bytes
+    """The path as matched, before links are followed."""
+    layout: Layout
+
+
+class _Flight:
+    """A call in progress, which identical calls join."""
+
+    def __init__(self) -> None:
+        self.result: Future[list[Findings]] = Future()
+        self.watchers: list[Progress] = []
+
+    def report(self, done: int, total: int) -> None:
+        for watcher in self.watchers:
+            watcher(done, total)
+
+
+class Catalog:
+    """Blocking, and safe to call from many threads.
+
+    With `roots`, any file outside them is an AccessError, however it is reached. `files` are
+    absolute paths, and `cwd` is the client's directory, the last place to look for linked files.
+    """
+
+    def __init__(self, workers: Workers, roots: Sequence[str] = ()) -> None:
+        self._workers = workers
+        self._roots = [os.path.realpath(os.fsencode(root)) for root in roots]
+        self._lock = threading.Lock()
+        self._known: OrderedDict[tuple[bytes, Query], Findings] = OrderedDict()
+        self._known_bytes = 0
+        self._flights: dict[tuple[tuple[bytes, ...], Query, bytes], _Flight] = {}
+
+    def describe(
+        self,
+        files: Sequence[bytes],
+        patterns: Sequence[bytes],
+        cwd: bytes,
+        progress: Progress | None = None,
+    ) -> list[Match]:
+        """The datasets that match, by file, then pattern, then natural order.
+
+        `progress(done, total)` counts files, and the members of large groups as they turn up.
+        """
+        found = self._find(tuple(files), Query(tuple(patterns)), cwd, progress)
+        return [
+            Match(file, name, layout)
+            for file, findings in enumerate(found)
+            for _, name, layout in findings.layouts
+        ]
+
+    def attributes(
+        self, files: Sequence[bytes], patterns: Sequence[bytes], name: bytes, cwd: bytes
+    ) -> list[tuple[int, bytes, bytes]]:
+        """For each dataset or group that matches: its file's index, its path, the packed value."""
+        found = self._find(tuple(files), Query(tuple(patterns), name), cwd, None)
+        return [
+            (file, path, value)
+            for file, findings in enumerate(found)
+            for _, path, value in findings.values
+        ]
+
+    def listing(self, file: bytes, path: bytes | None, cwd: bytes) -> list[Listed]:
+        """Every dataset at or under `path`."""
+        frames = self._workers.call(List(file, path or b"/", cwd, self._roots))
+        return [msgspec.msgpack.decode(frame, type=Listed) for frame in frames]
+
+    def _find(
+        self, files: tuple[bytes, ...], query: Query, cwd: bytes, progress: Progress | None
+    ) -> list[Findings]:
+        key, mine = (files, query, cwd), _Flight()
+        with self._lock:
+            flight = self._flights.setdefault(key, mine)
+            if progress is not None:
+                flight.watchers.append(progress)
+        if flight is not mine:
+            return flight.result.result()
+        try:
+            try:
+                found = self._recall_or_search(files, query, cwd, flight.report)
+            finally:
+                with self._lock:
+                    del self._flights[key]
+        except BaseException as error:
+            flight.result.set_exception(error)
+            raise
+        flight.result.set_result(found)
+        return found
+
+    def _recall_or_search(
+        self, files: tuple[bytes, ...], query: Query, cwd: bytes, progress: Progress
+    ) -> list[Findings]:
+        found = {
+            file: findings
+            for file in dict.fromkeys(files)
+            if (findings := self._recall(file, query, cwd)) is not None
+        }
+        if new := [file for file in dict.fromkeys(files) if file not in found]:
+            search = Search(self._workers, new, query, cwd, self._roots)
+            for file, findings in zip(new, search.run(progress), strict=True):
+                found[file] = findings
+                self._remember(file, query, findings)
+        return [found[file] for file in files]
+
+    def _recall(self, file: bytes, query: Query, cwd: bytes) -> Findings | None:
+        with self._lock:
+            findings = self._known.get((file, query))
+            if findings is None:
+                return None
+            self._known.move_to_end((file, query))
+        own, *others = findings.stamps
+        if others and findings.cwd != cwd:
+            return None
+        if file != own.path and not is_current(own, file):
+            return None
+        return findings if all(map(is_current, findings.stamps)) else None
+
+    def _remember(self, file: bytes, query: Query, findings: Findings) -> None:
+        with self._lock:
+            if (old := self._known.pop((file, query), None)) is not None:
+                self._known_bytes -= old.nbytes
+            if findings.settled and findings.nbytes <= _REMEMBERED_BYTES:
+                self._known[file, query] = findings
+                self._known_bytes += findings.nbytes
+            while self._known_bytes > _REMEMBERED_BYTES:
+                self._known_bytes -= self._known.popitem(last=False)[1].nbytes

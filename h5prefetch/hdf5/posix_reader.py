@@ -1,0 +1,93 @@
+"""Reads with `preadv`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from h5prefetch.errors import DamagedError
+from h5prefetch.hdf5.open_files import OpenFiles
+from h5prefetch.hdf5.stamps import changed, is_current
+from h5prefetch.layout import Stamp
+
+_IOV_MAX = os.sysconf("SC_IOV_MAX")
+
+
+class PosixReader:
+    """A `Reader` that makes one system call of buffers that follow each other in the file."""
+
+    name = "posix"
+
+    def __init__(self, max_open: int) -> None:
+        self._files = OpenFiles(max_open, _open, os.close)
+
+    def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
+        try:
+            descriptor = self._files.acquire(file)
+            try:
+                _read_runs(descriptor, offsets, buffers)
+                stat = os.fstat(descriptor)
+            finally:
+                self._files.release(file)
+        except (OSError, EOFError, OverflowError) as error:
+            if not is_current(file):
+                raise changed(file) from None
+            raise DamagedError(
+                f"cannot read {os.fsdecode(file.path)}: {error}. "
+                "Check the storage, or restore the file from a copy"
+            ) from None
+        # A file that was removed or replaced keeps its stamp, but has no links left.
+        if not file.matches(stat) or not (stat.st_nlink or is_current(file)):
+            raise changed(file)
+
+    def close(self) -> None:
+        self._files.close()
+
+
+def _open(file: Stamp) -> int:
+    # Without O_NONBLOCK, a FIFO put in the file's place would hold this thread for ever.
+    descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        if not file.matches(os.fstat(descriptor)):
+            raise changed(file)
+        os.set_blocking(descriptor, True)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _read_runs(descriptor: int, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
+    run: list[Any] = []
+    start = end = 0
+    for offset, buffer in zip(offsets, buffers, strict=True):
+        if offset != end or len(run) == _IOV_MAX:
+            if end > start:
+                _read_run(descriptor, run, start, end)
+            run = []
+            start = end = offset
+        run.append(buffer)
+        try:
+            end += buffer.nbytes
+        except AttributeError:
+            end += len(buffer)
+    if end > start:
+        _read_run(descriptor, run, start, end)
+
+
+def _read_run(descriptor: int, run: list[Any], start: int, end: int) -> None:
+    while (count := os.preadv(descriptor, run, start)) < end - start:
+        if not count:
+            raise EOFError(f"it ends before byte {end}")
+        start += count
+        run = _after(run, count)
+
+
+def _after(run: list[Any], count: int) -> list[Any]:
+    """What is left of the buffers once `count` bytes are filled."""
+    rest = []
+    for buffer in run:
+        view = memoryview(buffer)
+        if count < view.nbytes:
+            rest.append(view.cast("B")[count:])
+        count = max(count - view.nbytes, 0)
+    return rest

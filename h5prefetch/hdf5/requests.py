@@ -1,0 +1,177 @@
+"""What the daemon asks of a worker, and how the two talk.
+
+An answer is a series of frames, so that a worker never holds a large one whole. Each request says
+what its frames are.
+"""
+
+import enum
+import os
+import struct
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import msgspec
+
+from h5prefetch.errors import Failure
+from h5prefetch.layout import Layout, Stamp
+
+Emit = Callable[[Any], object]
+"""Sends one frame of an answer: any flat run of bytes."""
+
+HEADER = struct.Struct("<BQ")
+"""A frame's kind and length."""
+
+
+class Frame(enum.IntEnum):
+    DATA = 0
+    END = 1
+    """Ends an answer. It holds a `Failure`, or nothing. A new worker sends one when it is ready."""
+    LAST = 2
+    """As END, from a worker that then exits to give its memory back."""
+
+
+class Node(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """A group or dataset, as any worker can open it again."""
+
+    file: Stamp
+    opened_as: bytes
+    """The name that `file` was reached by. Other files are looked for beside it."""
+    path: bytes
+    address: int
+    links: tuple[Stamp, ...] = ()
+    """The files whose external links led here."""
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Node":
+        return cls(layout.file, layout.opened_as or layout.file.path, layout.path, layout.address)
+
+    def __str__(self) -> str:
+        return f"{os.fsdecode(self.path)!r} of {os.fsdecode(self.file.path)}"
+
+
+class Link(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """A member of a group."""
+
+    name: bytes
+    kind: int
+    address: int
+    """Only for a hard link."""
+
+
+class Branch(msgspec.Struct, gc=False):
+    """Members of a large group that matched a `*`, left for several workers to share."""
+
+    pattern: int
+    group: Node
+    prefix: bytes
+    links: list[Link]
+    rest: list[bytes]
+
+
+class Find(msgspec.Struct, tag=True):
+    """Match patterns in files, or go on along a branch of one file. Frames: `Found`."""
+
+    files: list[bytes]
+    patterns: list[bytes]
+    cwd: bytes
+    roots: list[bytes]
+    attribute: bytes | None = None
+    """Read this attribute of each match, instead of describing it."""
+    branch: Branch | None = None
+
+
+class Found(msgspec.Struct, gc=False, omit_defaults=True):
+    """Matches in one file, each with its pattern's number and its name."""
+
+    file: int
+    layouts: list[tuple[int, bytes, Layout]] = []
+    values: list[tuple[int, bytes, bytes]] = []
+    branches: list[Branch] = []
+    stamps: list[Stamp] = []
+    """Every file that was looked at. The last frame of a file has them, its own first."""
+    settled: bool = True
+    """False when a file that does not exist yet would change the answer."""
+
+
+class Explain(msgspec.Struct, tag=True):
+    """Fail with the reason why no pattern matches in a file."""
+
+    file: bytes
+    pattern: bytes
+    cwd: bytes
+    roots: list[bytes]
+
+
+class List(msgspec.Struct, tag=True):
+    """Describe every dataset under a path. Frames: `Listed`."""
+
+    file: bytes
+    path: bytes
+    cwd: bytes
+    roots: list[bytes]
+
+
+class Listed(msgspec.Struct, frozen=True):
+    """A dataset, or the reason why it cannot be served."""
+
+    name: bytes
+    layout: Layout | None = None
+    failure: Failure | None = None
+
+
+class Index(msgspec.Struct, tag=True):
+    """List a dataset's stored chunks.
+
+    Frames come in fours: cell numbers as int64, then offsets, sizes and filter masks, each in the
+    narrowest unsigned type that holds it.
+    """
+
+    dataset: Node
+
+
+class Read(msgspec.Struct, tag=True):
+    """Read cells through h5py.
+
+    Frames: one for each cell, cropped to the dataset, and then an `Outcome`. A cell is raw bytes,
+    or for variable-length types a msgpack list of packed elements.
+    """
+
+    dataset: Node
+    cwd: bytes
+    version: int
+    """Differs between layouts of one dataset, whose sources may have changed in between."""
+    shape: tuple[int, ...]
+    block: tuple[int, ...]
+    numbers: list[int]
+
+
+class Outcome(msgspec.Struct):
+    failures: dict[int, Failure]
+    stamps: list[Stamp]
+    """The files that were read."""
+    growing: bool
+    """Whether the extents of sources, read or not, decided where values went."""
+
+
+Request = Find | Explain | List | Index | Read
+
+
+class Workers(Protocol):
+    """Somewhere to run h5py. Safe to call from many threads."""
+
+    processes: int
+
+    def call(self, request: Request) -> list[bytes]:
+        """The frames of the answer. Raises the `Error` that the request met, if any."""
+
+    def close(self) -> None: ...
+
+
+def subject(request: Request) -> str:
+    """What a request works on, for messages."""
+    if isinstance(request, Index | Read):
+        return f"dataset {request.dataset}"
+    if isinstance(request, Find):
+        more = len(request.files) - 1
+        return os.fsdecode(request.files[0]) + (f" or one of the next {more} files" if more else "")
+    return os.fsdecode(request.file)

@@ -1,0 +1,89 @@
+"""Reads cells and lists chunks."""
+
+import itertools
+from typing import Any
+
+import msgspec
+import numpy as np
+from h5py import h5s
+from numpy.typing import NDArray
+
+from h5prefetch import values
+from h5prefetch.errors import Error, Failure
+from h5prefetch.hdf5.grid import Shape, as_bytes, cell_box, cell_counts, damage
+from h5prefetch.hdf5.requests import Emit, Outcome, Read
+from h5prefetch.hdf5.stamps import changed
+from h5prefetch.hdf5.worker import library
+from h5prefetch.hdf5.worker.library import Id
+from h5prefetch.hdf5.worker.sources import Source, Sources
+
+_CHUNKS_A_FRAME = 8192
+
+
+def read_box(sources: Sources, source: Source, start: Shape, extent: Shape) -> NDArray[Any]:
+    """A box of a dataset whose array type, if it has one, is unfolded."""
+    rank = len(source.shape)
+    # Zeros, as in h5py: HDF5 leaves unwritten parts alone when the fill time is "never".
+    out = np.zeros(extent[:rank], source.type.dtype)
+    wanted = source.space()
+    if rank:
+        wanted.select_hyperslab(start[:rank], (1,) * rank, block=extent[:rank])
+    source.read(sources, wanted, h5s.create_simple(extent[:rank] or (1,)), out, source.type.memory)
+    inner = [slice(a, a + n) for a, n in zip(start[rank:], extent[rank:], strict=True)]
+    return out[(..., *inner)]
+
+
+def read_cells(request: Read, sources: Sources, emit: Emit) -> None:
+    failures = {}
+    for position, number in enumerate(request.numbers):
+        frame: Any = b""
+        try:
+            frame = _cell(request, sources, number)
+        except Error as error:
+            failures[position] = Failure.of(error)
+        except library.FAULTS as error:
+            failures[position] = Failure.of(damage(error))
+        emit(frame)
+    scope = sources.scope
+    emit(msgspec.msgpack.encode(Outcome(failures, list(scope.stamps), scope.growing)))
+
+
+def list_chunks(dataset: Id, emit: Emit) -> None:
+    chunks = dataset.get_create_plist().get_chunk()
+    counts = cell_counts(dataset.shape, chunks)
+    pending: list[Any] = []
+
+    def visit(chunk: Any) -> None:
+        pending.append(chunk)
+        if len(pending) == _CHUNKS_A_FRAME:
+            _emit_chunks(pending, chunks, counts, emit)
+            pending.clear()
+
+    dataset.chunk_iter(visit)
+    if pending:
+        _emit_chunks(pending, chunks, counts, emit)
+
+
+def _cell(request: Read, sources: Sources, number: int) -> Any:
+    source = sources.open(request.dataset)
+    if source.shape + source.type.axes != request.shape:
+        raise changed(request.dataset.file)
+    box = read_box(sources, source, *cell_box(request.shape, request.block, number))
+    if box.dtype.hasobject:
+        return msgspec.msgpack.encode([values.pack(element) for element in box.flat])
+    return as_bytes(np.ascontiguousarray(box)).data
+
+
+def _emit_chunks(found: list[Any], chunks: Shape, counts: Shape, emit: Emit) -> None:
+    starts, masks, offsets, sizes = zip(*found, strict=True)
+    flat = np.fromiter(itertools.chain.from_iterable(starts), np.uint64, len(found) * len(chunks))
+    cells = flat.reshape(len(found), -1) // np.array(chunks, np.uint64)
+    # A writer may have stored chunks beyond the extent that it has published.
+    inside = (cells < np.array(counts, np.uint64)).all(axis=1)
+    if not inside.any():
+        return
+    numbers = np.ravel_multi_index(tuple(cells[inside].astype(np.int64).T), counts)
+    emit(as_bytes(np.asarray(numbers, np.int64)).data)
+    for column in (offsets, sizes, masks):
+        array = np.fromiter(column, np.uint64, len(found))[inside]
+        emit(as_bytes(array.astype(np.min_scalar_type(array.max()))).data)

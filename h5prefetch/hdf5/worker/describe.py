@@ -1,0 +1,183 @@
+"""Decides how a dataset will be read.
+
+It is read directly only when its raw bytes are certain to be the values that h5py would give.
+"""
+
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+from h5py import h5, h5d, h5s
+
+from h5prefetch import values
+from h5prefetch.errors import AccessError, UnsupportedError
+from h5prefetch.hdf5 import filters
+from h5prefetch.hdf5.grid import cell_box, cell_counts
+from h5prefetch.hdf5.requests import Node
+from h5prefetch.hdf5.worker import library, stored_types
+from h5prefetch.hdf5.worker.blocks import read_box
+from h5prefetch.hdf5.worker.library import Id
+from h5prefetch.hdf5.worker.links import Links
+from h5prefetch.hdf5.worker.scope import Scope
+from h5prefetch.hdf5.worker.sources import Source, Sources, Virtual
+from h5prefetch.hdf5.worker.stored_types import StoredType
+from h5prefetch.hdf5.worker.survey import survey
+from h5prefetch.layout import Layout
+
+_SAMPLED_ELEMENTS = 16
+_GUESSED_ELEMENT_BYTES = 256
+_COUNTS_USER_BLOCK = h5.get_libversion() >= (1, 14, 4)
+
+_replace = msgspec.structs.replace
+
+
+def describe(links: Links, node: Node) -> Layout | None:
+    """None if the node is not a dataset."""
+    dataset = links.files.object(node)
+    if not isinstance(dataset, h5d.DatasetID):
+        return None
+    try:
+        stored = stored_types.analyse(dataset)
+        if not stored.reason and (layout := _contiguous(node, dataset, stored)) is not None:
+            return layout
+        creation = dataset.get_create_plist()
+        if creation.get_layout() != h5d.VIRTUAL and not creation.get_external_count():
+            layout = _self_contained(links, node, dataset, creation, stored)
+            if not stored.dtype.hasobject:
+                return layout
+        else:
+            layout = None
+        del dataset  # See `Sources._open`.
+        return _with_sources(links, node, layout)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"dataset {node} cannot be read: {error}") from None
+
+
+def _fallback(node: Node, shape: tuple[int, ...] | None, stored: StoredType, why: str) -> Layout:
+    if shape is None:
+        raise UnsupportedError("it has a null dataspace, and so no values; name another dataset")
+    return Layout(
+        node.file,
+        node.path,
+        shape + stored.axes,
+        stored.code,
+        "fallback",
+        depends=node.links,
+        reason=why,
+        address=node.address,
+    )
+
+
+def _contiguous(node: Node, dataset: Id, stored: StoredType) -> Layout | None:
+    """The commonest case, which needs no look at the creation properties."""
+    offset = dataset.get_offset()
+    if offset is None or (shape := dataset.shape) is None:
+        return None
+    nbytes = math.prod(shape) * stored.dtype.itemsize
+    # After a user block, data that was never written has an offset too, but no size.
+    if not 0 < nbytes <= dataset.get_storage_size():
+        return None
+    return Layout(
+        node.file,
+        node.path,
+        shape + stored.axes,
+        stored.code,
+        "contiguous",
+        offset=offset,
+        depends=node.links,
+        address=node.address,
+    )
+
+
+def _self_contained(
+    links: Links, node: Node, dataset: Id, creation: Id, stored: StoredType
+) -> Layout:
+    kind = creation.get_layout()
+    if kind != h5d.CHUNKED:
+        why = "it is stored in its header" if kind == h5d.COMPACT else "it was never written"
+        return _fallback(node, dataset.shape, stored, stored.reason or why)
+    layout = _replace(
+        _fallback(node, dataset.shape, stored, stored.reason),
+        chunks=creation.get_chunk() + stored.axes,
+        filters=library.filters(creation),
+    )
+    if why := stored.reason or _chunk_obstacle(links, layout, dataset, creation):
+        return _replace(layout, reason=why)
+    fill = _fill(dataset, creation)
+    element = fill[: stored.element.itemsize]
+    if fill != element * math.prod(stored.axes):
+        return _replace(layout, reason="its fill value is an array")
+    return _replace(layout, storage="chunked", fill=element)
+
+
+def _chunk_obstacle(links: Links, layout: Layout, dataset: Id, creation: Id) -> str:
+    """Why the chunks cannot be read directly. Empty if they can."""
+    for stage in layout.filters:
+        if not filters.is_direct(stage):
+            return f"only HDF5 can undo its filter {stage.id} ({stage.name or 'unnamed'})"
+    if layout.filters and library.has_unfiltered_edges(creation):
+        return "its edge chunks skip the filters"
+    if math.prod(cell_counts(layout.shape, layout.chunks or ())) >= 1 << 63:
+        raise UnsupportedError("it has too many chunks to number; store it with larger chunks")
+    if not hasattr(dataset, "chunk_iter"):
+        return "this version of HDF5 cannot list chunks quickly"
+    if library.has_extensible_index(dataset):
+        limits = dataset.get_space().get_simple_extent_dims(True)
+        if limits[0] != h5s.UNLIMITED:
+            return "HDF5 misplaces the chunks of a dataset that grows along a later axis"
+    if not _COUNTS_USER_BLOCK and links.files.file(layout.file).get_create_plist().get_userblock():
+        return "this version of HDF5 misplaces chunks after a user block"
+    return ""
+
+
+def _fill(dataset: Id, creation: Id) -> bytes:
+    """What h5py gives for an element that was never written. Empty for zeros."""
+    if (
+        creation.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED
+        or creation.get_fill_time() == h5d.FILL_TIME_NEVER
+    ):
+        return b""
+    fill = library.fill_value(creation, dataset.get_type())
+    return fill if any(fill) else b""
+
+
+def _with_sources(links: Links, node: Node, layout: Layout | None) -> Layout:
+    """Describe a dataset that needs other files, or finish `layout` by sampling its values."""
+    scope = Scope(links.scope.cwd, links.scope.roots)
+    sources = Sources(Links(links.files, scope))
+    source = sources.open(node)
+    if layout is None:
+        virtual = isinstance(source, Virtual)
+        why = "it is a virtual dataset" if virtual else "its values are in external files"
+        layout = _fallback(node, source.shape, source.type, why)
+        block = survey(sources, source).block
+        layout = _replace(
+            layout,
+            chunks=None if block is None else block + source.type.axes,
+            depends=tuple(stamp for stamp in scope.stamps if stamp != node.file),
+            opened_as=b"" if node.opened_as == node.file.path else node.opened_as,
+            cwd=scope.cwd if scope.used_cwd else b"",
+        )
+        links.scope.use(*scope.stamps)
+        links.scope.settled &= scope.settled
+    if source.type.dtype.hasobject:
+        layout = _replace(layout, element_bytes=_element_bytes(sources, source, layout.shape))
+    return layout
+
+
+def _element_bytes(sources: Sources, source: Source, shape: tuple[int, ...]) -> int:
+    """The mean packed size of a few elements, spread over the dataset."""
+    count, one = math.prod(shape), (1,) * len(shape)
+    samples = min(count, _SAMPLED_ELEMENTS)
+    sizes = []
+    for i in range(samples):
+        start, _ = cell_box(shape, one, (2 * i + 1) * count // (2 * samples))
+        try:
+            element: Any = read_box(sources, source, start, one).flat[0]
+        except AccessError:
+            raise
+        except (*library.FAULTS, ImportError):
+            continue  # The loop that needs this element will hear of it.
+        sizes.append(len(values.pack(element)))
+    return math.ceil(np.mean(sizes)) if sizes else _GUESSED_ELEMENT_BYTES

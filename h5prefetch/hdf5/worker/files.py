@@ -1,0 +1,159 @@
+"""The HDF5 files and datasets that a worker keeps open."""
+
+import errno
+import os
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from h5py import h5f, h5g, h5p
+
+from h5prefetch.errors import DamagedError, Error
+from h5prefetch.hdf5.requests import Node
+from h5prefetch.hdf5.stamps import changed, is_current
+from h5prefetch.hdf5.worker import library
+from h5prefetch.hdf5.worker.library import Id
+from h5prefetch.hdf5.worker.scope import Scope, refusal
+from h5prefetch.layout import Stamp
+
+T = TypeVar("T")
+
+ROOT = 0
+"""Stands for the address of a root group. The superblock is there, so no object can be."""
+
+_MAX_FILES = 4
+_MAX_DATASETS = 8
+_CHUNK_CACHE_BYTES = 1 << 20
+_METADATA_CACHE_BYTES = 256 << 10
+"""Counted as stored. In memory, metadata takes ten times that or more."""
+
+
+def _access(locking: tuple[bool, bool] | None) -> Id:
+    access = h5p.create(h5p.FILE_ACCESS)
+    if locking is not None:
+        access.set_file_locking(*locking)
+    access.set_cache(0, 521, _CHUNK_CACHE_BYTES, 0.75)
+    config = access.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
+    access.set_mdc_config(config)
+    return access
+
+
+# No locks, since some file systems refuse them and stamps catch writers anyway. But a file that
+# this process already has open can be opened again only with the same settings.
+_ACCESSES = [_access(mode) for mode in ((False, False), None, (True, False), (False, True))]
+
+
+class Files:
+    """Small LRUs of both. HDF5 closes a file once nothing refers to it or to its objects."""
+
+    def __init__(self, shares_process: bool) -> None:
+        self._shares_process = shares_process
+        self._files: dict[Stamp, Id] = {}
+        self._datasets: dict[tuple[Stamp, Hashable], Any] = {}
+
+    def root(self, path: bytes, scope: Scope) -> Node:
+        """The root group of the file at `path`."""
+        if self._shares_process:
+            _flush_writers(path)
+        return Node(scope.stamp(path), path, b"/", ROOT)
+
+    def file(self, stamp: Stamp) -> Id:
+        file = self._files.pop(stamp, None)
+        if file is None:
+            self._drop_versions(stamp)
+            _make_room(self._files, _MAX_FILES)
+            file = _open(stamp)
+        self._files[stamp] = file
+        return file
+
+    def object(self, node: Node) -> Id:
+        file = self.file(node.file)
+        if node.address == ROOT:
+            return h5g.open(file, b"/")
+        return library.open_by_address(file, node.address)
+
+    def dataset(self, stamp: Stamp, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives for a dataset of this file, kept under `key`."""
+        dataset: T | None = self._datasets.pop((stamp, key), None)
+        if dataset is None:
+            dataset = make()
+            _make_room(self._datasets, _MAX_DATASETS)
+        self._datasets[stamp, key] = dataset
+        return dataset
+
+    def drop_datasets(self) -> None:
+        self._datasets.clear()
+
+    def close(self) -> None:
+        self._datasets.clear()
+        self._files.clear()
+
+    def _drop_versions(self, stamp: Stamp) -> None:
+        """HDF5 would share the stale caches of an earlier version with the new one."""
+        for other in (*self._files, *(file for file, _ in self._datasets)):
+            if other.inode == stamp.inode and other != stamp:
+                self.close()
+
+
+def _make_room(entries: dict[Any, Any], limit: int) -> None:
+    while len(entries) >= limit:
+        del entries[next(iter(entries))]
+
+
+def _open(stamp: Stamp) -> Id:
+    # HDF5 would wait for ever on a FIFO put in the file's place.
+    if not is_current(stamp):
+        raise changed(stamp)
+    try:
+        file = _open_compatibly(stamp.path, h5f.ACC_RDONLY)
+    except library.FAULTS as error:
+        raise _open_error(stamp, error) from None
+    if not stamp.matches(os.fstat(file.get_vfd_handle())):
+        raise changed(stamp)
+    return file
+
+
+def _open_compatibly(path: bytes, flags: int) -> Id:
+    for access in _ACCESSES:
+        try:
+            return h5f.open(path, flags, access)
+        except OSError as error:
+            message = str(error)
+            if flags == h5f.ACC_RDONLY and ("SWMR" in message or "open for write" in message):
+                return _open_compatibly(path, h5f.ACC_RDONLY | h5f.ACC_SWMR_READ)
+            if "locking" not in message or access is _ACCESSES[-1]:
+                raise
+    raise AssertionError("unreachable")
+
+
+def _open_error(stamp: Stamp, error: Exception) -> Error:
+    name = os.fsdecode(stamp.path)
+    if not is_current(stamp):
+        return changed(stamp)
+    if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM):
+        return refusal(stamp.path, PermissionError())
+    if "signature not found" in str(error):
+        return DamagedError(
+            f"{name} is not an HDF5 file; check the path. "
+            "netCDF-3 files and MATLAB files before version 7.3 must be converted"
+        )
+    if "truncated file" in str(error):
+        return DamagedError(
+            f"{name} is truncated; let its writer finish, or copy it again: {error}"
+        )
+    return DamagedError(
+        f"HDF5 cannot open {name}: {error}. If it is damaged, restore it from a copy"
+    )
+
+
+def _flush_writers(path: bytes) -> None:
+    """Put on disk what the user has written to this file with h5py, so that raw reads see it."""
+    for file in h5f.get_obj_ids(types=h5f.OBJ_FILE):
+        try:
+            if file.get_intent() & h5f.ACC_RDWR and os.path.samestat(
+                os.fstat(file.get_vfd_handle()), os.stat(path)
+            ):
+                h5f.flush(file)
+        except library.FAULTS:
+            continue  # Not a file on disk, or not this one.

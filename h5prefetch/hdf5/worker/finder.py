@@ -1,0 +1,101 @@
+"""Answers a `Find` for one file."""
+
+import difflib
+import functools
+import os
+from collections.abc import Iterable
+
+import h5py
+import msgspec
+from h5py import h5a
+
+from h5prefetch import values
+from h5prefetch.errors import MissingDatasetError, UnsupportedError
+from h5prefetch.hdf5.requests import Branch, Emit, Find, Found, Link, Node
+from h5prefetch.hdf5.worker import matching
+from h5prefetch.hdf5.worker.describe import describe
+from h5prefetch.hdf5.worker.links import Links, spellings
+
+_MATCHES_A_FRAME = 512
+_LARGE_GROUP = 1024
+
+
+class Finder:
+    def __init__(self, request: Find, file: int, links: Links, emit: Emit) -> None:
+        self._request = request
+        self._links = links
+        self._emit = emit
+        self._found = Found(file)
+
+    def run(self) -> None:
+        if (branch := self._request.branch) is not None:
+            self._links.scope.use(branch.group.file)
+            defer = functools.partial(self._defer, branch.pattern)
+            hits = matching.through(
+                self._links, branch.group, branch.prefix, branch.links, branch.rest, defer
+            )
+            self._record(branch.pattern, hits)
+        else:
+            self._match_patterns()
+        self._found.stamps = list(self._links.scope.stamps)
+        self._found.settled = self._links.scope.settled
+        self._flush()
+
+    def _match_patterns(self) -> None:
+        links = self._links
+        root = links.files.root(self._request.files[self._found.file], links.scope)
+        links.files.file(root.file)
+        for number, pattern in enumerate(self._request.patterns):
+            defer = functools.partial(self._defer, number)
+            hits = matching.matches(links, root, *matching.start(pattern), defer)
+            if not self._record(number, hits) and b"*" not in pattern:
+                raise matching.no_match(links, root, pattern)
+
+    def _record(self, pattern: int, hits: Iterable[tuple[bytes, Node]]) -> bool:
+        """Whether any of the hits is what the request looks for."""
+        attribute, recorded = self._request.attribute, False
+        for name, node in hits:
+            if attribute is not None:
+                self._found.values.append((pattern, name, self._attribute(node, attribute)))
+            elif (layout := describe(self._links, node)) is not None:
+                self._found.layouts.append((pattern, name, layout))
+            else:
+                continue
+            recorded = True
+            if len(self._found.layouts) + len(self._found.values) == _MATCHES_A_FRAME:
+                self._flush()
+        return recorded
+
+    def _defer(
+        self, pattern: int, group: Node, name: bytes, hits: list[Link], rest: list[bytes]
+    ) -> bool:
+        if len(hits) < _LARGE_GROUP:
+            return False
+        self._found.branches.append(Branch(pattern, group, name, hits, rest))
+        self._flush()
+        return True
+
+    def _flush(self) -> None:
+        self._emit(msgspec.msgpack.encode(self._found))
+        self._found = Found(self._found.file)
+
+    def _attribute(self, node: Node, name: bytes) -> bytes:
+        opened = self._links.files.object(node)
+        attributes = h5py.AttributeManager(h5py.HLObject(opened))
+        for spelling in spellings(name):
+            if spelling and b"\0" not in spelling and h5a.exists(opened, spelling):
+                try:
+                    value = attributes[spelling]
+                    if isinstance(value, h5py.Empty):
+                        raise UnsupportedError("it has a null dataspace, and so no value")
+                    return values.pack(value)
+                except TypeError as error:
+                    raise UnsupportedError(
+                        f"attribute {os.fsdecode(name)!r} of {node} cannot be read: {error}"
+                    ) from None
+        names = [os.fsdecode(each) for each in attributes]
+        near = difflib.get_close_matches(os.fsdecode(name), names)
+        hint = f"it has {', '.join(map(repr, names[:16])) or 'none'}"
+        if near:
+            hint = f"did you mean {' or '.join(map(repr, near))}?"
+        raise MissingDatasetError(f"{node} has no attribute {os.fsdecode(name)!r}; {hint}")

@@ -1,0 +1,127 @@
+"""Which files a request may use, where it looks for them, and which it did use."""
+
+import os
+import stat
+from collections.abc import Sequence
+
+from h5prefetch.errors import AccessError, DamagedError, Error, MissingFileError
+from h5prefetch.hdf5.requests import Node
+from h5prefetch.layout import Stamp
+
+
+class Scope:
+    """Every file that a worker opens is named through one of these."""
+
+    def __init__(self, cwd: bytes, roots: Sequence[bytes] = ()) -> None:
+        self.cwd = cwd
+        self.roots = roots
+        self.stamps: dict[Stamp, None] = {}
+        """The files used, in order."""
+        self.used_cwd = False
+        self.settled = True
+        """False once a file that does not exist yet could change the result."""
+        self.growing = False
+        """True once the extent of a virtual dataset has come from those of its sources."""
+
+    def use(self, *stamps: Stamp) -> None:
+        for stamp in stamps:
+            self.stamps[stamp] = None
+
+    def stamp(self, path: bytes) -> Stamp:
+        """The identity of the regular file at an absolute path."""
+        try:
+            real, status = _resolve(path)
+        except (OSError, ValueError) as error:
+            if b"\0" not in path:
+                self._admit(os.path.realpath(path), path)
+            raise refusal(path, error) from None
+        self._admit(real, path)
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe, socket or device"
+            raise DamagedError(
+                f"{os.fsdecode(path)} is {kind}, not an HDF5 file; name a file, or a glob of files"
+            )
+        stamp = Stamp.of(real, status)
+        self.stamps[stamp] = None
+        return stamp
+
+    def locate(self, name: bytes, origin: Node, variable: bytes) -> tuple[Stamp, bytes]:
+        """The file that a link or virtual source names, and the path that it was found by.
+
+        The order is HDF5's: an absolute name as it is, and then its last part, or a relative name,
+        in the folders of an environment variable, beside the file, in the working directory and
+        beside the target of a symlinked file.
+        """
+        beside = os.path.dirname(origin.opened_as)
+        prefixes = os.environb.get(variable, b"").replace(b"${ORIGIN}", beside).split(b":")
+        folders = [os.path.join(self.cwd or b"/", prefix) for prefix in prefixes if prefix]
+        folders += [beside, self.cwd, os.path.dirname(origin.file.path)]
+        if os.path.isabs(name):
+            try:
+                return self.stamp(name), name
+            except MissingFileError:
+                name = os.path.basename(name)
+        stamp, folder = self.search(name, folders, origin)
+        return stamp, os.path.join(folder, name)
+
+    def search(self, name: bytes, folders: list[bytes], origin: Node) -> tuple[Stamp, bytes]:
+        """The file in the first of `folders` that has it, and that folder."""
+        own = (os.path.dirname(origin.opened_as), os.path.dirname(origin.file.path))
+        folders = [folder for folder in dict.fromkeys(folders) if folder]
+        refused = None
+        for folder in folders:
+            through_cwd = folder == self.cwd and folder not in own
+            try:
+                stamp = self.stamp(os.path.join(folder, name))
+            except MissingFileError:
+                continue
+            except AccessError as error:
+                if not through_cwd:
+                    raise
+                refused = str(error)  # Clients often run outside the roots.
+                continue
+            self.used_cwd |= folder not in own
+            return stamp, folder
+        self.settled = False
+        message = (
+            f"{origin} needs the file {os.fsdecode(name)!r}, which is not in "
+            f"{' or '.join(map(os.fsdecode, folders))}; put it beside the file that names it"
+        )
+        if refused:
+            raise AccessError(
+                f"{origin} needs the file {os.fsdecode(name)!r}, which is not beside it, "
+                f"and {refused}"
+            )
+        raise MissingFileError(message)
+
+    def _admit(self, real: bytes, path: bytes) -> None:
+        if self.roots and not any(
+            (real + b"/").startswith(root.rstrip(b"/") + b"/") for root in self.roots
+        ):
+            raise AccessError(
+                f"{os.fsdecode(path)} leads outside the folders that this daemon serves "
+                f"({', '.join(map(os.fsdecode, self.roots))}); move the data under one of them, "
+                "or add its folder to [server] roots"
+            )
+
+
+def refusal(path: bytes, error: Exception) -> Error:
+    """Our error for the system's refusal to open a file."""
+    name = os.fsdecode(path)
+    if isinstance(error, PermissionError):
+        return AccessError(
+            f"user {os.geteuid()} may not read {name}; "
+            "check the permissions of the file and of its folders"
+        )
+    if isinstance(error, FileNotFoundError | NotADirectoryError | ValueError):
+        return MissingFileError(f"there is no file {name}; check the path")
+    return DamagedError(f"cannot open {name}: {error}; check the path and the storage")
+
+
+def _resolve(path: bytes) -> tuple[bytes, os.stat_result]:
+    """The real path and status of one and the same file, which is not opened for reading."""
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        return os.readlink(b"/proc/self/fd/%d" % descriptor), os.fstat(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,108 @@
+"""Answers requests, in a worker process or in the caller's."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import msgspec
+
+from h5prefetch.errors import DamagedError, Error, Failure
+from h5prefetch.hdf5.requests import Emit, Explain, Find, Index, List, Listed, Node, Read, Request
+from h5prefetch.hdf5.stamps import changed, is_current
+from h5prefetch.hdf5.worker import blocks, library, matching
+from h5prefetch.hdf5.worker.describe import describe
+from h5prefetch.hdf5.worker.files import Files
+from h5prefetch.hdf5.worker.finder import Finder
+from h5prefetch.hdf5.worker.links import Links
+from h5prefetch.hdf5.worker.scope import Scope
+from h5prefetch.hdf5.worker.sources import Sources
+
+
+class Service:
+    def __init__(self, shares_process: bool = False) -> None:
+        """`shares_process` says that the user may have the same files open with h5py."""
+        self._files = Files(shares_process)
+
+    def answer(self, request: Request, emit: Emit) -> Failure | None:
+        """Emit the answer's frames. An error is returned: its traceback would hold files open."""
+        try:
+            match request:
+                case Find():
+                    self._find(request, emit)
+                case Explain():
+                    self._explain(request)
+                case List():
+                    self._list(request, emit)
+                case Index():
+                    self._index(request, emit)
+                case Read():
+                    links = Links(self._files, Scope(request.cwd))
+                    blocks.read_cells(request, Sources(links, request.version), emit)
+        except Exception as error:
+            return Failure.of(error)
+        return None
+
+    def close_files(self) -> None:
+        self._files.close()
+
+    def _find(self, request: Find, emit: Emit) -> None:
+        for number, file in enumerate(request.files):
+            with self._exploring(file, Scope(request.cwd, request.roots)) as links:
+                Finder(request, number, links, emit).run()
+
+    def _explain(self, request: Explain) -> None:
+        with self._exploring(request.file, Scope(request.cwd, request.roots)) as links:
+            root = self._files.root(request.file, links.scope)
+            raise matching.no_match(links, root, request.pattern)
+
+    def _list(self, request: List, emit: Emit) -> None:
+        with self._exploring(request.file, Scope(request.cwd, request.roots)) as links:
+            root = self._files.root(request.file, links.scope)
+            self._files.file(root.file)
+            tops = list(matching.matches(links, root, *matching.start(request.path)))
+            if not tops:
+                raise matching.no_match(links, root, request.path)
+            for top, node in tops:
+                for name, found in matching.datasets(links, node, top):
+                    emit(msgspec.msgpack.encode(_listed(links, request.file, name, found)))
+
+    def _index(self, request: Index, emit: Emit) -> None:
+        file = request.dataset.file
+        with self._exploring(file.path, Scope(b"")) as links:
+            links.scope.use(file)
+            blocks.list_chunks(self._files.object(request.dataset), emit)
+            if not is_current(file):
+                raise changed(file)
+
+    @contextlib.contextmanager
+    def _exploring(self, file: bytes, scope: Scope) -> Iterator[Links]:
+        """Turns what h5py raises into our errors."""
+        try:
+            yield Links(self._files, scope)
+        except Error:
+            raise
+        except library.FAULTS as error:
+            for stamp in scope.stamps:
+                if not is_current(stamp):
+                    raise changed(stamp) from None
+            raise _damaged(file, error) from None
+
+
+def _listed(links: Links, file: bytes, name: bytes, found: Node | Exception) -> Listed:
+    if isinstance(found, Exception):
+        return Listed(name, failure=_failure(file, found))
+    try:
+        return Listed(name, describe(links, found))
+    except (Error, *library.FAULTS) as error:
+        return Listed(name, failure=_failure(file, error))
+
+
+def _failure(file: bytes, error: Exception) -> Failure:
+    return Failure.of(error if isinstance(error, Error) else _damaged(file, error))
+
+
+def _damaged(file: bytes, error: Exception) -> DamagedError:
+    return DamagedError(
+        f"HDF5 cannot read the structure of {os.fsdecode(file)}: {error}. "
+        "If the file is damaged, restore it from a copy"
+    )

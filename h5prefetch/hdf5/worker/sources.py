@@ -1,0 +1,245 @@
+"""Datasets opened for reading through HDF5.
+
+Virtual datasets are put together here. Left to itself, HDF5 holds every source open, and gives the
+fill value for any that it cannot open.
+"""
+
+import importlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from h5py import h5d, h5p, h5s, h5z
+from numpy.typing import NDArray
+
+from h5prefetch.errors import (
+    AccessError,
+    DamagedError,
+    MissingDatasetError,
+    MissingFileError,
+    MissingPackageError,
+)
+from h5prefetch.hdf5.grid import Shape
+from h5prefetch.hdf5.requests import Node
+from h5prefetch.hdf5.worker import library, stored_types
+from h5prefetch.hdf5.worker.files import ROOT
+from h5prefetch.hdf5.worker.library import Id
+from h5prefetch.hdf5.worker.links import Links
+from h5prefetch.hdf5.worker.mappings import Mapping, bounds, read_mappings
+from h5prefetch.layout import Stamp
+
+MAX_DEPTH = 16
+MISSING = (MissingFileError, MissingDatasetError)
+
+
+class Source:
+    """A dataset that holds its own values, in its file or in external storage."""
+
+    def __init__(self, node: Node, dataset: Id, creation: Id, shape: Shape) -> None:
+        self.node = node
+        self.dataset = dataset
+        self.creation = creation
+        self.shape = shape
+        self.type = stored_types.analyse(dataset)
+        self.stamps: list[Stamp] = []
+        """Of its external storage."""
+        self._plugins_loaded = False
+
+    def space(self) -> Id:
+        return h5s.create_simple(self.shape) if self.shape else h5s.create(h5s.SCALAR)
+
+    def read(self, sources: "Sources", wanted: Id, places: Id, out: NDArray[Any], as_: Id) -> None:
+        """Read the `wanted` elements into their `places` in `out`, as the given type."""
+        if not self._plugins_loaded:
+            if not self.creation.all_filters_avail():
+                importlib.import_module("hdf5plugin")
+            self._plugins_loaded = True
+        try:
+            self.dataset.read(places, wanted, out, as_)
+        except OSError:
+            self._check_filters()
+            raise
+
+    def _check_filters(self) -> None:
+        for stage in library.filters(self.creation):
+            if not h5z.filter_avail(stage.id):
+                raise MissingPackageError(
+                    f"{self.node} needs HDF5 filter {stage.id} ({stage.name or 'unnamed'}), which "
+                    "hdf5plugin lacks; install that plugin and set HDF5_PLUGIN_PATH for the daemon"
+                )
+
+
+class Virtual(Source):
+    """A dataset whose values are those of other datasets."""
+
+    def __init__(self, node: Node, dataset: Id, creation: Id, sources: "Sources") -> None:
+        self.mappings, shape, self.growing = read_mappings(
+            dataset, creation, lambda *source: sources.measure(node, *source)
+        )
+        super().__init__(node, dataset, creation, shape)
+        space = self.space()
+        for mapping in self.mappings:
+            mapping.virtual.extent_copy(space)
+        boxes = np.array([bounds(mapping.virtual) for mapping in self.mappings], np.int64)
+        self._boxes = boxes.reshape(len(self.mappings), 2, len(shape))
+
+    def read(self, sources: "Sources", wanted: Id, places: Id, out: NDArray[Any], as_: Id) -> None:
+        self._fill(places, out, as_)
+        for mapping in self._near(wanted):
+            share = library.project(wanted, places, mapping.virtual)
+            if share.get_select_npoints():
+                with sources.deeper(self.node):
+                    source = sources.mapped(self.node, mapping.file, mapping.path)
+                    selection = self.selection(mapping, source)
+                    part = library.project(mapping.virtual, selection, wanted)
+                    source.read(sources, part, share, out, as_)
+
+    def selection(self, mapping: Mapping, source: Source) -> Id:
+        """What a mapping takes from its source."""
+        selection = source.space()
+        fits = mapping.source is not None
+        if mapping.source is not None and mapping.source.get_select_type() != h5s.SEL_ALL:
+            fits = len(mapping.source.shape) == len(source.shape)
+            if fits:
+                selection = mapping.source.copy()
+                selection.extent_copy(source.space())
+        if not fits or selection.get_select_npoints() != mapping.virtual.get_select_npoints():
+            raise DamagedError(
+                f"its source {source.node} has the shape {source.shape}, which does not fit its "
+                "mapping; make the virtual dataset again"
+            )
+        return selection
+
+    def _near(self, wanted: Id) -> Iterator[Mapping]:
+        first, last = bounds(wanted)
+        overlaps = (self._boxes[:, 0] <= last) & (self._boxes[:, 1] >= first)
+        return (self.mappings[i] for i in np.flatnonzero(overlaps.all(axis=1)))
+
+    def _fill(self, places: Id, out: NDArray[Any], as_: Id) -> None:
+        """Set what no mapping covers. It is simplest to set everything first."""
+        if out.dtype.hasobject:
+            if (out.dtype.metadata or {}).get("vlen") in (str, bytes):
+                value = np.zeros(1, out.dtype)
+                self.creation.get_fill_value(value)
+                out.reshape(-1)[_flat_indices(places)] = value[0] or b""
+            return
+        fill = bytes(as_.get_size())
+        if self.creation.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
+            fill = library.fill_value(self.creation, as_)
+        whole = np.dtype((np.void, len(fill)))
+        out.reshape(-1).view(np.uint8).view(whole)[_flat_indices(places)] = np.void(fill)
+
+
+class Sources:
+    """Opens datasets for one request, and notes in its scope each file that they use."""
+
+    def __init__(self, links: Links, version: int | None = None) -> None:
+        """Datasets stay open for later requests of the same `version`, if one is given."""
+        self.scope = links.scope
+        self._links = links
+        self._files = links.files
+        self._version = version
+        self._depth = 0
+
+    def open(self, node: Node) -> Source:
+        self.scope.use(*node.links, node.file)
+        if self._version is None:
+            source = self._open(node)
+        else:
+            source = self._files.dataset(node.file, (node, self._version), lambda: self._open(node))
+        self.scope.use(*source.stamps)
+        self.scope.growing |= isinstance(source, Virtual) and source.growing
+        return source
+
+    def mapped(self, origin: Node, file: bytes, path: bytes) -> Source:
+        """The source that a mapping of `origin` names."""
+        stamp, opened_as = origin.file, origin.opened_as
+        if file != b".":
+            stamp, opened_as = self.scope.locate(file, origin, b"HDF5_VDS_PREFIX")
+        node = self._links.resolve(Node(stamp, opened_as, b"/", ROOT), path)
+        if node is None or not isinstance(self._files.object(node), h5d.DatasetID):
+            raise MissingDatasetError(
+                f"{origin} needs the dataset {os.fsdecode(path)!r} of {os.fsdecode(opened_as)}, "
+                "which does not exist; restore it, or make the virtual dataset again"
+            )
+        return self.open(node)
+
+    def measure(self, origin: Node, file: bytes, path: bytes, probing: bool) -> Shape | None:
+        try:
+            with self.deeper(origin):
+                return self.mapped(origin, file, path).shape
+        except MISSING:
+            return None
+        except AccessError:
+            # The search for the source after the last one may well pass outside the roots.
+            if probing and not self.scope.settled:
+                return None
+            raise
+
+    def deeper(self, origin: Node) -> "Sources":
+        """A context for the work on a source of `origin`."""
+        if self._depth == MAX_DEPTH:
+            raise DamagedError(
+                f"the virtual dataset {origin} is among its own sources; make it again"
+            )
+        return self
+
+    def __enter__(self) -> None:
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+
+    def _open(self, node: Node) -> Source:
+        dataset = self._files.object(node)
+        creation = dataset.get_create_plist()
+        if creation.get_layout() == h5d.VIRTUAL:
+            return Virtual(node, dataset, creation, self)
+        if not creation.get_external_count():
+            return Source(node, dataset, creation, dataset.shape or ())
+        stamps, folder = self._external_storage(node, creation)
+        # HDF5 takes the folder only from the first handle that a dataset has.
+        del dataset
+        self._files.drop_datasets()
+        dataset = self._open_external(node, folder)
+        source = Source(node, dataset, creation, dataset.shape or ())
+        source.stamps = stamps
+        return source
+
+    def _external_storage(self, node: Node, creation: Id) -> tuple[list[Stamp], bytes]:
+        """The raw files, and the one folder that HDF5 is to find the relative ones in."""
+        beside = os.path.dirname(node.opened_as)
+        folders = [beside, os.path.dirname(node.file.path), self.scope.cwd]
+        if prefix := os.environb.get(b"HDF5_EXTFILE_PREFIX"):  # It overrules ours.
+            folders = [os.path.abspath(prefix.replace(b"${ORIGIN}", beside))]
+        stamps = []
+        for i in range(creation.get_external_count()):
+            name = creation.get_external(i)[0]
+            if os.path.isabs(name):
+                stamps.append(self.scope.stamp(name))
+            else:
+                stamp, folder = self.scope.search(name, folders, node)
+                stamps.append(stamp)
+                folders = [folder]
+        return stamps, folders[0]
+
+    def _open_external(self, node: Node, folder: bytes) -> Id:
+        access = h5p.create(h5p.DATASET_ACCESS)
+        access.set_efile_prefix(folder)
+        file = self._files.file(node.file)
+        try:
+            return h5d.open(file, node.path, access)
+        except KeyError:
+            # The user has it open in this process, and reads it by their own rules.
+            return self._files.object(node)
+
+
+def _flat_indices(places: Id) -> Any:
+    """An index for the selected elements of a flat array."""
+    if places.get_select_npoints() == places.get_simple_extent_npoints():
+        return slice(None)
+    chosen = np.zeros(places.shape, bool)
+    for first, last in places.get_select_hyper_blocklist():
+        chosen[tuple(map(slice, first, last + 1))] = True
+    return chosen.reshape(-1)
