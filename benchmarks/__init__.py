@@ -1,0 +1,1 @@
+"""h5prefetch beside its peers, on generated files. Run `python -m benchmarks --help`."""

@@ -1,0 +1,129 @@
+"""Time h5prefetch beside its peers, and print Markdown tables."""
+
+import argparse
+import contextlib
+import inspect
+import json
+import re
+import resource
+import sys
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import report, scaling, throughput, training
+from benchmarks.options import Options
+from benchmarks.report import Row
+from benchmarks.timing import CORES
+from benchmarks.workloads import NAMES
+from h5prefetch.errors import Error
+
+Section = Callable[[Options], Iterator[Row]]
+
+SECTIONS: dict[str, Section] = {
+    section.__name__: section
+    for section in (
+        throughput.shuffle,
+        throughput.cached,
+        throughput.storage,
+        training.cost,
+        training.start,
+        training.paced,
+        training.chunks,
+        training.mixing,
+        scaling.sharing,
+        scaling.growth,
+        scaling.many,
+        scaling.gil,
+    )
+}
+
+
+def main() -> None:
+    args = _arguments()
+    if args.results:
+        results = json.loads(args.results.read_text())
+        for name, rows in results["sections"].items():
+            print(_tables(name, rows))
+    else:
+        results = _measure(args)
+    if args.chart:
+        rows = results["sections"].get("shuffle", [])
+        if not rows or "vs best peer" not in rows[0]:
+            sys.exit("there are no ratios to draw: --chart needs the shuffle section, with peers")
+        report.chart(rows, args.chart)
+
+
+def _measure(args: argparse.Namespace) -> Row:
+    # The peers that keep every file open need the room.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    options = Options(args.names, args.data.resolve(), args.scale, args.peers, args.peer_seconds)
+    results: Row = {"machine": _machine(), "arguments": sys.argv[1:], "sections": {}}
+    print(results["machine"], end="\n\n", flush=True)
+    for name in [name for name in SECTIONS if args.all or getattr(args, name)] or ["shuffle"]:
+        rows = report.median([list(_rows(name, options)) for _ in range(args.repeat)])
+        results["sections"][name] = rows
+        print(_tables(name, rows), flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=2) + "\n")
+    return results
+
+
+def _rows(name: str, options: Options) -> Iterator[Row]:
+    """A section's rows, each shown as it comes, since a whole table can take minutes."""
+    try:
+        for row in SECTIONS[name](options):
+            print(f"{name}: {report.line(row)}", file=sys.stderr)
+            yield row
+    except Error as error:
+        sys.exit(f"{name}: {type(error).__name__}: {error}")
+
+
+def _tables(name: str, rows: list[Row]) -> str:
+    title, note = _description(SECTIONS[name])
+    return report.markdown(title, note, rows, throughput.TABLES if name == "shuffle" else None)
+
+
+def _description(section: Section) -> tuple[str, str]:
+    title, _, note = (inspect.getdoc(section) or "").partition("\n\n")
+    return title, note
+
+
+def _machine() -> str:
+    model = "an unknown processor"
+    with contextlib.suppress(IndexError):
+        model = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    packages = ", ".join(f"{name} {version(name)}" for name in ("h5prefetch", "h5py", "numpy"))
+    return f"{CORES} cores of {model}; Python {sys.version.split()[0]}, {packages}"
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="WORKLOAD", help=f"in place of the usual: {', '.join(NAMES)}")
+    data = Path(__file__).with_name("data")
+    add("--data", type=Path, default=data, metavar="DIR", help="where the files are kept")
+    add("--scale", type=float, default=1, help="a multiple of the usual number of samples")
+    add("--no-peers", dest="peers", action="store_false", help="time only h5prefetch")
+    add("--peer-seconds", type=float, default=1.5, metavar="S", help="for each peer's setting")
+    add("--repeat", type=int, default=1, metavar="N", help="report each figure's median of N runs")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--results", type=Path, metavar="FILE", help="measure nothing: show what --json wrote")
+    add("--chart", type=Path, metavar="FILE", help="draw the ratios to the best peer, as SVG")
+    sections = parser.add_argument_group("sections", "With none named, --shuffle runs.")
+    for name, section in SECTIONS.items():
+        sections.add_argument(f"--{name}", action="store_true", help=_description(section)[0])
+    sections.add_argument("--all", action="store_true", help="Every section")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(NAMES):
+        parser.error(f"no workload is called {unknown.pop()}: choose from {', '.join(NAMES)}")
+    if min(args.scale, args.repeat, args.peer_seconds) <= 0:
+        parser.error("--scale, --repeat and --peer-seconds must be above 0")
+    if args.results and not args.results.is_file():
+        parser.error(f"{args.results} does not exist: write it with --json")
+    return args
+
+
+if __name__ == "__main__":
+    main()

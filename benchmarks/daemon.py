@@ -1,0 +1,163 @@
+"""A real `h5prefetchd` for one measurement, and the timing of epochs through it."""
+
+import contextlib
+import itertools
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import h5prefetch
+from benchmarks.timing import check, time_epoch
+from benchmarks.workloads import Workload
+from h5prefetch.client.connection import fetch_status
+from h5prefetch.errors import DaemonError
+from h5prefetch.status import Status
+
+_START_SECONDS = 30
+_SAMPLE_SECONDS = 0.5
+_CHECKED_BATCHES = 3
+
+
+def environment() -> dict[str, str]:
+    """Our variables, without the settings of a daemon that the user may have."""
+    foreign = ("H5PREFETCH_", "NOTIFY_SOCKET")
+    return {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+
+
+class Daemon:
+    def __init__(self, process: subprocess.Popen[bytes], socket: str) -> None:
+        self.pid = process.pid
+        self.socket = socket
+        self._process = process
+        self._peak = 0
+
+    def status(self) -> Status:
+        return fetch_status(self.socket)
+
+    def peak_bytes(self) -> int:
+        """The most yet seen of the summed high-water marks of the daemon and its living workers."""
+        self._peak = max(self._peak, sum(_high_water(each.pid) for each in self._family()))
+        return self._peak
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in self._family())
+
+    def await_start(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(DaemonError):
+                self.status()
+                return
+            time.sleep(0.02)
+        raise DaemonError("the daemon did not start")
+
+    def watch_memory(self, stop: threading.Event) -> None:
+        # Workers come and go, and take their marks with them.
+        while not stop.wait(_SAMPLE_SECONDS):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.peak_bytes()
+
+    def _family(self) -> list[psutil.Process]:
+        process = psutil.Process(self.pid)
+        return [process, *process.children(recursive=True)]
+
+
+@contextlib.contextmanager
+def running(budget: int, *, slow: bool = False) -> Iterator[Daemon]:
+    """A listening daemon with an empty cache. Its log is shown if anything fails."""
+    with tempfile.TemporaryDirectory(prefix="h5prefetch-bench-") as name:
+        folder = Path(name)
+        process = _launch(folder, budget, slow)
+        daemon, stop = Daemon(process, str(folder / "daemon.sock")), threading.Event()
+        try:
+            daemon.await_start()
+            threading.Thread(target=daemon.watch_memory, args=(stop,), daemon=True).start()
+            yield daemon
+        except Exception:
+            print((folder / "log").read_text(errors="replace"), file=sys.stderr)
+            raise
+        finally:
+            stop.set()
+            _end(process)
+
+
+@dataclass
+class Run:
+    """Whole epochs from an empty cache."""
+
+    workload: Workload
+    seconds: list[float]
+    """Each epoch's time. The first includes making the `Dataset` and the `Loader`."""
+    decodes: list[int]
+    """The daemon's count of decodes at the end of each epoch, reading ahead included."""
+    peak_bytes: int
+
+    def rate(self, epochs: slice = slice(None)) -> float:
+        return self.workload.samples * len(self.seconds[epochs]) / sum(self.seconds[epochs])
+
+    @property
+    def decodes_per_chunk(self) -> float | None:
+        chunks = self.workload.chunks
+        return self.decodes[-1] / chunks / len(self.seconds) if chunks else None
+
+
+def run_epochs(daemon: Daemon, workload: Workload, epochs: int = 2, **options: Any) -> Run:
+    seconds, decodes = [], []
+    start = time.perf_counter()
+    with loader(workload, daemon.socket, **options) as batches:
+        for _ in range(epochs):
+            time_epoch(batches, workload.samples)
+            # The clock runs on between epochs, because the daemon works on.
+            seconds.append(time.perf_counter() - start - sum(seconds))
+            decodes.append(daemon.status().chunks_decoded)
+        return Run(workload, seconds, decodes, daemon.peak_bytes())
+
+
+def loader(workload: Workload, socket: str, *more: Any, **options: Any) -> Any:
+    options = {"batch_size": workload.batch, "shuffle": True, **options}
+    return h5prefetch.Loader(workload.dataset(socket, *more), **options)
+
+
+def check_batches(daemon: Daemon, workload: Workload, **options: Any) -> None:
+    with loader(workload, daemon.socket, h5prefetch.Index(), **options) as batches:
+        for *batch, samples in itertools.islice(batches, _CHECKED_BATCHES):
+            check(workload, "h5prefetch", samples, batch)
+
+
+def _launch(folder: Path, budget: int, slow: bool) -> subprocess.Popen[bytes]:
+    command = [str(Path(sys.executable).with_name("h5prefetchd"))]
+    if slow:
+        config = folder / "config.toml"
+        config.write_text('[io]\nbackend = "posix"\n')
+        command = [sys.executable, "-m", "benchmarks.slow_daemon", "--config", str(config)]
+    command += ["--socket", str(folder / "daemon.sock"), "--host-cache", str(budget)]
+    with open(folder / "log", "wb") as log:
+        root = Path(__file__).parents[1]
+        return subprocess.Popen(command, stdout=log, stderr=log, env=environment(), cwd=root)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    try:
+        process.wait(timeout=10)
+    except subprocess.TimeoutExpired:
+        print("the daemon ignored SIGTERM for 10 seconds, and was killed", file=sys.stderr)
+        process.kill()
+        process.wait()
+
+
+def _high_water(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        if mark := re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text()):
+            return int(mark[1]) * 1024
+    return 0

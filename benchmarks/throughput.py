@@ -1,0 +1,116 @@
+"""Sections on how fast batches come. Each one's docstring is printed above its table."""
+
+from collections.abc import Iterator
+
+from benchmarks import bounds, timing
+from benchmarks.daemon import Run, check_batches, run_epochs, running
+from benchmarks.options import Options
+from benchmarks.report import MIB, Row
+from benchmarks.workloads import NAMES, Single, Workload
+
+FIRST, LATER = slice(0, 1), slice(1, None)
+TABLES = (
+    ("workload", "h5prefetch", "vs best peer", "of floor", "decodes", "budget MiB", "peak MiB"),
+    ("workload", "forum", "expert", "hidefix", "floor", "in RAM"),
+    ("workload", "epoch 1", "epoch 2", "best peer 1", "best peer 2", "ratio 1", "ratio 2"),
+)
+"""The columns of the shuffle section's tables."""
+
+
+def shuffle(options: Options) -> Iterator[Row]:
+    """A uniform shuffle, with memory for a quarter of the data
+
+    Samples a second. h5prefetch is timed over two whole epochs from an empty cache, from before
+    `Dataset(...)`. Each peer has the better of no workers and one a core. On `episodes` and `files`
+    the peers run two whole epochs too. Elsewhere they are time-boxed: timed for a few seconds once
+    under way (one batch at least), with a smaller batch where they read sample by sample and a
+    full one would take too long. Decodes are for each chunk in an epoch, and include what was read
+    ahead for a third. Memory is the peak of the daemon and its workers.
+    """
+    for workload in options.workloads(*NAMES):
+        budget = workload.nbytes // 4
+        with running(budget) as daemon:
+            run = run_epochs(daemon, workload)
+            check_batches(daemon, workload)
+        yield {
+            "workload": workload.name,
+            "h5prefetch": run.rate(),
+            "epoch 1": run.rate(FIRST),
+            "epoch 2": run.rate(LATER),
+            "decodes": run.decodes_per_chunk,
+            "budget MiB": budget / MIB,
+            "peak MiB": run.peak_bytes / MIB,
+            **(_against_peers(run, budget, options.peer_seconds) if options.peers else {}),
+        }
+
+
+def cached(options: Options) -> Iterator[Row]:
+    """Data that fits: memory for twice the data
+
+    Samples a second over the second and third epochs, and the decodes in them.
+    """
+    for workload in options.workloads("tiles", "pairs-gzip"):
+        with running(2 * workload.nbytes) as daemon:
+            run = run_epochs(daemon, workload, epochs=3)
+            check_batches(daemon, workload)
+        row = {
+            "workload": workload.name,
+            "h5prefetch": run.rate(LATER),
+            "later decodes": run.decodes[-1] - run.decodes[0],
+            "peak MiB": run.peak_bytes / MIB,
+        }
+        if options.peers:
+            rate = bounds.in_ram(workload)
+            row |= {"in RAM": rate, "of in RAM": run.rate(LATER) / rate}
+        yield row
+
+
+def storage(options: Options) -> Iterator[Row]:
+    """Cold and slow storage, with memory for a quarter of the data
+
+    Samples a second. Cold: the first epoch, after the files are dropped from the page cache.
+    Slow: two epochs, with 2 ms added to each read. Each is set against the same epochs when warm.
+    """
+    for workload in options.workloads("rows", "raw"):
+        warm, slow = _quarter_run(workload), _quarter_run(workload, slow=True)
+        # The workload's sizes are known by now, so nothing opens its files again before the run.
+        timing.chill(workload)
+        cold = _quarter_run(workload, epochs=1)
+        yield {
+            "workload": workload.name,
+            "warm": warm.rate(),
+            "cold": cold.rate(),
+            "cold, of warm": cold.rate() / warm.rate(FIRST),
+            "slow": slow.rate(),
+            "slow, of warm": slow.rate() / warm.rate(),
+        }
+
+
+def _quarter_run(workload: Workload, epochs: int = 2, slow: bool = False) -> Run:
+    with running(workload.nbytes // 4, slow=slow) as daemon:
+        return run_epochs(daemon, workload, epochs)
+
+
+def _against_peers(run: Run, budget: int, seconds: float) -> Row:
+    # Imported here, so that a run without peers does not wait for torch.
+    from benchmarks import peers
+
+    workload, by_epoch = run.workload, {}
+    if isinstance(workload, Single):
+        rates = peers.steady_rates(workload, budget, seconds)
+    else:
+        times = peers.epoch_seconds(workload, budget)
+        rates = {peer: 2 * workload.samples / min(map(sum, runs)) for peer, runs in times.items()}
+        for epoch, ours in enumerate(run.seconds):
+            best = min(both[epoch] for runs in times.values() for both in runs)
+            by_epoch[f"best peer {epoch + 1}"] = workload.samples / best
+            by_epoch[f"ratio {epoch + 1}"] = best / ours
+    floor = bounds.floor(workload)
+    return {
+        "vs best peer": run.rate() / max(rates.values()),
+        "of floor": run.rate() / floor,
+        **rates,
+        "floor": floor,
+        "in RAM": bounds.in_ram(workload),
+        **by_epoch,
+    }
