@@ -1,0 +1,124 @@
+"""Turns a user's batch and rows into plain arrays, or says what is wrong with them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
+from h5prefetch.memory.arrays import device_view, is_instance, on_device
+from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.writing.spec import Spec
+
+Batch = npt.NDArray[Any] | DeviceArray
+Rows = range | npt.NDArray[np.int64]
+"""A range always has step 1."""
+
+
+class TooManyRowsError(OutOfRangeError, UsageError):
+    """Rows beyond a Writer's `length`."""
+
+
+def as_batch(value: Any) -> Batch:
+    """The same values, and where possible the same memory."""
+    value = _widened(value)
+    batch = device_view(value) if on_device(value) else _on_host(value)
+    if not batch.shape:
+        raise UsageError(f"a batch is one array with rows along its first axis, not {value!r:.80}")
+    return batch
+
+
+def as_rows(rows: Any, count: int, length: int) -> Rows:
+    """The `count` rows that a slice or an index array names."""
+    result = _slice_rows(rows, length) if isinstance(rows, slice) else _index_rows(rows, length)
+    if len(result) != count:
+        beyond = isinstance(rows, slice) and (rows.stop or 0) > length
+        raise (TooManyRowsError if beyond else UsageError)(
+            f"the batch has {count} rows, but `rows` names {len(result)} of the dataset's {length}"
+        )
+    return result
+
+
+def fitted(batch: Batch, spec: Spec, chosen_dtype: bool) -> Batch:
+    """The batch, once it is known to suit the dataset."""
+    if batch.shape[1:] != spec.sample_shape:
+        raise UsageError(
+            f"a batch of shape {batch.shape} has samples of shape {batch.shape[1:]}, but the "
+            f"dataset's have shape {spec.sample_shape}. Its first axis counts rows"
+        )
+    source, target = batch.dtype, spec.dtype
+    if np.can_cast(source, target, "safe") and (source.kind == "S") == (target.kind == "S"):
+        return batch
+    if chosen_dtype and target.kind in "fc" and np.can_cast(source, target, "same_kind"):
+        return batch  # Asking for a narrower float is asking for rounding.
+    if source.kind in "iu" and target.kind in "iu":
+        values, limits = _to_host(batch), np.iinfo(target)
+        if not values.size or limits.min <= int(values.min()) <= int(values.max()) <= limits.max:
+            return values
+    raise ArgumentTypeError(
+        f"a batch of {source} would lose data in a dataset of {target}. Cast it first, or give "
+        "the Writer another dtype"
+    )
+
+
+def runs(rows: Rows, stride: int | None = None) -> Iterator[tuple[int, int, int]]:
+    """Each stretch of consecutive rows, as its first row and its bounds within `rows`.
+
+    With `stride`, none crosses a multiple of that.
+    """
+    if isinstance(rows, range):
+        cuts = list(range(stride - rows.start % stride, len(rows), stride)) if stride else []
+    else:
+        breaks = np.diff(rows) != 1
+        cuts = (
+            np.flatnonzero(breaks | (rows[1:] % stride == 0) if stride else breaks) + 1
+        ).tolist()
+    for start, stop in zip([0, *cuts], [*cuts, len(rows)], strict=True):
+        yield int(rows[start]), start, stop
+
+
+def flat_bytes(array: npt.NDArray[Any]) -> memoryview:
+    """The memory of a contiguous array, of any type."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _widened(value: Any) -> Any:
+    # HDF5 and NumPy have no bfloat16, and float32 holds it exactly.
+    if str(getattr(value, "dtype", "")) not in ("bfloat16", "torch.bfloat16"):
+        return value
+    return value.float() if is_instance(value, "torch", "Tensor") else value.astype("float32")
+
+
+def _on_host(value: Any) -> npt.NDArray[Any]:
+    try:
+        if is_instance(value, "torch", "Tensor"):
+            value = value.numpy(force=True)
+        return np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"expected one array, not this {type(value)}: {error}") from error
+
+
+def _to_host(batch: Batch) -> npt.NDArray[Any]:
+    return batch.to_host() if isinstance(batch, DeviceArray) else batch
+
+
+def _slice_rows(rows: slice, length: int) -> Rows:
+    try:
+        chosen = range(length)[rows]
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"rows cannot be {rows}: {error}") from None
+    return chosen if chosen.step == 1 else np.arange(chosen.start, chosen.stop, chosen.step)
+
+
+def _index_rows(rows: Any, length: int) -> Rows:
+    indices = device_view(rows).to_host() if on_device(rows) else _on_host(rows)
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        raise ArgumentTypeError(f"rows must be a slice or a list of integers, not {rows!r:.80}")
+    if not indices.size:
+        return range(0)
+    for row in (int(indices.min()), int(indices.max())):
+        if not -length <= row < length:
+            raise TooManyRowsError(f"row {row} is outside a dataset of length {length}")
+    result = indices.astype(np.int64) % length
+    return range(result[0], result[-1] + 1) if (np.diff(result) == 1).all() else result

@@ -1,0 +1,243 @@
+"""An HDF5 file that this process's writers share, and that changes on disk only by commits."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+
+from h5prefetch.errors import (
+    AccessError,
+    DamagedError,
+    Error,
+    ExistsError,
+    MissingFileError,
+    UsageError,
+    WriteError,
+)
+from h5prefetch.writing.draft import Draft
+
+# GPUDirect Storage wants large datasets to start on a page.
+_OPTIONS = {"alignment_threshold": 4 << 20, "alignment_interval": 4096, "rdcc_nbytes": 0}
+_MOST_LINKS = 16
+
+_open: dict[tuple[int, int, int], "OutputFile"] = {}
+_open_lock = threading.Lock()
+
+
+class OutputFile:
+    """One file, open for as long as any writer has claimed a dataset in it."""
+
+    def __init__(self, name: str, fd: int, key: tuple[int, int, int]) -> None:
+        self.name = name
+        self.fd = fd
+        self._key = key
+        self._lock = threading.RLock()
+        self._claims: set[str] = set()
+        self._draft = Draft(fd)
+        self._h5: Any = None
+        self._edited = False
+        self._datasets: dict[str, Any] = {}
+        self._failure: WriteError | None = None
+
+    @classmethod
+    def claim(cls, name: str, path: str, overwrite: bool) -> tuple["OutputFile", str]:
+        """The file, and `path` without soft links, which is the caller's until `release`."""
+        with _open_lock:
+            file = cls._find(name)
+            try:
+                return file, file._claim(path, overwrite)
+            finally:
+                file._close_if_unclaimed()
+
+    def release(self, path: str) -> None:
+        with _open_lock:
+            self._claims.remove(path)
+            self._close_if_unclaimed()
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Any]:
+        """The h5py file, for this thread alone. A failure undoes everything since the commit."""
+        with self._lock, self._guarded():
+            self._edited = True
+            yield self._opened()
+            self._draft.check()
+            if self._draft.crowded:
+                self._commit()
+
+    def dataset(self, path: str) -> Any:
+        """For use within `editing` only."""
+        if path not in self._datasets:
+            self._datasets[path] = self._opened()[path]
+        return self._datasets[path]
+
+    def commit(self) -> None:
+        with self._lock, self._guarded():
+            self._commit()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[Any]:
+        """A change that is committed whole, or else undone at no loss to other writers."""
+        with self._lock:
+            self.commit()
+            try:
+                self._edited = True
+                yield self._opened()
+                self._commit()
+            except BaseException:
+                self._discard()
+                raise
+
+    def failed(self, error: Exception) -> WriteError:
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space, or write elsewhere. " if full else ""
+        result = WriteError(
+            f"could not write {self.name}: {error}. {remedy}"
+            "The file keeps what it had at the last flush"
+        )
+        result.errno = getattr(error, "errno", None)
+        return result
+
+    @classmethod
+    def _find(cls, name: str) -> "OutputFile":
+        fd = _open_descriptor(name)
+        stat = os.fstat(fd)
+        key = os.getpid(), stat.st_dev, stat.st_ino
+        if key in _open:
+            os.close(fd)
+        else:
+            _lock_out_writers(name, fd)
+            _open[key] = cls(name, fd, key)
+        return _open[key]
+
+    def _claim(self, path: str, overwrite: bool) -> str:
+        with self._lock:
+            if self._failure is not None:
+                raise self._failure
+            if not os.fstat(self.fd).st_size:
+                with self.editing():
+                    self._commit()  # A new file is valid HDF5 from the start.
+            try:
+                root = self._opened()
+            except OSError as error:
+                raise DamagedError(f"{self.name} is not a sound HDF5 file: {error}") from error
+            path = _resolved(root, path, self.name)
+            for other in self._claims:
+                if f"{other}/".startswith(f"{path}/") or path.startswith(f"{other}/"):
+                    raise ExistsError(f"another Writer has {other!r} of {self.name}. Close it")
+            _check_replaceable(root, path, overwrite, self.name)
+            self._claims.add(path)
+            return path
+
+    def _opened(self) -> Any:
+        if self._h5 is None:
+            mode = "r+" if self._draft.seek(0, os.SEEK_END) else "w"
+            self._h5 = h5py.File(self._draft, mode, **_OPTIONS)
+        return self._h5
+
+    def _commit(self) -> None:
+        # A flush would leave a file of the newest format marked as open, and so unreadable.
+        if self._edited:
+            self._close_h5()
+            self._draft.commit()
+            self._draft = Draft(self.fd)
+
+    def _discard(self) -> None:
+        with contextlib.suppress(OSError, RuntimeError):
+            self._close_h5()
+        with contextlib.suppress(OSError):
+            self._draft.discard()
+        self._draft = Draft(self.fd)
+
+    def _close_h5(self) -> None:
+        h5, self._h5, self._datasets, self._edited = self._h5, None, {}, False
+        if h5 is not None:
+            h5.close()
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        # Other writers lose their uncommitted rows too, so each must hear of the failure.
+        if self._failure is not None:
+            raise self._failure
+        try:
+            yield
+        except Exception as error:
+            self._failure = error if isinstance(error, WriteError) else self.failed(error)
+            self._discard()
+            raise self._failure from (None if error is self._failure else error)
+
+    def _close_if_unclaimed(self) -> None:
+        if self._claims:
+            return
+        del _open[self._key]
+        self._discard()
+        # Closing alone would leave the lock with any child that was forked meanwhile.
+        with contextlib.suppress(OSError):
+            fcntl.flock(self.fd, fcntl.LOCK_UN)
+        try:
+            os.close(self.fd)
+        except OSError as error:  # NFS reports a full disk this late.
+            raise self.failed(error) from error
+
+
+def _open_descriptor(name: str) -> int:
+    try:
+        return os.open(name, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        kinds: dict[int | None, type[Error]] = {
+            errno.ENOENT: MissingFileError,
+            errno.EACCES: AccessError,
+            errno.EPERM: AccessError,
+        }
+        hint = " Create its folder first" if error.errno == errno.ENOENT else ""
+        kind = kinds.get(error.errno, WriteError)
+        raise kind(f"cannot write {name}: {error.strerror}.{hint}") from error
+
+
+def _lock_out_writers(name: str, fd: int) -> None:
+    """Take HDF5's own kind of lock, then share it: what is on disk is always fit to read."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        raise WriteError(
+            f"cannot write {name}: it is open in h5py or in another process. Close it there, or "
+            "give each process a file of its own"
+        ) from None
+    except OSError:
+        pass  # Some cluster file systems have no locks.
+
+
+def _resolved(root: Any, path: str, name: str) -> str:
+    *left, leaf = _steps(path)
+    group, links = "", 0
+    while left:
+        step = f"{group}/{left.pop(0)}"
+        link = root.get(step, getlink=True)
+        if isinstance(link, h5py.SoftLink) and links < _MOST_LINKS:
+            group = "" if link.path.startswith("/") else group
+            left, links = _steps(link.path) + left, links + 1
+        elif link is None:
+            return "/".join([step, *left, leaf])
+        elif isinstance(link, h5py.HardLink) and isinstance(root[step], h5py.Group):
+            group = step
+        else:
+            raise UsageError(f"cannot write {path!r}: {step!r} is not a group within {name}")
+    return f"{group}/{leaf}"
+
+
+def _steps(path: str) -> list[str]:
+    return [step for step in path.split("/") if step not in ("", ".")]
+
+
+def _check_replaceable(root: Any, path: str, overwrite: bool, name: str) -> None:
+    link = root.get(path, getlink=True)
+    if isinstance(link, h5py.HardLink) and not isinstance(root[path], h5py.Dataset):
+        raise ExistsError(f"{path!r} of {name} is not a dataset, and is never replaced")
+    if link is not None and not overwrite:
+        raise ExistsError(f"{name} already has {path!r}. Pass overwrite=True to replace it")

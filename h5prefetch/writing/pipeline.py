@@ -1,0 +1,224 @@
+"""Carries batches from the caller's thread, through staging, to the thread that writes.
+
+That thread alone uses the dataset once it exists. It never refers to the `Writer`, so it can
+finish the work of one that has been dropped.
+"""
+
+import atexit
+import functools
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from h5prefetch.errors import Error
+from h5prefetch.memory.cuda import Event
+from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.writing.batches import Batch, Rows
+from h5prefetch.writing.chunked import ChunkedSink
+from h5prefetch.writing.contiguous import ContiguousSink
+from h5prefetch.writing.output_file import OutputFile
+from h5prefetch.writing.spec import Spec
+from h5prefetch.writing.staging import PIECE_BYTES, Staging
+
+_DROP_SECONDS = 10.0
+
+_log = logging.getLogger("h5prefetch")
+_running: set["Pipeline"] = set()
+
+
+class Pipeline:
+    """Owns a claim on one dataset, and gives it back when it is closed."""
+
+    def __init__(self, file: OutputFile, path: str) -> None:
+        self.pid = os.getpid()
+        self._file, self._path = file, path
+        self._spec: Spec
+        self._staging: Staging
+        self._sink: ContiguousSink | ChunkedSink | None = None
+        self._failure: Error | None = None
+        self._reported = False
+        # Unlike other queues this one may be used from a finalizer.
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="h5prefetch-write", daemon=True)
+        self._thread.start()
+        _running.add(self)
+
+    @property
+    def ended(self) -> bool:
+        return not self._thread.is_alive()
+
+    def create(self, spec: Spec) -> None:
+        """Make the dataset, in place of any other at its path."""
+        self._call(functools.partial(self._create, spec))
+
+    def send(self, rows: Rows, batch: Batch) -> None:
+        """Queue a copy of the batch, waiting while staging is full."""
+        row_bytes = max(self._spec.row_bytes, batch.nbytes // max(1, len(batch)), 1)
+        step = max(1, PIECE_BYTES // row_bytes)
+        if isinstance(batch, DeviceArray) and row_bytes > self._staging.capacity:
+            batch = batch.to_host()  # A huge row fits in staging only once it is narrowed.
+        for start in range(0, len(rows), step):
+            self.check()
+            try:
+                if isinstance(batch, DeviceArray):
+                    self._send_device(rows[start : start + step], batch, start)
+                else:
+                    self._send_host(rows[start : start + step], batch[start : start + step])
+            finally:
+                self._jobs.put(functools.partial(self._staging.free, self._staging.head))
+
+    def flush(self) -> None:
+        self._call(functools.partial(self._attempt, self._flush))
+        self.check()
+
+    def close(self) -> None:
+        """Finish, and raise a failure that the caller has not yet been told of."""
+        self._jobs.put(None)
+        self._thread.join()
+        if not self._reported:
+            self.check()
+
+    def drop(self, timeout: float | None = _DROP_SECONDS) -> None:
+        """Finish for a caller who is gone."""
+        if self.pid != os.getpid():
+            return
+        self._jobs.put(self._flush_or_log)
+        self._jobs.put(None)
+        # The collector can strike in a thread that holds what the writing thread needs. So the
+        # wait has an end, and the work goes on after it.
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout)
+
+    def check(self) -> None:
+        if self._failure is not None:
+            self._reported = True
+            raise self._failure
+
+    def _send_host(self, rows: Rows, values: npt.NDArray[Any]) -> None:
+        offset = self._staging.take(len(rows) * self._spec.row_bytes)
+        staged = self._staging.host(offset, values.shape, self._spec.dtype)
+        np.copyto(staged, values, casting="unsafe")
+        self._queue(self._put, rows, staged)
+
+    def _send_device(self, rows: Rows, batch: DeviceArray, start: int) -> None:
+        gpu, sink, row_bytes = batch.gpu, self._sink, batch.nbytes // len(batch)
+        piece = batch.view(start * row_bytes, len(rows) * row_bytes)
+        ring = self._staging.device(gpu) if self._goes_direct(rows, piece, batch.dtype) else None
+        copied = Event(gpu)
+        offset = self._staging.take(piece.nbytes)
+        # On the batch's own stream the copy follows the kernels that make it, and precedes the
+        # kernels that reuse it, and the caller waits for neither.
+        if ring is not None and isinstance(sink, ContiguousSink):
+            target = ring.view(offset, piece.nbytes)
+            gpu.copy_on_device(target.pointer, piece.pointer, piece.nbytes, piece.stream)
+            put = functools.partial(sink.put_device, int(rows[0]), target)
+        else:
+            self._staging.pin(gpu)
+            staged = self._staging.host(offset, (len(rows), *batch.shape[1:]), batch.dtype)
+            gpu.copy_to_host(staged.ctypes.data, piece.pointer, piece.nbytes, piece.stream)
+            put = functools.partial(self._put, rows, staged)
+        copied.record(piece.stream)
+        self._jobs.put(functools.partial(self._await_copy, copied, piece))
+        self._queue(put)
+        if not piece.ordered:
+            copied.synchronize()
+
+    def _goes_direct(self, rows: Rows, piece: DeviceArray, dtype: np.dtype[Any]) -> bool:
+        as_stored = isinstance(rows, range) and dtype == self._spec.dtype and piece.nbytes > 0
+        sink = self._sink
+        return as_stored and isinstance(sink, ContiguousSink) and sink.takes_device_rows()
+
+    def _queue(self, work: Callable[..., None], *arguments: Any) -> None:
+        self._jobs.put(functools.partial(self._attempt, work, *arguments))
+
+    def _call(self, work: Callable[[], None]) -> None:
+        # HDF5 calls back into Python, where an interrupt in the caller's thread would wreck it.
+        done: Future[None] = Future()
+
+        def job() -> None:
+            try:
+                work()
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(self._translated(error))
+
+        self._jobs.put(job)
+        done.result()
+
+    # The rest runs in the writing thread.
+
+    def _run(self) -> None:
+        for job in iter(self._jobs.get, None):
+            job()
+            del job  # It may hold the user's batch.
+        self._attempt(self._flush)
+        try:
+            self._release()
+        except Exception as error:
+            self._failure = self._failure or self._translated(error)
+        finally:
+            _running.discard(self)
+
+    def _attempt(self, work: Callable[..., None], *arguments: Any) -> None:
+        if self._failure is None:
+            try:
+                work(*arguments)
+            except Exception as error:
+                self._failure = self._translated(error)
+
+    def _translated(self, error: Exception) -> Error:
+        if isinstance(error, Error):
+            return error
+        failure = self._file.failed(error)
+        failure.__cause__ = error
+        return failure
+
+    def _create(self, spec: Spec) -> None:
+        if self._sink is not None:
+            self._sink.close()
+        self._spec, self._staging = spec, Staging(spec.row_bytes)
+        if spec.chunks is None:
+            self._sink = ContiguousSink(self._file, self._path, spec)
+        else:
+            self._sink = ChunkedSink(self._file, self._path, spec, spec.chunks)
+
+    def _await_copy(self, copied: Event, _source: DeviceArray) -> None:
+        # Even after a failure: staging and the source must outlive the copy.
+        try:
+            copied.synchronize()
+        except Error as error:
+            self._failure = self._failure or error
+
+    def _put(self, rows: Rows, values: npt.NDArray[Any]) -> None:
+        if self._sink is not None:
+            self._sink.put(rows, values.astype(self._spec.dtype, copy=False))
+
+    def _flush(self) -> None:
+        if self._sink is not None:
+            self._sink.flush()
+
+    def _flush_or_log(self) -> None:
+        self._attempt(self._flush)
+        if self._failure is not None and not self._reported:
+            _log.error("a Writer that was never closed failed: %s", self._failure)
+
+    def _release(self) -> None:
+        try:
+            if self._sink is not None:
+                self._sink.close()
+                self._staging.close()
+        finally:
+            self._file.release(self._path)
+
+
+@atexit.register
+def _finish_all() -> None:
+    for pipeline in list(_running):
+        pipeline.drop(None)

@@ -1,0 +1,137 @@
+"""What a Writer was asked to make, checked before the file is touched."""
+
+import dataclasses
+import math
+import operator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from h5prefetch.errors import ArgumentTypeError, UnsupportedError, UsageError
+from h5prefetch.writing.codecs import Codec
+
+_CHUNK_BYTES = 1 << 20
+_WHOLE_SAMPLE_BYTES = 8 << 20
+_MOST_CHUNK_BYTES = (1 << 31) - 1
+_MOST_BYTES = 1 << 62
+_MOST_AXES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """A dataset of `length` samples, or a growing one. It is contiguous if `chunks` is None."""
+
+    sample_shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    length: int | None
+    chunks: tuple[int, ...] | None
+    codec: Codec
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.sample_shape) * self.dtype.itemsize
+
+    def options(self) -> dict[str, Any]:
+        """The arguments of h5py's `create_dataset`."""
+        shape = (self.length or 0, *self.sample_shape)
+        if self.chunks is None:
+            return {"shape": shape, "dtype": self.dtype}
+        # A chunk cannot be empty, nor longer than a fixed axis, so an empty axis is unlimited.
+        limits = tuple(size or None for size in shape)
+        layout = {"shape": shape, "maxshape": limits, "chunks": self.chunks}
+        return {"dtype": self.dtype, **layout, **self.codec.options()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A Writer's arguments. The first batch supplies a missing shape or type."""
+
+    sample_shape: tuple[int, ...] | None
+    dtype: np.dtype[Any] | None
+    length: int | None
+    chunks: tuple[int, ...] | bool
+    codec: Codec
+
+    @classmethod
+    def parse(
+        cls, sample_shape: Any, dtype: Any, length: Any, chunks: Any, compression: Any
+    ) -> "Request":
+        return cls(
+            None if sample_shape is None else _sizes("sample_shape", sample_shape, 0),
+            None if dtype is None else storable(dtype),
+            None if length is None else _size("length", length, 0),
+            bool(chunks) if isinstance(chunks, bool | None) else _sizes("chunks", chunks, 1),
+            Codec.parse(compression),
+        )
+
+    def spec(self, sample_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Spec:
+        shape = sample_shape if self.sample_shape is None else self.sample_shape
+        dtype = storable(dtype) if self.dtype is None else self.dtype
+        if len(shape) >= _MOST_AXES:
+            raise UsageError(f"an HDF5 dataset has at most {_MOST_AXES} axes")
+        if (self.length or 1) * math.prod(shape) * dtype.itemsize > _MOST_BYTES:
+            raise UsageError(f"no file can hold {self.length or 1} samples of shape {shape}")
+        if self.chunks is False and self.length is not None and self.codec.name is None:
+            return Spec(shape, dtype, self.length, None, self.codec)
+        if isinstance(self.chunks, bool):
+            chunks = _default_chunks(shape, dtype.itemsize)
+        else:
+            chunks = self.chunks
+        chunks = (min(chunks[0], self.length or chunks[0]), *chunks[1:]) if chunks else ()
+        _check_chunks(chunks, shape, dtype.itemsize)
+        return Spec(shape, dtype, self.length, chunks, self.codec)
+
+
+def storable(dtype: npt.DTypeLike) -> np.dtype[Any]:
+    try:
+        result = np.dtype(dtype)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"dtype must be a NumPy type, not {dtype!r}") from error
+    if result.subdtype or not _is_plain(result):
+        raise UnsupportedError(
+            f"a Writer stores numbers, booleans, fixed-length bytes and records of them, not "
+            f"{result}. Cast the data, or write it with h5py"
+        )
+    return result
+
+
+def _is_plain(dtype: np.dtype[Any]) -> bool:
+    if dtype.names:
+        return all(_is_plain(dtype[name].base) for name in dtype.names)
+    return dtype.kind in "biufcS" and dtype.itemsize > 0
+
+
+def _default_chunks(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Whole samples, which suit a loader best, unless one is too large to compress at once."""
+    sample = [max(1, size) for size in shape]
+    for axis in range(len(sample)):
+        while math.prod(sample) * itemsize > _WHOLE_SAMPLE_BYTES and sample[axis] > 1:
+            sample[axis] = -(-sample[axis] // 2)
+    return (max(1, _CHUNK_BYTES // (math.prod(sample) * itemsize)), *sample)
+
+
+def _check_chunks(chunks: tuple[int, ...], shape: tuple[int, ...], itemsize: int) -> None:
+    if len(chunks) != len(shape) + 1 or any(
+        0 < size < chunk for chunk, size in zip(chunks[1:], shape, strict=True)
+    ):
+        raise UsageError(
+            f"chunks {chunks} do not suit samples of shape {shape}. Give a number of rows, then "
+            "a size within each axis of a sample"
+        )
+    if math.prod(chunks) * itemsize > _MOST_CHUNK_BYTES:
+        raise UsageError(f"chunks {chunks} take 2 GiB or more each. Make them smaller")
+
+
+def _sizes(name: str, value: Any, least: int) -> tuple[int, ...]:
+    return tuple(_size(name, size, least) for size in (value if np.iterable(value) else [value]))
+
+
+def _size(name: str, value: Any, least: int) -> int:
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{name} takes whole numbers, not {value!r}") from None
+    if size < least:
+        raise UsageError(f"{name} takes numbers from {least} up, not {size}")
+    return size

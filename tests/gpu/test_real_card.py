@@ -1,0 +1,151 @@
+"""What only a real GPU can show. Run with `-s` to see the figures."""
+
+import gc
+import mmap
+import os
+import subprocess
+import sys
+import time
+import weakref
+from pathlib import Path
+from typing import Any
+
+import h5py
+import imagecodecs
+import numpy as np
+import pytest
+from h5prefetch.memory.host import HostSegment
+from standin import on_gpu, spawn, until
+
+from h5prefetch.hdf5.backend import choose
+from h5prefetch.memory import driver
+from h5prefetch.memory.arrays import current_stream, device_view, upload, wrap
+from h5prefetch.memory.cuda import Event, Gpu
+from h5prefetch.memory.device import DeviceSegment
+from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.writing.writer import Writer
+
+each_framework = pytest.mark.parametrize("output", ["torch", "cupy", "jax"])
+
+
+def gpu_for(output: str) -> Gpu:
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_ENABLE_X64="1")
+    pytest.importorskip(output)
+    if output != "cupy":
+        sys.modules["cupy"] = None  # Neither of the others may need it.
+    return Gpu.find("cuda", output)
+
+
+@each_framework
+@on_gpu
+def test_a_segment_from_another_process_opens_without_a_copy(output: str) -> None:
+    segment = DeviceSegment.create(Gpu.find("cuda"), 1)
+    fd = segment.export()
+    assert spawn(open_every_type, output, fd, segment.size, pass_fds=[fd]).wait() == 0
+
+
+def open_every_type(output: str, fd: int, size: int) -> None:
+    gpu = gpu_for(output)
+    segment = DeviceSegment.attach(gpu, fd, size)
+    for number, code in enumerate("?bBhHiIlLefdFD"):
+        values = np.arange(6).reshape(2, 3).astype(code)
+        owner = segment.view(256 * number, values.nbytes)
+        gpu.copy_to_device(owner.pointer, values.ctypes.data, values.nbytes, 0)
+        gpu.synchronize(0)
+        array, alive = wrap(owner.pointer, (2, 3), code, gpu, owner, output), weakref.ref(owner)
+        assert device_view(array).pointer == owner.pointer
+        assert tuple(wrap(owner.pointer, (0, 3), code, gpu, None, output).shape) == (0, 3)
+        del owner
+        assert alive() is not None
+        np.testing.assert_array_equal(device_view(array[1]).to_host(), values[1], strict=True)
+        del array
+        until(lambda alive=alive: gc.collect() >= 0 and alive() is None)
+
+
+@each_framework
+@on_gpu
+def test_the_release_event_follows_the_frameworks_kernels(output: str) -> None:
+    gpu = gpu_for(output)
+    ones = DeviceArray.from_host(gpu, np.ones((4096, 4096), np.float32))
+    array = wrap(ones.pointer, ones.shape, ones.dtype, gpu, ones, output)
+    result, event = array, Event(gpu)
+    for _ in range(50):
+        result = result @ array / 4096
+    event.record(current_stream(output, gpu))
+    event.synchronize()
+    gpu.memset(ones.pointer, 0, ones.nbytes, 0)
+    assert (device_view(result).to_host() == 1).all()
+
+
+@each_framework
+@pytest.mark.parametrize("options", [{"length": 80}, {"compression": "gzip"}], ids=str)
+@on_gpu
+def test_a_frameworks_batches_are_written(output: str, options: Any, tmp_path: Path) -> None:
+    values = (np.arange(64).reshape(8, 8) * (1 + 2j)).astype(np.complex64)
+    batch = upload(values, output, gpu_for(output))
+    with Writer(tmp_path / "out.h5", "x", **options) as writer:
+        for _ in range(10):
+            writer.append(batch.T.conj())
+            batch += 1
+    with h5py.File(tmp_path / "out.h5") as file:
+        expected = np.concatenate([(values + step).T.conj() for step in range(10)])
+        np.testing.assert_array_equal(file["x"][:], expected, strict=True)
+
+
+@on_gpu
+def test_shared_host_memory_can_be_page_locked_writable_and_read_only() -> None:
+    gpu, segment = Gpu.find("cuda"), HostSegment.create(1 << 30)
+    gpu.free_memory()
+    start = time.perf_counter()
+    gpu.register(segment.pointer, segment.size)
+    print(f"page-locking 1 GiB took {time.perf_counter() - start:.3f} s on {gpu}")
+    assert gpu.call("cuMemHostGetFlags", segment.pointer) & 1
+    gpu.unregister(segment.pointer)
+    if gpu.attribute("READ_ONLY_HOST_REGISTER_SUPPORTED"):
+        view = np.frombuffer(mmap.mmap(segment.export(), 1 << 20, prot=mmap.PROT_READ), np.uint8)
+        gpu.call("cuMemHostRegister", view.ctypes.data, view.nbytes, 0x09)
+        gpu.unregister(view.ctypes.data)
+
+
+@on_gpu
+def test_choosing_kvikio_stays_off_the_gpu() -> None:
+    pytest.importorskip("kvikio")
+    assert choose("kvikio", 4, 2).host.name == "kvikio"
+    for gpu in Gpu.all():
+        _, active = driver.call("cuDevicePrimaryCtxGetState", driver.call("cuDeviceGet", gpu.index))
+        assert not active
+
+
+@on_gpu
+def test_a_context_costs_less_than_a_gibibyte() -> None:
+    gpu = Gpu.find("cuda")
+    before = gpu.free_memory()
+    other = spawn(hold_a_context, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    other.stdout.readline()
+    cost = before - gpu.free_memory()
+    other.communicate()
+    print(f"a context took {cost >> 20} MiB on {gpu}")
+    assert 0 < cost < 1 << 30
+
+
+def hold_a_context() -> None:
+    print(Gpu.find("cuda").free_memory(), flush=True)
+    sys.stdin.read()
+
+
+@on_gpu
+def test_nvcomp_and_libdeflate_agree_on_hdf5_chunks() -> None:
+    nvcomp = pytest.importorskip("nvidia.nvcomp")
+    gpu, chunk = Gpu.find("cuda"), np.random.default_rng(0).integers(0, 16, 1 << 16, np.uint8)
+    stored, count = imagecodecs.deflate_encode(chunk), 1024
+    codec = nvcomp.Codec(algorithm="Deflate", bitstream_kind=nvcomp.BitstreamKind.RAW)
+    raw = [nvcomp.as_array(np.frombuffer(stored[2:-4], np.uint8)).cuda() for _ in range(count)]
+    codec.decode(raw)
+    start = time.perf_counter()
+    decoded = codec.decode(raw)
+    gpu.synchronize()
+    middle = time.perf_counter()
+    for _ in range(count):
+        imagecodecs.deflate_decode(stored, out=chunk.size)
+    print(f"64 MiB: nvCOMP {middle - start:.4f} s, libdeflate {time.perf_counter() - middle:.4f} s")
+    assert device_view(decoded[-1]).to_host().tobytes() == chunk.tobytes()
