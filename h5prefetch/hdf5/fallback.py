@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5prefetch import dtypes
-from h5prefetch.errors import DamagedError, Error
+from h5prefetch.errors import ChangedError, DamagedError, Error
 from h5prefetch.hdf5.grid import Out, Shape, as_bytes, cell_box
 from h5prefetch.hdf5.requests import Node, Outcome, Read, Workers
 from h5prefetch.hdf5.stamps import changed, is_current
@@ -18,6 +18,7 @@ from h5prefetch.status import Tally
 
 _FEW_FILES = 16
 _CRASHES = 3
+_NEW_SOURCE = "the files that hold its values are no longer the same ones. Make a new Dataset"
 _OUTCOME = msgspec.msgpack.Decoder(Outcome)
 _ELEMENTS = msgspec.msgpack.Decoder(list[bytes])
 
@@ -83,7 +84,9 @@ class FallbackLoad:
         layout = self._layout
         for stamp in outcome.stamps:
             if stamp != layout.file and stamp not in layout.depends:
-                raise changed(stamp)
+                # Only a file that was described may be named: this one could be outside the roots.
+                known = [file for file in layout.depends if file.path == stamp.path]
+                raise changed(known[0]) if known else ChangedError(_NEW_SOURCE)
         # With thousands of sources, checking those that had no part would outlast the read.
         few = len(layout.depends) <= _FEW_FILES
         for stamp in {layout.file, *(layout.depends if few or outcome.growing else outcome.stamps)}:
@@ -103,4 +106,5 @@ class FallbackLoad:
             flat = np.fromiter(_ELEMENTS.decode(cell), object, math.prod(extent))
         else:
             flat = np.frombuffer(cell, self._dtype)
-        target[(*map(slice, extent), ...)] = flat.reshape(extent)
+        inside: Any = (*map(slice, extent), ...)
+        target[inside] = flat.reshape(extent)

@@ -152,7 +152,8 @@ def _szip(parameters: tuple[int, ...], data: memoryview, out: Any) -> Any:
     if len(data) <= 4:
         raise ValueError("its szip header is cut short")
     out = _fitted(out, int.from_bytes(data[:4], "little"))
-    return imagecodecs.szip_decode(data, *parameters, header=True, out=out)
+    # Given the header, imagecodecs reports that length even when the data ends early.
+    return imagecodecs.szip_decode(data[4:], *parameters, out=out)
 
 
 def _blosc(data: memoryview, out: Any) -> Any:

@@ -29,8 +29,9 @@ def read_box(sources: Sources, source: Source, start: Shape, extent: Shape) -> N
     if rank:
         wanted.select_hyperslab(start[:rank], (1,) * rank, block=extent[:rank])
     source.read(sources, wanted, h5s.create_simple(extent[:rank] or (1,)), out, source.type.memory)
-    inner = [slice(a, a + n) for a, n in zip(start[rank:], extent[rank:], strict=True)]
-    return out[(..., *inner)]
+    inner: Any = [slice(a, a + n) for a, n in zip(start[rank:], extent[rank:], strict=True)]
+    box: NDArray[Any] = out[(..., *inner)]
+    return box
 
 
 def read_cells(request: Read, sources: Sources, emit: Emit) -> None:

@@ -48,7 +48,7 @@ def describe(links: Links, node: Node) -> Layout | None:
                 return layout
         else:
             layout = None
-        del dataset  # See `Sources._open`.
+        del dataset  # See `External.read`.
         return _with_sources(links, node, layout)
     except UnsupportedError as error:
         raise UnsupportedError(f"dataset {node} cannot be read: {error}") from None

@@ -2,8 +2,8 @@
 
 import errno
 import os
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from typing import Any
 
 from h5py import h5f, h5g, h5p
 
@@ -14,8 +14,6 @@ from h5prefetch.hdf5.worker import library
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.scope import Scope, refusal
 from h5prefetch.layout import Stamp
-
-T = TypeVar("T")
 
 ROOT = 0
 """Stands for the address of a root group. The superblock is there, so no object can be."""
@@ -73,17 +71,14 @@ class Files:
             return h5g.open(file, b"/")
         return library.open_by_address(file, node.address)
 
-    def dataset(self, stamp: Stamp, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gives for a dataset of this file, kept under `key`."""
-        dataset: T | None = self._datasets.pop((stamp, key), None)
-        if dataset is None:
-            dataset = make()
-            _make_room(self._datasets, _MAX_DATASETS)
-        self._datasets[stamp, key] = dataset
-        return dataset
+    def kept(self, stamp: Stamp, key: Hashable) -> Any:
+        return self._datasets.get((stamp, key))
 
-    def drop_datasets(self) -> None:
-        self._datasets.clear()
+    def keep(self, stamp: Stamp, key: Hashable, dataset: object) -> None:
+        """Keep something that holds a dataset of this file open."""
+        self._datasets.pop((stamp, key), None)
+        _make_room(self._datasets, _MAX_DATASETS)
+        self._datasets[stamp, key] = dataset
 
     def close(self) -> None:
         self._datasets.clear()
@@ -114,17 +109,16 @@ def _open(stamp: Stamp) -> Id:
     return file
 
 
-def _open_compatibly(path: bytes, flags: int) -> Id:
-    for access in _ACCESSES:
-        try:
-            return h5f.open(path, flags, access)
-        except OSError as error:
-            message = str(error)
-            if flags == h5f.ACC_RDONLY and ("SWMR" in message or "open for write" in message):
-                return _open_compatibly(path, h5f.ACC_RDONLY | h5f.ACC_SWMR_READ)
-            if "locking" not in message or access is _ACCESSES[-1]:
-                raise
-    raise AssertionError("unreachable")
+def _open_compatibly(path: bytes, flags: int, attempt: int = 0) -> Id:
+    try:
+        return h5f.open(path, flags, _ACCESSES[attempt])
+    except OSError as error:
+        message = str(error)
+        if flags == h5f.ACC_RDONLY and ("SWMR" in message or "open for write" in message):
+            return _open_compatibly(path, h5f.ACC_RDONLY | h5f.ACC_SWMR_READ, attempt)
+        if "locking" in message and attempt + 1 < len(_ACCESSES):
+            return _open_compatibly(path, flags, attempt + 1)
+        raise
 
 
 def _open_error(stamp: Stamp, error: Exception) -> Error:

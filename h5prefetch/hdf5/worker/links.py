@@ -88,7 +88,8 @@ class Links:
         self._hops += 1
         if self._hops > _MAX_HOPS or link.kind not in (h5l.TYPE_SOFT, h5l.TYPE_EXTERNAL):
             return None
-        target = self.files.object(group).links.get_val(link.name)
+        opened = self.files.object(group)  # `links` does not keep it open.
+        target = opened.links.get_val(link.name)
         if link.kind == h5l.TYPE_SOFT:
             return self._resolve(group, target)
         name, path = map(os.fsencode, target)

@@ -60,6 +60,7 @@ class Scope:
             try:
                 return self.stamp(name), name
             except MissingFileError:
+                self.settled = False
                 name = os.path.basename(name)
         stamp, folder = self.search(name, folders, origin)
         return stamp, os.path.join(folder, name)
@@ -74,6 +75,7 @@ class Scope:
             try:
                 stamp = self.stamp(os.path.join(folder, name))
             except MissingFileError:
+                self.settled = False
                 continue
             except AccessError as error:
                 if not through_cwd:
@@ -82,17 +84,13 @@ class Scope:
                 continue
             self.used_cwd |= folder not in own
             return stamp, folder
-        self.settled = False
-        message = (
-            f"{origin} needs the file {os.fsdecode(name)!r}, which is not in "
-            f"{' or '.join(map(os.fsdecode, folders))}; put it beside the file that names it"
-        )
+        need = f"{origin} needs the file {os.fsdecode(name)!r}, which is not"
         if refused:
-            raise AccessError(
-                f"{origin} needs the file {os.fsdecode(name)!r}, which is not beside it, "
-                f"and {refused}"
-            )
-        raise MissingFileError(message)
+            raise AccessError(f"{need} beside it, and {refused}") from MissingFileError(name)
+        raise MissingFileError(
+            f"{need} in {' or '.join(map(os.fsdecode, folders))}; "
+            "put it beside the file that names it"
+        )
 
     def _admit(self, real: bytes, path: bytes) -> None:
         if self.roots and not any(

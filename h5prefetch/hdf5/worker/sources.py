@@ -4,13 +4,16 @@ Virtual datasets are put together here. Left to itself, HDF5 holds every source 
 fill value for any that it cannot open.
 """
 
+import abc
+import contextlib
 import importlib
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from h5py import h5d, h5p, h5s, h5z
+from h5py import h5d, h5p, h5s, h5t, h5z
 from numpy.typing import NDArray
 
 from h5prefetch.errors import (
@@ -19,6 +22,7 @@ from h5prefetch.errors import (
     MissingDatasetError,
     MissingFileError,
     MissingPackageError,
+    UnsupportedError,
 )
 from h5prefetch.hdf5.grid import Shape
 from h5prefetch.hdf5.requests import Node
@@ -29,34 +33,48 @@ from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.mappings import Mapping, bounds, read_mappings
 from h5prefetch.layout import Stamp
 
-MAX_DEPTH = 16
+_MAX_DEPTH = 16
 MISSING = (MissingFileError, MissingDatasetError)
 
 
-class Source:
-    """A dataset that holds its own values, in its file or in external storage."""
+class Source(abc.ABC):
+    """A dataset that is ready to be read."""
 
-    def __init__(self, node: Node, dataset: Id, creation: Id, shape: Shape) -> None:
+    stamps: Sequence[Stamp] = ()
+    """Of its external storage."""
+    growing = False
+    """Whether its extent comes from those of other datasets."""
+
+    def __init__(self, node: Node, dataset: Id, creation: Id, shape: Shape | None) -> None:
+        if shape is None:
+            raise UnsupportedError(
+                "it has a null dataspace, and so no values; name another dataset"
+            )
         self.node = node
-        self.dataset = dataset
         self.creation = creation
         self.shape = shape
         self.type = stored_types.analyse(dataset)
-        self.stamps: list[Stamp] = []
-        """Of its external storage."""
-        self._plugins_loaded = False
 
     def space(self) -> Id:
         return h5s.create_simple(self.shape) if self.shape else h5s.create(h5s.SCALAR)
 
+    @abc.abstractmethod
     def read(self, sources: "Sources", wanted: Id, places: Id, out: NDArray[Any], as_: Id) -> None:
         """Read the `wanted` elements into their `places` in `out`, as the given type."""
-        if not self._plugins_loaded:
-            if not self.creation.all_filters_avail():
-                importlib.import_module("hdf5plugin")
-            self._plugins_loaded = True
+
+
+class Stored(Source):
+    """A dataset whose values are in its own file."""
+
+    def __init__(self, node: Node, dataset: Id, creation: Id) -> None:
+        super().__init__(node, dataset, creation, dataset.shape)
+        self._dataset = dataset
+
+    def read(self, sources: "Sources", wanted: Id, places: Id, out: NDArray[Any], as_: Id) -> None:
+        if "hdf5plugin" not in sys.modules and not self.creation.all_filters_avail():
+            importlib.import_module("hdf5plugin")
         try:
-            self.dataset.read(places, wanted, out, as_)
+            self._dataset.read(places, wanted, out, as_)
         except OSError:
             self._check_filters()
             raise
@@ -68,6 +86,27 @@ class Source:
                     f"{self.node} needs HDF5 filter {stage.id} ({stage.name or 'unnamed'}), which "
                     "hdf5plugin lacks; install that plugin and set HDF5_PLUGIN_PATH for the daemon"
                 )
+
+
+class External(Source):
+    """A dataset whose values are in raw files. Those with relative names are in `folder`."""
+
+    def __init__(
+        self, node: Node, dataset: Id, creation: Id, stamps: list[Stamp], folder: bytes
+    ) -> None:
+        super().__init__(node, dataset, creation, dataset.shape)
+        self.stamps = stamps
+        self._access = h5p.create(h5p.DATASET_ACCESS)
+        self._access.set_efile_prefix(folder)
+
+    def read(self, sources: "Sources", wanted: Id, places: Id, out: NDArray[Any], as_: Id) -> None:
+        # All the handles of a dataset must agree on the folder, so this one is not kept.
+        try:
+            dataset = h5d.open(sources.files.file(self.node.file), self.node.path, self._access)
+        except KeyError:
+            # The user has it open in this process, so their rules hold.
+            dataset = sources.files.object(self.node)
+        dataset.read(places, wanted, out, as_)
 
 
 class Virtual(Source):
@@ -94,6 +133,7 @@ class Virtual(Source):
                     selection = self.selection(mapping, source)
                     part = library.project(mapping.virtual, selection, wanted)
                     source.read(sources, part, share, out, as_)
+        sources.keep(self)  # Its mappings cost more to read again than its sources to open.
 
     def selection(self, mapping: Mapping, source: Source) -> Id:
         """What a mapping takes from its source."""
@@ -119,7 +159,7 @@ class Virtual(Source):
     def _fill(self, places: Id, out: NDArray[Any], as_: Id) -> None:
         """Set what no mapping covers. It is simplest to set everything first."""
         if out.dtype.hasobject:
-            if (out.dtype.metadata or {}).get("vlen") in (str, bytes):
+            if h5t.check_string_dtype(out.dtype):
                 value = np.zeros(1, out.dtype)
                 self.creation.get_fill_value(value)
                 out.reshape(-1)[_flat_indices(places)] = value[0] or b""
@@ -138,19 +178,22 @@ class Sources:
         """Datasets stay open for later requests of the same `version`, if one is given."""
         self.scope = links.scope
         self._links = links
-        self._files = links.files
+        self.files = links.files
         self._version = version
         self._depth = 0
 
     def open(self, node: Node) -> Source:
         self.scope.use(*node.links, node.file)
-        if self._version is None:
-            source = self._open(node)
-        else:
-            source = self._files.dataset(node.file, (node, self._version), lambda: self._open(node))
+        source: Source = self.files.kept(node.file, (node, self._version)) or self._open(node)
+        self.keep(source)
         self.scope.use(*source.stamps)
-        self.scope.growing |= isinstance(source, Virtual) and source.growing
+        self.scope.growing |= source.growing
         return source
+
+    def keep(self, source: Source) -> None:
+        """Make `source` the last of the open datasets to be closed."""
+        if self._version is not None:
+            self.files.keep(source.node.file, (source.node, self._version), source)
 
     def mapped(self, origin: Node, file: bytes, path: bytes) -> Source:
         """The source that a mapping of `origin` names."""
@@ -158,7 +201,7 @@ class Sources:
         if file != b".":
             stamp, opened_as = self.scope.locate(file, origin, b"HDF5_VDS_PREFIX")
         node = self._links.resolve(Node(stamp, opened_as, b"/", ROOT), path)
-        if node is None or not isinstance(self._files.object(node), h5d.DatasetID):
+        if node is None or not isinstance(self.files.object(node), h5d.DatasetID):
             raise MissingDatasetError(
                 f"{origin} needs the dataset {os.fsdecode(path)!r} of {os.fsdecode(opened_as)}, "
                 "which does not exist; restore it, or make the virtual dataset again"
@@ -171,41 +214,33 @@ class Sources:
                 return self.mapped(origin, file, path).shape
         except MISSING:
             return None
-        except AccessError:
+        except AccessError as error:
             # The search for the source after the last one may well pass outside the roots.
-            if probing and not self.scope.settled:
+            if probing and isinstance(error.__cause__, MissingFileError):
                 return None
             raise
 
-    def deeper(self, origin: Node) -> "Sources":
-        """A context for the work on a source of `origin`."""
-        if self._depth == MAX_DEPTH:
+    @contextlib.contextmanager
+    def deeper(self, origin: Node) -> Iterator[None]:
+        """Surrounds the work on a source of `origin`."""
+        if self._depth == _MAX_DEPTH:
             raise DamagedError(
                 f"the virtual dataset {origin} is among its own sources; make it again"
             )
-        return self
-
-    def __enter__(self) -> None:
         self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
 
     def _open(self, node: Node) -> Source:
-        dataset = self._files.object(node)
+        dataset = self.files.object(node)
         creation = dataset.get_create_plist()
         if creation.get_layout() == h5d.VIRTUAL:
             return Virtual(node, dataset, creation, self)
-        if not creation.get_external_count():
-            return Source(node, dataset, creation, dataset.shape or ())
-        stamps, folder = self._external_storage(node, creation)
-        # HDF5 takes the folder only from the first handle that a dataset has.
-        del dataset
-        self._files.drop_datasets()
-        dataset = self._open_external(node, folder)
-        source = Source(node, dataset, creation, dataset.shape or ())
-        source.stamps = stamps
-        return source
+        if creation.get_external_count():
+            return External(node, dataset, creation, *self._external_storage(node, creation))
+        return Stored(node, dataset, creation)
 
     def _external_storage(self, node: Node, creation: Id) -> tuple[list[Stamp], bytes]:
         """The raw files, and the one folder that HDF5 is to find the relative ones in."""
@@ -223,16 +258,6 @@ class Sources:
                 stamps.append(stamp)
                 folders = [folder]
         return stamps, folders[0]
-
-    def _open_external(self, node: Node, folder: bytes) -> Id:
-        access = h5p.create(h5p.DATASET_ACCESS)
-        access.set_efile_prefix(folder)
-        file = self._files.file(node.file)
-        try:
-            return h5d.open(file, node.path, access)
-        except KeyError:
-            # The user has it open in this process, and reads it by their own rules.
-            return self._files.object(node)
 
 
 def _flat_indices(places: Id) -> Any:

@@ -58,7 +58,7 @@ def _survey_virtual(
             grain[:1] = [1] * len(grain[:1])  # Its gaps could be in any of its rows.
         if block is None and inner.block is not None:
             block = _carried_over(inner.block, source.shape, mapping.virtual)
-    if not whole and math.prod(dataset.shape):
+    if not whole and all(dataset.shape):
         block = block or _run(dataset.shape, dataset.type.dtype.itemsize)
         block = tuple(map(_largest_divisor, grain, block))
     return Survey(block, whole)

@@ -1,0 +1,139 @@
+"""Damage and change fail the cells that they touch, and say where."""
+
+import os
+import struct
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+
+from h5prefetch.errors import ChangedError, DamagedError
+from h5prefetch.hdf5.open_files import OpenFiles
+from h5prefetch.hdf5.posix_reader import PosixReader
+from h5prefetch.layout import Stamp
+
+DATA = np.arange(3000, dtype="i4") // 9
+CODECS = {
+    "deflate": {"compression": "gzip", "shuffle": True},
+    "lzf": {"compression": "lzf"},
+    "szip": {"compression": "szip"},
+    "zstd": hdf5plugin.Zstd(),
+    "lz4": hdf5plugin.LZ4(),
+    "blosc": hdf5plugin.Blosc(),
+    "fletcher32": {"fletcher32": True},
+}
+
+
+def write(file, **options):
+    with h5py.File(file, "w") as f:
+        dataset = f.create_dataset("x", data=DATA, chunks=(1000,), **options)
+        return dataset.id.get_chunk_info(1)
+
+
+def overwrite(file, offset, data):
+    with open(file, "r+b") as f:
+        f.seek(offset)
+        f.write(data)
+
+
+def assert_only_the_middle_chunk_fails(stack, file):
+    loaded, errors = stack.attempt(stack.layout(file))
+    assert list(errors) == [1]
+    assert isinstance(errors[1], DamagedError)
+    assert f"chunk at (1000,) of dataset '/x' of {file}" in str(errors[1])
+    stack.assert_same(loaded[:1000], DATA[:1000])
+    stack.assert_same(loaded[2000:], DATA[2000:])
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("harm", ["cut in half", "cut to a byte", "too few values", "too many"])
+def test_a_chunk_of_the_wrong_length_fails_alone(stack, file, codec, harm):
+    write(file, **CODECS[codec])
+    with h5py.File(file, "r+") as f:
+        length = {"too few values": 992, "too many": 1008}.get(harm, 1000)
+        other = f.create_dataset("y", data=DATA[:length], chunks=(length,), **CODECS[codec])
+        stored = other.id.read_direct_chunk((0,))[1]
+        end = {"cut in half": len(stored) // 2, "cut to a byte": 1}.get(harm)
+        f["x"].id.write_direct_chunk((1000,), stored[:end])
+    assert_only_the_middle_chunk_fails(stack, file)
+
+
+@pytest.mark.parametrize("options", [{}, hdf5plugin.BZip2()], ids=["direct", "fallback"])
+def test_a_wrong_checksum_fails_its_chunk(stack, file, options):
+    chunk = write(file, fletcher32=True, **options)
+    overwrite(file, chunk.byte_offset + 20, b"\x5a\x5a")
+    assert_only_the_middle_chunk_fails(stack, file)
+
+
+def test_an_absurd_size_in_the_index_is_not_allocated(stack, file):
+    chunk = write(file, compression="gzip")
+    key = file.read_bytes().index(struct.pack("<IIQ", chunk.size, 0, 1000))
+    overwrite(file, key, struct.pack("<I", 2**32 - 1))
+    assert_only_the_middle_chunk_fails(stack, file)
+
+
+def test_a_damaged_part_of_the_index_spares_the_other_chunks(stack, file):
+    with h5py.File(file, "w") as f:
+        f.create_dataset("x", data=DATA, chunks=(10,))
+    overwrite(file, file.read_bytes().rindex(b"TREE"), b"XXXX")
+    loaded, errors = stack.attempt(stack.layout(file))
+    assert 0 < len(errors) < 100
+    stack.assert_same(loaded[:1000], DATA[:1000])
+
+
+def test_a_bad_sector_spares_the_chunks_read_with_it(stack, file):
+    bad = write(file, compression="gzip").byte_offset
+
+    class Scratched(PosixReader):
+        def read(self, file, offsets, buffers):
+            if any(a <= bad < a + len(b) for a, b in zip(offsets, buffers, strict=True)):
+                raise DamagedError("Input/output error")
+            super().read(file, offsets, buffers)
+
+    stack.store.reader = Scratched(1)
+    assert_only_the_middle_chunk_fails(stack, file)
+
+
+@pytest.mark.parametrize("options", [{}, {"scaleoffset": 0}], ids=["direct", "fallback"])
+@pytest.mark.parametrize("was_read", [False, True])
+@pytest.mark.parametrize("change", ["touch", "truncate", "remove", "pipe"])
+def test_a_file_that_changes_is_never_read(stack, file, options, was_read, change):
+    write(file, **options)
+    layout = stack.check(file) if was_read else stack.layout(file)
+    if change == "touch":
+        os.utime(file, ns=(1, 1))
+    elif change == "truncate":
+        os.truncate(file, 100)
+    else:
+        file.unlink()
+    if change == "pipe":
+        os.mkfifo(file)
+    assert [type(error) for error in stack.attempt(layout)[1].values()] == [ChangedError] * 3
+
+
+def test_reads_survive_short_counts_and_the_limit_on_buffers(file, monkeypatch):
+    DATA.tofile(file)
+    real = os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *call: min(real(*call), 4001))
+    reader, stamp, out = PosixReader(1), Stamp.of(bytes(file), file.stat()), np.zeros_like(DATA)
+    reader.read(stamp, range(0, DATA.nbytes, 4), list(out.view(np.uint8).reshape(-1, 4)))
+    assert (out == DATA).all()
+    with pytest.raises(DamagedError, match="ends before"):
+        reader.read(stamp, [DATA.nbytes - 1], [bytearray(2)])
+    reader.close()
+
+
+def test_only_idle_files_are_closed_and_the_oldest_first():
+    a, b, c = (Stamp(name, 0, 0, 0, 0) for name in (b"a", b"b", b"c"))
+    closed = []
+    files = OpenFiles(2, lambda stamp: stamp.path, closed.append)
+    files.acquire(a)
+    for stamp in (b, c):
+        files.acquire(stamp)
+        files.release(stamp)
+    assert closed == [b"b"]
+    files.close()
+    assert closed == [b"b", b"c"]
+    files.release(a)
+    assert closed == [b"b", b"c", b"a"]
