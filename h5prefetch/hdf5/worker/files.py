@@ -74,7 +74,7 @@ class Files:
     def kept(self, stamp: Stamp, key: Hashable) -> Any:
         return self._datasets.get((stamp, key))
 
-    def keep(self, stamp: Stamp, key: Hashable, dataset: object) -> None:
+    def keep(self, stamp: Stamp, key: Hashable, dataset: Any) -> None:
         """Keep something that holds a dataset of this file open."""
         self._datasets.pop((stamp, key), None)
         _make_room(self._datasets, _MAX_DATASETS)

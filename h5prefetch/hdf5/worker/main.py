@@ -1,19 +1,21 @@
 """A worker process: answers one request at a time until its socket closes."""
 
+import contextlib
 import ctypes
 import gc
+import math
 import os
 import signal
 from typing import Any, BinaryIO
 
 import msgspec
 
-from h5prefetch.hdf5.requests import HEADER, Frame, Request
+from h5prefetch.hdf5.requests import HEADER, Frame, Read, Request
 
 _PR_SET_PDEATHSIG = 1
 _GROWTH_BYTES = 32 << 20
-_STUCK_SECONDS = 120
-"""Processor time without a frame. Some damaged files send HDF5 round a loop for ever."""
+_STUCK_SECONDS = 20
+_SLOWEST_ELEMENTS_A_SECOND = 500_000
 
 _libc = ctypes.CDLL(None)
 
@@ -22,11 +24,9 @@ def main(channel: int, parent: int) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         return
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    try:
-        _serve(open(channel, "rb"), open(channel, "wb", 1 << 16, closefd=False))  # noqa: SIM115
-    except ConnectionError:
-        os._exit(0)  # The daemon has gone, and an orderly exit would try to flush to it.
+    with contextlib.suppress(ConnectionError):
+        _serve(os.fdopen(channel, "rb"), os.fdopen(channel, "wb", 1 << 16, closefd=False))
+    os._exit(0)  # An orderly exit would try to flush to a daemon that may have gone.
 
 
 def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
@@ -38,7 +38,6 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
     gc.enable()
 
     def send(frame: Any, kind: Frame = Frame.DATA) -> None:
-        signal.setitimer(signal.ITIMER_PROF, _STUCK_SECONDS)
         answers.write(HEADER.pack(kind, len(frame)))
         answers.write(frame)
 
@@ -47,7 +46,9 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
     send(b"", Frame.END)
     answers.flush()
     while header := requests.read(HEADER.size):
-        failure = service.answer(decoder.decode(requests.read(HEADER.unpack(header)[1])), send)
+        request = decoder.decode(requests.read(HEADER.unpack(header)[1]))
+        _die_if_stuck(request)
+        failure = service.answer(request, send)
         bloated = _private_bytes() > limit
         if bloated:
             service.close_files()
@@ -58,6 +59,20 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
         answers.flush()
         if bloated:
             return
+
+
+def _die_if_stuck(request: Request) -> None:
+    """Some damaged files send HDF5 round a loop for ever.
+
+    One timer kills the process, and another puts that off whenever Python code gets to run. Both
+    count processor time, so neither ticks while the worker is idle or waits for storage.
+    """
+    elements = math.prod(request.block) if isinstance(request, Read) else 0
+    seconds = min(_STUCK_SECONDS + elements / _SLOWEST_ELEMENTS_A_SECOND, 3600)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.signal(signal.SIGVTALRM, lambda *_: signal.setitimer(signal.ITIMER_PROF, seconds))
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 1, 1)
 
 
 def _private_bytes() -> int:
