@@ -112,7 +112,8 @@ class Run:
 
 
 def run_epochs(daemon: Daemon, workload: Workload, epochs: int = 2, **options: Any) -> Run:
-    seconds, decodes = [], []
+    seconds: list[float] = []
+    decodes: list[int] = []
     start = time.perf_counter()
     with loader(workload, daemon.socket, **options) as batches:
         for _ in range(epochs):

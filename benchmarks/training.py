@@ -20,10 +20,10 @@ from benchmarks.options import Options
 from benchmarks.report import Row
 from benchmarks.timing import consume
 from benchmarks.workloads import SEED, Workload, make_once, pairs
+from h5prefetch.addresses import SYSTEM_SOCKET
 
 _SHORTEST_STEP = 0.01
 _CLASSES = 100
-_SYSTEM_SOCKET = "/run/h5prefetch/daemon.sock"
 _FIRST_BATCH = """
 import sys, time
 start = time.perf_counter()
@@ -40,24 +40,27 @@ def cost(options: Options) -> Iterator[Row]:
     """The trainer's cost
 
     Microseconds in `next()` for a batch that is ready, letting go of the one before included,
-    with memory for twice the data and a step that sleeps 20 ms. Then the daemon's share of a core
+    with memory for twice the data. Every other step sleeps 20 ms, which leaves the processor's
+    caches cold, so the calls after a sleep are shown apart. Then the daemon's share of a core
     while that loader is open and unused, and after it is closed.
     """
     for workload in options.workloads("pairs", "raw"):
         for batch in (max(1, workload.batch // 64), workload.batch):
             with running(2 * workload.nbytes) as daemon:
                 with loader(workload, daemon.socket, batch_size=batch) as batches:
-                    steps = _paced(batches, step=0.02)
+                    steps = _paced(batches, 0.02, 0)
                     next(steps)
                     time.sleep(0.5)  # Lets the daemon get ahead.
-                    count = max(1, min(200, len(batches) - 1))
+                    count = max(2, min(400, len(batches) - 1))
                     waits = [wait * 1e6 for wait in itertools.islice(steps, count)]
                     paused = _cpu_percent(daemon)
                 yield {
                     "workload": workload.name,
                     "batch": batch,
-                    "median us": statistics.median(waits),
-                    "mean us": statistics.mean(waits),
+                    "median us": statistics.median(waits[1::2]),
+                    "mean us": statistics.fmean(waits[1::2]),
+                    "after sleep, median": statistics.median(waits[::2]),
+                    "after sleep, mean": statistics.fmean(waits[::2]),
                     "worst us": max(waits),
                     "CPU %, paused": paused,
                     "CPU %, no client": _cpu_percent(daemon),
@@ -70,7 +73,7 @@ def start(options: Options) -> Iterator[Row]:
     Seconds from `import h5prefetch` in a new process, on a small gzip file, with a daemon that
     starts by itself. The median of five.
     """
-    if os.path.exists(_SYSTEM_SOCKET):
+    if os.path.exists(SYSTEM_SOCKET):
         print("skipping the start: the system's service would answer", file=sys.stderr)
         return
     path = options.folder / "small.h5"
@@ -149,14 +152,16 @@ def mixing(options: Options) -> Iterator[Row]:
             }
 
 
-def _paced(batches: Any, step: float) -> Iterator[float]:
+def _paced(batches: Any, *steps: float) -> Iterator[float]:
     """Train without end, and yield the wait for each batch: across the end of an epoch too."""
+    sleeps = itertools.cycle(steps)
     asked = time.perf_counter()
     while True:
         for batch in batches:
             yield time.perf_counter() - asked
             consume(batch)
-            time.sleep(step)
+            if step := next(sleeps):
+                time.sleep(step)
             asked = time.perf_counter()
 
 
