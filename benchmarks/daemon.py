@@ -19,7 +19,7 @@ import psutil
 import h5prefetch
 from benchmarks.timing import check, time_epoch
 from benchmarks.workloads import Workload
-from h5prefetch.client.connection import fetch_status
+from h5prefetch.client.endpoint import fetch_status
 from h5prefetch.errors import DaemonError
 from h5prefetch.status import Status
 
