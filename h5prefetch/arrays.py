@@ -1,0 +1,54 @@
+"""Index arithmetic on NumPy arrays, so that nothing has to run once for each row."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def offsets(counts: Any) -> Array:
+    """0, then the running totals of `counts`."""
+    result = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=result[1:])
+    return result
+
+
+def ranges(starts: Array, counts: Array) -> Array:
+    """`range(start, start + count)` for each pair, end to end."""
+    edges = offsets(counts)
+    result = np.repeat(starts - edges[:-1], counts)
+    result += np.arange(len(result))
+    return result
+
+
+def run_edges(values: Array) -> Array:
+    """Where each run of equal values starts, then the length of `values`."""
+    changes = np.ones(len(values) + 1, bool)
+    np.not_equal(values[1:], values[:-1], out=changes[1:-1])
+    return changes.nonzero()[0]
+
+
+def find(haystack: Array, needles: Array) -> tuple[Array, Array]:
+    """Each needle's position in the sorted, nonempty `haystack`, and whether it is there."""
+    positions = haystack.searchsorted(needles)
+    return positions, haystack.take(positions, mode="clip") == needles
+
+
+def group_order(keys: Array) -> Array:
+    """A stable argsort that is linear in time when the keys lie close together."""
+    low = keys.min()
+    if keys.max() - low < 1 << 16:
+        keys = (keys - low).astype(np.uint16)
+    return keys.argsort(kind="stable")
+
+
+def narrow(values: Array, bound: int) -> Array:
+    """`values`, all from 0 up to `bound`, in as few bytes as will hold them."""
+    kind = np.uint16 if bound <= 1 << 16 else np.uint32 if bound <= 1 << 32 else np.int64
+    return values.astype(kind, copy=False)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,169 @@
+"""The pieces that one field of one window still waits for, indexed by unit.
+
+A slot's pieces are sorted by band. Each run of them that one unit serves is a *segment*. The
+segments of all slots lie in flat arrays in slot order, so finding everything that a set of units
+can serve takes a fixed number of NumPy calls.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from h5prefetch.arrays import Array, find, group_order, narrow, offsets, ranges, run_edges
+from h5prefetch.planning.demand import Pieces
+from h5prefetch.planning.table import Table
+
+
+@dataclass(slots=True)
+class Segments:
+    unit: Array
+    slot: Array
+    start: Array
+    count: Array
+
+    def __len__(self) -> int:
+        return len(self.unit)
+
+    def __getitem__(self, index: Array | slice) -> "Segments":
+        return Segments(self.unit[index], self.slot[index], self.start[index], self.count[index])
+
+
+@dataclass(slots=True)
+class _Plan:
+    """One slot's waiting pieces."""
+
+    source: Array
+    place: Array
+    base: int
+    segments: int
+
+
+class Backlog:
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._plans: dict[int, _Plan] = {}
+        empty = np.empty(0, np.int64)
+        self._segments = Segments(empty, empty, empty.astype(np.int32), empty.astype(np.int32))
+        self._earliest = np.empty(0, bool)
+        """Marks each unit's first segment, whose slot is that unit's deadline."""
+        self._added: list[Segments] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._plans)
+
+    def __contains__(self, slot: int) -> bool:
+        return slot in self._plans
+
+    @property
+    def first_slot(self) -> int:
+        return next(iter(self._plans))
+
+    @property
+    def segments(self) -> Segments:
+        if self._added:
+            self._merge()
+        return self._segments
+
+    def add(self, slot: int, pieces: Pieces, base: int, nbytes: int) -> None:
+        """Add the pieces of the newest slot, whose places count from `base`."""
+        table = self._table
+        order = group_order(pieces.unit)
+        units = pieces.unit.take(order)
+        edges = run_edges(units)
+        unit, start, count = units[edges[:-1]], edges[:-1], np.diff(edges)
+        if table.most_band_units > 1:
+            repeats = table.band_units[table.part_of_unit(unit)]
+            unit, start, count = ranges(unit, repeats), start.repeat(repeats), count.repeat(repeats)
+        source = pieces.source if table.boxes else narrow(pieces.source, table.most_band_rows)
+        place = narrow(pieces.place, nbytes)
+        self._plans[slot] = _Plan(source.take(order, axis=0), place.take(order), base, len(unit))
+        slots = np.full(len(unit), slot)
+        self._added.append(Segments(unit, slots, start.astype(np.int32), count.astype(np.int32)))
+
+    def deadlines(self) -> tuple[Array, Array]:
+        """Each waiting unit and the first slot that needs it, earliest first."""
+        segments = self.segments
+        return segments.unit[self._earliest], segments.slot[self._earliest]
+
+    def claim(self, units: Array) -> tuple[Pieces, Segments, Array]:
+        """Remove all that these distinct units serve.
+
+        Returns the pieces and the segments, both in the order of `units`, and for each segment
+        its unit's position there.
+        """
+        order = units.argsort()
+        position, found = find(units[order], self.segments.unit)
+        taken = self._segments[found]
+        rank = order[position[found]]
+        by_rank = group_order(rank) if len(rank) else rank
+        pieces = self._expand(taken, by_rank)
+        self._remove(found, taken)
+        return pieces, taken[by_rank], rank[by_rank]
+
+    def claim_bands(self, found: Array) -> tuple[Pieces, Segments]:
+        """Remove the segments that `found` marks, for bands that are served whole.
+
+        Each piece comes once, however many of its band's units were waiting. Slot order is kept.
+        """
+        taken = distinct = self.segments[found]
+        if self._table.most_band_units > 1:
+            distinct = taken[run_edges(((taken.slot - taken.slot[0]) << 32) + taken.start)[:-1]]
+        pieces = self._expand(distinct, None)
+        self._remove(found, taken)
+        return pieces, distinct
+
+    def drop_from(self, slot: int) -> None:
+        if not self._plans or next(reversed(self._plans)) < slot:
+            return
+        keep = int(self.segments.slot.searchsorted(slot))
+        self._segments, self._earliest = self._segments[np.arange(keep)], self._earliest[:keep]
+        self._plans = {number: plan for number, plan in self._plans.items() if number < slot}
+
+    def _merge(self) -> None:
+        parts = [self._segments, *self._added]
+        merged = Segments(*(np.concatenate([getattr(p, f) for p in parts]) for f in _COLUMNS))
+        known = len(self._segments)
+        new, first = np.unique(merged.unit[known:], return_index=True)
+        position, found = find(new, self._segments.unit[self._earliest])
+        earliest = np.zeros(len(merged), bool)
+        earliest[:known] = self._earliest
+        earliest[known + first] = True
+        earliest[known + first[position[found]]] = False
+        self._segments, self._earliest, self._added = merged, earliest, []
+
+    def _expand(self, taken: Segments, order: Array | None) -> Pieces:
+        if not len(taken):
+            return Pieces(taken.unit, taken.unit, taken.unit)
+        index, edges = ranges(taken.start, taken.count), offsets(taken.count)
+        by_slot = run_edges(taken.slot)
+        plans = [self._plans[slot] for slot in taken.slot[by_slot[:-1]].tolist()]
+        bounds = edges[by_slot]
+        picks = [index[a:b] for a, b in pairwise(bounds.tolist())]
+        pairs = list(zip(plans, picks, strict=True))
+        source = np.concatenate([plan.source.take(pick, axis=0) for plan, pick in pairs])
+        place = np.repeat([plan.base for plan in plans], np.diff(bounds))
+        place += np.concatenate([plan.place.take(pick) for plan, pick in pairs])
+        if order is None:
+            return Pieces(taken.unit.repeat(taken.count), source, place)
+        count = taken.count[order]
+        index = ranges(edges[order], count)
+        return Pieces(
+            taken.unit[order].repeat(count), source.take(index, axis=0), place.take(index)
+        )
+
+    def _remove(self, found: Array, taken: Segments) -> None:
+        if not len(taken):
+            return
+        left = ~found
+        self._segments, self._earliest = self._segments[left], self._earliest[left]
+        edges = run_edges(taken.slot)
+        for slot, count in zip(
+            taken.slot[edges[:-1]].tolist(), np.diff(edges).tolist(), strict=True
+        ):
+            self._plans[slot].segments -= count
+            if not self._plans[slot].segments:
+                del self._plans[slot]
+
+
+_COLUMNS = ("unit", "slot", "start", "count")

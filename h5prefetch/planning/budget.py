@@ -1,0 +1,220 @@
+"""Who has which bytes. Windows, the cache and decoding buffers all take theirs from here."""
+
+from collections.abc import Callable
+
+from h5prefetch.errors import BudgetError
+from h5prefetch.planning import shares
+from h5prefetch.planning.cache import Cache, Worth
+from h5prefetch.planning.events import Command, Free, Grant, Rewind
+from h5prefetch.planning.extents import PAGE
+from h5prefetch.planning.shares import Machine
+from h5prefetch.planning.window import Lane, Slot, Window
+from h5prefetch.sizes import format_size
+
+_REMEDY = "raise the budget with H5PREFETCH_HOST_CACHE, --host-cache or [cache] host"
+_AHEAD = 2
+"""How many slots past the wanted one are announced. Those cannot be taken back."""
+
+
+class Budget:
+    def __init__(
+        self, limit: int, machine: Machine, cache: Cache, emit: Callable[[Command], None]
+    ) -> None:
+        self.asked = self.limit = limit
+        """`limit` stays above `asked` for as long as reservations need it to."""
+        self.ceiling = limit
+        """What `used` never passes. It follows a lowered `limit` once memory has come back."""
+        self.windows: list[Window] = []
+        """The open ones, and closed ones that jobs still write to."""
+        self.buffer_bytes = self.buffer_limit = self.one_buffer = 0
+        self.cache_limit = limit
+        self.uneven = False
+        """Whether some share is held up by lent slots, and may fall when they come back."""
+        self._machine, self._cache, self._emit = machine, cache, emit
+
+    @property
+    def open_windows(self) -> list[Window]:
+        return [window for window in self.windows if not window.closed]
+
+    @property
+    def window_bytes(self) -> int:
+        return sum(window.bytes for window in self.windows)
+
+    @property
+    def used(self) -> int:
+        return self.window_bytes + self._cache.bytes + self.buffer_bytes
+
+    def check_admission(self, window: Window) -> None:
+        """Refuse a window unless one of its batches and one decoding buffer can be reserved."""
+        needed = shares.least_bytes([*self.open_windows, window], self._machine)
+        if needed <= self.asked:
+            return
+        buffer = shares.one_buffer([window], self._machine)
+        if buffer < window.reserved:
+            raise self.too_large(window, window.reserved)
+        table = max((lane.table for lane in window.lanes), key=self._machine.buffer_bytes)
+        source = max(table.sources, key=lambda source: source.geometry.chunk_bytes)
+        raise BudgetError(
+            f"a chunk of {source.layout} is {format_size(source.geometry.chunk_bytes)} decoded, so "
+            f"reading it needs a budget of {_at_least(needed)}{self._against(window)}; {_REMEDY}, "
+            "or store the data in smaller chunks"
+        )
+
+    def too_large(self, window: Window, cost: int) -> BudgetError:
+        others = [other for other in self.open_windows if other is not window]
+        needed = shares.least_bytes([*others, window], self._machine) + cost - window.reserved
+        return BudgetError(
+            f"one batch takes {format_size(cost)}, so it needs a budget of {_at_least(needed)}"
+            f"{self._against(window)}; use a smaller batch_size, or {_REMEDY}"
+        )
+
+    def reserve(self, window: Window, cost: int) -> bool:
+        """Raise a window's reservation for a slot that is larger than any before."""
+        if cost <= window.reserved:
+            return True
+        fits = cost + window.lent <= window.grant
+        needed = shares.least_bytes(self.open_windows, self._machine) + cost - window.reserved
+        if cost > window.capacity // 2 or (not fits and needed > self.asked):
+            return False
+        window.reserved = cost
+        if not fits or not window.planned or 4 * cost > window.grant:
+            self.rebalance()
+        return True
+
+    def rebalance(self) -> None:
+        windows = self.open_windows
+        self.limit = max(self.asked, shares.least_bytes(windows, self._machine))
+        self.ceiling = max(self.ceiling, self.limit)
+        result = shares.divide(self.limit, windows, self._machine)
+        self.buffer_limit, self.cache_limit = result.buffers, result.cache
+        self.one_buffer = shares.one_buffer(windows, self._machine)
+        self.uneven = self.limit > self.asked
+        self._cache.worth = {}
+        for window, grant in result.grants.items():
+            self.uneven |= bool(window.lent) and grant == window.floor
+            for lane in window.lanes:
+                lane.cache_full, lane.changed = False, True
+                if window.planned:
+                    worth = Worth.RESIDENT if lane.resident else Worth.REVISITED
+                    self._cache.worth[lane.table.key] = worth
+            self._regrant(window, grant)
+
+    def settle(self) -> None:
+        """Give back what is held past a share, as far as running jobs allow."""
+        for window in self.windows:
+            limit = window.grant if window.keeps_spares and not window.closed else 0
+            while window.spares and window.bytes > limit:
+                self._free_spare(window)
+        self._evict(self._excess(0), Worth.RESIDENT)
+        if self.ceiling > self.limit and self._excess(0) <= 0:
+            self.ceiling = self.limit
+
+    def place(self, window: Window, slot: Slot) -> bool:
+        """Give a slot memory, if its window's share and the budget have room now."""
+        while True:
+            spare = window.find_spare(slot.size)
+            growth = slot.cost if spare is None else slot.plan_bytes
+            if window.bytes + growth <= window.grant:
+                break
+            if not window.spares or window.bytes - window.spare_bytes + slot.cost > window.grant:
+                return False
+            self._free_spare(window)
+        self._evict(self._excess(growth), Worth.RESIDENT)
+        if self._excess(growth) > 0:
+            return False
+        while not window.place(slot):
+            if not window.spares:
+                return False
+            self._free_spare(window)
+        return True
+
+    def may_lend(self, window: Window, slot: Slot) -> bool:
+        """Lent slots cannot be reclaimed, so they never take what a newcomer would need."""
+        return (
+            window.planned
+            and slot.number <= window.wanted + _AHEAD
+            and len(window.announced) <= window.hold + _AHEAD
+            and window.floor + slot.size <= window.grant
+            and 2 * (sum(other.lent for other in self.windows) + slot.size) <= self.asked
+        )
+
+    def may_buffer(self, window: Window, nbytes: int) -> bool:
+        if not nbytes:
+            return True
+        # A window whose reads hang must leave the others a buffer.
+        shared = window.buffer_bytes and len(self.windows) > 1
+        own_limit = self.buffer_limit - self.one_buffer if shared else self.buffer_limit
+        return (
+            self.buffer_bytes + nbytes <= self.buffer_limit
+            and window.buffer_bytes + nbytes <= own_limit
+            and self.used + nbytes <= self.ceiling
+        )
+
+    def make_cache_room(self, lane: Lane, nbytes: int) -> bool:
+        """Evict for a new entry.
+
+        A shuffle over data that does not fit would push out each band just before its next use,
+        so such a lane keeps what it has and only replaces what nobody will come back to.
+        """
+        scanning = lane.window.planned and not lane.resident
+
+        def lacking() -> int:
+            return max(self._cache.bytes + nbytes - self.cache_limit, self._excess(nbytes))
+
+        if nbytes <= self.cache_limit:
+            self._evict(lacking(), Worth.UNUSED if scanning else Worth.REVISITED)
+        lane.cache_full = scanning and lacking() > 0
+        return lacking() <= 0
+
+    def _excess(self, growth: int) -> int:
+        buffers = max(self.buffer_limit, self.buffer_bytes)
+        return self.window_bytes + self._cache.bytes + buffers + growth - self.limit
+
+    def _evict(self, nbytes: int, most: Worth) -> None:
+        """Resident entries go only when the cache is past its share."""
+        for worth in (min(most, Worth.REVISITED), most):
+            if worth == Worth.RESIDENT:
+                nbytes = min(nbytes, self._cache.bytes - self.cache_limit)
+            elif nbytes > 0:
+                # Choosing victims looks at every entry, so choose enough to last a while.
+                nbytes = max(nbytes, self._cache.bytes // 128)
+            if nbytes <= 0 or not self._cache.bytes:
+                return
+            before = self._cache.bytes
+            for entry in self._cache.evict(nbytes, worth):
+                self._emit(Free(None, entry.offset, entry.size))
+            nbytes -= before - self._cache.bytes
+            if worth == most:
+                return
+
+    def _regrant(self, window: Window, grant: int) -> None:
+        size = shares.slot_bytes(window, grant)
+        if (grant, size) != (window.grant, window.slot_bytes):
+            samples = max(window.batch_samples, size / window.sample_bytes)
+            values_share = max(PAGE, samples * window.sample_bytes) / window.slot_cost(samples)
+            self._emit(Grant(window, int(grant * values_share), size))
+        window.grant, window.slot_bytes = grant, size
+        held = window.bytes - window.spare_bytes - sum(slot.cost for slot in window.draining)
+        first_dropped = None
+        for slot in reversed(window.slots.values()):
+            if held <= grant:
+                break
+            held, first_dropped = held - slot.cost, slot.number
+        if first_dropped is not None:
+            window.drop_from(first_dropped)
+            window.expected = first_dropped
+            self._emit(Rewind(window, first_dropped))
+
+    def _free_spare(self, window: Window) -> None:
+        self._emit(Free(window.memory, *window.free_spare()))
+
+    def _against(self, window: Window) -> str:
+        others = sum(other.floor for other in self.open_windows if other is not window)
+        held = f", of which other loaders hold {format_size(others)}" if others else ""
+        return f", but the budget is {format_size(self.asked)}{held}"
+
+
+def _at_least(nbytes: int) -> str:
+    # Buffers grow a little with the budget, so the bare minimum would be refused again.
+    nbytes += nbytes // 16
+    return f"{format_size(nbytes)} ({nbytes} bytes)"

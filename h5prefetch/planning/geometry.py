@@ -1,0 +1,181 @@
+"""How a part's rows lie in its chunks.
+
+The chunks that hold the same rows form a *band*, and a chunk's place within its band is its
+*column*. Only columns that the selection touches exist. A *unit* is the planner's smallest piece
+of work: a whole band, or a few columns of a large one. Contiguous data is cut into blocks that
+play the part of chunks.
+"""
+
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from h5prefetch import dtypes
+from h5prefetch.arrays import Array, group_order, run_edges
+from h5prefetch.layout import Layout
+from h5prefetch.selection import Cut, View, item_bytes, resolve
+
+UNIT_BYTES = 2 << 20
+BLOCK_BYTES = 256 << 10
+OWN_READ_BYTES = 8 << 10
+"""From this size on, a run of bytes is worth a read of its own."""
+
+Indexer = slice | Array
+
+
+class Geometry:
+    """The chunk grid of every part with one shape, type, storage and view."""
+
+    def __init__(self, layout: Layout, view: View, boxes: bool, block_bytes: int) -> None:
+        shape = self.shape = layout.shape
+        cut = self.cut = resolve(view.axes, view.select, shape, layout)
+        self.stored = dtypes.decode(layout.dtype)
+        self.dtype = np.dtype(object) if self.stored.hasobject else dtypes.decode(view.dtype)
+        self.cell = cut.cell
+        self.contiguous = layout.storage == "contiguous"
+
+        stored_bytes = item_bytes(self.stored, layout.element_bytes)
+        self.row_bytes = cut.row_bytes(self.dtype, layout.element_bytes)
+
+        self.block = layout.chunks or _block(shape, cut, stored_bytes, boxes, block_bytes)
+        self.chunk_bytes = prod(self.block) * stored_bytes
+        # Beside the decoded chunk lie its stored bytes, and the output of any filter in between.
+        self.buffer_factor = 1 if self.contiguous else 2 + (len(layout.filters) > 1)
+        self.grid = tuple(-(-n // step) for n, step in zip(shape, self.block, strict=True))
+        self.lead_shape = tuple(shape[axis] for axis in cut.axes)
+        self.band_shape = tuple(max(1, min(self.block[axis], shape[axis])) for axis in cut.axes)
+        self.band_grid = tuple(self.grid[axis] for axis in cut.axes)
+        self.rows, self.band_rows = prod(self.lead_shape), prod(self.band_shape)
+        self.bands = prod(self.band_grid)
+
+        self._touched = [
+            _split(pick, self.block[axis]) for axis, pick in zip(cut.rest, cut.picks, strict=True)
+        ]
+        self.columns = prod(len(touched) for touched in self._touched)
+        self.unit_columns = max(1, min(self.columns, UNIT_BYTES // self.chunk_bytes))
+        self.band_units = -(-self.columns // self.unit_columns)
+        self.unit_bytes = self.unit_columns * self.chunk_bytes
+
+        whole = cut.picks == tuple(range(shape[axis]) for axis in cut.rest)
+        self.verbatim = whole and self.stored == self.dtype and not self.stored.hasobject
+        """Whether a row is the stored values with nothing selected or converted."""
+        in_order = self.verbatim and cut.axes == tuple(range(len(cut.axes)))
+        self.plain = in_order and self.block == self.band_shape + self.cell
+        """Whether a decoded chunk is a band of finished rows."""
+        self.direct = (
+            in_order and self.contiguous and not boxes and self.row_bytes >= OWN_READ_BYTES
+        )
+        """Whether rows are read straight into slots. The page cache already holds them."""
+
+    @property
+    def units(self) -> int:
+        return 0 if self.direct else self.bands * self.band_units
+
+    @property
+    def spread(self) -> int:
+        """How many consecutive rows it takes to use all of a band."""
+        return self.band_shape[0] * prod(self.lead_shape[1:]) if self.band_rows > 1 else 1
+
+    @property
+    def cached_bytes(self) -> int:
+        rows = self.rows if len(self.band_shape) == 1 else self.bands * self.band_rows
+        return 0 if self.direct else rows * self.row_bytes
+
+    def cached_band_shape(self, band: int) -> tuple[int, ...]:
+        """A band's extent in the cache. The last along a single sample axis is not padded."""
+        if len(self.band_shape) == 1:
+            return (min(self.band_rows, self.rows - band * self.band_rows),)
+        return self.band_shape
+
+    def band_origin(self, band: int) -> list[int]:
+        origin = []
+        for count, step in zip(self.band_grid[::-1], self.band_shape[::-1], strict=True):
+            band, position = divmod(band, count)
+            origin.append(position * step)
+        return origin[::-1]
+
+    def chunk_numbers(self, bands: Array, columns: range) -> Array:
+        """Row-major numbers in the chunk grid, band by band."""
+        firsts = np.zeros(len(bands), np.int64)
+        for axis in self.cut.axes[:0:-1]:
+            bands, position = np.divmod(bands, self.grid[axis])
+            firsts += position * self._strides[axis]
+        if self.cut.axes:
+            firsts += bands * self._strides[self.cut.axes[0]]
+        return np.add.outer(firsts, self._column_numbers[columns.start : columns.stop]).ravel()
+
+    def column(self, number: int) -> tuple[tuple[Indexer, ...], tuple[Indexer, ...]]:
+        """What to take from the column's chunks, and where that goes in a row."""
+        taken, placed = [], []
+        for touched in reversed(self._touched):
+            number, index = divmod(number, len(touched))
+            taken.append(touched[index][1])
+            placed.append(touched[index][2])
+        return tuple(taken[::-1]), tuple(placed[::-1])
+
+    @cached_property
+    def _strides(self) -> list[int]:
+        return [prod(self.grid[axis + 1 :]) for axis in range(len(self.grid))]
+
+    @cached_property
+    def _column_numbers(self) -> Array:
+        numbers: Array = np.zeros(1, np.int64)
+        for axis, touched in zip(self.cut.rest, self._touched, strict=True):
+            positions = np.array([position for position, _, _ in touched], np.int64)
+            numbers = np.add.outer(numbers, positions * self._strides[axis]).ravel()
+        return numbers
+
+
+def _block(
+    shape: tuple[int, ...], cut: Cut, item_bytes: int, boxes: bool, block_bytes: int
+) -> tuple[int, ...]:
+    """A block that is one run of bytes, and that holds little which a row does not need."""
+    narrowed = {
+        axis for axis, pick in zip(cut.rest, cut.picks, strict=True) if len(pick) < shape[axis]
+    }
+    if not boxes:
+        narrowed.update(cut.axes)
+    block, run = [1] * len(shape), item_bytes
+    for axis in reversed(range(len(shape))):
+        if axis in narrowed and run >= OWN_READ_BYTES:
+            break
+        block[axis] = max(1, min(shape[axis], block_bytes // run))
+        if block[axis] < shape[axis]:
+            break
+        run *= block[axis]
+    return tuple(block)
+
+
+@lru_cache(maxsize=256)
+def _split(pick: range | tuple[int, ...], step: int) -> list[tuple[int, Indexer, Indexer]]:
+    """For each chunk that `pick` touches along one axis: its position, source and destination."""
+    if isinstance(pick, range) and pick.step > 0:
+        return _split_range(pick, step)
+    if not pick:
+        return []
+    chunk, inside = np.divmod(np.array(pick, np.int64), step)
+    order = group_order(chunk)
+    groups = (order[a:b] for a, b in pairwise(run_edges(chunk[order]).tolist()))
+    return [(int(chunk[group[0]]), _tidy(inside[group]), _tidy(group)) for group in groups]
+
+
+def _split_range(pick: range, step: int) -> list[tuple[int, Any, Any]]:
+    touched, done = [], 0
+    while done < len(pick):
+        chunk, first = divmod(pick[done], step)
+        count = min(len(pick) - done, -(-(step - first) // pick.step))
+        taken = slice(first, first + (count - 1) * pick.step + 1, pick.step)
+        touched.append((chunk, taken, slice(done, done + count, 1)))
+        done += count
+    return touched
+
+
+def _tidy(positions: Array) -> Indexer:
+    """A slice where one will do, since NumPy copies those much faster."""
+    step = int(positions[1] - positions[0]) if len(positions) > 1 else 1
+    if step > 0 and (np.diff(positions) == step).all():
+        return slice(int(positions[0]), int(positions[-1]) + 1, step)
+    return positions

@@ -1,0 +1,186 @@
+"""Turns what lanes wait for into jobs.
+
+A *round* is some of a lane's due units. Rounds are small and are made only when a thread is about
+to be free, so that a visit serves every slot that any client has planned by then.
+"""
+
+import heapq
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count, pairwise
+
+import numpy as np
+
+from h5prefetch.arrays import Array, run_edges
+from h5prefetch.planning import pacing
+from h5prefetch.planning.cache import ABSENT, Cache
+from h5prefetch.planning.demand import Demand, Pieces, Rows
+from h5prefetch.planning.jobs import Clear, Fetch, Fill, Gather, Job, Visit
+from h5prefetch.planning.shares import Machine
+from h5prefetch.planning.table import Table
+from h5prefetch.planning.window import Lane, Slot
+
+DECODE_JOB_BYTES = 2 << 20
+COPY_JOB_BYTES = 5 << 20
+_UNIT_OVERHEAD_BYTES = 8 << 10
+"""The fixed cost of a unit, as the bytes that could be decoded in that time."""
+
+
+class Rounds:
+    def __init__(
+        self, cache: Cache, machine: Machine, make_room: Callable[[Lane, int], bool]
+    ) -> None:
+        self._cache, self._machine, self._make_room = cache, machine, make_room
+        self._serial = count()
+
+    def admit(self, lane: Lane, slot: Slot, demand: Demand) -> None:
+        """Queue what can be done at once for a new slot, and put the rest in the backlog."""
+        base = slot.offset + slot.starts[lane.index]
+        pieces, direct, zero = demand.split()
+        for kind, rows in ((Fetch, direct), (Clear, zero)):
+            if rows is not None:
+                for cut in _cuts(len(rows.part), demand.nbytes * len(rows.part) // demand.count):
+                    part = Rows(rows.part[cut], rows.row[cut], rows.place[cut] + base)
+                    self._queue(kind(lane, slot.number, part, slots=[(lane, slot)]))
+        if not len(pieces):
+            return
+        cached = self._cache.address.take(pieces.unit) > ABSENT
+        hits = int(np.count_nonzero(cached))
+        lane.window.rows += len(pieces)
+        lane.window.hits += hits
+        if hits < len(pieces):
+            lane.backlog.add(slot.number, pieces[~cached] if hits else pieces, base, demand.nbytes)
+            lane.changed = True
+        if hits:
+            ready = pieces if hits == len(pieces) else pieces[cached]
+            ready.place += base
+            for cut in _cuts(hits, demand.nbytes * hits // len(pieces)):
+                self._gather(lane, ready[cut], [slot])
+
+    def gather_filled(self, lane: Lane) -> None:
+        """Queue copies of the waiting pieces whose bands have reached the cache."""
+        found = self._cache.address.take(lane.backlog.segments.unit) > ABSENT
+        if not found.any():
+            return
+        pieces, segments = lane.backlog.claim_bands(found)
+        numbers = segments.slot.repeat(segments.count)
+        for cut in _cuts(len(pieces), int(len(pieces) * lane.sample_bytes / lane.sample_items)):
+            within = numbers[cut]
+            slots = [lane.window.slots[n] for n in within[run_edges(within)[:-1]].tolist()]
+            self._gather(lane, pieces[cut], slots)
+
+    def start(self, lane: Lane, lanes: list[Lane], rivals: int) -> None:
+        """Queue a round for `lane`, whose visits also serve the other `lanes`."""
+        window, table = lane.window, lane.table
+        lane.changed = False
+        margin = pacing.slack(lane)
+        if window.wanted < lane.wake and lane.backlog.first_slot > window.wanted + margin:
+            return
+        units, deadlines = lane.backlog.deadlines()
+        absent = self._cache.address.take(units) == ABSENT
+        units, deadlines = units[absent], deadlines[absent]
+        due = pacing.due(lane, deadlines, rivals) if len(units) else 0
+        # Claiming scans the backlog, so the round has to be in proportion to it.
+        size = len(lane.backlog.segments) // 32
+        if due > size:
+            costs = _costs(table, units[: min(due, 1024 * self._machine.threads)]).cumsum()
+            enough = 2 * (self._machine.threads + 1) * DECODE_JOB_BYTES
+            size = max(size, int(costs.searchsorted(enough)) + 1)
+        size = min(size, due)
+        lane.changed = size < due
+        lane.wake = window.wanted + margin + 1 if margin and size == due else 0
+        units, deadlines = units[:size], deadlines[:size]
+        if size and self._keeps(lane):
+            self._fill(lane, units, deadlines)
+            absent = self._cache.address.take(units) == ABSENT
+            units, deadlines = units[absent], deadlines[absent]
+        if len(units):
+            self._visit(lane, lanes, units, deadlines)
+
+    def hand_over(self, job: Visit) -> None:
+        """Queue the parts of a cancelled visit that other windows still wait for."""
+        for lane, pieces in job.deliveries:
+            slots = [(owner, slot) for owner, slot in job.slots if owner is lane]
+            if not all(slot.dropped for _, slot in slots):
+                units, deadline = np.unique(pieces.unit), min(slot.number for _, slot in slots)
+                visit = Visit(lane, deadline, units, [(lane, pieces)], slots=slots)
+                visit.buffer_bytes = self._machine.buffer_bytes(lane.table)
+                self._queue(visit)
+
+    def _keeps(self, lane: Lane) -> bool:
+        if lane.resident:
+            return True
+        # Part of a contiguous dataset is not worth keeping: the page cache has it.
+        return not lane.cache_full and not lane.table.contiguous
+
+    def _visit(self, lane: Lane, lanes: list[Lane], units: Array, deadlines: Array) -> None:
+        edges = _job_edges(_costs(lane.table, units), deadlines, lane.window.wanted)
+        units = units[np.lexsort((units, np.repeat(edges[:-1], np.diff(edges))))]
+        buffer_bytes = self._machine.buffer_bytes(lane.table)
+        jobs = [
+            Visit(lane, int(deadlines[a]), units[a:b], [], buffer_bytes=buffer_bytes)
+            for a, b in pairwise(edges.tolist())
+        ]
+        for other in lanes:
+            if not other.backlog or not other.table.may_share_units(lane.table):
+                continue
+            pieces, segments, ranks = other.backlog.claim(units)
+            cuts = ranks.searchsorted(edges)
+            ends = np.concatenate(([0], segments.count.cumsum()))[cuts].tolist()
+            numbers = segments.slot.tolist()
+            for job, (a, b), (first, last) in zip(
+                jobs, pairwise(cuts.tolist()), pairwise(ends), strict=True
+            ):
+                if a < b:
+                    job.deliveries.append((other, pieces[first:last]))
+                    job.slots += [(other, other.window.slots[n]) for n in set(numbers[a:b])]
+        for job in jobs:
+            self._queue(job)
+
+    def _fill(self, lane: Lane, units: Array, deadlines: Array) -> None:
+        """Queue fills for the bands of these units, as far as the cache has room."""
+        table = lane.table
+        part = table.part_of_unit(units)
+        heads = units - (units - table.first_unit[part]) % table.band_units[part]
+        first = np.sort(np.unique(heads, return_index=True)[1])
+        heads, deadlines, part = heads[first], deadlines[first], part[first]
+        costs = _costs(table, heads) * table.band_units[part]
+        buffer_bytes = self._machine.buffer_bytes(table)
+        for a, b in pairwise(_job_edges(costs, deadlines, lane.window.wanted).tolist()):
+            entry = self._cache.add(table, np.sort(heads[a:b]), partial(self._make_room, lane))
+            if entry is None:
+                return
+            for c, d in pairwise(_job_edges(_costs(table, entry.units)).tolist()):
+                arrays = entry.units[c:d], entry.addresses[c:d]
+                self._queue(
+                    Fill(lane, int(deadlines[a]), *arrays, entry, buffer_bytes=buffer_bytes)
+                )
+                entry.jobs += 1
+
+    def _gather(self, lane: Lane, pieces: Pieces, slots: list[Slot]) -> None:
+        addresses = self._cache.address.take(pieces.unit)
+        tick = self._cache.touch(lane.table, pieces.unit)
+        targets = [(lane, slot) for slot in slots]
+        self._queue(Gather(lane, slots[0].number, pieces, addresses, tick, slots=targets))
+
+    def _queue(self, job: Job) -> None:
+        for _, slot in job.slots:
+            slot.jobs += 1
+        job.lane.queued += isinstance(job, Visit | Fill)
+        heapq.heappush(job.lane.window.queue, (job.deadline, next(self._serial), job))
+
+
+def _costs(table: Table, units: Array) -> Array:
+    nbytes: Array = table.unit_bytes[table.part_of_unit(units)]
+    return (nbytes // 4 if table.contiguous else nbytes) + _UNIT_OVERHEAD_BYTES
+
+
+def _job_edges(costs: Array, deadlines: Array | None = None, wanted: int = 0) -> Array:
+    """Cut work into jobs. The slot that the client waits for shares none with later ones."""
+    job = (costs.cumsum() - costs) // DECODE_JOB_BYTES
+    return run_edges(job if deadlines is None else job + (deadlines > wanted))
+
+
+def _cuts(length: int, nbytes: int) -> Iterator[slice]:
+    step = -(-length // max(1, -(-nbytes // COPY_JOB_BYTES)))
+    return (slice(start, start + step) for start in range(0, length, step))

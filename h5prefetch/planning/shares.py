@@ -1,0 +1,137 @@
+"""How the budget is divided between decoding buffers, resident fields and windows.
+
+A field that fits is kept whole, and its window stays short. For one that does not, a longer
+window takes more rows from each decoded chunk, so such windows share what is left equally. Memory
+that nobody has a use for is left to the cache.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from h5prefetch.planning.extents import PAGE
+from h5prefetch.planning.table import Table
+from h5prefetch.planning.window import Window
+
+_SLOT_BYTES = 8 << 20
+_SLOT_SAMPLES = 1 << 16
+_SHORT_SLOTS = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    """The sizes that depend on the daemon's settings rather than on its clients."""
+
+    threads: int
+    reads: int
+    pass_bytes: int
+    """How much a job decodes at a time."""
+
+    @classmethod
+    def of(cls, limit: int, threads: int, reads: int) -> "Machine":
+        return cls(threads, max(reads, threads + 1), max(PAGE, min(512 << 10, limit // 256)))
+
+    def buffer_bytes(self, table: Table) -> int:
+        """The memory that one job for this table needs while it runs."""
+        sizes = (
+            kind.buffer_factor * max(kind.chunk_bytes, self.pass_bytes) + self.pass_bytes // 2
+            for kind in table.geometries
+            if kind.units
+        )
+        return max(sizes, default=0)
+
+
+@dataclass(slots=True)
+class Shares:
+    buffers: int
+    resident: set[int]
+    """The keys of the tables that are kept whole."""
+    grants: dict[Window, int]
+    cache: int
+
+
+def one_buffer(windows: Sequence[Window], machine: Machine) -> int:
+    lanes = (lane for window in windows for lane in window.lanes)
+    return max((machine.buffer_bytes(lane.table) for lane in lanes), default=0)
+
+
+def least_bytes(windows: Sequence[Window], machine: Machine) -> int:
+    """The budget below which one of these windows could not go on."""
+    return one_buffer(windows, machine) + sum(window.floor for window in windows)
+
+
+def divide(limit: int, windows: Sequence[Window], machine: Machine) -> Shares:
+    """Also marks the resident lanes. `limit` is at least `least_bytes`."""
+    one = one_buffer(windows, machine)
+    free = limit - least_bytes(windows, machine)
+    usual = max(min((machine.threads + 1) * one, limit // 4), min(machine.reads * one, limit // 48))
+    buffers = one + max(0, min(usual - one, free // 2))
+    free -= buffers - one
+
+    resident, size = _choose_resident(windows, free)
+    free -= size
+    for window in windows:
+        for lane in window.lanes:
+            lane.resident = lane.table.key in resident
+
+    grants = {window: window.floor for window in windows}
+    active = {window: _wish(window, machine) for window in windows if not window.idle}
+    free = _fill_evenly(grants, active, free)
+    free = _fill_evenly(grants, {window: window.grant for window in windows if window.idle}, free)
+    # More jobs in flight keep slow storage busy.
+    deeper = max(0, min(free, min(machine.reads * one, limit // 8) - buffers))
+    return Shares(buffers + deeper, resident, grants, free - deeper + size)
+
+
+def slot_bytes(window: Window, grant: int) -> int:
+    """Slots large enough to spread the cost of a message, and small enough for a smooth roll."""
+    if not any(lane.span for lane in window.lanes):
+        return int(min(_SLOT_BYTES, grant / 8, _SLOT_SAMPLES * window.sample_bytes))
+    return int(min(_SLOT_BYTES, grant / 32, max(_SLOT_SAMPLES * window.sample_bytes, grant / 64)))
+
+
+def _choose_resident(windows: Sequence[Window], free: int) -> tuple[set[int], int]:
+    """Every field if all fit. Otherwise small ones, so long as windows keep half the room."""
+    sizes: dict[int, tuple[bool, int]] = {}
+    for window in sorted(windows, key=lambda window: not window.idle):
+        for table in (lane.table for lane in window.lanes):
+            if window.planned and table.units:
+                padding = table.cached_bytes // 32 + min(table.units, 64) * 2 * PAGE
+                sizes[table.key] = (window.idle, table.cached_bytes + padding)
+    second_slots = sum(window.reserved for window in windows if window.planned and not window.idle)
+    room = free - second_slots
+    if sum(size for idle, size in sizes.values() if not idle) > room:
+        room //= 2
+    chosen, total = set(), 0
+    for key, (_, size) in sorted(sizes.items(), key=lambda item: item[1]):
+        if total + size <= room:
+            chosen.add(key)
+            total += size
+    return chosen, total
+
+
+def _wish(window: Window, machine: Machine) -> float:
+    if not window.planned:
+        return 2 * window.reserved
+    samples = min(_SLOT_BYTES / window.sample_bytes, _SLOT_SAMPLES, window.epoch_samples)
+    samples = max(samples, window.batch_samples)
+    cost = max(window.slot_cost(samples), window.reserved)
+    short = max((_SHORT_SLOTS + window.hold - 2) * cost, machine.threads * min(cost, _SLOT_BYTES))
+    span = max((lane.span for lane in window.lanes), default=0)
+    # Twice the span lets the next chunks be decoded while the present ones are delivered.
+    return min(short + 2 * span * cost / samples, window.capacity / 2)
+
+
+def _fill_evenly(grants: dict[Window, int], wishes: dict[Window, float], free: int) -> int:
+    """Raise the lowest grants first, none past its wish. Returns what is left of `free`."""
+
+    def raised(level: int) -> dict[Window, int]:
+        return {w: max(grants[w], int(min(wish, level))) for w, wish in wishes.items()}
+
+    room = free + sum(grants[window] for window in wishes)
+    low, high = 0, room
+    while high - low > PAGE // 4:
+        level = (low + high + 1) // 2
+        low, high = (level, high) if sum(raised(level).values()) <= room else (low, level - 1)
+    result = raised(low)
+    grants.update(result)
+    return room - sum(result.values())
