@@ -27,32 +27,32 @@ class Tally(msgspec.Struct):
 class ClientStatus(msgspec.Struct, kw_only=True):
     """One open loader, or one process that reads a dataset by index."""
 
-    id: int
-    pid: int
-    uid: int
-    name: str
+    id: int = 0
+    pid: int = 0
+    uid: int = 0
+    name: str = ""
     """The first field's file and path."""
-    device: str
-    state: Literal["waiting", "training", "idle"]
+    device: str = "cpu"
+    state: Literal["waiting", "training", "idle"] = "idle"
     """`waiting`: the client waits for the daemon. Otherwise the daemon waits for the client."""
-    bottleneck: Bottleneck
-    batches: int
-    samples: int
-    bytes_delivered: int
-    seconds: float
+    bottleneck: Bottleneck = "trainer"
+    batches: int = 0
+    samples: int = 0
+    bytes_delivered: int = 0
+    seconds: float = 0.0
     """Since its first batch was asked for."""
-    wait_seconds: float
-    window_bytes: int
-    window_limit: int
-    hit_rate: float
+    wait_seconds: float = 0.0
+    window_bytes: int = 0
+    window_limit: int = 0
+    hit_rate: float = 0.0
     """The share of rows that came from data already in the cache."""
-    decodes_per_chunk: float
+    decodes_per_chunk: float = 0.0
     """For each pass over the data."""
-    chunks_decoded: int
-    bytes_read: int
-    read_seconds: float
-    decode_seconds: float
-    copy_seconds: float
+    chunks_decoded: int = 0
+    bytes_read: int = 0
+    read_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    copy_seconds: float = 0.0
 
 
 class DeviceStatus(msgspec.Struct, kw_only=True):

@@ -1,0 +1,96 @@
+"""Where daemons listen."""
+
+import fcntl
+import hashlib
+import os
+import secrets
+import stat
+import sys
+
+from h5prefetch.errors import AccessError, ConfigError
+
+SYSTEM_SOCKET = "/run/h5prefetch/daemon.sock"
+_MAX_PATH_BYTES = 107 - len(".fd")
+_LAUNCHERS = (
+    ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT"),
+    ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE"),
+    ("PMIX_NAMESPACE",),
+)
+
+PROCESS_JOB = secrets.token_hex(8)
+"""Names the job of a process that no launcher started. Forked children inherit it."""
+
+
+def side_socket(path: str) -> str:
+    return path + ".fd"
+
+
+def lock_file(path: str) -> str:
+    return path + ".lock"
+
+
+def is_claimed(path: str) -> bool:
+    """Whether a daemon holds the lock of this socket, though it may not be listening yet."""
+    try:
+        with open(lock_file(path), "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def checked(path: "str | os.PathLike[str]") -> str:
+    """An absolute socket path that is short enough to bind."""
+    path = os.path.abspath(os.path.expanduser(os.fsdecode(path).removeprefix("ipc://")))
+    if len(os.fsencode(path)) > _MAX_PATH_BYTES:
+        raise ConfigError(
+            f"the socket path {path} is {len(os.fsencode(path))} bytes long, and at most "
+            f"{_MAX_PATH_BYTES} fit in a Unix socket's address; choose a shorter one"
+        )
+    return path
+
+
+def private_directory() -> str:
+    """Not under TMPDIR, which may be long, shared between nodes, or different for each rank."""
+    return f"/tmp/h5prefetch-{os.geteuid()}"
+
+
+def user_socket() -> str:
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    directory = os.path.join(runtime, "h5prefetch") if runtime else private_directory()
+    return os.path.join(directory, "daemon.sock")
+
+
+def private_socket(process_job: str) -> str:
+    """The same for all ranks of a launched job, and different for other jobs and settings."""
+    job: list[str | None] = [process_job]
+    for names in _LAUNCHERS:
+        if all(name in os.environ for name in names):
+            job = [os.environ[name] for name in names]
+            break
+    job += [os.environ.get(name) for name in ("H5PREFETCH_CONFIG", "H5PREFETCH_HOST_CACHE")]
+    digest = hashlib.blake2b(ascii((job, sys.prefix)).encode(), digest_size=8).hexdigest()
+    return os.path.join(private_directory(), f"job-{digest}.sock")
+
+
+def is_own_directory(path: str) -> bool:
+    """Whether nobody else could have put a socket there. Anyone can make a directory in /tmp."""
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o22
+
+
+def make_private_directory() -> None:
+    path = private_directory()
+    try:
+        os.makedirs(path, 0o700, exist_ok=True)
+    except OSError as error:
+        raise AccessError(f"cannot make {path} for the daemon's socket: {error.strerror}") from None
+    if not is_own_directory(path):
+        raise AccessError(
+            f"{path} belongs to someone else or is open to others; remove it, or run h5prefetchd "
+            "with --socket and set H5PREFETCH_SOCKET"
+        )

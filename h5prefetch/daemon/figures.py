@@ -1,0 +1,95 @@
+"""Turns the daemon's counters into the figures that `status` and `stats` show."""
+
+import time
+from dataclasses import astuple, dataclass
+from typing import Literal
+
+from h5prefetch.daemon.feed import Feed
+from h5prefetch.daemon.listener import Peer
+from h5prefetch.status import Bottleneck, ClientStatus
+
+_NOTICEABLE_WAIT = 0.05
+_WASTEFUL_DECODES = 1.5
+
+
+@dataclass(slots=True)
+class Totals:
+    """Counters that can be added up over clients, past and present."""
+
+    batches: int = 0
+    samples: int = 0
+    bytes_delivered: int = 0
+    rows: int = 0
+    hits: int = 0
+    chunk_passes: float = 0.0
+    """The decodes that reading each chunk once an epoch would have taken."""
+
+    @classmethod
+    def of(cls, feed: Feed) -> "Totals":
+        window = feed.window
+        tables = {lane.table.key: lane.table for lane in window.lanes}.values()
+        rows = max((int(table.starts[-1]) for table in tables), default=1)
+        epoch = window.epoch_samples if window.epoch_samples < float("inf") else rows
+        passes = max(1.0, feed.samples / max(1, epoch)) if feed.samples else 0.0
+        chunks = passes * sum(table.chunks for table in tables)
+        return cls(
+            feed.batches, feed.samples, feed.bytes_delivered, window.rows, window.hits, chunks
+        )
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / self.rows if self.rows else 0.0
+
+    def decodes_per_chunk(self, decoded: int) -> float:
+        return decoded / self.chunk_passes if self.chunk_passes else 0.0
+
+
+def client_status(peer: Peer, feed: Feed) -> ClientStatus:
+    window, tally, totals = feed.window, feed.tally, Totals.of(feed)
+    seconds = 0.0 if feed.began is None else time.monotonic() - feed.began
+    decodes = totals.decodes_per_chunk(tally.chunks_decoded)
+    state: Literal["waiting", "training", "idle"] = "idle" if window.idle else "training"
+    return ClientStatus(
+        id=peer.number,
+        pid=peer.credentials.pid,
+        uid=peer.credentials.uid,
+        name=_name(feed),
+        device=feed.device,
+        state="waiting" if feed.waiting else state,
+        bottleneck=_bottleneck(feed, decodes),
+        batches=feed.batches,
+        samples=feed.samples,
+        bytes_delivered=feed.bytes_delivered,
+        seconds=seconds,
+        wait_seconds=feed.wait_seconds,
+        window_bytes=window.bytes,
+        window_limit=window.grant,
+        hit_rate=totals.hit_rate,
+        decodes_per_chunk=decodes,
+        chunks_decoded=tally.chunks_decoded,
+        bytes_read=tally.bytes_read,
+        read_seconds=tally.read_seconds,
+        decode_seconds=tally.decode_seconds,
+        copy_seconds=tally.copy_seconds,
+    )
+
+
+def _bottleneck(feed: Feed, decodes: float) -> Bottleneck:
+    tally = feed.tally
+    if feed.later_wait_seconds < _NOTICEABLE_WAIT * (feed.busy_seconds + feed.later_wait_seconds):
+        return "trainer"
+    if decodes > _WASTEFUL_DECODES and any(lane.span for lane in feed.window.lanes):
+        return "budget"
+    return (
+        "storage" if tally.read_seconds > tally.decode_seconds + tally.copy_seconds else "decoding"
+    )
+
+
+def _name(feed: Feed) -> str:
+    if not feed.window.lanes:
+        return "(no stored field)"
+    layout = feed.window.lanes[0].table.sources[0].layout
+    return (layout.file.path + b":" + layout.path).decode(errors="backslashreplace")

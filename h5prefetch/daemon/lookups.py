@@ -1,0 +1,83 @@
+"""Answers questions about files. Everything here blocks, and runs off the event loop."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+
+from h5prefetch import protocol
+from h5prefetch.errors import ChangedError, UsageError
+from h5prefetch.hdf5.catalog import Catalog, Match
+from h5prefetch.hdf5.stamps import is_current
+from h5prefetch.layout import Stamp
+from h5prefetch.planning.geometry import BLOCK_BYTES
+from h5prefetch.planning.table import Table
+from h5prefetch.planning.window import Lane
+
+Progress = Callable[[int, int], None]
+
+
+class Lookups:
+    def __init__(self, catalog: Catalog, pass_bytes: int) -> None:
+        self._catalog = catalog
+        self._block_bytes = min(BLOCK_BYTES, pass_bytes)
+
+    def describe(self, lookup: protocol.Lookup, progress: Progress) -> protocol.Described:
+        matches = self._find(lookup, progress)
+        kinds: dict[protocol.Kind, int] = {}
+        numbers = []
+        for _, _, layout in matches:
+            kind = protocol.Kind(layout.shape, layout.dtype, layout.chunks, layout.element_bytes)
+            numbers.append(kinds.setdefault(kind, len(kinds)))
+        files, names = [match.file for match in matches], [match.name for match in matches]
+        return protocol.Described(_digest(matches), list(kinds), numbers, files, names)
+
+    def attributes(self, lookup: protocol.Lookup, name: bytes) -> protocol.Attributes:
+        _check_paths(lookup)
+        found = self._catalog.attributes(lookup.files, lookup.patterns, name, lookup.cwd)
+        return protocol.Attributes(
+            [each[0] for each in found], [each[1] for each in found], [each[2] for each in found]
+        )
+
+    def lanes(self, request: protocol.Open, progress: Progress) -> list[Lane]:
+        lanes = []
+        for field in request.fields:
+            if field.files >= len(request.files):
+                raise UsageError("a field names a list of files that the request does not have")
+            lookup = protocol.Lookup(request.files[field.files], field.patterns, request.cwd)
+            matches = self._find(lookup, progress)
+            if _digest(matches) != field.digest:
+                raise changed(f"{matches[0].layout}, or another part of that field,")
+            layouts = [match.layout for match in matches]
+            table = Table(layouts, field.view, field.boxes, self._block_bytes)
+            lanes.append(
+                Lane(
+                    table, field.sample_items, field.sample_bytes, field.reused, field.repeat_edges
+                )
+            )
+        return lanes
+
+    def _find(self, lookup: protocol.Lookup, progress: Progress) -> list[Match]:
+        _check_paths(lookup)
+        return self._catalog.describe(lookup.files, lookup.patterns, lookup.cwd, progress)
+
+
+def verify(stamps: Iterable[Stamp]) -> None:
+    for stamp in stamps:
+        if not is_current(stamp):
+            raise changed(os.fsdecode(stamp.path))
+
+
+def changed(name: str) -> ChangedError:
+    return ChangedError(
+        f"{name} has changed since this loader began; make a new Loader to read it anew"
+    )
+
+
+def _digest(matches: list[Match]) -> bytes:
+    return hashlib.blake2b(protocol.encode(matches), digest_size=16).digest()
+
+
+def _check_paths(lookup: protocol.Lookup) -> None:
+    for path in (*lookup.files, lookup.cwd):
+        if not path.startswith(b"/") or b"\0" in path:
+            raise UsageError(f"{path!r} is not an absolute path")

@@ -1,0 +1,108 @@
+"""The running daemon: its parts put together, and its figures."""
+
+import os
+import resource
+import time
+from collections.abc import Callable
+
+from h5prefetch import __version__
+from h5prefetch.config import Config
+from h5prefetch.daemon import figures
+from h5prefetch.daemon.access import Access
+from h5prefetch.daemon.devices import Devices
+from h5prefetch.daemon.engine import Engine
+from h5prefetch.daemon.feed import Feed
+from h5prefetch.daemon.listener import Listener, Peer
+from h5prefetch.daemon.lookups import Lookups
+from h5prefetch.daemon.session import Session
+from h5prefetch.hdf5 import backend
+from h5prefetch.hdf5.catalog import Catalog
+from h5prefetch.hdf5.pool import WorkerPool
+from h5prefetch.hdf5.store import Store
+from h5prefetch.planning.events import Resized
+from h5prefetch.status import ClientStatus, Status
+
+_MOST_OPEN_FILES = 8192
+
+
+class Server:
+    def __init__(
+        self,
+        config: Config,
+        path: str,
+        access: Access,
+        workers: WorkerPool,
+        private: bool,
+        on_peer: Callable[[int, bool], None],
+    ) -> None:
+        """`on_peer` is told each client's pid, with True when it comes and False when it goes."""
+        self._config, self._path, self._private, self._on_peer = config, path, private, on_peer
+        self._began = time.monotonic()
+        self._sessions: set[Session] = set()
+        self._past = figures.Totals()
+        open_files = min(_MOST_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
+        self.backend = backend.choose(config.backend, open_files, config.reads)
+        store = Store(workers, self.backend.host, config.threads)
+        self.engine = Engine(config, store)
+        self.devices = Devices(config, self.backend, self.engine)
+        self.lookups = Lookups(
+            Catalog(workers, config.roots), self.engine.planner.machine.pass_bytes
+        )
+        self._listener = Listener(path, access, self._admit)
+
+    def resize(self, config: Config) -> None:
+        self.engine.handle(Resized(config.host_cache))
+        self.devices.resize(config)
+
+    def close(self) -> None:
+        self._listener.close()
+        self.engine.close()
+
+    def leave(self, session: Session) -> None:
+        self._sessions.remove(session)
+        if session.feed:
+            self._past += figures.Totals.of(session.feed)
+        if not self._sessions:
+            # An open descriptor would keep a deleted file's space, and its file system mounted.
+            self.backend.close()
+        self._on_peer(session.peer.credentials.pid, False)
+
+    def status(self) -> Status:
+        feeds: list[tuple[Peer, Feed]] = [
+            (session.peer, session.feed) for session in self._sessions if session.feed
+        ]
+        feeds.sort(key=lambda pair: pair[0].number)
+        totals = sum((figures.Totals.of(feed) for _, feed in feeds), self._past)
+        planner, tally = self.engine.planner, self.engine.tally
+        clients: list[ClientStatus] = [figures.client_status(*pair) for pair in feeds]
+        return Status(
+            version=__version__,
+            pid=os.getpid(),
+            socket=os.fsencode(self._path).decode(errors="backslashreplace"),
+            private=self._private,
+            uptime_seconds=time.monotonic() - self._began,
+            backend=self.backend.host.name,
+            backend_reason=self.backend.reason,
+            threads=self._config.threads,
+            host_bytes_used=planner.budget.used,
+            host_bytes_limit=planner.budget.limit,
+            cache_bytes=planner.cache.bytes,
+            window_bytes=planner.budget.window_bytes,
+            buffer_bytes=planner.budget.buffer_bytes,
+            chunks_decoded=tally.chunks_decoded,
+            bytes_decoded=tally.bytes_decoded,
+            bytes_read=tally.bytes_read,
+            bytes_delivered=totals.bytes_delivered,
+            batches=totals.batches,
+            samples=totals.samples,
+            hit_rate=totals.hit_rate,
+            decodes_per_chunk=totals.decodes_per_chunk(tally.chunks_decoded),
+            devices=self.devices.status(),
+            clients=clients,
+        )
+
+    def _admit(self, peer: Peer) -> Session:
+        session = Session(self, peer)
+        self._sessions.add(session)
+        self._on_peer(peer.credentials.pid, True)
+        return session

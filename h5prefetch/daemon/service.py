@@ -1,0 +1,146 @@
+"""The daemon's life: claiming its socket, signals, systemd, and going away when it should."""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import logging
+import resource
+import signal
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from h5prefetch import addresses
+from h5prefetch.config import Config
+from h5prefetch.daemon.access import Access
+from h5prefetch.daemon.claim import Claim, sweep_private_sockets
+from h5prefetch.daemon.notify import Notifier
+from h5prefetch.errors import DaemonError, Error
+from h5prefetch.hdf5.pool import WorkerPool
+from h5prefetch.sizes import format_size
+from h5prefetch.status import Status
+
+if TYPE_CHECKING:
+    from h5prefetch.daemon.server import Server
+
+log = logging.getLogger(__name__)
+
+LoadConfig = Callable[[], Awaitable[Config]]
+_MOST_WORKERS = 16
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+async def serve(load_config: LoadConfig, private_to: int | None) -> None:
+    """Run until told to stop. A daemon that is `private_to` a process stops after its clients."""
+    config = await load_config()
+    if private_to is not None:
+        config = msgspec.structs.replace(config, allow_groups=(), metrics=None)
+    path = addresses.checked(config.socket or addresses.user_socket())
+    access = Access(config.allow_groups)
+    _tune_process()
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(Claim(path, access.shared).release)
+        workers = WorkerPool(min(config.threads, _MOST_WORKERS))
+        stack.callback(workers.close)
+        # The worker imports h5py while this process imports NumPy and the rest.
+        workers.prestart(1 if private_to is not None else 2)
+        from h5prefetch.daemon.lifetime import Lifetime
+        from h5prefetch.daemon.server import Server
+
+        stop = _stop_signal()
+        lifetime = Lifetime(private_to, stop.set)
+        server = Server(config, path, access, workers, private_to is not None, lifetime.note)
+        stack.callback(server.close)
+        if config.metrics:
+            stack.callback(_serve_metrics(config.metrics, server))
+        if private_to is not None:
+            sweep_private_sockets()
+        gc.freeze()
+        await _run(server, config, load_config, path, stop)
+
+
+class _Stop(asyncio.Event):
+    error: BaseException | None = None
+
+
+def _stop_signal() -> _Stop:
+    loop, stop = asyncio.get_running_loop(), _Stop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop.set)
+
+    def crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        # With its books in doubt the daemon could hang its clients. They can outlive its death.
+        log.critical("%s", context["message"], exc_info=context.get("exception"))
+        stop.error = context.get("exception") or RuntimeError(context["message"])
+        stop.set()
+
+    loop.set_exception_handler(crash)
+    return stop
+
+
+async def _run(
+    server: "Server", config: Config, load_config: LoadConfig, path: str, stop: _Stop
+) -> None:
+    notifier, hangup = Notifier(), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+
+    def announce(budget: int) -> None:
+        message = f"serving on {path} with {format_size(budget)} of host memory"
+        log.info("%s; reading with %s", message, server.backend.reason)
+        notifier.ready(message)
+
+    async def reload_on_hangup() -> None:
+        while await hangup.wait():
+            hangup.clear()
+            notifier.reloading()
+            await _reload(server, config, load_config)
+            announce(server.engine.planner.budget.asked)
+
+    announce(config.host_cache)
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(each) for each in (notifier.keep_alive(), reload_on_hangup())]
+        await stop.wait()
+        for task in tasks:
+            task.cancel()
+    notifier.stopping()
+    if stop.error:
+        raise DaemonError(f"stopped by an internal error, please report it: {stop.error!r}")
+
+
+async def _reload(server: "Server", running: Config, load_config: LoadConfig) -> None:
+    try:
+        config = await load_config()
+    except Error as error:
+        log.error("keeping the present settings: %s", error)
+        return
+    server.resize(config)
+    for name in config.__struct_fields__:
+        if not name.endswith("_cache") and getattr(config, name) != getattr(running, name):
+            log.warning("the new value of %s takes effect at the next restart", name)
+
+
+def _serve_metrics(address: tuple[str, int], server: "Server") -> Callable[[], None]:
+    from h5prefetch.daemon import metrics
+
+    loop = asyncio.get_running_loop()
+
+    async def status() -> Status:
+        return server.status()
+
+    return metrics.start(
+        address, lambda: asyncio.run_coroutine_threadsafe(status(), loop).result(10)
+    )
+
+
+def _tune_process() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
+    # Decoding buffers come from malloc. They should be reused without page faults, and not pile up
+    # in a heap for each thread.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        mallopt(_M_ARENA_MAX, 1)

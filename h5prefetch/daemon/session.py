@@ -1,0 +1,148 @@
+"""One connection: it routes a client's requests, and never lets one block the event loop."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import aiofiles.ospath
+
+from h5prefetch import protocol
+from h5prefetch.daemon import figures, lookups
+from h5prefetch.daemon.feed import Feed
+from h5prefetch.daemon.listener import Peer
+from h5prefetch.errors import DaemonError, Error, Failure, UsageError
+from h5prefetch.planning.window import Slot
+
+if TYPE_CHECKING:
+    from h5prefetch.daemon.server import Server
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_verify = aiofiles.ospath.wrap(lookups.verify)  # type: ignore[attr-defined]
+_PROGRESS_SECONDS = 0.2
+
+
+class Session:
+    def __init__(self, server: "Server", peer: Peer) -> None:
+        self.peer = peer
+        self.feed: Feed | None = None
+        self._server = server
+        self._attached = False
+        self._task: asyncio.Task[None] | None = None
+
+    def receive(self, data: bytes) -> None:
+        try:
+            self._dispatch(protocol.decode_request(data))
+        except Error as error:
+            self._fail(error)
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+        if self.feed:
+            self.feed.close()
+        self._server.leave(self)
+
+    def _dispatch(self, request: protocol.Request) -> None:
+        server, send = self._server, self.peer.send
+        match request:
+            case protocol.Attach(version):
+                if version != protocol.VERSION:
+                    raise DaemonError(protocol.version_mismatch(version, protocol.VERSION))
+                self._attached = True
+                send(protocol.Done())
+            case _ if not self._attached:
+                raise UsageError("the first message must be Attach")
+            case protocol.Step():
+                feed = self._open_feed()
+                slots = feed.parse(request)
+                if feed.window.planned or not slots:
+                    feed.step(request, slots)
+                else:
+                    self._begin(self._read_by_index(feed, request, slots))
+            case protocol.Restart(number):
+                self._open_feed().restart(number)
+            case protocol.GetStatus():
+                send(protocol.Report(server.status()))
+            case protocol.GetStats(busy_seconds, wait_seconds):
+                self._open_feed().count_time(busy_seconds, wait_seconds)
+                send(protocol.Stats(figures.client_status(self.peer, self._open_feed())))
+            case protocol.Verify():
+                self._begin(self._verify(self._open_feed()))
+            case protocol.Describe(lookup):
+                self._begin(self._answer(server.lookups.describe, lookup, self._reporter()))
+            case protocol.GetAttributes(lookup, name):
+                self._begin(self._answer(server.lookups.attributes, lookup, name))
+            case protocol.Open():
+                self._begin(self._open(request))
+
+    def _open_feed(self) -> Feed:
+        if self.feed is None:
+            raise UsageError("this connection has no window; send Open first")
+        return self.feed
+
+    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
+        if self._task and not self._task.done():
+            work.close()
+            raise UsageError("wait for the answer to one request before sending the next")
+        self._task = asyncio.create_task(work)
+        self._task.add_done_callback(self._end)
+
+    def _end(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            if not isinstance(error, Error):
+                log.error("a request failed", exc_info=error)
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        self.peer.send(protocol.Failed(Failure.of(error)))
+
+    async def _in_thread(self, function: Callable[..., T], *args: Any) -> T:
+        # The engine's pool has a thread for every client, so a slow scan holds up no other.
+        pool = self._server.engine.pool
+        return await asyncio.get_running_loop().run_in_executor(pool, function, *args)
+
+    async def _answer(self, function: Callable[..., protocol.Reply], *args: Any) -> None:
+        self.peer.send(await self._in_thread(function, *args))
+
+    async def _verify(self, feed: Feed) -> None:
+        await _verify(feed.some_stamps(), executor=self._server.engine.pool)
+        self.peer.send(protocol.Done())
+
+    async def _read_by_index(self, feed: Feed, step: protocol.Step, slots: list[Slot]) -> None:
+        """The cache would go on answering for a file that has changed."""
+        await _verify(feed.stamps_of(slots), executor=self._server.engine.pool)
+        feed.step(step, slots)
+
+    async def _open(self, request: protocol.Open) -> None:
+        if self.feed is not None:
+            raise UsageError("this connection has a window already")
+        server = self._server
+        lanes = await self._in_thread(server.lookups.lanes, request, self._reporter())
+        if request.device is None:
+            feed = Feed(server.engine, request, lanes, self.peer.send)
+        else:
+            feed = await server.devices.feed(request, lanes, self.peer)
+        feed.open()
+        self.feed = feed
+        fd = feed.segment.export()
+        try:
+            self.peer.send_descriptor(fd)
+        finally:
+            os.close(fd)
+        self.peer.send(protocol.Opened(feed.segment.size))
+
+    def _reporter(self) -> lookups.Progress:
+        loop = asyncio.get_running_loop()
+        last = loop.time()
+
+        def report(done: int, total: int) -> None:
+            nonlocal last
+            if loop.time() - last >= _PROGRESS_SECONDS:
+                last = loop.time()
+                loop.call_soon_threadsafe(self.peer.send, protocol.Progress(done, total))
+
+        return report

@@ -1,0 +1,141 @@
+"""Runs one of the planner's jobs on the calling thread."""
+
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from h5prefetch.arrays import Array, run_edges
+from h5prefetch.errors import Error, Failure
+from h5prefetch.hdf5.reader import Reader
+from h5prefetch.hdf5.store import Store
+from h5prefetch.memory.host import Region
+from h5prefetch.planning.cache import LARGE_ROW_BYTES
+from h5prefetch.planning.demand import Rows
+from h5prefetch.planning.jobs import Clear, Fetch, Fill, Gather, Job, Visit
+from h5prefetch.planning.table import Table
+from h5prefetch.status import Tally
+from h5prefetch.transfer import copies
+from h5prefetch.transfer.decoder import Decoder, Destination
+
+
+class Runner:
+    """Safe to call from many threads: the planner gives no two jobs the same bytes to change."""
+
+    def __init__(self, store: Store, cache: Region, pass_bytes: int) -> None:
+        self.store, self._cache, self._pass_bytes = store, cache, pass_bytes
+
+    def run(self, job: Job, tally: Tally) -> dict[int, Failure]:
+        """Returns what failed, as `Finished.failures` wants it."""
+        began = time.perf_counter()
+        # Padding in edge chunks is arbitrary, and a cast must not warn about it.
+        with np.errstate(all="ignore"):
+            errors = self._run(job, tally)
+        other = tally.read_seconds + tally.decode_seconds
+        tally.copy_seconds += max(0.0, time.perf_counter() - began - other)
+        return {key: Failure.of(error) for key, error in errors.items()}
+
+    def _run(self, job: Job, tally: Tally) -> dict[int, Error]:
+        table, memory = job.lane.table, job.lane.window.memory
+        decoder = Decoder(self.store, self._pass_bytes, tally)
+        match job:
+            case Visit():
+                destinations = [
+                    Destination(pieces, lane.window.memory, lane.table.boxes, lane.repeat_edges)
+                    for lane, pieces in job.deliveries
+                ]
+                decoder.visit(table, job.units, destinations)
+            case Fill():
+                decoder.fill(table, job.units, job.addresses, self._cache)
+            case Gather() if table.boxes or table.dtype.hasobject:
+                self._gather_by_band(job, memory)
+            case Gather():
+                self._gather_rows(job, memory)
+            case Fetch():
+                return fetch(self.store.reader, table, job.rows, memory.view, tally)
+            case Clear():
+                _clear(table, job.rows, memory)
+        return decoder.errors
+
+    def _gather_rows(self, job: Gather, memory: Region) -> None:
+        table, pieces, cache = job.lane.table, job.pieces, self._cache.bytes
+        size = table.uniform_bytes
+        if 0 < size < LARGE_ROW_BYTES:
+            rows = cache[: len(cache) // size * size].view(copies.opaque(size))
+            copies.move_rows(rows, job.addresses // size + pieces.source, memory, pieces.place)
+            return
+        sizes, target = table.row_bytes[table.part_of_unit(pieces.unit)], memory.bytes
+        starts = job.addresses + pieces.source * sizes
+        for start, place, n in zip(*_lists(starts, pieces.place, sizes), strict=True):
+            target[place : place + n] = cache[start : start + n]
+
+    def _gather_by_band(self, job: Gather, memory: Region) -> None:
+        table, pieces = job.lane.table, job.pieces
+        columns = (table.part_of_unit(pieces.unit), pieces.unit, job.addresses)
+        for part, unit, address, wanted, place in zip(
+            *_lists(*columns, pieces.source, pieces.place), strict=True
+        ):
+            source = table.sources[part]
+            geometry = source.geometry
+            band = (unit - source.first_unit) // geometry.band_units
+            shape = (1, *geometry.cached_band_shape(band), *geometry.cell)
+            values = self._cache.array(address, shape, geometry.dtype)
+            if table.boxes:
+                origin, repeat = geometry.band_origin(band), job.lane.repeat_edges
+                copies.copy_box(geometry, values[0], origin, wanted, memory, place, (), repeat)
+            else:
+                row = values.reshape(-1, *geometry.cell)[wanted, ...]
+                memory.array(place, geometry.cell, geometry.dtype)[...] = row
+
+
+def fetch(
+    reader: Reader, table: Table, rows: Rows, view: Callable[[int, int], Any], tally: Tally
+) -> dict[int, Error]:
+    """Read rows into `view(place, nbytes)`. Returns errors by position in `rows`."""
+    began = time.perf_counter()
+    sizes, files = table.row_bytes[rows.part], table.file[rows.part]
+    starts = table.offset[rows.part] + rows.row * sizes
+    order = np.lexsort((starts, files))
+    sizes, files, starts, places = sizes[order], files[order], starts[order], rows.place[order]
+    # Rows that follow each other both in the file and in the slot are one buffer.
+    apart = np.ones(len(order) + 1, bool)
+    apart[1:-1] = (np.diff(starts) != sizes[:-1]) | (np.diff(places) != sizes[:-1])
+    apart[1:-1] |= np.diff(files) != 0
+    edges = apart.nonzero()[0]
+    firsts = edges[:-1]
+    lengths = np.add.reduceat(sizes, firsts)
+    offsets = starts[firsts].tolist()
+    buffers = list(map(view, places[firsts].tolist(), lengths.tolist()))
+
+    errors: dict[int, Error] = {}
+    for a, b in pairwise(run_edges(files[firsts]).tolist()):
+        try:
+            reader.read(table.files[files[firsts[a]]], offsets[a:b], buffers[a:b])
+        except Error as error:
+            for position in order[edges[a] : edges[b]].tolist():
+                layout, row = table.sources[rows.part[position]].layout, rows.row[position]
+                errors[position] = type(error)(f"cannot read row {row} of {layout}: {error}")
+    tally.reads += len(buffers)
+    tally.bytes_read += int(lengths.sum())
+    tally.read_seconds += time.perf_counter() - began
+    return errors
+
+
+def _clear(table: Table, rows: Rows, memory: Region) -> None:
+    size = table.uniform_bytes
+    if 0 < size < LARGE_ROW_BYTES and not table.dtype.hasobject:
+        zero = np.zeros(1, copies.opaque(size))
+        copies.move_rows(zero, np.zeros_like(rows.place), memory, rows.place)
+        return
+    for part, place in zip(*_lists(rows.part, rows.place), strict=True):
+        geometry = table.sources[part].geometry
+        if geometry.dtype.hasobject:
+            memory.array(place, geometry.cell, geometry.dtype).fill(None)
+        else:
+            memory.view(place, geometry.row_bytes).fill(0)
+
+
+def _lists(*arrays: Array) -> list[list[Any]]:
+    return [array.tolist() for array in arrays]
