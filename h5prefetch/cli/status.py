@@ -32,7 +32,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from h5prefetch.client.connection import fetch_status
+    from h5prefetch.client.endpoint import fetch_status
 
     status = fetch_status(args.socket)
     _show(args, _text(args, status, None))

@@ -1,0 +1,3 @@
+from h5prefetch.cli.main import main
+
+main()

@@ -1,0 +1,57 @@
+"""`h5prefetch bench`: a user's own file, timed with h5py and with h5prefetch."""
+
+import argparse
+import os
+from typing import Any
+
+from h5prefetch.cli.table import render
+from h5prefetch.sizes import format_size
+
+_ADVICE = {
+    "storage": "reading takes most of the time. Faster or local storage would help most.",
+    "decoding": "decoding and copying take most of the time. More cores would help most.",
+    "budget": (
+        "each chunk is decoded several times, since the data does not fit the budget. "
+        'A larger budget or shuffle="chunks" would help most.'
+    ),
+    "trainer": "batches were ready as fast as this loop took them.",
+}
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "time a shuffle of your own dataset with h5py and with h5prefetch"
+    parser = subparsers.add_parser("bench", help=summary, description=summary)
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("path", metavar="PATH", help="the dataset in the file")
+    parser.add_argument("--axis", type=int, default=0, help="the axis of the samples (default: 0)")
+    parser.add_argument("--batch-size", type=int, default=64, help="(default: 64)")
+    parser.add_argument("--seconds", type=float, default=10, help="for each side (default: 10)")
+    parser.add_argument("--socket", metavar="PATH", help="the daemon's socket")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from h5prefetch.cli.race import race
+    from h5prefetch.reading import describe
+
+    layout = describe(args.file, args.path)
+    print(f"{layout}, shape {layout.shape}, in shuffled batches of {args.batch_size}:", flush=True)
+    file, path = os.fsdecode(layout.file.path), os.fsdecode(layout.path)
+    result = race(file, path, args.axis, args.batch_size, args.seconds, args.socket)
+    stats = result.stats
+    stages = {"reading": "read_seconds", "decoding": "decode_seconds", "copying": "copy_seconds"}
+    total = sum(stats[key] for key in stages.values()) or 1.0
+    rows = [
+        (name, f"{stats[key]:.2f} s", f"{stats[key] / total:.0%}") for name, key in stages.items()
+    ]
+    print(
+        *result.lines(),
+        "",
+        render(("The daemon's threads", "time", "share"), rows),
+        "",
+        f"The first batch took {result.first_batch_seconds:.2f} s. "
+        f"{format_size(stats['bytes_read'])} were read, and each chunk was decoded "
+        f"{stats['decodes_per_chunk']:.1f} times an epoch.",
+        f"Bottleneck: {stats['bottleneck']}; {_ADVICE[stats['bottleneck']]}",
+        sep="\n",
+    )

@@ -1,0 +1,161 @@
+"""A dataset's fields, bound to the files as they were at one moment. It never changes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from h5prefetch import protocol, values
+from h5prefetch.arrays import Array
+from h5prefetch.client import alignment
+from h5prefetch.client.alignment import RowMap, Samples, Windows
+from h5prefetch.client.columns import Boxed, Rows, Stored
+from h5prefetch.client.connection import Connection
+from h5prefetch.client.derived import Attributes, Derived, Numbers, RealRows
+from h5prefetch.client.draws import Draw
+from h5prefetch.client.fields import Attr, Field, Index, Leaf, Mask, encode_name
+from h5prefetch.client.parts import Parts
+from h5prefetch.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a user gave to `Dataset`, with globs expanded."""
+
+    leaves: list[Leaf]
+    lookups: dict[Field | Attr, protocol.Lookup]
+    episodes: Array | None
+    length: int | None
+
+
+class Binding:
+    def __init__(self, recipe: Recipe, connection: Connection) -> None:
+        self.parts, found = _look_up(recipe, connection)
+        with_rows = [parts for parts in self.parts.values() if _has_rows(parts.field)]
+        wholes: dict[Field | Attr, Array] = {
+            field: parts.file for field, parts in self.parts.items() if _is_whole(field)
+        }
+        wholes |= {attr: np.array(each.file) for attr, each in found.items()}
+        counts = {repr(leaf): len(file) for leaf, file in wholes.items()}
+        rows = self.common_rows = alignment.common_rows(with_rows, counts, recipe.length)
+
+        self.row_maps: dict[Field | Attr, RowMap] = {
+            parts.field: RowMap(parts.field.rows) for parts in with_rows
+        }
+        for leaf, file in wholes.items():
+            files = recipe.lookups[leaf].files
+            self.row_maps[leaf] = alignment.repeat_map(repr(leaf), files, file, with_rows, rows)
+        self.episodes = _episodes(recipe.episodes, with_rows)
+        self._windows = {
+            field: Windows(parts, self.episodes.get(field))
+            for field, parts in self.parts.items()
+            if field.window is not None
+        }
+        dropping = [(f, each) for f, each in self._windows.items() if f.edge == "drop"]
+        self.samples = Samples(rows, [each.whole(self.row_maps[f]) for f, each in dropping])
+
+        self.columns = [self._column(leaf, found) for leaf in recipe.leaves]
+        self.stored = [column for column in self.columns if isinstance(column, Stored)]
+        self.boxed = [column for column in self.stored if isinstance(column, Boxed)]
+        if len(self.stored) > protocol.MAX_FIELDS:
+            raise UsageError(
+                f"there are {len(self.stored)} fields, and the limit is {protocol.MAX_FIELDS}; "
+                "datasets that hold further rows of one field go in that field's path"
+            )
+
+    def open_request(self, first: Draw | None, **options: Any) -> protocol.Open:
+        """`first` is a prepared draw, from which the size of boxes is judged."""
+        files: list[tuple[bytes, ...]] = []
+        fields = []
+        for column in self.stored:
+            own = column.parts.lookup.files
+            if own not in files:
+                files.append(own)
+            fields.append(column.describe(files.index(own), first))
+        cwd = self.stored[0].parts.lookup.cwd if self.stored else b"/"
+        return protocol.Open(files, cwd, fields, **options)
+
+    def prepare(self, draw: Draw, rng: Callable[[int], np.random.Generator]) -> None:
+        """Call the `boxes` functions, once for each batch. A fault waits for its batch."""
+        if not self.boxed:
+            return
+        results: dict[Any, list[tuple[Array, Array, Array]]] = {
+            c.field.boxes: [] for c in self.boxed
+        }
+        for batch in range(draw.batches):
+            samples = draw.samples[draw.edges[batch] : draw.edges[batch + 1]]
+            try:
+                drawn = self._call_boxes(samples, rng(draw.first_batch + batch))
+            except Exception as error:
+                draw.cut(batch, error)
+                break
+            for function, result in drawn.items():
+                results[function].append(result)
+        for column in self.boxed:
+            nothing = np.empty((0, len(column.field.axes)), np.int64)
+            found = results[column.field.boxes] or [(nothing[:, 0], nothing, nothing)]
+            part, start, stop = map(np.concatenate, zip(*found, strict=True))
+            draw.boxes[column.field.boxes] = part, start, stop
+
+    def plan(self, number: int, draw: Draw) -> protocol.SlotPlan:
+        """Also sets the draw's size."""
+        common = self.samples.rows(draw.samples)
+        requests = [column.items(draw, common) for column in self.stored]
+        draw.value_bytes = sum(nbytes for _, nbytes in requests)
+        items = [items for items, _ in requests]
+        return protocol.SlotPlan(number, len(draw.samples), draw.batches, items)
+
+    def _call_boxes(self, samples: Array, rng: np.random.Generator) -> dict[Any, Any]:
+        samples = samples.astype(np.int64)
+        drawn = {}
+        for column in self.boxed:
+            if column.field.boxes not in drawn:
+                drawn[column.field.boxes] = column.call(samples.copy(), rng)
+            column.check(samples, *drawn[column.field.boxes])
+        return drawn
+
+    def _column(self, leaf: Leaf, found: dict[Attr, protocol.Attributes]) -> Stored | Derived:
+        match leaf:
+            case Index():
+                return Numbers()
+            case Mask(field=field):
+                return RealRows(self.row_maps[field], self._windows[field])
+            case Attr():
+                return Attributes(self.row_maps[leaf], list(map(values.unpack, found[leaf].packed)))
+            case Field(boxes=None):
+                return Rows(self.parts[leaf], self.row_maps[leaf], self._windows.get(leaf))
+        return Boxed(self.parts[leaf])
+
+
+def _look_up(
+    recipe: Recipe, connection: Connection
+) -> tuple[dict[Field, Parts], dict[Attr, protocol.Attributes]]:
+    described: dict[protocol.Lookup, protocol.Described] = {}
+    parts, attributes = {}, {}
+    for leaf, lookup in recipe.lookups.items():
+        if isinstance(leaf, Attr):
+            request = protocol.GetAttributes(lookup, encode_name(leaf.name))
+            attributes[leaf] = connection.request(request, protocol.Attributes)
+            continue
+        if lookup not in described:
+            described[lookup] = connection.request(protocol.Describe(lookup), protocol.Described)
+        parts[leaf] = Parts(leaf, lookup, described[lookup])
+    return parts, attributes
+
+
+def _has_rows(field: Field) -> bool:
+    return field.boxes is None and not _is_whole(field)
+
+
+def _is_whole(field: Field) -> bool:
+    return not field.axes and field.rows is None
+
+
+def _episodes(episodes: Array | None, fields: list[Parts]) -> dict[Field, Array]:
+    """Episodes cut the fields whose own rows they count."""
+    if episodes is None or not fields:
+        return {}
+    counted = next((parts for parts in fields if parts.field.rows is None), fields[0])
+    episodes = alignment.checked_episodes(episodes, counted.rows)
+    return {parts.field: episodes for parts in fields if parts.rows == counted.rows}

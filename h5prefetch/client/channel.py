@@ -1,0 +1,232 @@
+"""The client's end of a window: plans go out and ready slots come back, in order.
+
+It keeps every draw until its slot has been taken. So when the daemon drops slots to make room, or
+dies and is replaced, the same plans are simply sent again and the loop goes on at the same sample.
+"""
+
+import contextlib
+import os
+import time
+from collections import deque
+
+from h5prefetch import protocol
+from h5prefetch.client.binding import Binding
+from h5prefetch.client.connection import AbsentError, Connection
+from h5prefetch.client.delivery import Delivery, Parcel
+from h5prefetch.client.draws import Draw
+from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
+from h5prefetch.client.leases import Leases
+from h5prefetch.errors import WaitError
+from h5prefetch.memory.host import HostSegment
+from h5prefetch.status import ClientStatus
+
+_MESSAGE_BYTES = 8 << 20
+_MOST_LOSSES = 3
+
+
+class Channel:
+    def __init__(
+        self, endpoint: Endpoint, binding: Binding, request: protocol.Open, delivery: Delivery
+    ) -> None:
+        self._endpoint, self._binding, self._request = endpoint, binding, request
+        self._delivery = delivery
+        self.draws: deque[Draw] = deque()
+        """Those whose slots have not been taken. The first is slot `wanted`."""
+        self.wanted = self.planned_bytes = self.ahead_bytes = self.slot_bytes = 0
+        self.ended = False
+        """Whether no more draws are coming."""
+        self.busy_seconds = self.wait_seconds = 0.0
+        """Not yet reported."""
+        self._sent = self._sent_bytes = 0
+        """How many of `draws` the daemon has, and their size."""
+        self._plans: dict[int, protocol.SlotPlan] = {}
+        """Those of new draws, until they are sent."""
+        self._ready: dict[int, Parcel] = {}
+        self._unwanted: list[int] = []
+        self._told: tuple[int, int | None] | None = None
+        self._connection: Connection | None = None
+        self._leases: Leases | None = None
+        self._lost_at: list[float] = []
+        self._connect(PATIENCE_SECONDS)
+
+    @property
+    def has_room(self) -> bool:
+        return not self.draws or self.planned_bytes < self.ahead_bytes
+
+    def push(self, draw: Draw) -> None:
+        number = self.wanted + len(self.draws)
+        self._plans[number] = self._binding.plan(number, draw)
+        self.draws.append(draw)
+        self.planned_bytes += draw.nbytes
+
+    def restart(self) -> None:
+        """Give up all that is planned, which frees the window."""
+        self.wanted += len(self.draws)
+        self._unwanted += self._ready
+        self.draws.clear()
+        self._plans.clear()
+        self._ready.clear()
+        self.planned_bytes = self._sent = self._sent_bytes = 0
+        self.ended = False
+        if self._connection is not None:
+            self._connection.send(protocol.Restart(self.wanted))
+            self._flush()
+
+    def wait(self, seconds: float | None, patience: float = PATIENCE_SECONDS) -> bool:
+        """Tell the daemon what is new, then wait for the wanted slot or for other news."""
+        try:
+            if self._connection is None:
+                self._connect(patience)
+            return self._wait(seconds)
+        except AbsentError:
+            self._lose()
+            return False
+
+    def take(self) -> Parcel:
+        """The wanted slot, which is ready."""
+        parcel, draw = self._ready.pop(self.wanted), self.draws.popleft()
+        self.wanted += 1
+        self.planned_bytes -= draw.nbytes
+        self._sent -= 1
+        self._sent_bytes -= draw.nbytes
+        self._lost_at.clear()
+        parcel.open(self._binding, draw, self._request.hold)
+        return parcel
+
+    def release(self) -> None:
+        """Hand back what has been let go, without asking for more."""
+        if self._connection is not None and self._leases is not None:
+            released = self._leases.released()
+            self._connection.send(protocol.Step(max(0, self.wanted - 1), released))
+
+    def verify(self, seconds: float) -> None:
+        """Raise if the files have changed. A new connection checks that by itself."""
+        if self._connection is not None:
+            try:
+                self._connection.request(
+                    protocol.Verify(), protocol.Done, self._handle, seconds or None
+                )
+            except AbsentError:
+                self._lose()
+
+    def stats(self, seconds: float) -> ClientStatus | None:
+        if self._connection is not None:
+            request = protocol.GetStats(self.busy_seconds, self.wait_seconds)
+            self.busy_seconds = self.wait_seconds = 0.0
+            with contextlib.suppress(AbsentError, WaitError):
+                return self._connection.request(
+                    request, protocol.Stats, self._handle, seconds
+                ).status
+        return None
+
+    def close(self) -> None:
+        connection, leases, self._connection, self._leases = (
+            self._connection,
+            self._leases,
+            None,
+            None,
+        )
+        self._ready.clear()
+        if connection is not None:
+            connection.close()
+        if leases is not None:
+            leases.close()
+
+    def _wait(self, seconds: float | None) -> bool:
+        connection, leases = self._connection, self._leases
+        assert connection is not None
+        assert leases is not None
+        self._flush()
+        while self.wanted not in self._ready:
+            if leases.pending and seconds != 0:
+                # The daemon may need a slot that the GPU is still reading.
+                self._unwanted += leases.released(wait=True)
+                self._flush()
+            message = connection.receive(seconds)
+            if message is None:
+                return False
+            self._handle(message)
+            if not isinstance(message, protocol.Ready):
+                return self.wanted in self._ready
+        return True
+
+    def _flush(self) -> None:
+        assert self._connection is not None
+        assert self._leases is not None
+        released = self._leases.released() + self._unwanted
+        while True:
+            slots = self._next_plans()
+            complete = self.ended and self._sent == len(self.draws)
+            state = self.wanted, self.wanted + self._sent if complete else None
+            if not (released or slots or state != self._told):
+                return
+            step = protocol.Step(
+                self.wanted, released, slots, state[1], self.busy_seconds, self.wait_seconds
+            )
+            self._connection.send(step)
+            released, self._unwanted, self._told = [], [], state
+            self.busy_seconds = self.wait_seconds = 0.0
+
+    def _next_plans(self) -> list[protocol.SlotPlan]:
+        plans, nbytes = [], 0
+        while self._sent < len(self.draws) and nbytes < _MESSAGE_BYTES:
+            if self._sent and self._sent_bytes >= self.ahead_bytes:
+                break
+            number, draw = self.wanted + self._sent, self.draws[self._sent]
+            plan = self._plans.pop(number, None)
+            plans.append(plan or self._binding.plan(number, draw))
+            nbytes += sum(len(items.data) for items in plans[-1].fields)
+            self._sent += 1
+            self._sent_bytes += draw.nbytes
+        return plans
+
+    def _handle(self, message: protocol.Reply) -> None:
+        match message:
+            case protocol.Ready(number):
+                assert self._connection is not None
+                assert self._leases is not None
+                parcel = self._delivery.accept(message, self._leases, self._connection)
+                if number >= self.wanted:
+                    self._ready[number] = parcel
+                else:
+                    self._unwanted.append(number)
+            case protocol.Grant(ahead_bytes, slot_bytes):
+                self.ahead_bytes, self.slot_bytes = ahead_bytes, slot_bytes
+            case protocol.Rewind(number):
+                self._rewind(number)
+            case protocol.Failed(failure):
+                raise failure.error()
+
+    def _rewind(self, number: int) -> None:
+        """The plans from slot `number` on have to be sent again, as room allows."""
+        while self._sent > max(0, number - self.wanted):
+            self._sent -= 1
+            self._sent_bytes -= self.draws[self._sent].nbytes
+
+    def _connect(self, patience: float) -> Connection:
+        while True:
+            connection = self._connection = self._endpoint.connect(patience)
+            try:
+                size = connection.request(self._request, protocol.Opened, self._handle).size
+                fd = connection.receive_descriptor()
+                try:
+                    self._leases = self._delivery.leases(HostSegment.attach(fd, size))
+                finally:
+                    os.close(fd)
+                connection.send(protocol.Restart(self.wanted))
+            except AbsentError:
+                self._lose()
+            except BaseException:
+                self.close()
+                raise
+            else:
+                return connection
+
+    def _lose(self) -> None:
+        self.close()
+        self._rewind(0)
+        self._unwanted, self._told = [], None
+        self._lost_at.append(time.monotonic())
+        dying = self._lost_at[-1] - self._lost_at[0] > PATIENCE_SECONDS
+        if dying and len(self._lost_at) >= _MOST_LOSSES:
+            raise self._endpoint.gone()

@@ -1,0 +1,114 @@
+"""Turns a ready slot into batches, in the memory and the framework that the user asked for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from h5prefetch import protocol
+from h5prefetch.arrays import Array
+from h5prefetch.client.binding import Binding
+from h5prefetch.client.columns import Shape, Stored
+from h5prefetch.client.connection import Connection
+from h5prefetch.client.draws import Contents, Draw
+from h5prefetch.client.leases import Leases
+from h5prefetch.errors import Error
+from h5prefetch.memory.host import HostSegment
+from h5prefetch.outputs import host_converter, resolve
+
+SMALL_BYTES = 32 << 10
+"""Arrays up to this size are copied out, so that keeping labels holds no slot."""
+
+
+class Delivery:
+    """Host batches. Subclasses pin them, or deliver to a GPU."""
+
+    one_batch_a_slot = False
+
+    def __init__(self, output: str, always_copy: bool = False) -> None:
+        self.convert: Callable[[Array], Any] = host_converter(output)
+        self._always_copy = always_copy
+
+    def options(self) -> dict[str, Any]:
+        """For `protocol.Open`."""
+        return {}
+
+    def leases(self, segment: HostSegment) -> Leases:
+        return Leases(segment)
+
+    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> "Parcel":
+        return Parcel(self, ready, leases)
+
+    def array(
+        self, memory: Any, offset: int, shape: Shape, dtype: np.dtype[Any], copy: bool
+    ) -> Any:
+        array: Array = np.ndarray(shape, dtype, memory, offset)
+        small = array.nbytes <= SMALL_BYTES
+        return self.convert(array.copy() if copy or small or self._always_copy else array)
+
+
+class Parcel:
+    """A ready slot. It holds the slot's lease until its last batch has been made."""
+
+    def __init__(self, delivery: Delivery, ready: protocol.Ready, leases: Leases) -> None:
+        self._delivery, self._ready, self._leases = delivery, ready, leases
+        self.position = 0
+        """The next batch."""
+
+    def open(self, binding: Binding, draw: Draw, hold: int) -> None:
+        ready = self._ready
+        self._binding, self.draw = binding, draw
+        # Past a few held slots a user gets copies, and so cannot starve the window.
+        self._copy = not ready.lent or len(self._leases) >= hold
+        self._contents = self._lease()
+        self._failure: tuple[int, Error] | None = None
+        for field, item, failure in ready.failures:
+            sample = item // binding.stored[field].sample_items if binding.stored else 0
+            if self._failure is None or sample < self._failure[0]:
+                self._failure = sample, failure.error()
+        for column, contents in zip(binding.stored, self._contents, strict=True):
+            column.measure(contents, draw, self._common_rows)
+
+    def next_batch(self) -> list[Any]:
+        """The value of each field."""
+        edges, binding, convert = self.draw.edges, self._binding, self._delivery.convert
+        start, stop = edges[self.position], edges[self.position + 1]
+        contents = iter(self._contents)
+        self.position += 1
+        if self.position == len(edges) - 1:
+            self._contents = []
+        if self._failure and (self._failure[0] < stop or not self._ready.size):
+            raise self._failure[1]
+        batch, samples = [], None
+        for column in binding.columns:
+            if isinstance(column, Stored):
+                batch.append(column.batch(next(contents), start, stop, self._make, convert))
+                continue
+            if samples is None:
+                samples = self.draw.samples[start:stop].astype(np.int64)
+            value = column.batch(samples, binding.samples.rows(samples))
+            batch.append(convert(value) if isinstance(value, np.ndarray) else value)
+        return batch
+
+    def _lease(self) -> list[Contents]:
+        ready = self._ready
+        base = self._leases.take(ready)
+        objects = ready.objects
+        return [Contents(base, start, objects.get(n, [])) for n, start in enumerate(ready.starts)]
+
+    def _make(self, contents: Contents, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        offset += contents.start
+        return self._delivery.array(contents.memory, offset, shape, dtype, self._copy)
+
+    def _common_rows(self) -> Array:
+        return self._binding.samples.rows(self.draw.samples)
+
+
+def choose(output: str | None, device: Any, pin_memory: bool) -> Delivery:
+    name, on_gpu = resolve(output, device)
+    if not (on_gpu or pin_memory):
+        return Delivery(name)
+    # Imported only here, so that a loop over host batches never loads CUDA.
+    from h5prefetch.client import gpu
+
+    return gpu.OnDevice(name, device) if on_gpu else gpu.Pinned(name)

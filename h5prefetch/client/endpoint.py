@@ -1,0 +1,139 @@
+"""Finds the daemon to use, starts one if there is none, and finds it again after a restart."""
+
+import contextlib
+import glob
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from h5prefetch import addresses, protocol
+from h5prefetch.client.connection import AbsentError, Connection
+from h5prefetch.client.spawn import Spawned
+from h5prefetch.errors import AccessError, DaemonError
+from h5prefetch.status import Status
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 30.0
+"""How long a client waits for a daemon that has gone to come back."""
+_START_SECONDS = 120.0
+_RETRY_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A service's path, or else this job's private daemon. It can be pickled."""
+
+    path: str | None
+    process_job: str = addresses.PROCESS_JOB
+
+    @classmethod
+    def find(cls, socket: "str | os.PathLike[str] | None") -> "Endpoint":
+        if given := _given(socket):
+            _connect_given(given).close()
+            return cls(given)
+        for path in _services():
+            # A system service that does not admit this user is no reason to fail.
+            with contextlib.suppress(AbsentError, AccessError):
+                Connection(path).close()
+                return cls(path)
+        return cls(None)
+
+    def connect(self, patience: float = PATIENCE_SECONDS) -> Connection:
+        if self.path is None:
+            return _connect_private(addresses.private_socket(self.process_job))
+        deadline = time.monotonic() + patience
+        while True:
+            with contextlib.suppress(AbsentError):
+                return Connection(self.path)
+            if time.monotonic() > deadline:
+                raise self.gone()
+            time.sleep(_RETRY_SECONDS)
+
+    def ask(self, questions: Callable[[Connection], T]) -> T:
+        """Put questions on a new connection, and again if the daemon dies meanwhile."""
+        deadline = None
+        while True:
+            with contextlib.closing(self.connect()) as connection, contextlib.suppress(AbsentError):
+                return questions(connection)
+            deadline = deadline or time.monotonic() + PATIENCE_SECONDS
+            if time.monotonic() > deadline:
+                raise self.gone()
+
+    def gone(self) -> DaemonError:
+        if self.path is None:
+            return DaemonError(
+                "this job's daemon keeps dying; if it runs out of memory, lower "
+                "H5PREFETCH_HOST_CACHE, and to see its log, run h5prefetchd yourself"
+            )
+        return DaemonError(
+            f"the daemon on {self.path} has gone and has not come back; start h5prefetchd again, "
+            "and see its log for why it ended"
+        )
+
+
+def fetch_status(socket: str | None) -> Status:
+    """From the given daemon, else a service, else this user's newest private one."""
+
+    def ask(connection: Connection) -> Status:
+        with contextlib.closing(connection):
+            return connection.request(protocol.GetStatus(), protocol.Report, timeout=30).status
+
+    given = _given(socket)
+    for path in [given] if given else [*_services(), *_private_daemons()]:
+        with contextlib.suppress(AbsentError):
+            return ask(_connect_given(path) if given else Connection(path))
+    raise DaemonError("no daemon is running; start h5prefetchd, or name its socket with --socket")
+
+
+def _given(socket: "str | os.PathLike[str] | None") -> str | None:
+    path = socket or os.environ.get("H5PREFETCH_SOCKET", "").strip()
+    return addresses.checked(path) if path else None
+
+
+def _connect_given(path: str) -> Connection:
+    try:
+        return Connection(path)
+    except AbsentError:
+        raise DaemonError(
+            f"no daemon answers on {path}; start one with `h5prefetchd --socket {path}`, or leave "
+            "out socket= and H5PREFETCH_SOCKET to let one start by itself"
+        ) from None
+
+
+def _services() -> list[str]:
+    user = addresses.user_socket()
+    own = [user] if addresses.is_own_directory(os.path.dirname(user)) else []
+    return [*own, addresses.SYSTEM_SOCKET]
+
+
+def _private_daemons() -> list[str]:
+    directory, started = addresses.private_directory(), {}
+    if addresses.is_own_directory(directory):
+        for path in glob.glob(f"{directory}/job-*.sock"):
+            with contextlib.suppress(FileNotFoundError):
+                started[path] = os.stat(path).st_mtime_ns
+    return sorted(started, key=started.__getitem__, reverse=True)
+
+
+def _connect_private(path: str) -> Connection:
+    """Several ranks may start a daemon at once. One takes the socket, and the others leave."""
+    addresses.make_private_directory()
+    deadline = time.monotonic() + _START_SECONDS
+    spawned = None
+    with contextlib.ExitStack() as stack:
+        while time.monotonic() < deadline:
+            with contextlib.suppress(AbsentError):
+                connection = Connection(path)
+                if spawned:
+                    spawned.announce()
+                return connection
+            if not (spawned and spawned.is_running()) and not addresses.is_claimed(path):
+                spawned = stack.enter_context(contextlib.closing(Spawned(path)))
+            time.sleep(0.005)
+    raise DaemonError(
+        f"the daemon did not start on {path} within {_START_SECONDS:.0f} s; run h5prefetchd "
+        "yourself to see why"
+    )

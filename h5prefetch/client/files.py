@@ -1,0 +1,66 @@
+"""Turns the paths and globs that a user gives into the absolute paths that a daemon needs."""
+
+import glob
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from h5prefetch.errors import ArgumentTypeError, MissingFileError, UsageError
+from h5prefetch.names import natural_key
+
+Path = str | bytes | os.PathLike[str]
+Files = Path | Iterable[Path]
+
+
+def as_paths(files: Any) -> tuple[bytes, ...]:
+    single = isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable)
+    if hasattr(files, "filename") and hasattr(files, "require_group"):
+        raise ArgumentTypeError("files must be paths, not an open file; pass its .filename")
+    try:
+        paths = tuple(map(os.fsencode, [files] if single else files))
+    except TypeError:
+        raise ArgumentTypeError(
+            f"files must be a path, a glob or a list of them, not {files!r}"
+        ) from None
+    if not paths:
+        raise NoFilesError("the list of files is empty; check the glob that made it")
+    if any(b"\0" in path for path in paths):
+        raise UsageError("a path holds a null character")
+    return paths
+
+
+class NoFilesError(MissingFileError, ValueError):
+    pass
+
+
+def expand(paths: tuple[bytes, ...], cwd: bytes) -> tuple[bytes, ...]:
+    """A list keeps its order, and each glob's matches sort naturally."""
+    return tuple(found for path in paths for found in _expand(os.path.expanduser(path), cwd))
+
+
+def _expand(path: bytes, cwd: bytes) -> list[bytes]:
+    absolute = os.path.join(cwd, path)
+    if not glob.has_magic(path) or os.path.exists(absolute):
+        return [absolute]
+    # The working directory's own name is never a pattern, nor is that of any folder that exists.
+    root, pattern = absolute, b""
+    while not os.path.isdir(root):
+        root, name = os.path.split(root)
+        pattern = os.path.join(name, pattern) if pattern else name
+    matches = (
+        os.path.join(root, each) for each in glob.glob(pattern, root_dir=root, recursive=True)
+    )
+    found = sorted((each for each in matches if not os.path.isdir(each)), key=natural_key)
+    if not found:
+        raise MissingFileError(
+            f"no file matches {os.fsdecode(path)!r}; check the pattern, and what "
+            f"{os.fsdecode(root)} holds"
+        )
+    return found
+
+
+def working_directory() -> bytes:
+    try:
+        return os.getcwdb()
+    except FileNotFoundError:
+        return b"/"

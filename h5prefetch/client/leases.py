@@ -1,0 +1,86 @@
+"""The client's view of its segment, and its leases on the slots in it.
+
+A lease hangs on one base array for each slot, which every view of a batch keeps alive. Its
+finalizer can run on any thread at any moment, so all it does is append to a queue.
+"""
+
+import os
+import weakref
+from collections import deque
+
+from h5prefetch import protocol
+from h5prefetch.arrays import Array
+from h5prefetch.memory.host import HostSegment
+
+_alive: set["weakref.ref[Array]"] = set()
+"""A weak reference only calls back if it outlives its array, and batches outlive loaders."""
+
+
+class Leases:
+    def __init__(self, segment: HostSegment) -> None:
+        self.segment = segment
+        self._pid = os.getpid()
+        self._held: dict[int, tuple[int, int]] = {}
+        self._ended: deque[int] = deque()
+        self._closed = False
+
+    def __len__(self) -> int:
+        """How many slots have views."""
+        return len(self._held) - len(self._ended)
+
+    def note(self, ready: protocol.Ready) -> None:
+        """Called for every announcement as it arrives, also for those that are not taken."""
+
+    def take(self, ready: protocol.Ready) -> Array:
+        number, base = ready.number, self.segment.base(ready.offset, ready.size)
+        self._held[number] = ready.offset, ready.size
+
+        def ended(reference: "weakref.ref[Array]", alive: set[object] = _alive) -> None:  # type: ignore[assignment]
+            alive.discard(reference)
+            self._ended.append(number)
+            if self._closed:
+                self._free_ended()
+
+        _alive.add(_Reference(base, ended))
+        return base
+
+    def released(self, wait: bool = False) -> list[int]:
+        """The slots that may go back to the daemon. With `wait`, all that no view holds."""
+        numbers = []
+        while self._ended:
+            numbers.append(self._ended.popleft())
+            del self._held[numbers[-1]]
+        return numbers
+
+    @property
+    def pending(self) -> bool:
+        """Whether `released` has anything to give, now or once the GPU has caught up."""
+        return bool(self._ended)
+
+    def close(self) -> None:
+        """Free every page but those of the batches that the user still has.
+
+        The daemon does the same, unless it is dead.
+        """
+        if self._pid != os.getpid():
+            return
+        self.released(wait=True)
+        start = 0
+        for offset, size in sorted(self._held.values()):
+            self.segment.free(start, max(0, offset - start))
+            start = max(start, offset + size)
+        self.segment.free(start, self.segment.size - start)
+        self._closed = True
+        self._free_ended()
+
+    def _free_ended(self) -> None:
+        # A forked child shares these pages with its parent, which may still be using them.
+        while self._ended and self._pid == os.getpid():
+            self.segment.free(*self._held.pop(self._ended.popleft()))
+
+
+class _Reference(weakref.ref):  # type: ignore[type-arg]
+    """Hashed by identity, since an array has no hash."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__

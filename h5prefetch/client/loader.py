@@ -1,0 +1,211 @@
+"""`Loader`: batches of a dataset, in order and ahead of time."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, Self
+
+import msgspec
+
+from h5prefetch.client import arguments, delivery, ranks, transforms
+from h5prefetch.client.dataset import Dataset
+from h5prefetch.client.endpoint import PATIENCE_SECONDS
+from h5prefetch.client.epochs import Epoch, Run
+from h5prefetch.client.prefetch import Prefetcher
+from h5prefetch.client.schedule import Schedule
+from h5prefetch.client.state import Kind, Position, State
+from h5prefetch.errors import ArgumentTypeError, UsageError
+from h5prefetch.sizes import parse_size
+from h5prefetch.status import ClientStatus
+
+_FAREWELL_SECONDS = 0.5
+_HELD_SLOTS = 3
+"""The batch in hand, the one before it, and one that the user keeps."""
+
+
+class Loader:
+    """Iterates over batches. Each `for` loop is the next epoch.
+
+    A batch is the user's for as long as any view of it lives: writable, and never overwritten.
+
+    Args:
+        shuffle: True for a full shuffle from `seed` and the epoch. "chunks" mixes shuffled blocks
+            through `shuffle_buffer`, so that each chunk is read once.
+        sampler, batch_sampler: Any iterable of indices, or of index lists. Its order is kept.
+        lookahead: The most batches to draw ahead, for samplers that adapt during training.
+        shard: True takes this rank's share in a distributed run; `(rank, world_size)` names it.
+        even: Whether ranks are padded with repeats, or trimmed under `drop_last`, to one length.
+        output: "numpy", "torch", "cupy" or "jax". By default NumPy, or CuPy on a GPU.
+        device: "cuda" or "cuda:N" delivers into GPU memory.
+        pin_memory: Page-lock host batches, so that copies to a GPU are asynchronous.
+        transform: A function on each batch, run on `num_workers` threads, or in the loop if 0.
+        timeout: Seconds to wait for one batch. 0 is no limit.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int = 1,
+        shuffle: bool | Literal["chunks"] | None = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        *,
+        drop_last: bool = False,
+        seed: int = 0,
+        shuffle_buffer: int | str = "1GiB",
+        lookahead: int | None = None,
+        shard: bool | tuple[int, int] = False,
+        even: bool = True,
+        output: Literal["numpy", "torch", "cupy", "jax", "dlpack"] | None = None,
+        device: Any = "cpu",
+        pin_memory: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+        num_workers: int = 0,
+        timeout: float = 0,
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise ArgumentTypeError(
+                f"dataset must be an h5prefetch.Dataset, not {type(dataset).__name__}; in place of "
+                "torch's Subset, use Dataset.subset()"
+            )
+        if transform is not None and not callable(transform):
+            raise ArgumentTypeError(f"transform must be a function, not {transform!r}")
+        if not isinstance(timeout, int | float) or not timeout >= 0:
+            raise UsageError(f"timeout must be a number of seconds, or 0 for none, not {timeout!r}")
+        size = arguments.integer(batch_size, "batch_size", least=1)
+        kind = _kind(shuffle, sampler, batch_sampler, bool(shard), size != 1 or drop_last)
+        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self.batch_size = None if batch_sampler is not None else size
+        self.drop_last = drop_last
+        self._lookahead = (
+            None if lookahead is None else arguments.integer(lookahead, "lookahead", 0)
+        )
+        self._workers = arguments.integer(num_workers, "num_workers", least=0) if transform else 0
+        self._transform, self._timeout = transform, timeout
+        self._target = output, device, pin_memory
+        self._delivery: delivery.Delivery | None = delivery.choose(*self._target)
+
+        if dataset._used:
+            dataset._refresh()
+        dataset._used = True
+        self._schedule = Schedule(
+            dataset._binding,
+            dataset._indices,
+            kind,
+            sampler if batch_sampler is None else batch_sampler,
+            size,
+            bool(drop_last),
+            arguments.integer(seed, "seed"),
+            _buffer_bytes(shuffle_buffer),
+            shard if isinstance(shard, bool) else ranks.checked(shard),
+            bool(even),
+        )
+        self._told_epoch: int | None = None
+        self._run: Run | None = None
+        self._last_stats: ClientStatus | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return Epoch(self._start)
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch, on this rank."""
+        return self._schedule.batches()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None, "_delivery": None, "_finalizer": None}
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next loop this epoch, and tell the sampler. A loaded place in it is kept."""
+        epoch, schedule = arguments.integer(epoch, "epoch", least=0), self._schedule
+        if (schedule.begun or schedule.position.epoch != epoch) and not schedule.one_shot:
+            schedule.move_to(Position(epoch))
+        self._told_epoch = epoch
+        schedule.tell_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last delivered batch, as plain JSON values."""
+        return self._schedule.save(self._told_epoch)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next loop go on from a saved position. Skipped data is not read."""
+        state = State.parse(state_dict)
+        self._schedule.load(state)
+        self._told_epoch = state.sampler_epoch
+        if run := self._own_run():
+            with run.lock:
+                run.interrupt()
+
+    def stats(self) -> dict[str, Any]:
+        """This loader's figures from the daemon, with its `bottleneck`."""
+        if run := self._own_run():
+            with run.lock:
+                self._last_stats = run.source.stats(PATIENCE_SECONDS) or self._last_stats
+        return msgspec.structs.asdict(self._last_stats or ClientStatus(pid=os.getpid()))
+
+    def close(self) -> None:
+        """Give the window back. Batches stay valid, and a later loop starts afresh."""
+        if run := self._own_run():
+            with run.lock:
+                self._last_stats = run.source.stats(_FAREWELL_SECONDS) or self._last_stats
+                self._finalizer()
+        self._run = None
+
+    def _own_run(self) -> Run | None:
+        return self._run if self._run and self._run.pid == os.getpid() else None
+
+    def _start(self) -> Run:
+        if run := self._own_run():
+            return run
+        dataset, transform, workers = self.dataset, self._transform, self._workers
+        self._delivery = self._delivery or delivery.choose(*self._target)
+        hold = _HELD_SLOTS + transforms.depth(workers)
+        source = Prefetcher(
+            dataset._endpoint, self._schedule, self._delivery, hold, self._lookahead, self._timeout
+        )
+        results = transforms.InLoop(source, dataset._build, transform)
+        if transform and workers:
+            results = transforms.OnThreads(source, dataset._build, transform, workers)
+        self._run = Run(dataset, self._schedule, source, results)
+        self._finalizer = weakref.finalize(self, self._run.shut_down)
+        # At exit the kernel frees all of it, and sooner.
+        self._finalizer.atexit = False
+        return self._run
+
+
+def _kind(shuffle: Any, sampler: Any, batch_sampler: Any, shard: bool, batching: bool) -> Kind:
+    if shuffle not in (None, False, True, "chunks"):
+        raise UsageError(f'shuffle must be False, True or "chunks", not {shuffle!r}')
+    if sampler is None and batch_sampler is None:
+        return "chunks" if shuffle == "chunks" else "shuffle" if shuffle else "sequential"
+    name: Kind = "sampler" if batch_sampler is None else "batch_sampler"
+    given = sampler if batch_sampler is None else batch_sampler
+    if not isinstance(given, Iterable) and not hasattr(given, "__getitem__"):
+        raise ArgumentTypeError(f"{name} must be an iterable of indices, not {given!r}")
+    if shuffle or shard:
+        raise UsageError(
+            f"{name} decides the order, so it cannot go with {'shuffle' if shuffle else 'shard'}; "
+            "leave one of them out"
+        )
+    if batch_sampler is not None and (sampler is not None or batching):
+        raise UsageError(
+            "batch_sampler makes the batches, so it cannot go with batch_size, sampler or "
+            "drop_last; leave those out"
+        )
+    return name
+
+
+def _buffer_bytes(size: int | str) -> int:
+    if isinstance(size, str) and "%" in size:
+        raise UsageError(
+            f"shuffle_buffer={size!r} would make the order depend on the machine; give a size such "
+            'as "1GiB"'
+        )
+    return max(
+        1, parse_size(size if isinstance(size, str) else arguments.integer(size, "shuffle_buffer"))
+    )

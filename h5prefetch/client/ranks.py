@@ -1,0 +1,43 @@
+"""Finds this process's rank in a distributed run."""
+
+import os
+import sys
+from typing import Any
+
+from h5prefetch.client import arguments
+from h5prefetch.errors import UsageError
+
+_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+
+
+def detect() -> tuple[int, int] | None:
+    """From `torch.distributed` if it is running, else from the launcher's variables."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    # A batch script has Slurm's variables too, though without srun it is a single process.
+    alone = "SLURM_JOB_NAME" in os.environ and "SLURM_STEP_ID" not in os.environ
+    for names in _VARIABLES[:-1] if alone else _VARIABLES:
+        texts = [os.environ.get(name, "").strip() for name in names]
+        if all(texts):
+            if not all(text.isdecimal() for text in texts):
+                raise UsageError(f"{' and '.join(names)} must be numbers, not {texts}")
+            return checked((int(texts[0]), int(texts[1])))
+    return None
+
+
+def checked(shard: Any) -> tuple[int, int]:
+    if not isinstance(shard, tuple | list) or len(shard) != 2:
+        raise UsageError(f"shard must be True, False or (rank, world_size), not {shard!r}")
+    rank, world_size = (
+        arguments.integer(shard[0], "rank"),
+        arguments.integer(shard[1], "world_size"),
+    )
+    if not 0 <= rank < world_size:
+        raise UsageError(f"rank {rank} is not in a world of {world_size}; ranks count from 0")
+    return rank, world_size

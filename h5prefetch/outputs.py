@@ -1,0 +1,48 @@
+"""Which framework's arrays the user gets, and how host memory becomes one with no copy."""
+
+import importlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from h5prefetch.arrays import Array
+from h5prefetch.errors import MissingPackageError, UsageError
+
+_HOST, _DEVICE = ("numpy", "torch", "jax"), ("cupy", "torch", "jax", "dlpack")
+
+
+def resolve(output: str | None, device: Any) -> tuple[str, bool]:
+    """The framework, and whether the arrays are in GPU memory."""
+    if not re.fullmatch(r"cpu(:\d+)?|cuda(:\d+)?", str(device)):
+        raise UsageError(f'device must be "cpu", "cuda" or "cuda:N", not {device!r}')
+    on_gpu = str(device).startswith("cuda")
+    choices = _DEVICE if on_gpu else _HOST
+    if output is None:
+        return choices[0], on_gpu
+    if output not in choices:
+        raise UsageError(
+            f"output={output!r} is not possible with device={str(device)!r}; use one of "
+            f"{', '.join(map(repr, choices))}"
+        )
+    return output, on_gpu
+
+
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    """Whether frameworks have this type. Others stay on the host as NumPy arrays."""
+    return dtype.kind in "biufc" and dtype.char not in "gG"
+
+
+def host_converter(output: str) -> Callable[[Array], Any]:
+    if output == "numpy":
+        return lambda array: array
+    try:
+        module = importlib.import_module(output)
+    except ImportError as error:
+        raise MissingPackageError(
+            f'output="{output}" needs {output}, which cannot be imported ({error}); install it '
+            f"with `pip install {output}`"
+        ) from None
+    convert = module.from_numpy if output == "torch" else module.dlpack.from_dlpack
+    return lambda array: convert(array) if is_numeric(array.dtype) else array
