@@ -62,6 +62,8 @@ class Engine:
         self.pool.shutdown(wait=False, cancel_futures=True)
 
     def _carry_out(self, commands: list[events.Command]) -> None:
+        if self.planner.budget.unsettled:
+            self._wake()
         for command in commands:
             match command:
                 case Job():
@@ -85,6 +87,9 @@ class Engine:
             log.exception("a job failed")
             event.broken = Failure.of(error)
         self._finished.append((event, tally, began, time.perf_counter()))
+        self._wake()
+
+    def _wake(self) -> None:
         if not self._woken:
             self._woken = True
             self._loop.call_soon_threadsafe(self._collect)
@@ -99,7 +104,7 @@ class Engine:
             self.tally.add(tally)
             self._owners[event.job.lane.window.memory].tally.add(tally)
             happened.append(event)
-        if happened:
+        if happened or self.planner.budget.unsettled:
             self.handle(*happened)
 
 

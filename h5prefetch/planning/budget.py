@@ -12,6 +12,8 @@ from h5prefetch.planning.window import Lane, Slot, Window
 from h5prefetch.sizes import format_size
 
 _REMEDY = "raise the budget with H5PREFETCH_HOST_CACHE, --host-cache or [cache] host"
+_FREED_AT_ONCE = 128 << 20
+"""Giving pages back takes time, during which no client is served."""
 _AHEAD = 2
 """How many slots past the wanted one are announced. Those cannot be taken back."""
 
@@ -28,6 +30,8 @@ class Budget:
         """The open ones, and closed ones that jobs still write to."""
         self.buffer_bytes = self.buffer_limit = self.one_buffer = 0
         self.cache_limit = limit
+        self.unsettled = False
+        """Whether there is more to give back, so that the planner should be called again."""
         self.uneven = False
         """Whether some share is held up by lent slots, and may fall when they come back."""
         self._machine, self._cache, self._emit = machine, cache, emit
@@ -101,11 +105,19 @@ class Budget:
 
     def settle(self) -> None:
         """Give back what is held past a share, as far as running jobs allow."""
+        goal = self.window_bytes - _FREED_AT_ONCE
+        self.unsettled = False
         for window in self.windows:
             limit = window.grant if window.keeps_spares and not window.closed else 0
             while window.spares and window.bytes > limit:
+                self.unsettled = self.window_bytes < goal
+                if self.unsettled:
+                    return
                 self._free_spare(window)
-        self._evict(self._excess(0), Worth.RESIDENT)
+        excess = self._excess(0)
+        before = self._cache.bytes
+        self._evict(min(excess, _FREED_AT_ONCE), Worth.RESIDENT)
+        self.unsettled = excess > _FREED_AT_ONCE and self._cache.bytes < before
         if self.ceiling > self.limit and self._excess(0) <= 0:
             self.ceiling = self.limit
 
@@ -119,7 +131,8 @@ class Budget:
             if not window.spares or window.bytes - window.spare_bytes + slot.cost > window.grant:
                 return False
             self._free_spare(window)
-        self._evict(self._excess(growth), Worth.RESIDENT)
+        if not self.unsettled:
+            self._evict(self._excess(growth), Worth.RESIDENT)
         if self._excess(growth) > 0:
             return False
         while not window.place(slot):

@@ -67,8 +67,8 @@ class Demand:
     def _check_rows(self, items: Array) -> Array | None:
         table = self.table
         self.rows = items
-        self.zero = items < 0 if self.count and items.min() < 0 else None
-        if self.zero is not None:
+        if self.count and items.min() < 0:
+            self.zero = items < 0
             self.rows = np.where(self.zero, ~items, items)
         if self.count and self.rows.max() >= table.starts[-1]:
             raise OutOfRangeError(

@@ -15,7 +15,7 @@ import numpy as np
 
 from h5prefetch.arrays import Array
 from h5prefetch.errors import Failure
-from h5prefetch.planning import events
+from h5prefetch.planning import events, invariants
 from h5prefetch.planning.budget import Budget
 from h5prefetch.planning.cache import Cache
 from h5prefetch.planning.events import Announce, Command, Event, Finished, Forget, Free, Rewind
@@ -45,6 +45,10 @@ class Planner:
         commands = self._commands.copy()
         self._commands.clear()
         return commands
+
+    def check(self) -> None:
+        """Assert the invariants: bytes, pins, slot owners and progress. It is slow."""
+        invariants.check(self)
 
     def _apply(self, event: Event) -> None:
         match event:
