@@ -1,5 +1,6 @@
 """Where daemons listen."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -30,14 +31,30 @@ def lock_file(path: str) -> str:
     return path + ".lock"
 
 
-def is_claimed(path: str) -> bool:
-    """Whether a daemon holds the lock of this socket, though it may not be listening yet."""
-    try:
-        with open(lock_file(path), "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+def take_lock(path: str) -> int | None:
+    """A descriptor that holds the lock of this socket, or None if another has it."""
+    name = lock_file(path)
+    while True:
+        fd = os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A daemon that was just leaving may have removed the file that is now locked.
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(fd), os.stat(name)):
+                    return fd
+        except BlockingIOError:
+            os.close(fd)
+            return None
+        except BaseException:
+            os.close(fd)
+            raise
+        os.close(fd)
+
+
+def remove_lock(path: str, fd: int) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(lock_file(path))
+    os.close(fd)
 
 
 def checked(path: "str | os.PathLike[str]") -> str:

@@ -9,10 +9,13 @@ import functools
 import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
 
 from h5prefetch import config
-from h5prefetch.errors import Error
+from h5prefetch.errors import ConfigError, Error
+
+_EXIT_SECONDS = 2.0
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -24,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     except Error as error:
         priority = "<3>" if _to_journal() else ""
         print(f"{priority}h5prefetchd: {error}", file=sys.stderr)
-        sys.exit(1)
+        # The client that started a private daemon raises the same kind of error.
+        sys.exit(os.EX_CONFIG if args.private and isinstance(error, ConfigError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -46,7 +50,19 @@ def _run(args: argparse.Namespace) -> None:
         _log_to_stderr()
         from h5prefetch.daemon.service import serve
 
-        asyncio.run(serve(load_config, args.private))
+        try:
+            asyncio.run(serve(load_config, *(args.private or ())))
+        except BaseException:
+            _limit_exit(1)
+            raise
+        _limit_exit(0)
+
+
+def _limit_exit(status: int) -> None:
+    """Python waits for its threads at exit, and one may be in a read that never ends."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+    timer.daemon = True
+    timer.start()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--check", action="store_true", help="print the resolved settings and exit")
     add("--version", action="store_true", help="print the version and exit")
-    add("--private", metavar="PID", type=int, help=argparse.SUPPRESS)
+    add("--private", metavar=("PID", "LOCK"), nargs=2, type=int, help=argparse.SUPPRESS)
     return parser
 
 

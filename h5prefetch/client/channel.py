@@ -21,15 +21,21 @@ from h5prefetch.memory.host import HostSegment
 from h5prefetch.status import ClientStatus
 
 _MESSAGE_BYTES = 8 << 20
+_MESSAGE_PLANS = 4096
 _MOST_LOSSES = 3
 
 
 class Channel:
     def __init__(
-        self, endpoint: Endpoint, binding: Binding, request: protocol.Open, delivery: Delivery
+        self,
+        endpoint: Endpoint,
+        binding: Binding,
+        request: protocol.Open,
+        delivery: Delivery,
+        timeout: float = 0,
     ) -> None:
         self._endpoint, self._binding, self._request = endpoint, binding, request
-        self._delivery = delivery
+        self._delivery, self._timeout = delivery, timeout
         self.draws: deque[Draw] = deque()
         """Those whose slots have not been taken. The first is slot `wanted`."""
         self.wanted = self.planned_bytes = self.ahead_bytes = self.slot_bytes = 0
@@ -47,7 +53,7 @@ class Channel:
         self._connection: Connection | None = None
         self._leases: Leases | None = None
         self._lost_at: list[float] = []
-        self._connect(PATIENCE_SECONDS)
+        self._connect(timeout)
 
     @property
     def has_room(self) -> bool:
@@ -72,11 +78,16 @@ class Channel:
             self._connection.send(protocol.Restart(self.wanted))
             self._flush()
 
-    def wait(self, seconds: float | None, patience: float = PATIENCE_SECONDS) -> bool:
-        """Tell the daemon what is new, then wait for the wanted slot or for other news."""
+    def wait(self, seconds: float | None, left: float = 0) -> bool:
+        """Tell the daemon what is new, then wait for the wanted slot or for other news.
+
+        `left` is what remains of the timeout, if there is one, for finding a daemon again.
+        """
         try:
             if self._connection is None:
-                self._connect(patience)
+                if not self.draws:
+                    return False  # An epoch that has had all its batches needs no daemon to end.
+                self._connect(self._timeout and (left or self._timeout))
             return self._wait(seconds)
         except AbsentError:
             self._lose()
@@ -169,7 +180,9 @@ class Channel:
 
     def _next_plans(self) -> list[protocol.SlotPlan]:
         plans, nbytes = [], 0
-        while self._sent < len(self.draws) and nbytes < _MESSAGE_BYTES:
+        while (
+            self._sent < len(self.draws) and nbytes < _MESSAGE_BYTES and len(plans) < _MESSAGE_PLANS
+        ):
             if self._sent and self._sent_bytes >= self.ahead_bytes:
                 break
             number, draw = self.wanted + self._sent, self.draws[self._sent]
@@ -203,11 +216,13 @@ class Channel:
             self._sent -= 1
             self._sent_bytes -= self.draws[self._sent].nbytes
 
-    def _connect(self, patience: float) -> Connection:
+    def _connect(self, timeout: float) -> Connection:
         while True:
-            connection = self._connection = self._endpoint.connect(patience)
+            connection = self._connection = self._endpoint.connect(timeout)
             try:
-                size = connection.request(self._request, protocol.Opened, self._handle).size
+                size = connection.request(
+                    self._request, protocol.Opened, self._handle, timeout or None
+                ).size
                 fd = connection.receive_descriptor()
                 try:
                     self._leases = self._delivery.leases(HostSegment.attach(fd, size))

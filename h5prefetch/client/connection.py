@@ -32,8 +32,9 @@ class AbsentError(Exception):
 class Connection:
     """For one thread at a time, in the process that made it."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, timeout: float | None = None) -> None:
         self.path = path
+        self._handshake_seconds = min(timeout or HANDSHAKE_SECONDS, HANDSHAKE_SECONDS)
         self._pid = os.getpid()
         self._dealer: zmq.Socket[bytes] | None = None
         self._side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -70,9 +71,13 @@ class Connection:
             ready = self._poll.poll(left)
             if not ready:
                 return None
-            if any(fd == self._side.fileno() for fd, _ in ready):
+            if self._has_hung_up(ready):
                 raise AbsentError
-        return protocol.decode_reply(dealer.recv(_NOBLOCK))
+        reply = protocol.decode_reply(dealer.recv(_NOBLOCK))
+        # ZeroMQ reconnects by itself, so this may be a restarted daemon that does not know us.
+        if isinstance(reply, protocol.Failed) and self._has_hung_up(self._poll.poll(0)):
+            raise AbsentError
+        return reply
 
     def request(
         self,
@@ -114,8 +119,11 @@ class Connection:
         if dealer is not None and not self.inherited:
             dealer.close()
 
+    def _has_hung_up(self, ready: list[tuple[int, int]]) -> bool:
+        return any(fd == self._side.fileno() for fd, _ in ready)
+
     def _greet(self) -> bytes:
-        self._side.settimeout(HANDSHAKE_SECONDS)
+        self._side.settimeout(self._handshake_seconds)
         try:
             self._side.connect(addresses.side_socket(self.path))
             data = self._side.recv(1 << 16)
@@ -147,7 +155,9 @@ class Connection:
         self._poll = select.poll()
         self._poll.register(dealer.fileno(), select.POLLIN)
         self._poll.register(self._side, select.POLLRDHUP)
-        self.request(protocol.Attach(protocol.VERSION), protocol.Done, timeout=HANDSHAKE_SECONDS)
+        self.request(
+            protocol.Attach(protocol.VERSION), protocol.Done, None, self._handshake_seconds
+        )
 
     def _silent(self) -> WaitError:
         return WaitError(

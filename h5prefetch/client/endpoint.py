@@ -4,14 +4,14 @@ import contextlib
 import glob
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from h5prefetch import addresses, protocol
 from h5prefetch.client.connection import AbsentError, Connection
 from h5prefetch.client.spawn import Spawned
-from h5prefetch.errors import AccessError, DaemonError
+from h5prefetch.errors import AccessError, DaemonError, WaitError
 from h5prefetch.status import Status
 
 T = TypeVar("T")
@@ -41,15 +41,28 @@ class Endpoint:
                 return cls(path)
         return cls(None)
 
-    def connect(self, patience: float = PATIENCE_SECONDS) -> Connection:
+    def connect(self, timeout: float | None = None) -> Connection:
+        """Wait for the daemon, but no longer than `timeout`: what is left of a loader's own."""
+        began = time.monotonic()
+        patience = _START_SECONDS if self.path is None else PATIENCE_SECONDS
+        with contextlib.closing(self._attempts(timeout)) as attempts:
+            while (connection := next(attempts)) is None:
+                waited = time.monotonic() - began
+                if timeout and waited > timeout:
+                    raise WaitError(
+                        "the daemon has gone, and none was back within the loader's timeout; "
+                        "raise that, or start h5prefetchd again"
+                    )
+                if waited > patience:
+                    raise self.gone()
+        return connection
+
+    def _attempts(self, timeout: float | None) -> Generator[Connection | None, None, None]:
         if self.path is None:
-            return _connect_private(addresses.private_socket(self.process_job))
-        deadline = time.monotonic() + patience
+            yield from _private_attempts(addresses.private_socket(self.process_job), timeout)
+            return
         while True:
-            with contextlib.suppress(AbsentError):
-                return Connection(self.path)
-            if time.monotonic() > deadline:
-                raise self.gone()
+            yield _attempt(self.path, timeout)
             time.sleep(_RETRY_SECONDS)
 
     def ask(self, questions: Callable[[Connection], T]) -> T:
@@ -65,7 +78,7 @@ class Endpoint:
     def gone(self) -> DaemonError:
         if self.path is None:
             return DaemonError(
-                "this job's daemon keeps dying; if it runs out of memory, lower "
+                "this job's daemon keeps dying or cannot start; if it runs out of memory, lower "
                 "H5PREFETCH_HOST_CACHE, and to see its log, run h5prefetchd yourself"
             )
         return DaemonError(
@@ -81,11 +94,16 @@ def fetch_status(socket: str | None) -> Status:
         with contextlib.closing(connection):
             return connection.request(protocol.GetStatus(), protocol.Report, timeout=30).status
 
-    given = _given(socket)
+    given, refusal = _given(socket), None
     for path in [given] if given else [*_services(), *_private_daemons()]:
-        with contextlib.suppress(AbsentError):
-            return ask(_connect_given(path) if given else Connection(path))
-    raise DaemonError("no daemon is running; start h5prefetchd, or name its socket with --socket")
+        try:
+            with contextlib.suppress(AbsentError):
+                return ask(_connect_given(path) if given else Connection(path))
+        except AccessError as error:
+            refusal = error
+    raise refusal or DaemonError(
+        "no daemon is running; start h5prefetchd, or name its socket with --socket"
+    )
 
 
 def _given(socket: "str | os.PathLike[str] | None") -> str | None:
@@ -118,22 +136,32 @@ def _private_daemons() -> list[str]:
     return sorted(started, key=started.__getitem__, reverse=True)
 
 
-def _connect_private(path: str) -> Connection:
-    """Several ranks may start a daemon at once. One takes the socket, and the others leave."""
+def _attempt(path: str, timeout: float | None) -> Connection | None:
+    try:
+        return Connection(path, timeout)
+    except AbsentError:
+        return None
+
+
+def _private_attempts(path: str, timeout: float | None) -> Generator[Connection | None, None, None]:
+    """Several ranks may come at once. The one that gets the lock starts the daemon."""
     addresses.make_private_directory()
-    deadline = time.monotonic() + _START_SECONDS
     spawned = None
     with contextlib.ExitStack() as stack:
-        while time.monotonic() < deadline:
-            with contextlib.suppress(AbsentError):
-                connection = Connection(path)
-                if spawned:
-                    spawned.announce()
-                return connection
-            if not (spawned and spawned.is_running()) and not addresses.is_claimed(path):
-                spawned = stack.enter_context(contextlib.closing(Spawned(path)))
+        while True:
+            connection = _attempt(path, timeout)
+            if connection and spawned:
+                spawned.announce()
+            yield connection
+            if not (spawned and spawned.is_running()) and (new := _spawn(path)):
+                spawned = stack.enter_context(contextlib.closing(new))
             time.sleep(0.005)
-    raise DaemonError(
-        f"the daemon did not start on {path} within {_START_SECONDS:.0f} s; run h5prefetchd "
-        "yourself to see why"
-    )
+
+
+def _spawn(path: str) -> Spawned | None:
+    if (lock := addresses.take_lock(path)) is None:
+        return None
+    try:
+        return Spawned(path, lock)
+    finally:
+        os.close(lock)

@@ -1,6 +1,7 @@
 """Starts a private daemon as a subprocess."""
 
 import contextlib
+import fcntl
 import logging
 import os
 import subprocess
@@ -8,37 +9,47 @@ import sys
 import threading
 
 from h5prefetch import addresses
-from h5prefetch.errors import DaemonError
+from h5prefetch.errors import ConfigError, DaemonError
 
 log = logging.getLogger("h5prefetch")
 
 # The daemon runs this very copy of the package, wherever it was imported from.
 _BOOTSTRAP = """\
-import sys
-sys.path[:] = sys.argv.pop(1).split(":")
+import importlib.machinery, importlib.util, sys
+split = sys.argv.index("h5prefetchd")
+home, *sys.path[:] = sys.argv[1:split]
+spec = importlib.machinery.PathFinder.find_spec("h5prefetch", [home])
+sys.modules["h5prefetch"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["h5prefetch"])
 from h5prefetch.cli.daemon import main
-main(sys.argv[2:])
+main(sys.argv[split + 1 :])
 """
+_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 class Spawned:
-    def __init__(self, path: str) -> None:
-        addresses.make_private_directory()
+    def __init__(self, path: str, lock: int) -> None:
+        """The daemon inherits `lock`, so that no other rank starts one while it is loading."""
         self._path = path
         # Not our stderr: whoever reads that to its end would have to wait for the daemon too.
         self._output = os.fdopen(os.memfd_create("h5prefetchd-log"), "rb")
-        arguments = ["h5prefetchd", "--socket", path, "--private", str(os.getpid())]
+        # Where this process has closed its standard streams, the lock may have one's number.
+        inherited = fcntl.fcntl(lock, fcntl.F_DUPFD_CLOEXEC, 3)
+        arguments = ["h5prefetchd", "--socket", path, "--private", str(os.getpid()), str(inherited)]
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, _module_path(), *arguments],
+                [sys.executable, "-P", "-c", _BOOTSTRAP, _HOME, *_module_path(), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._output,
+                pass_fds=[inherited],
                 start_new_session=True,  # Ctrl-C in a notebook must not take the cache with it.
             )
         except OSError as error:
             self._output.close()
             raise DaemonError(f"cannot start h5prefetchd with {sys.executable}: {error}") from None
+        finally:
+            os.close(inherited)
         threading.Thread(target=self._process.wait, name="h5prefetch-reaper", daemon=True).start()
 
     def is_running(self) -> bool:
@@ -48,9 +59,12 @@ class Spawned:
             return True
         self._output.seek(0)
         output = self._output.read().decode(errors="replace").strip()
-        if code > 0 and "is already running" not in output:
-            raise DaemonError(f"the daemon could not start: {output or f'exit status {code}'}")
-        return False
+        if code <= 0 or "is already running" in output:
+            return False
+        if (lock := addresses.take_lock(self._path)) is not None:
+            addresses.remove_lock(self._path, lock)
+        kind = ConfigError if code == os.EX_CONFIG else DaemonError
+        raise kind(f"the daemon could not start: {output or f'exit status {code}'}")
 
     def announce(self) -> None:
         if self._process.returncode is None:
@@ -67,14 +81,11 @@ class Spawned:
         self._output.close()
 
 
-def _module_path() -> str:
-    """Ours, with the script's folder last, so that nothing in it hides a library."""
-    folders = [*sys.path[1:], *sys.path[:1]]
+def _module_path() -> list[str]:
+    """Ours, with the working and the script's folder last, so that nothing there hides a library."""
+    folders = [folder for folder in sys.path if isinstance(folder, str)]
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
     with contextlib.suppress(FileNotFoundError):
-        folders = list(map(os.path.abspath, folders))
-    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    if not any(os.path.isdir(os.path.join(each, "h5prefetch")) for each in folders):
-        folders.append(home)
-    elif sys.path and os.path.abspath(sys.path[0]) == home:
-        folders.insert(0, home)
-    return ":".join(folders)
+        last = os.getcwd(), os.path.dirname(os.path.realpath(script))
+        folders = sorted(map(os.path.abspath, folders), key=lambda f: os.path.realpath(f) in last)
+    return list(filter(os.path.isabs, folders))

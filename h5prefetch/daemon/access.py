@@ -12,6 +12,7 @@ from h5prefetch.errors import AccessError, ConfigError
 
 _SO_PEERGROUPS = 59
 _MOST_GROUPS = 256
+_ACL_OWNER, _ACL_OWN_GROUP, _ACL_GROUP, _ACL_MASK, _ACL_OTHERS = 0x01, 0x04, 0x08, 0x10, 0x20
 
 
 class Credentials(NamedTuple):
@@ -41,6 +42,21 @@ class Access:
     @property
     def shared(self) -> bool:
         return bool(self._groups)
+
+    def open_to_groups(self, path: str) -> None:
+        """Let the groups reach a socket of ours. ZeroMQ takes in messages before we see them."""
+        entries = [
+            (_ACL_OWNER, 6, -1),
+            (_ACL_OWN_GROUP, 0, -1),
+            *((_ACL_GROUP, 6, group) for group in sorted(self._groups)),
+            (_ACL_MASK, 6, -1),
+            (_ACL_OTHERS, 0, -1),
+        ]
+        packed = (struct.pack("<HHI", tag, mode, who & 0xFFFFFFFF) for tag, mode, who in entries)
+        try:
+            os.setxattr(path, "system.posix_acl_access", struct.pack("<I", 2) + b"".join(packed))
+        except OSError:
+            os.chmod(path, 0o666)  # No ACLs here. A stranger still gets no token.
 
     def check(self, peer: Credentials) -> None:
         if peer.uid in (os.geteuid(), 0) or peer.groups & self._groups:

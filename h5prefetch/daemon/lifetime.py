@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections import Counter
 from collections.abc import Callable
 
 from h5prefetch.daemon.listener import watch_process
@@ -14,18 +13,19 @@ class Lifetime:
     """A client needs no open connection to keep its daemon, and so its cache, between loaders."""
 
     def __init__(self, private_to: int | None, stop: Callable[[], None]) -> None:
-        self._private, self._stop = private_to is not None, stop
-        self._connections: Counter[int] = Counter()
+        self.private, self._stop = private_to is not None, stop
+        self._connections = 0
         self._processes: dict[int, int | None] = {}
         if private_to is not None:
             self._watch(private_to)
 
-    def note(self, pid: int, connected: bool) -> None:
-        if not self._private:
-            return
-        self._connections[pid] += 1 if connected else -1
-        self._connections = +self._connections
-        if connected and pid and pid not in self._processes:
+    def connected(self) -> None:
+        self._connections += 1
+
+    def disconnected(self, pid: int, used: bool) -> None:
+        """A process that has only asked for the status has not `used` the daemon."""
+        self._connections -= 1
+        if self.private and used and pid and pid not in self._processes:
             self._watch(pid)
         self._check()
 
@@ -48,5 +48,5 @@ class Lifetime:
         self._check()
 
     def _check(self) -> None:
-        if not self._processes and not self._connections:
+        if self.private and not self._processes and not self._connections:
             self._stop()

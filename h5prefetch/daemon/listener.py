@@ -91,15 +91,21 @@ class Listener:
         self._router.linger = 0
         self._router.router_mandatory = True
         self._router.maxmsgsize = protocol.MAX_MESSAGE_BYTES
-        self._router.rcvhwm = 16
+        self._router.rcvhwm = 4
+        self._router.backlog = protocol.MAX_CLIENTS
         self._side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._side.setblocking(False)
-        umask = os.umask(0o111 if access.shared else 0o177)
+        umask = os.umask(0o177)
         try:
             self._router.bind(f"ipc://{path}")
             self._side.bind(addresses.side_socket(path))
+            if access.shared:
+                access.open_to_groups(path)
+                os.chmod(addresses.side_socket(path), 0o666)  # So that a refusal can say why.
             self._side.listen(protocol.MAX_CLIENTS)
         except (OSError, zmq.ZMQError) as error:
+            self._side.close()
+            self._context.destroy()
             raise ConfigError(
                 f"cannot listen on {path}: {error}; choose another --socket"
             ) from None

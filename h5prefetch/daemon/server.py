@@ -3,7 +3,6 @@
 import os
 import resource
 import time
-from collections.abc import Callable
 
 from h5prefetch import __version__
 from h5prefetch.config import Config
@@ -12,6 +11,7 @@ from h5prefetch.daemon.access import Access
 from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.feed import Feed
+from h5prefetch.daemon.lifetime import Lifetime
 from h5prefetch.daemon.listener import Listener, Peer
 from h5prefetch.daemon.lookups import Lookups
 from h5prefetch.daemon.session import Session
@@ -32,11 +32,9 @@ class Server:
         path: str,
         access: Access,
         workers: WorkerPool,
-        private: bool,
-        on_peer: Callable[[int, bool], None],
+        lifetime: Lifetime,
     ) -> None:
-        """`on_peer` is told each client's pid, with True when it comes and False when it goes."""
-        self._config, self._path, self._private, self._on_peer = config, path, private, on_peer
+        self._config, self._path, self._lifetime = config, path, lifetime
         self._began = time.monotonic()
         self._sessions: set[Session] = set()
         self._past = figures.Totals()
@@ -65,7 +63,7 @@ class Server:
         if not self._sessions:
             # An open descriptor would keep a deleted file's space, and its file system mounted.
             self.backend.close()
-        self._on_peer(session.peer.credentials.pid, False)
+        self._lifetime.disconnected(session.peer.credentials.pid, session.used)
 
     def status(self) -> Status:
         feeds: list[tuple[Peer, Feed]] = [
@@ -79,7 +77,7 @@ class Server:
             version=__version__,
             pid=os.getpid(),
             socket=os.fsencode(self._path).decode(errors="backslashreplace"),
-            private=self._private,
+            private=self._lifetime.private,
             uptime_seconds=time.monotonic() - self._began,
             backend=self.backend.host.name,
             backend_reason=self.backend.reason,
@@ -104,5 +102,5 @@ class Server:
     def _admit(self, peer: Peer) -> Session:
         session = Session(self, peer)
         self._sessions.add(session)
-        self._on_peer(peer.credentials.pid, True)
+        self._lifetime.connected()
         return session

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import gc
 import logging
+import os
 import resource
 import signal
 from collections.abc import Awaitable, Callable
@@ -32,8 +33,12 @@ _MOST_WORKERS = 16
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
-async def serve(load_config: LoadConfig, private_to: int | None) -> None:
+async def serve(
+    load_config: LoadConfig, private_to: int | None = None, lock: int | None = None
+) -> None:
     """Run until told to stop. A daemon that is `private_to` a process stops after its clients."""
+    stop, hangup = _stop_signal(), asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
     config = await load_config()
     if private_to is not None:
         config = msgspec.structs.replace(config, allow_groups=(), metrics=None)
@@ -41,7 +46,7 @@ async def serve(load_config: LoadConfig, private_to: int | None) -> None:
     access = Access(config.allow_groups)
     _tune_process()
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(Claim(path, access.shared).release)
+        stack.callback(Claim(path, access.shared, lock).release)
         workers = WorkerPool(min(config.threads, _MOST_WORKERS))
         stack.callback(workers.close)
         # The worker imports h5py while this process imports NumPy and the rest.
@@ -49,16 +54,15 @@ async def serve(load_config: LoadConfig, private_to: int | None) -> None:
         from h5prefetch.daemon.lifetime import Lifetime
         from h5prefetch.daemon.server import Server
 
-        stop = _stop_signal()
         lifetime = Lifetime(private_to, stop.set)
-        server = Server(config, path, access, workers, private_to is not None, lifetime.note)
+        server = Server(config, path, access, workers, lifetime)
         stack.callback(server.close)
         if config.metrics:
             stack.callback(_serve_metrics(config.metrics, server))
         if private_to is not None:
-            sweep_private_sockets()
+            sweep_private_sockets(os.path.dirname(path))
         gc.freeze()
-        await _run(server, config, load_config, path, stop)
+        await _run(server, config, load_config, path, stop, hangup)
 
 
 class _Stop(asyncio.Event):
@@ -81,10 +85,14 @@ def _stop_signal() -> _Stop:
 
 
 async def _run(
-    server: "Server", config: Config, load_config: LoadConfig, path: str, stop: _Stop
+    server: "Server",
+    config: Config,
+    load_config: LoadConfig,
+    path: str,
+    stop: _Stop,
+    hangup: asyncio.Event,
 ) -> None:
-    notifier, hangup = Notifier(), asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+    notifier = Notifier()
 
     def announce(budget: int) -> None:
         message = f"serving on {path} with {format_size(budget)} of host memory"

@@ -29,6 +29,8 @@ class Session:
     def __init__(self, server: "Server", peer: Peer) -> None:
         self.peer = peer
         self.feed: Feed | None = None
+        self.used = False
+        """Whether it has asked about files."""
         self._server = server
         self._attached = False
         self._task: asyncio.Task[None] | None = None
@@ -88,6 +90,7 @@ class Session:
         if self._task and not self._task.done():
             work.close()
             raise UsageError("wait for the answer to one request before sending the next")
+        self.used = True
         self._task = asyncio.create_task(work)
         self._task.add_done_callback(self._end)
 
