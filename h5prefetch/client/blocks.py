@@ -12,6 +12,8 @@ _CONTIGUOUS_BYTES = 256 << 10
 _PLAN_BYTES = 8
 """What a sample takes of the buffer beside its values."""
 _MOST_BLOCKS = 1 << 22
+_FEWEST_BLOCKS = 1 << 12
+"""Of data with no chunks, so that ranks' shares come out nearly equal."""
 
 
 def find_blocks(binding: Binding, indices: Array | None, buffer_bytes: int, world: int) -> Blocks:
@@ -20,7 +22,9 @@ def find_blocks(binding: Binding, indices: Array | None, buffer_bytes: int, worl
     sample_bytes = int(sum(column.sample_bytes for column in rows)) + _PLAN_BYTES
     buffer = max(1, buffer_bytes // sample_bytes)
     count = binding.samples.count
-    unchunked = max(1, min(_CONTIGUOUS_BYTES // sample_bytes, buffer // 64))
+    unchunked = max(
+        1, min(_CONTIGUOUS_BYTES // sample_bytes, buffer // 64, count // _FEWEST_BLOCKS)
+    )
 
     plain = [column for column in rows if column.row_map.is_identity]
     if plain:

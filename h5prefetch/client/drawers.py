@@ -16,6 +16,8 @@ from h5prefetch.ordering.orders import Order
 
 _BLOCK = 1 << 14
 """Orders are computed this far ahead, since a NumPy call costs the same for a small batch."""
+_SKIPPED_AT_ONCE = 1 << 10
+_YIELDED = "what sampler yields (lists of indices go in batch_sampler)"
 
 
 class Drawer(ABC):
@@ -23,14 +25,12 @@ class Drawer(ABC):
 
     def __init__(self, epoch: int, batch: int) -> None:
         self.epoch, self.batch = epoch, batch
-        self.done = False
 
     def draw(self, batches: int) -> Draw:
         """Up to so many batches. With none, the epoch is over or the draw holds an error."""
         draw = self._draw(batches)
         draw.epoch, draw.first_batch = self.epoch, self.batch
         self.batch += draw.batches
-        self.done = draw.last or draw.error is not None
         return draw
 
     @abstractmethod
@@ -69,11 +69,20 @@ class FromSampler(Drawer):
         self._take: Callable[[int, list[Any]], Any]
         _draw_torch_seed()
         if isinstance(sampler, range) or hasattr(sampler, "__array__"):
-            self._rest = sampler if isinstance(sampler, range) else np.array(sampler)
+            self._rest = sampler if isinstance(sampler, range) else np.asarray(sampler).copy()
             self._take = self._slice
         else:
             self._iterator = iter(sampler)
             self._take = self._iterate
+
+    def skip(self, batches: int, samples: int) -> Iterator[Array]:
+        """Throw away what has been delivered, counting samples, as `batch_size` may be another."""
+        self.batch = batches
+        while samples and len(taken := self._take(min(samples, _BLOCK), [])):
+            samples -= len(taken)
+            skipped = arguments.integers(taken, _YIELDED)
+            arguments.first_outside(skipped, self._length)
+            yield skipped
 
     def _slice(self, count: int, _: list[Any]) -> Any:
         taken, self._rest = self._rest[:count], self._rest[count:]
@@ -93,9 +102,13 @@ class FromSampler(Drawer):
         last = error is None and len(taken) < batches * self._size
         if error or self._drop_last:
             taken = taken[: len(taken) - len(taken) % self._size]
-        samples = arguments.integers(
-            taken, "what sampler yields (lists of indices go in batch_sampler)"
-        )
+        try:
+            samples = arguments.integers(taken, _YIELDED)
+        except ArgumentTypeError:
+            # Batch by batch, so that those before the fault are delivered.
+            each = (taken[at : at + self._size] for at in range(0, len(taken), self._size))
+            converted = (arguments.integers(batch, _YIELDED) for batch in each)
+            return _checked(_gather(converted, batches), self._length)
         draw = Draw(samples, _edges(len(samples), self._size), last=last, error=error)
         return _checked(draw, self._length)
 
@@ -107,18 +120,31 @@ class FromBatchSampler(Drawer):
         self._iterator: Iterator[Any] = iter(batch_sampler)
         _draw_torch_seed()
 
+    def skip(self, batches: int, samples: int) -> Iterator[Array]:
+        """Throw away what has been delivered."""
+        while self.batch < batches:
+            draw = self.draw(min(_SKIPPED_AT_ONCE, batches - self.batch))
+            if draw.error is not None:
+                raise draw.error
+            yield draw.samples
+            if draw.last:
+                return
+
     def _draw(self, batches: int) -> Draw:
-        taken: list[Array] = []
-        error = None
-        try:
-            # Each is copied at once, since a sampler may yield the same list again, refilled.
-            taken.extend(map(_indices, islice(self._iterator, batches)))
-        except Exception as raised:
-            error = raised
-        samples = np.concatenate([np.empty(0, np.int64), *taken])
-        edges = offsets([len(each) for each in taken]).tolist()
-        last = error is None and len(taken) < batches
-        return _checked(Draw(samples, edges, last=last, error=error), self._length)
+        # Each is copied at once, since a sampler may yield the same list again, refilled.
+        return _checked(_gather(map(_indices, self._iterator), batches), self._length)
+
+
+def _gather(source: Iterator[Array], batches: int) -> Draw:
+    taken: list[Array] = []
+    error = None
+    try:
+        taken.extend(islice(source, batches))
+    except Exception as raised:
+        error = raised
+    samples = np.concatenate([np.empty(0, np.int64), *taken])
+    edges = offsets([len(each) for each in taken]).tolist()
+    return Draw(samples, edges, last=error is None and len(taken) < batches, error=error)
 
 
 def _indices(batch: Any) -> Array:

@@ -1,131 +1,165 @@
-"""What a `for` loop over a loader means: when an epoch begins, ends, and is given up."""
+"""What a `for` loop over a loader means: when an epoch begins, ends, and is given up.
+
+Loops over one loader share its window. The one that asks for a batch has it, and the others keep
+their place. A loop over an iterator outlives its `for`, since the next one goes on from there.
+"""
 
 import os
+import sys
 import threading
-import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
+from h5prefetch.client.course import Course
 from h5prefetch.client.dataset import Dataset
-from h5prefetch.client.prefetch import Prefetcher
+from h5prefetch.client.prefetch import Batch, Prefetcher
 from h5prefetch.client.schedule import Schedule
 from h5prefetch.client.state import Position
-from h5prefetch.client.transforms import InLoop, Result
+from h5prefetch.client.transforms import InLoop, OnThreads, Transform
 from h5prefetch.errors import ChangedError, UsageError
 
 
+class LoopError(UsageError, RuntimeError):
+    """An iterator that cannot go on."""
+
+
+@dataclass(slots=True)
+class Loop:
+    position: Position
+    course: Course
+    batches: InLoop
+    failed: Batch | None = None
+    """A batch that raised. It counts once the loop goes on past it."""
+    over: bool = False
+    broken: bool = False
+    """Whether its order has raised, or it has been interrupted at an unknown place."""
+
+
 class Run:
-    """A loader's connection and threads, in one process. One loop at a time has them."""
+    """A loader's window and loops, in one process."""
 
     def __init__(
-        self, dataset: Dataset, schedule: Schedule, source: Prefetcher, results: InLoop
+        self,
+        dataset: Dataset,
+        schedule: Schedule,
+        source: Prefetcher,
+        transform: Transform | None,
+        workers: int,
     ) -> None:
-        self._dataset, self._schedule = dataset, schedule
-        self.source, self._results = source, results
+        self._dataset, self._schedule, self.source = dataset, schedule, source
+        self._transform, self._workers = transform, workers
         self.pid = os.getpid()
-        self.lock = threading.Lock()
-        self._loop: weakref.ref[Epoch] | None = None
-        self._unfinished = False
-        """Whether a loop has left batches of its epoch behind."""
-        self._position = schedule.position
+        self.lock = threading.RLock()
+        """Re-entrant, because a transform may ask for `stats()`."""
+        self.term = 0
+        """Iterators from an earlier term have been ended."""
+        self._busy = False
+        self._lasting: Loop | None = None
+        """The unfinished loop over a sampler that is an iterator."""
 
-    def begin(self, loop: "Epoch") -> None:
-        schedule = self._schedule
-        self._loop = weakref.ref(loop, self._leave)
-        if self._unfinished and schedule.one_shot and schedule.position is self._position:
-            return  # An iterator goes on where it was left, and what was drawn ahead is not lost.
-        self._results.abandon()
-        if schedule.begun:
-            schedule.move_to(Position(schedule.position.epoch + 1))
-        schedule.fix_ranks()
-        self._position, schedule.begun, self._unfinished = schedule.position, True, True
-        self.source.begin(self._position)
+    def __del__(self) -> None:
+        # Not `weakref.finalize`, which would keep alive a loader that its transform refers to.
+        if not sys.is_finalizing() and self.pid == os.getpid():
+            self.source.close()
+
+    def begin(self) -> Loop:
+        """Start the next epoch. If this raises, the epoch has not been used up."""
+        self._busy = True
         try:
-            self.source.open()
+            self._schedule.settle_ranks()
+            loop = self._open()
         except ChangedError:
-            if self._position.batches or schedule.one_shot or schedule.has_run:
+            if self._schedule.is_committed:
                 raise
             self._dataset._refresh()
-            schedule.rebind(self._dataset._binding)
-            self.source.begin(self._position)
-            self.source.open()
-        schedule.has_run = True
+            self._schedule.rebind(self._dataset._binding)
+            loop = self._open()
+        finally:
+            self._busy = False
+        self._schedule.start(loop.position)
+        return loop
 
-    def next(self, loop: "Epoch") -> tuple[Any, bool]:
-        """A batch, and whether it is known to be the last. Raises StopIteration if none is left."""
-        schedule = self._schedule
+    def next(self, loop: Loop) -> Any:
+        if loop.failed is not None:
+            self._count(loop, loop.failed)
+            loop.failed = None
+        if loop.over:
+            raise StopIteration
+        self._busy = True
         try:
-            if not loop.begun:
-                loop.begun = True
-                result = self._first(loop)
-            elif self._loop is None or self._loop() is not loop:
-                raise _SupersededError(
-                    "this loop's epoch has been ended by another loop over the same Loader, by "
-                    "load_state_dict() or by close(); give each loop a Loader of its own"
-                )
-            else:
-                result = self._results.next()
+            batch = loop.batches.next()
         except StopIteration:
-            self._complete()
+            self._complete(loop)
             raise
-        except _SupersededError:
+        except BaseException as error:
+            loop.broken = error is loop.course.error or not isinstance(error, Exception)
+            if error is loop.course.error:
+                self._lasting = None
             raise
-        except BaseException:
-            # An interrupt can come between any two lines, so nothing half done is trusted.
-            self.close()
-            raise
-        schedule.count(self._position, result.samples)
-        if result.last:
-            self._complete()
-        return result.value, result.last
+        finally:
+            self._busy = False
+        if batch.error is not None:
+            loop.failed = batch._replace(error=None)
+            raise batch.error
+        self._count(loop, batch)
+        return batch.value
 
-    def _leave(self, loop: "weakref.ref[Epoch]") -> None:
-        """A loop has been left. This can run on any thread, at any moment."""
+    def leave(self, loop: Loop) -> None:
+        """An iterator has been dropped. This can run on any thread, at any moment."""
         if self.pid != os.getpid() or not self.lock.acquire(blocking=False):
             return
         try:
-            if self._loop is loop and self._unfinished and not self._schedule.one_shot:
-                self.interrupt()
+            if loop is not self._lasting:
+                loop.batches.close()
+            if self.source.course is loop.course and not (loop.over or self._busy):
+                self.source.let_go()
         finally:
             self.lock.release()
 
-    def interrupt(self) -> None:
-        self._loop, self._unfinished = None, False
-        self._results.abandon()
-        self.source.abandon()
+    def forget(self) -> None:
+        """End every loop, and drop what has been drawn."""
+        self.term += 1
+        self._lasting = None
+        self.source.let_go()
 
     def close(self) -> None:
-        self._loop, self._unfinished = None, False
-        self._results.abandon()
+        self.term += 1
         self.source.close()
 
-    def shut_down(self) -> None:
-        if self.pid == os.getpid():
-            self.close()
-            self._results.close()
+    def _open(self) -> Loop:
+        loop = self._lasting or self._new_loop(self._schedule.upcoming)
+        loop.broken = False
+        if self._schedule.one_shot:
+            self._lasting = loop
+        self.source.begin(loop.course)
+        return loop
 
-    def _first(self, loop: "Epoch") -> Result:
-        self.begin(loop)
-        resumed = self._position.batches > 0 and not self._schedule.one_shot
-        try:
-            return self._results.next()
-        except StopIteration:
-            if not resumed or self._schedule.sampler is None:
-                raise
-        # The state was saved after a sampler's last batch, before that was known to be the last.
-        self._complete()
-        self.begin(loop)
-        return self._results.next()
+    def _new_loop(self, position: Position) -> Loop:
+        course = self.source.course_from(position)
+        if position.batches and self._schedule.sampler is not None and not self._schedule.one_shot:
+            if not course.drawn:
+                course.draw(1)
+            if course.is_over:  # It was saved after the last batch, before that was known.
+                return self._new_loop(Position(position.epoch + 1))
+        source, build, transform = self.source, self._dataset._build, self._transform
+        if transform is not None and self._workers:
+            batches: InLoop = OnThreads(source, course, build, transform, self._workers)
+        else:
+            batches = InLoop(source, course, build, transform)
+        return Loop(position, course, batches)
 
-    def _complete(self) -> None:
-        schedule = self._schedule
-        if self._unfinished and schedule.position is self._position:
-            schedule.move_to(Position(self._position.epoch + 1))
-        self._unfinished = False
+    def _count(self, loop: Loop, batch: Batch) -> None:
+        self._schedule.count(loop.position, batch.samples)
+        if batch.last:
+            self._complete(loop)
 
-
-class _SupersededError(UsageError, RuntimeError):
-    pass
+    def _complete(self, loop: Loop) -> None:
+        loop.over = True
+        loop.batches.close()
+        self._schedule.current = None
+        if loop is self._lasting:
+            self._lasting = None
 
 
 class Epoch:
@@ -133,21 +167,32 @@ class Epoch:
 
     def __init__(self, start: Callable[[], Run]) -> None:
         self._start = start
-        self._run: Run | None = None
-        self._over = False
-        self.begun = False
+        self._begun: tuple[Run, int, Loop] | None = None
+        self._ended = False
+
+    def __del__(self) -> None:
+        if self._begun is not None and not sys.is_finalizing():
+            self._begun[0].leave(self._begun[2])
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        if self._over:
+        run, term, loop = self._begun or self._begin()
+        if loop.over or self._ended:
             raise StopIteration
-        run = self._run = self._run or self._start()
         if run.pid != os.getpid():
-            raise UsageError("this loop began before the fork; start a new one in this process")
+            raise LoopError("this loop began before the fork; start a new one in this process")
         with run.lock:
-            self._over = True
-            value, last = run.next(self)
-            self._over = last
-            return value
+            if loop.broken or term != run.term:
+                cause = "an earlier error" if loop.broken else "close() or load_state_dict()"
+                # It says so only once, or code that skips failed batches would never finish.
+                self._ended = True
+                raise LoopError(f"this loop has been ended by {cause}; start a new one")
+            return run.next(loop)
+
+    def _begin(self) -> tuple[Run, int, Loop]:
+        run = self._start()
+        with run.lock:
+            self._begun = run, run.term, run.begin()
+        return self._begun

@@ -1,8 +1,8 @@
 """`Loader`: batches of a dataset, in order and ahead of time."""
 
 import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator
+from numbers import Real
 from typing import Any, Literal, Self
 
 import msgspec
@@ -13,7 +13,7 @@ from h5prefetch.client.endpoint import PATIENCE_SECONDS
 from h5prefetch.client.epochs import Epoch, Run
 from h5prefetch.client.prefetch import Prefetcher
 from h5prefetch.client.schedule import Schedule
-from h5prefetch.client.state import Kind, Position, State
+from h5prefetch.client.state import Kind, State
 from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.sizes import parse_size
 from h5prefetch.status import ClientStatus
@@ -70,7 +70,7 @@ class Loader:
             )
         if transform is not None and not callable(transform):
             raise ArgumentTypeError(f"transform must be a function, not {transform!r}")
-        if not isinstance(timeout, int | float) or not timeout >= 0:
+        if not isinstance(timeout, Real) or not float(timeout) >= 0:
             raise UsageError(f"timeout must be a number of seconds, or 0 for none, not {timeout!r}")
         size = arguments.integer(batch_size, "batch_size", least=1)
         kind = _kind(shuffle, sampler, batch_sampler, bool(shard), size != 1 or drop_last)
@@ -80,8 +80,9 @@ class Loader:
         self._lookahead = (
             None if lookahead is None else arguments.integer(lookahead, "lookahead", 0)
         )
-        self._workers = arguments.integer(num_workers, "num_workers", least=0) if transform else 0
-        self._transform, self._timeout = transform, timeout
+        workers = arguments.integer(num_workers, "num_workers", least=0)
+        self._workers = 0 if transform is None else workers
+        self._transform, self._timeout = transform, float(timeout)
         self._target = output, device, pin_memory
         self._delivery: delivery.Delivery | None = delivery.choose(*self._target)
 
@@ -100,7 +101,6 @@ class Loader:
             shard if isinstance(shard, bool) else ranks.checked(shard),
             bool(even),
         )
-        self._told_epoch: int | None = None
         self._run: Run | None = None
         self._last_stats: ClientStatus | None = None
 
@@ -118,28 +118,22 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_run": None, "_delivery": None, "_finalizer": None}
+        return vars(self) | {"_run": None, "_delivery": None}
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop this epoch, and tell the sampler. A loaded place in it is kept."""
-        epoch, schedule = arguments.integer(epoch, "epoch", least=0), self._schedule
-        if (schedule.begun or schedule.position.epoch != epoch) and not schedule.one_shot:
-            schedule.move_to(Position(epoch))
-        self._told_epoch = epoch
-        schedule.tell_epoch(epoch)
+        self._schedule.set_epoch(arguments.integer(epoch, "epoch", least=0))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as plain JSON values."""
-        return self._schedule.save(self._told_epoch)
+        return self._schedule.save()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next loop go on from a saved position. Skipped data is not read."""
-        state = State.parse(state_dict)
-        self._schedule.load(state)
-        self._told_epoch = state.sampler_epoch
+        self._schedule.load(State.parse(state_dict))
         if run := self._own_run():
             with run.lock:
-                run.interrupt()
+                run.forget()
 
     def stats(self) -> dict[str, Any]:
         """This loader's figures from the daemon, with its `bottleneck`."""
@@ -149,12 +143,11 @@ class Loader:
         return msgspec.structs.asdict(self._last_stats or ClientStatus(pid=os.getpid()))
 
     def close(self) -> None:
-        """Give the window back. Batches stay valid, and a later loop starts afresh."""
+        """Give the window back. Batches stay valid, and a later loop opens a new one."""
         if run := self._own_run():
             with run.lock:
                 self._last_stats = run.source.stats(_FAREWELL_SECONDS) or self._last_stats
-                self._finalizer()
-        self._run = None
+                run.close()
 
     def _own_run(self) -> Run | None:
         return self._run if self._run and self._run.pid == os.getpid() else None
@@ -168,13 +161,7 @@ class Loader:
         source = Prefetcher(
             dataset._endpoint, self._schedule, self._delivery, hold, self._lookahead, self._timeout
         )
-        results = transforms.InLoop(source, dataset._build, transform)
-        if transform and workers:
-            results = transforms.OnThreads(source, dataset._build, transform, workers)
-        self._run = Run(dataset, self._schedule, source, results)
-        self._finalizer = weakref.finalize(self, self._run.shut_down)
-        # At exit the kernel frees all of it, and sooner.
-        self._finalizer.atexit = False
+        self._run = Run(dataset, self._schedule, source, transform, workers)
         return self._run
 
 

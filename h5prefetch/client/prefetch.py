@@ -1,37 +1,39 @@
-"""Keeps the window full of an order's coming batches, and hands them out one by one.
+"""Keeps the window full of a course's coming batches, and hands them out one by one.
 
 All of it runs inside the user's `next()`. Orders are drawn a slot at a time, as one is used up,
-and in bulk only while the loop would be waiting anyway.
+and in bulk only while the loop would be waiting anyway. The window follows one course, and runs on
+into its sequel where the next epoch's order is ours. A user's sampler is never started early.
 """
 
 import contextlib
 import time
-from functools import partial
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from h5prefetch.arrays import Array
 from h5prefetch.client.channel import Channel
+from h5prefetch.client.course import Course
 from h5prefetch.client.delivery import Delivery, Parcel
-from h5prefetch.client.drawers import Drawer
-from h5prefetch.client.draws import Draw
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.progress import ProgressBar
 from h5prefetch.client.schedule import Schedule
 from h5prefetch.client.state import Position
-from h5prefetch.errors import WaitError
+from h5prefetch.errors import Error, WaitError
 from h5prefetch.status import ClientStatus
 
-_DRAWING_SECONDS = 0.05
+_FIRST_DRAWING_SECONDS = 0.05
+"""How long to draw before the daemon starts, so that its first decodes serve many batches."""
+_DRAWING_SECONDS = 0.005
 """How long to draw before looking whether the wanted batch has come."""
 _TICK_SECONDS = 0.5
 
 
 class Batch(NamedTuple):
-    values: list[Any]
+    value: Any
     samples: Array
     last: bool
+    """Whether the epoch is known to end with it."""
+    error: Exception | None = None
+    """What this batch raises. Those after it may be sound."""
 
 
 class Prefetcher:
@@ -45,66 +47,58 @@ class Prefetcher:
         timeout: float,
     ) -> None:
         self._endpoint, self._schedule, self._delivery = endpoint, schedule, delivery
-        self._hold, self.lookahead, self._timeout = hold, lookahead, timeout
+        self._hold, self.lookahead, self.timeout = hold, lookahead, timeout
         self._channel: Channel | None = None
-        self._drawer: Drawer | None = None
+        self.course: Course | None = None
+        self._sequel: Course | None = None
         self._parcel: Parcel | None = None
-        self._first: Draw | None = None
-        """An epoch's first draw, until there is a channel to take it."""
-        self._ends: dict[int, BaseException | None] = {}
-        """For each epoch that has been drawn to its end, the error that ends it."""
-        self._epoch = self._ahead = 0
         self._slot_batches, self._batch_bytes = 1, 1.0
         self._left_at: float | None = None
-        self.held_back = 0
-        """Batches that have been taken, but have not reached the loop yet."""
+        self._held_back = 0
 
-    def begin(self, position: Position) -> None:
-        """Start at `position`, with what has been planned for it if that is anything."""
-        channel = self._channel
-        head = channel.draws[0] if channel and channel.draws and not self._parcel else None
-        planned = head and (head.epoch, head.first_batch) == (position.epoch, 0)
-        if planned and not position.batches and self._schedule.sampler is None:
-            position.world_size = self._schedule.ranks()[1]
-        else:
-            self.abandon()
-            self._drawer = self._schedule.drawer(position)
-            self._first = self._draw(self._drawer, 1)
-        self._ends.pop(position.epoch - 1, None)
-        self._epoch, self._left_at = position.epoch, None
-        if channel is not None:
-            channel.verify(self._timeout)
+    def course_from(self, position: Position) -> Course:
+        """The sequel if it starts there, so that what has been prefetched is kept."""
+        sequel, start = self._sequel, (position.epoch, 0, self._schedule.ranks())
+        if sequel and (sequel.epoch, position.batches, sequel.ranks) == start:
+            position.world_size = sequel.ranks[1]
+            return sequel
+        return Course(self._schedule, position)
 
-    def open(self) -> None:
-        """Ask the daemon for a window, sized by the first draw."""
-        schedule, first = self._schedule, self._first
-        if self._channel is None:
-            request = schedule.binding.open_request(
-                first,
-                batch_samples=max(1, len(first.samples) if first else 1),
-                hold=self._hold,
-                **schedule.window_options(),
-                **self._delivery.options(),
-            )
-            self._channel = Channel(self._endpoint, schedule.binding, request, self._delivery)
+    def begin(self, course: Course) -> None:
+        """Give the window to a new loop. Raises if the files have changed."""
+        try:
+            self._follow(course)
+            if self._channel is None:
+                self._open(course)
+            else:
+                self._channel.verify(self.timeout)
+        except BaseException:
+            self.close()
+            raise
 
-    def next(self, patient: bool = True) -> Batch | None:
-        """Raises StopIteration at the epoch's end. Unless `patient`, None if it is not ready."""
-        parcel = self._parcel or self._next_parcel(patient)
-        if parcel is None:
-            return None
-        draw, index = parcel.draw, parcel.position
-        final = index + 1 == draw.batches
-        self._parcel = None if final else parcel
-        self._ahead -= 1
-        samples = draw.samples[draw.edges[index] : draw.edges[index + 1]]
-        return Batch(parcel.next_batch(), samples, final and self._is_over(cleanly=True))
+    def next(self, course: Course, held_back: int = 0) -> Batch | None:
+        """Raises StopIteration at the epoch's end.
 
-    def abandon(self) -> None:
-        """Drop all that is planned."""
-        self._drawer = self._parcel = self._first = None
-        self._ends.clear()
-        self._ahead, self._slot_batches = 0, 1
+        `held_back` batches have been taken but have not reached the loop yet. With any, this does
+        not wait, and gives None if the batch is not ready.
+        """
+        self._held_back = held_back
+        try:
+            if course is not self.course:
+                self._follow(course)
+            parcel = self._parcel or self._next_parcel(course)
+            return None if parcel is None else self._take(course, parcel)
+        except BaseException as error:
+            if not (isinstance(error, StopIteration | WaitError) or error is course.error):
+                self.close()  # It may have come in the middle of a message.
+            raise
+
+    def let_go(self) -> None:
+        """Free the window. The course keeps what it has drawn."""
+        if self.course is not None:
+            self.course.unplan()
+        self.course = self._sequel = self._parcel = None
+        self._slot_batches = 1
         if self._channel is not None:
             self._channel.restart()
 
@@ -114,102 +108,126 @@ class Prefetcher:
 
     def close(self) -> None:
         channel, self._channel = self._channel, None
-        self.abandon()
+        self.let_go()
         if channel is not None:
             channel.close()
 
-    def _is_over(self, cleanly: bool = False) -> bool:
-        assert self._channel is not None
-        draws = self._channel.draws
-        if self._epoch not in self._ends or (draws and draws[0].epoch == self._epoch):
-            return False
-        return not (cleanly and self._ends[self._epoch])
+    def _follow(self, course: Course) -> None:
+        if course is not self._sequel or (self.course and self.course.draws):
+            self.let_go()
+            course.unplan()
+        self.course, self._sequel, self._left_at = course, None, None
 
-    def _next_parcel(self, patient: bool) -> Parcel | None:
-        channel = self._channel
-        assert channel is not None
-        began = time.monotonic()
+    def _open(self, course: Course) -> Channel:
+        """Ask the daemon for a window, sized by the first draw."""
+        if not (course.draws or course.drawn):
+            course.draw(1)
+        schedule, first = self._schedule, course.draws[0] if course.draws else None
+        request = schedule.binding.open_request(
+            first,
+            batch_samples=max(1, first.edges[1] if first else 1),
+            hold=self._hold,
+            **schedule.window_options(),
+            **self._delivery.options(),
+        )
+        self._channel = Channel(
+            self._endpoint, schedule.binding, request, self._delivery, self.timeout
+        )
+        return self._channel
+
+    def _take(self, course: Course, parcel: Parcel) -> Batch:
+        self._parcel = parcel if parcel.position + 1 < parcel.draw.batches else None
+        samples = course.take()
+        # A state saved after the last batch means the next epoch, so look whether this is it.
+        if not (course.draws or course.drawn) and course.should_be_drawn():
+            course.draw(1)
+        try:
+            return Batch(parcel.next_batch(), samples, course.is_over)
+        except Error as error:
+            if self._parcel is not None:
+                self.let_go()  # A slot tells only of its first fault.
+            return Batch(None, samples, course.is_over, error)
+
+    def _next_parcel(self, course: Course) -> Parcel | None:
+        channel, began = self._channel or self._open(course), time.monotonic()
         if self._left_at is not None:
             channel.busy_seconds += began - self._left_at
-        if self._first is not None:
-            self._push(self._first)
-            self._first = None
-            self._fill(began + _DRAWING_SECONDS)
-        elif self._push_next() and channel.has_room:
-            self._push_next()
-        if self._is_over():
+        if not channel.draws and self._left_at is None:
+            self._fill(channel, course, began + _FIRST_DRAWING_SECONDS)
+        elif self._plan(channel, course):
+            self._plan(channel, course)  # One more than was used, so that the window can grow.
+        if course.drawn and not course.draws:
             self._left_at = None
-            channel.wait(0)
-            raise self._ends.pop(self._epoch) or StopIteration
-        if not channel.wait(0, self._timeout or PATIENCE_SECONDS):
-            if not patient:
-                self._left_at = time.monotonic()
-                return None
-            self._wait(channel, began)
-            channel.wait_seconds += time.monotonic() - began
-        parcel = channel.take()
+            raise course.error or StopIteration
+        ready = channel.wait(0, self.timeout or PATIENCE_SECONDS)
+        if not ready and not self._held_back:
+            ready = self._wait(channel, course, began)
         self._left_at = time.monotonic()
-        return parcel
+        return channel.take() if ready else None
 
-    def _wait(self, channel: Channel, began: float) -> None:
+    def _wait(self, channel: Channel, course: Course, began: float) -> bool:
         with contextlib.closing(ProgressBar("h5prefetch: waiting for a batch")) as bar:
             while True:
                 now = time.monotonic()
-                left = began + self._timeout - now if self._timeout else PATIENCE_SECONDS
-                if left <= 0:
+                left = max(0, began + self.timeout - now) if self.timeout else PATIENCE_SECONDS
+                more = self._fill(channel, course, now + _DRAWING_SECONDS)
+                if channel.wait(0 if more else min(left, _TICK_SECONDS), left):
+                    channel.wait_seconds += time.monotonic() - began
+                    return True
+                if not left:
                     raise WaitError(
-                        f"no batch came within timeout={self._timeout} seconds; raise it, or see "
+                        f"no batch came within timeout={self.timeout} seconds; raise it, or see "
                         "what the daemon is doing with `h5prefetch status`"
                     )
-                more = self._fill(now + _DRAWING_SECONDS / 10)
-                if channel.wait(0 if more else min(left, _TICK_SECONDS), left):
-                    return
                 bar.tick()
 
-    def _fill(self, deadline: float) -> bool:
+    def _fill(self, channel: Channel, course: Course, deadline: float) -> bool:
         """Plan until the window is full, or until the deadline. True if there is more to plan."""
-        while self._push_next():
+        while self._plan(channel, course):
             if time.monotonic() > deadline:
                 return True
         return False
 
-    def _push_next(self) -> bool:
-        channel, drawer = self._channel, self._drawer
-        assert channel is not None
-        if drawer is None or not channel.has_room:
+    def _plan(self, channel: Channel, present: Course) -> bool:
+        """Add a slot to the window. False if it has no room, or there is nothing to add."""
+        course = self._unplanned(channel, present) if channel.has_room else None
+        if course is None:
             return False
-        if drawer.done:
-            # Our own order runs on into the next epoch. A user's sampler is never started early.
-            if channel.ended or drawer.epoch > self._epoch:
+        if course.planned == len(course.draws):
+            batches = self._batches_to_draw(channel, present)
+            if not batches:
                 return False
-            drawer = self._drawer = self._schedule.drawer(Position(drawer.epoch + 1))
-        batches = min(2 * self._slot_batches, int(channel.slot_bytes / self._batch_bytes))
-        batches = self._slot_batches = 1 if self._delivery.one_batch_a_slot else max(1, batches)
-        if self.lookahead is not None:
-            allowed = self.lookahead + 1 - self._ahead - self.held_back
-            batches = min(batches, max(1, self.lookahead // 4))
-            if allowed < batches and channel.draws:
-                return False
-        self._push(self._draw(drawer, batches))
+            course.draw(batches)
+        if course.planned < len(course.draws):
+            draw = course.draws[course.planned]
+            channel.push(draw)
+            course.planned += 1
+            self._batch_bytes = max(draw.value_bytes, len(draw.samples), 1) / draw.batches
+        if course.all_planned:
+            channel.ended = not self._runs_on(course)
         return True
 
-    def _draw(self, drawer: Drawer, batches: int) -> Draw:
-        schedule, draw = self._schedule, drawer.draw(batches)
-        if schedule.indices is not None:
-            draw.samples = schedule.indices[draw.samples]
-        if schedule.binding.common_rows < 1 << 31:
-            draw.samples = draw.samples.astype(np.int32)  # A long window holds millions.
-        schedule.binding.prepare(draw, partial(schedule.rng, draw.epoch))
-        drawer.done |= draw.error is not None
-        return draw
+    def _unplanned(self, channel: Channel, course: Course) -> Course | None:
+        if not course.all_planned:
+            return course
+        if not self._runs_on(course):
+            channel.ended = True
+            return None
+        self._sequel = self._sequel or Course(self._schedule, Position(course.epoch + 1))
+        return None if self._sequel.all_planned else self._sequel
 
-    def _push(self, draw: Draw) -> None:
-        channel = self._channel
-        assert channel is not None
-        if draw.batches:
-            channel.push(draw)
-            self._ahead += draw.batches
-            self._batch_bytes = max(draw.value_bytes, len(draw.samples), 1) / draw.batches
-        if draw.last or draw.error:
-            self._ends[draw.epoch] = draw.error
-            channel.ended = self._schedule.sampler is not None or draw.error is not None
+    def _runs_on(self, course: Course) -> bool:
+        return self._schedule.sampler is None and course.error is None
+
+    def _batches_to_draw(self, channel: Channel, course: Course) -> int:
+        """Slots start with one batch and double, so that the first comes soon."""
+        batches = min(2 * self._slot_batches, int(channel.slot_bytes / self._batch_bytes))
+        single = self._delivery.one_batch_a_slot or not (channel.draws or self._left_at)
+        batches = self._slot_batches = 1 if single else max(1, batches)
+        if self.lookahead is None:
+            return batches
+        ahead = course.ahead + self._held_back + (self._sequel.ahead if self._sequel else 0)
+        allowed, batches = self.lookahead + 1 - ahead, min(batches, max(1, self.lookahead // 4))
+        if allowed >= batches:
+            return batches
+        return 0 if course.draws or course.drawn else max(1, allowed)

@@ -11,8 +11,8 @@ _VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
 )
+_SLURM_VARIABLES = (("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("SLURM_PROCID", "SLURM_NTASKS"))
 
 
 def detect() -> tuple[int, int] | None:
@@ -22,7 +22,7 @@ def detect() -> tuple[int, int] | None:
         return distributed.get_rank(), distributed.get_world_size()
     # A batch script has Slurm's variables too, though without srun it is a single process.
     alone = "SLURM_JOB_NAME" in os.environ and "SLURM_STEP_ID" not in os.environ
-    for names in _VARIABLES[:-1] if alone else _VARIABLES:
+    for names in _VARIABLES if alone else _VARIABLES + _SLURM_VARIABLES:
         texts = [os.environ.get(name, "").strip() for name in names]
         if all(texts):
             if not all(text.isdecimal() for text in texts):

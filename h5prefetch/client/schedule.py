@@ -1,5 +1,6 @@
 """Which samples come in which epoch: the loader's ordering arguments, and its position."""
 
+import contextlib
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sized
@@ -13,12 +14,10 @@ from h5prefetch.client import ranks
 from h5prefetch.client.binding import Binding
 from h5prefetch.client.blocks import find_blocks
 from h5prefetch.client.drawers import Drawer, FromBatchSampler, FromOrder, FromSampler
-from h5prefetch.client.state import Identity, Kind, Position, State, chunking, refusal
-from h5prefetch.errors import ArgumentTypeError
+from h5prefetch.client.state import Identity, Kind, Position, State, digest_blocks, refusal
+from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.ordering.orders import Blocks, Earlier, Order, Shard, Strided, by_blocks
 from h5prefetch.ordering.permutation import key_of
-
-_SKIPPED_AT_ONCE = 1024
 
 
 @dataclass
@@ -34,16 +33,27 @@ class Schedule:
     buffer_bytes: int
     shard: tuple[int, int] | bool
     even: bool
-    position: Position = field(default_factory=Position)
-    """How far the present epoch has come, or else where the next loop starts."""
-    begun: bool = False
-    """Whether a loop has had this position, so that the next one takes the next epoch."""
-    has_run: bool = False
+    upcoming: Position = field(default_factory=Position)
+    """Where the next loop starts."""
+    current: Position | None = None
+    """How far the latest loop has come, until its epoch ends or the user names another."""
+    told_epoch: int | None = None
+    """The last that the sampler has been told through the loader."""
+    _has_run: bool = False
+    _ranks: tuple[int, int] | None = None
     _blocks: dict[int, Blocks] = field(default_factory=dict)
+    _lengths: dict[tuple[int, int], int] = field(default_factory=dict)
     _identity: Identity | None = None
+    _blocks_digest: str = ""
 
     def rebind(self, binding: Binding) -> None:
-        self.binding, self._blocks, self._identity = binding, {}, None
+        self.binding, self._identity = binding, None
+        self._blocks, self._lengths, self._blocks_digest = {}, {}, ""
+
+    @property
+    def is_committed(self) -> bool:
+        """Whether anything depends on the files as they were."""
+        return self._has_run or self.one_shot or self.upcoming.batches > 0
 
     @property
     def samples(self) -> int:
@@ -55,20 +65,21 @@ class Schedule:
         return isinstance(self.sampler, Iterator)
 
     def ranks(self) -> tuple[int, int]:
-        if self.shard is True:
-            return ranks.detect() or (0, 1)
-        return self.shard or (0, 1)
-
-    def fix_ranks(self) -> None:
-        """Settle the rank for good, as the first epoch begins."""
+        """Beside a sampler, the rank only seeds the boxes."""
+        if self._ranks is not None:
+            return self._ranks
         if isinstance(self.shard, tuple):
+            return self.shard
+        return (self._launched() if self.shard or self.sampler is not None else None) or (0, 1)
+
+    def settle_ranks(self) -> None:
+        """Keep the first rank found. A look at a batch before ranks start settles nothing."""
+        if self._ranks is not None or isinstance(self.shard, tuple):
             return
-        found = ranks.detect() or (0, 1)
-        if self.shard or self.sampler is not None:
-            self.shard = found  # Beside a sampler, it only seeds the boxes.
+        if (found := self._launched()) is None:
             return
-        self.shard = (0, 1)
-        if found[1] > 1:
+        self._ranks = self.ranks()
+        if found != self._ranks:
             warnings.warn(
                 f"this is one of {found[1]} ranks, and all will get the same batches; give the "
                 "Loader shard=True or a DistributedSampler, or shard=(0, 1) if that is meant",
@@ -78,7 +89,7 @@ class Schedule:
     def batches(self) -> int:
         """In a whole epoch."""
         if self.sampler is None:
-            samples = self._order(0, ()).length
+            samples = self._length()
         elif not isinstance(self.sampler, Sized):
             raise ArgumentTypeError("this loader has no len(), because its sampler has none")
         elif self.kind == "batch_sampler":
@@ -90,15 +101,17 @@ class Schedule:
     def window_options(self) -> dict[str, Any]:
         """What the daemon can use of the order, for `protocol.Open`."""
         if self.sampler is not None:
-            sized = self.kind == "sampler" and isinstance(self.sampler, Sized)
-            return {"epoch_samples": len(self.sampler) if sized else None}  # type: ignore[arg-type]
+            if self.kind == "sampler" and isinstance(self.sampler, Sized):
+                with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
+                    return {"epoch_samples": min(len(self.sampler), 1 << 62)}
+            return {}
         span = None
         if self.kind == "chunks":
             span = self._find_blocks(self.ranks()[1]).buffer
         elif self.kind == "sequential" and not self.binding.boxed:
             ascending = self.indices is None or (np.diff(self.indices) >= 0).all()
             span = 0 if ascending else None
-        return {"epoch_samples": self._order(0, ()).length, "span": span}
+        return {"epoch_samples": self._length(), "span": span}
 
     def drawer(self, position: Position) -> Drawer:
         """For the rest of an epoch. It moves `position` to this run's world size."""
@@ -119,36 +132,40 @@ class Schedule:
             self.drop_last,
         )
 
-    def rng(self, epoch: int, batch: int) -> np.random.Generator:
-        return np.random.default_rng([self.seed % (1 << 64), epoch, self.ranks()[0], batch])
+    def rng(self, epoch: int, rank: int, batch: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed % (1 << 64), epoch, rank, batch])
 
-    def move_to(self, position: Position) -> None:
-        self.position, self.begun = position, False
+    def start(self, position: Position) -> None:
+        self.current, self._has_run = position, True
+        self.upcoming = Position(max(position.epoch + 1, self.upcoming.epoch))
 
     def count(self, position: Position, samples: Array) -> None:
         """Move past one delivered batch."""
+        self.current = position
         position.batches += 1
         position.samples += len(samples)
         if self.sampler is not None:
             position.checksum = zlib.crc32(samples.astype("<i8").data, position.checksum)
 
-    def tell_epoch(self, epoch: int) -> None:
-        for sampler in self._samplers():
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
-                return
+    def set_epoch(self, epoch: int) -> None:
+        if self.upcoming.epoch != epoch:
+            self.upcoming = Position(epoch)
+        if not self.one_shot:
+            self.current = None
+        self._tell_epoch(epoch)
 
-    def save(self, told: int | None) -> dict[str, Any]:
-        """`told` is the last epoch that the sampler was told through the loader."""
+    def save(self) -> dict[str, Any]:
         known = (getattr(each, "epoch", None) for each in self._samplers())
+        if self.kind == "chunks" and not self._blocks_digest:
+            self._blocks_digest = digest_blocks(self._find_blocks(1))
         return State(
             order=self.kind,
             seed=self.seed,
             shuffle_buffer=self.buffer_bytes,
-            blocks=chunking(self.binding) if self.kind == "chunks" else "",
-            sampler_epoch=next((each for each in known if type(each) is int), told),
+            blocks=self._blocks_digest,
+            sampler_epoch=next((each for each in known if type(each) is int), self.told_epoch),
             data=self._identify(),
-            position=self.position,
+            position=self.current or self.upcoming,
         ).as_json()
 
     def load(self, state: State) -> None:
@@ -156,12 +173,37 @@ class Schedule:
         self._identify().check(state.data)
         if state.order != self.kind:
             raise refusal(f"a loader ordered by {state.order}, and this one is by {self.kind}")
-        if state.blocks and state.blocks != chunking(self.binding):
-            raise refusal("files that were chunked in another way")
-        self.seed, self.buffer_bytes, self._blocks = state.seed, state.shuffle_buffer, {}
-        self.move_to(state.position)
+        if self.kind == "chunks":
+            blocks = find_blocks(self.binding, self.indices, state.shuffle_buffer, 1)
+            if state.blocks != digest_blocks(blocks):
+                raise refusal("files chunked in another way, or samples of another size")
+        self.seed, self.buffer_bytes = state.seed, state.shuffle_buffer
+        self._blocks, self._lengths, self._blocks_digest = {}, {}, state.blocks
+        self.upcoming, self.current, self.told_epoch = state.position, None, None
         if state.sampler_epoch is not None:
-            self.tell_epoch(state.sampler_epoch)
+            self._tell_epoch(state.sampler_epoch)
+
+    def _tell_epoch(self, epoch: int) -> None:
+        self.told_epoch = epoch
+        for sampler in self._samplers():
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+                return
+
+    def _launched(self) -> tuple[int, int] | None:
+        try:
+            return ranks.detect()
+        except UsageError:
+            if self.shard:
+                raise
+            return None  # A variable such as RANK may mean something else to this program.
+
+    def _length(self) -> int:
+        """This rank's samples, which are as many in every epoch."""
+        shard = self.ranks()
+        if shard not in self._lengths:
+            self._lengths[shard] = self._order(0, ()).length
+        return self._lengths[shard]
 
     def _samplers(self) -> list[Any]:
         """The sampler, then the one inside it, as torch's `BatchSampler` has."""
@@ -187,24 +229,23 @@ class Schedule:
 
     def _sampler_drawer(self, sampler: Iterable[Any], position: Position) -> Drawer:
         """Resuming draws the delivered batches again and throws them away, unread."""
-        drawer: Drawer
+        drawer: FromSampler | FromBatchSampler
         if self.kind == "batch_sampler":
             drawer = FromBatchSampler(position.epoch, sampler, self.samples)
         else:
             drawer = FromSampler(
                 position.epoch, sampler, self.samples, self.batch_size, self.drop_last
             )
-        checksum = 0
-        while drawer.batch < position.batches and not drawer.done:
-            draw = drawer.draw(min(_SKIPPED_AT_ONCE, position.batches - drawer.batch))
-            if draw.error:
-                raise draw.error
-            samples = draw.samples if self.indices is None else self.indices[draw.samples]
+        rank, checksum = self.ranks()[0], 0
+        for skipped in drawer.skip(position.batches, position.samples):
+            samples = skipped if self.indices is None else self.indices[skipped]
             checksum = zlib.crc32(samples.astype("<i8").data, checksum)
-        if checksum != position.checksum:
+        # Frameworks give rank 0's state to every rank.
+        if rank == position.rank and checksum != position.checksum:
             warnings.warn(
                 "the sampler has not repeated the order that this state was saved in, so the rest "
                 "of this epoch may repeat or miss samples; seed it as it was when the epoch began",
-                stacklevel=6,
+                stacklevel=2,
             )
+        position.rank, position.checksum = rank, checksum
         return drawer

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,6 +11,7 @@ import numpy as np
 from h5prefetch.arrays import Array
 from h5prefetch.client.binding import Binding
 from h5prefetch.errors import UsageError
+from h5prefetch.ordering.orders import Blocks
 
 FORMAT = 1
 
@@ -29,6 +31,8 @@ class Position(msgspec.Struct):
     earlier: list[tuple[World, Count]] = []
     checksum: Count = 0
     """Of the indices that a user's sampler has given, to tell whether it gives them again."""
+    rank: Count = 0
+    """Whose sampler that was."""
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -44,6 +48,7 @@ class Identity(msgspec.Struct, frozen=True):
         fields, files = [], []
         for parts in binding.parts.values():
             fields += [b"\0".join(name.lstrip(b"/") for name in parts.names), _plain(parts.starts)]
+            fields.append(msgspec.json.encode(sorted({kind.shape for kind in parts.kinds})))
             files.append(b"\0".join(map(os.path.basename, parts.lookup.files)))
         if indices is None:
             return cls(binding.samples.count, _digest(fields), _digest(files), "")
@@ -53,7 +58,7 @@ class Identity(msgspec.Struct, frozen=True):
         reasons = {
             "samples": f"it had {saved.samples} samples, and this dataset has {self.samples}",
             "files": "its files had other names, or another order",
-            "fields": "its fields were other datasets, or had other lengths",
+            "fields": "its fields were other datasets, or had other shapes",
             "subset": "it was another subset",
         }
         for name, reason in reasons.items():
@@ -67,7 +72,7 @@ class State(msgspec.Struct, kw_only=True):
     seed: int
     shuffle_buffer: Annotated[int, msgspec.Meta(ge=1)]
     blocks: str = ""
-    """For "chunks", a digest of how the files are chunked."""
+    """For "chunks", a digest of the blocks and the buffer's length."""
     sampler_epoch: int | None = None
     data: Identity
     position: Position
@@ -78,7 +83,7 @@ class State(msgspec.Struct, kw_only=True):
 
     @classmethod
     def parse(cls, state: Any) -> "State":
-        found = state.get("format") if isinstance(state, dict) else None
+        found = state.get("format") if isinstance(state, Mapping) else None
         if isinstance(found, int) and found > FORMAT:
             raise UsageError(
                 f"this loader state has format {found}, and this h5prefetch reads up to {FORMAT}; "
@@ -94,9 +99,8 @@ class State(msgspec.Struct, kw_only=True):
             ) from None
 
 
-def chunking(binding: Binding) -> str:
-    shapes = [[kind.chunks for kind in parts.kinds] for parts in binding.parts.values()]
-    return _digest([msgspec.json.encode(shapes)])
+def digest_blocks(blocks: Blocks) -> str:
+    return _digest([_plain(blocks.edges), b"%d" % blocks.buffer])
 
 
 def refusal(reason: str) -> UsageError:

@@ -1,46 +1,47 @@
-"""Runs a user's function on finished batches, in the loop or on threads that keep the order."""
+"""Finishes one loop's batches with the user's function, in the loop or on ordered threads."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import Any
 
-from h5prefetch.arrays import Array
-from h5prefetch.client.prefetch import Prefetcher
+from h5prefetch.client.course import Course
+from h5prefetch.client.prefetch import Batch, Prefetcher
 from h5prefetch.client.structure import Build
+from h5prefetch.errors import WaitError
+
+Transform = Callable[[Any], Any]
 
 _LOOK_SECONDS = 0.002
-
-
-class Result(NamedTuple):
-    value: Any
-    samples: Array
-    last: bool
+_TICK_SECONDS = 0.5
 
 
 class InLoop:
     def __init__(
-        self, source: Prefetcher, build: Build, transform: Callable[[Any], Any] | None
+        self, source: Prefetcher, course: Course, build: Build, transform: Transform | None
     ) -> None:
-        self._source, self._build, self._transform = source, build, transform
+        self._source, self._course, self._build, self._transform = source, course, build, transform
 
-    def next(self) -> Result:
-        batch = self._source.next()
+    def next(self) -> Batch:
+        batch = self._source.next(self._course)
         assert batch is not None
-        return Result(self._finish(batch.values), batch.samples, batch.last)
-
-    def abandon(self) -> None:
-        """Forget batches that have not been delivered."""
+        return self._finish(batch)
 
     def close(self) -> None:
-        self.abandon()
+        """Forget batches that have not been delivered."""
 
-    def _finish(self, values: list[Any]) -> Any:
-        batch = self._build(values)
-        if self._transform is None:
+    def _finish(self, batch: Batch) -> Batch:
+        if batch.error is not None:
             return batch
         try:
-            return self._transform(batch)
+            return Batch(self._apply(self._build(batch.value)), batch.samples, batch.last)
+        except Exception as error:
+            return Batch(None, batch.samples, batch.last, error)
+
+    def _apply(self, value: Any) -> Any:
+        try:
+            return value if self._transform is None else self._transform(value)
         except StopIteration as error:
             # It would pass for the end of the epoch.
             raise RuntimeError("transform raised StopIteration") from error
@@ -50,52 +51,51 @@ class OnThreads(InLoop):
     """Only the loop's thread talks to the daemon. Workers just run the function."""
 
     def __init__(
-        self, source: Prefetcher, build: Build, transform: Callable[[Any], Any], workers: int
+        self, source: Prefetcher, course: Course, build: Build, transform: Transform, workers: int
     ) -> None:
-        super().__init__(source, build, transform)
+        super().__init__(source, course, build, transform)
         self._pool = ThreadPoolExecutor(workers, "h5prefetch-transform")
-        self._depth = depth(workers)
-        self._queue: deque[tuple[Future[Any], Array, bool]] = deque()
-        self._end: BaseException | None = None
+        ahead = source.lookahead
+        self._depth = depth(workers) if ahead is None else min(depth(workers), ahead + 1)
+        self._queue: deque[Future[Batch]] = deque()
+        self._end: Exception | None = None
+        """What the source has raised. The batches before it come first."""
 
-    def next(self) -> Result:
+    def next(self) -> Batch:
+        timeout, began = self._source.timeout, time.monotonic()
         self._top_up()
         if not self._queue:
             end, self._end = self._end, None
             assert end is not None
             raise end
-        while self._has_room() and not wait([self._queue[0][0]], _LOOK_SECONDS).done:
+        while not self._queue[0].done():
+            left = began + timeout - time.monotonic() if timeout else _TICK_SECONDS
+            if left <= 0:
+                raise WaitError(
+                    f"transform did not finish a batch within timeout={timeout} seconds; raise "
+                    "it, or give the Loader more num_workers"
+                )
+            wait([self._queue[0]], min(left, _LOOK_SECONDS) if self._has_room() else left)
             self._top_up()
-        future, samples, last = self._queue.popleft()
-        self._source.held_back = len(self._queue)
-        return Result(future.result(), samples, last)
-
-    def abandon(self) -> None:
-        while self._queue:
-            self._queue.pop()[0].cancel()
-        self._end, self._source.held_back = None, 0
+        return self._queue.popleft().result()
 
     def close(self) -> None:
-        self.abandon()
-        self._pool.shutdown(wait=False)
+        self._queue.clear()
+        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _has_room(self) -> bool:
-        ahead = self._source.lookahead
-        limit = self._depth if ahead is None else min(self._depth, ahead + 1)
-        return self._end is None and len(self._queue) < limit
+        return self._end is None and len(self._queue) < self._depth
 
     def _top_up(self) -> None:
         while self._has_room():
             try:
-                batch = self._source.next(patient=not self._queue)
+                batch = self._source.next(self._course, held_back=len(self._queue))
             except Exception as end:
-                self._end = end  # The batches before it come first.
+                self._end = end.with_traceback(None) if isinstance(end, StopIteration) else end
                 return
             if batch is None:
                 return
-            future = self._pool.submit(self._finish, batch.values)
-            self._queue.append((future, batch.samples, batch.last))
-            self._source.held_back = len(self._queue)
+            self._queue.append(self._pool.submit(self._finish, batch))
 
 
 def depth(workers: int) -> int:
