@@ -10,6 +10,7 @@ from typing import Protocol
 
 from h5prefetch import protocol
 from h5prefetch.config import Config
+from h5prefetch.daemon.crew import Crew
 from h5prefetch.errors import BudgetError, Failure
 from h5prefetch.hdf5.store import Store
 from h5prefetch.layout import Layout
@@ -43,6 +44,8 @@ class Engine:
         self.planner = Planner(config.host_cache, machine, self._cache.size)
         self.tally = Tally()
         self.pool = ThreadPoolExecutor(machine.reads + protocol.MAX_CLIENTS, "h5prefetch-job")
+        self._crew = Crew(self.pool, self._work, machine.threads, machine.reads)
+        self.planner.depth = 2 * machine.threads
         self._runner = Runner(store, self._cache, machine.pass_bytes)
         self._loop = asyncio.get_running_loop()
         self._owners: dict[HostSegment, Owner] = {}
@@ -64,10 +67,11 @@ class Engine:
     def _carry_out(self, commands: list[events.Command]) -> None:
         if self.planner.budget.unsettled:
             self._wake()
+        jobs = []
         for command in commands:
             match command:
                 case Job():
-                    self.pool.submit(self._work, command)
+                    jobs.append(command)
                 case events.Free(None, offset, size):
                     self._cache.free(offset, size)
                 case events.Free(memory):
@@ -78,6 +82,7 @@ class Engine:
                     self._runner.store.forget(_layouts([window]) - in_use)
                 case _:
                     self._owners[command.window.memory].notice(command)
+        self._crew.submit(jobs)
 
     def _work(self, job: Job) -> None:
         began, tally, event = time.perf_counter(), Tally(), events.Finished(job)
@@ -102,8 +107,11 @@ class Engine:
             event.seconds = max(0.0, ended - max(began, self._last_finish))
             self._last_finish = max(ended, self._last_finish)
             self.tally.add(tally)
+            self._crew.observe(tally)
             self._owners[event.job.lane.window.memory].tally.add(tally)
             happened.append(event)
+        # Each thread has a job waiting for it.
+        self.planner.depth = self._crew.width + self.planner.machine.threads
         if happened or self.planner.budget.unsettled:
             self.handle(*happened)
 

@@ -39,6 +39,39 @@ class _Plan:
     segments: int
 
 
+@dataclass(slots=True)
+class Claim:
+    """Segments that have left the backlog. Any thread may spell them out."""
+
+    segments: Segments
+    plans: dict[int, _Plan]
+
+    def __getitem__(self, cut: slice) -> "Claim":
+        return Claim(self.segments[cut], self.plans)
+
+    def slots(self) -> set[int]:
+        return set(self.segments.slot.tolist())
+
+    def pieces(self) -> Pieces:
+        """In the order of the segments. This is the work for each row, so jobs do it."""
+        segments = self.segments
+        order = group_order(segments.slot)
+        slots, counts = segments.slot[order], segments.count[order]
+        index, edges = ranges(segments.start[order], counts), offsets(counts)
+        by_slot = run_edges(slots)
+        plans = [self.plans[slot] for slot in slots[by_slot[:-1]].tolist()]
+        bounds = edges[by_slot]
+        picks = [index[a:b] for a, b in pairwise(bounds.tolist())]
+        pairs = list(zip(plans, picks, strict=True))
+        source = np.concatenate([plan.source.take(pick, axis=0) for plan, pick in pairs])
+        place = np.array([plan.base for plan in plans]).repeat(bounds[1:] - bounds[:-1])
+        place += np.concatenate([plan.place.take(pick) for plan, pick in pairs])
+        if (order[1:] < order[:-1]).any():
+            index = ranges(edges[order.argsort()], segments.count)
+            source, place = source.take(index, axis=0), place.take(index)
+        return Pieces(segments.unit.repeat(segments.count), source, place)
+
+
 class Backlog:
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -86,32 +119,27 @@ class Backlog:
         segments = self.segments
         return segments.unit[self._earliest], segments.slot[self._earliest]
 
-    def claim(self, units: Array) -> tuple[Pieces, Segments, Array]:
+    def claim(self, units: Array) -> tuple[Claim, Array]:
         """Remove all that these distinct units serve.
 
-        Returns the pieces and the segments, both in the order of `units`, and for each segment
-        its unit's position there.
+        The claim is in the order of `units`. With it comes each segment's position there.
         """
         order = units.argsort()
         position, found = find(units[order], self.segments.unit)
-        taken = self._segments[found]
+        taken, plans = self._remove(found)
         rank = order[position[found]]
         by_rank = group_order(rank) if len(rank) else rank
-        pieces = self._expand(taken, by_rank)
-        self._remove(found, taken)
-        return pieces, taken[by_rank], rank[by_rank]
+        return Claim(taken[by_rank], plans), rank[by_rank]
 
-    def claim_bands(self, found: Array) -> tuple[Pieces, Segments]:
+    def claim_bands(self, found: Array) -> Claim:
         """Remove the segments that `found` marks, for bands that are served whole.
 
         Each piece comes once, however many of its band's units were waiting. Slot order is kept.
         """
-        taken = distinct = self.segments[found]
+        taken, plans = self._remove(found)
         if self._table.most_band_units > 1:
-            distinct = taken[run_edges(((taken.slot - taken.slot[0]) << 32) + taken.start)[:-1]]
-        pieces = self._expand(distinct, None)
-        self._remove(found, taken)
-        return pieces, distinct
+            taken = taken[run_edges(((taken.slot - taken.slot[0]) << 32) + taken.start)[:-1]]
+        return Claim(taken, plans)
 
     def drop_from(self, slot: int) -> None:
         if not self._plans or next(reversed(self._plans)) < slot:
@@ -132,38 +160,19 @@ class Backlog:
         earliest[known + first[position[found]]] = False
         self._segments, self._earliest, self._added = merged, earliest, []
 
-    def _expand(self, taken: Segments, order: Array | None) -> Pieces:
-        if not len(taken):
-            return Pieces(taken.unit, taken.unit, taken.unit)
-        index, edges = ranges(taken.start, taken.count), offsets(taken.count)
-        by_slot = run_edges(taken.slot)
-        plans = [self._plans[slot] for slot in taken.slot[by_slot[:-1]].tolist()]
-        bounds = edges[by_slot]
-        picks = [index[a:b] for a, b in pairwise(bounds.tolist())]
-        pairs = list(zip(plans, picks, strict=True))
-        source = np.concatenate([plan.source.take(pick, axis=0) for plan, pick in pairs])
-        place = np.repeat([plan.base for plan in plans], np.diff(bounds))
-        place += np.concatenate([plan.place.take(pick) for plan, pick in pairs])
-        if order is None:
-            return Pieces(taken.unit.repeat(taken.count), source, place)
-        count = taken.count[order]
-        index = ranges(edges[order], count)
-        return Pieces(
-            taken.unit[order].repeat(count), source.take(index, axis=0), place.take(index)
-        )
-
-    def _remove(self, found: Array, taken: Segments) -> None:
-        if not len(taken):
-            return
-        left = ~found
-        self._segments, self._earliest = self._segments[left], self._earliest[left]
-        edges = run_edges(taken.slot)
-        for slot, count in zip(
-            taken.slot[edges[:-1]].tolist(), np.diff(edges).tolist(), strict=True
-        ):
-            self._plans[slot].segments -= count
-            if not self._plans[slot].segments:
-                del self._plans[slot]
+    def _remove(self, found: Array) -> tuple[Segments, dict[int, _Plan]]:
+        taken, plans = self._segments[found.nonzero()[0]], {}
+        if len(taken):
+            left = ~found
+            self._segments, self._earliest = self._segments[left], self._earliest[left]
+            edges = run_edges(taken.slot)
+            counts = (edges[1:] - edges[:-1]).tolist()
+            for slot, count in zip(taken.slot[edges[:-1]].tolist(), counts, strict=True):
+                plan = plans[slot] = self._plans[slot]
+                plan.segments -= count
+                if not plan.segments:
+                    del self._plans[slot]
+        return taken, plans
 
 
 _COLUMNS = ("unit", "slot", "start", "count")

@@ -11,6 +11,7 @@ from h5prefetch.planning.table import Table
 _ROW_PLAN_BYTES = 8
 _SEGMENT_BYTES = 25
 _FARTHEST = 1 << 62
+_NOTHING: Array = np.empty(0, np.int64)
 
 
 @dataclass(slots=True)
@@ -50,12 +51,11 @@ class Demand:
     def __init__(self, table: Table, items: Array) -> None:
         self.table = table
         self.count = len(items)
-        self.rows: Array
-        self.part: Array
-        self.boxes: Array
+        self.rows = self.part = self.boxes = _NOTHING
         self.zero: Array | None = None
         self.skip: Array | None = None
         """Marks rows that something other than the planner fills."""
+        sizes: Array | None
         if table.boxes:
             sizes, pieces = self._check_boxes(items)
         else:
@@ -69,7 +69,7 @@ class Demand:
         self.rows = items
         if self.count and items.min() < 0:
             self.zero = items < 0
-            self.rows = np.where(self.zero, ~items, items)
+            self.rows = np.maximum(~items, items)
         if self.count and self.rows.max() >= table.starts[-1]:
             raise OutOfRangeError(
                 f"row {self.rows.max()} is past the {table.starts[-1]} rows of the field that "
@@ -96,7 +96,7 @@ class Demand:
 
     def forget_items(self) -> None:
         """Once split, only `item_at` is needed."""
-        self.rows = self.part = self.boxes = np.empty(0, np.int64)
+        self.rows = self.part = self.boxes = _NOTHING
         self.zero = self.skip = None
 
     def item_at(self, place: int) -> int:

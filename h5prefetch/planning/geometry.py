@@ -9,7 +9,7 @@ play the part of chunks.
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,26 @@ UNIT_BYTES = 2 << 20
 BLOCK_BYTES = 256 << 10
 OWN_READ_BYTES = 8 << 10
 """From this size on, a run of bytes is worth a read of its own."""
+_REMEMBERED_COLUMNS = 4096
 
 Indexer = slice | Array
+
+
+class Column(NamedTuple):
+    """What to take from a column's chunks along each axis, and where that goes in a row."""
+
+    taken: tuple[Indexer, ...]
+    placed: tuple[Indexer, ...]
+    squeezed: tuple[tuple[slice | int, ...], tuple[slice | int, ...]] | None
+    """Both again if all are slices, without the axes of length 1, which slow NumPy's loops."""
+
+    @classmethod
+    def of(cls, pairs: list[tuple[Any, Any]]) -> "Column":
+        taken, placed = tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
+        if not all(isinstance(each, slice) for each in taken + placed):
+            return cls(taken, placed, None)
+        short = [(a.start, b.start) if b.stop - b.start == 1 else (a, b) for a, b in pairs]
+        return cls(taken, placed, (tuple(a for a, _ in short), tuple(b for _, b in short)))
 
 
 class Geometry:
@@ -58,6 +76,9 @@ class Geometry:
         self.unit_columns = max(1, min(self.columns, UNIT_BYTES // self.chunk_bytes))
         self.band_units = -(-self.columns // self.unit_columns)
         self.unit_bytes = self.unit_columns * self.chunk_bytes
+        self.piece_bytes = min(self.row_bytes, self.chunk_bytes // self.band_rows)
+        """About how much of a row one chunk holds."""
+        self._columns: dict[int, Column] = {}
 
         whole = cut.picks == tuple(range(shape[axis]) for axis in cut.rest)
         self.verbatim = whole and self.stored == self.dtype and not self.stored.hasobject
@@ -97,31 +118,36 @@ class Geometry:
             origin.append(position * step)
         return origin[::-1]
 
-    def chunk_numbers(self, bands: Array, columns: range) -> Array:
-        """Row-major numbers in the chunk grid, band by band."""
-        firsts = np.zeros(len(bands), np.int64)
+    def pass_bytes(self, usual: int) -> int:
+        """A contiguous pass needs no room for stored bytes, and is over much sooner."""
+        return 4 * usual if self.contiguous else usual
+
+    def first_chunks(self, bands: Array) -> Array:
+        """Row-major numbers in the chunk grid, to which `column_chunks` are added."""
+        firsts: Any = 0
         for axis in self.cut.axes[:0:-1]:
             bands, position = np.divmod(bands, self.grid[axis])
             firsts += position * self._strides[axis]
-        if self.cut.axes:
-            firsts += bands * self._strides[self.cut.axes[0]]
-        return np.add.outer(firsts, self._column_numbers[columns.start : columns.stop]).ravel()
+        return firsts + bands * self._strides[self.cut.axes[0]] if self.cut.axes else bands
 
-    def column(self, number: int) -> tuple[tuple[Indexer, ...], tuple[Indexer, ...]]:
-        """What to take from the column's chunks, and where that goes in a row."""
-        taken, placed = [], []
-        for touched in reversed(self._touched):
-            number, index = divmod(number, len(touched))
-            taken.append(touched[index][1])
-            placed.append(touched[index][2])
-        return tuple(taken[::-1]), tuple(placed[::-1])
+    def column(self, number: int) -> Column:
+        column = self._columns.get(number)
+        if column is None:
+            pairs, rest = [], number
+            for touched in reversed(self._touched):
+                rest, index = divmod(rest, len(touched))
+                pairs.append(touched[index][1:])
+            column = Column.of(pairs[::-1])
+            if len(self._columns) < _REMEMBERED_COLUMNS:
+                self._columns[number] = column
+        return column
 
     @cached_property
     def _strides(self) -> list[int]:
         return [prod(self.grid[axis + 1 :]) for axis in range(len(self.grid))]
 
     @cached_property
-    def _column_numbers(self) -> Array:
+    def column_chunks(self) -> Array:
         numbers: Array = np.zeros(1, np.int64)
         for axis, touched in zip(self.cut.rest, self._touched, strict=True):
             positions = np.array([position for position, _, _ in touched], np.int64)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from h5prefetch.arrays import Array
+from h5prefetch.planning.backlog import Claim
 from h5prefetch.planning.cache import Entry
 from h5prefetch.planning.demand import Pieces, Rows
 from h5prefetch.planning.window import Lane, Slot
@@ -23,7 +24,7 @@ class Visit(Job):
     """Decode units, and copy every piece that any window needs from them to its place."""
 
     units: Array
-    deliveries: list[tuple[Lane, Pieces]]
+    deliveries: list[tuple[Lane, Claim]]
     """Both are sorted by unit."""
 
 

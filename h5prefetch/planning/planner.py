@@ -136,7 +136,8 @@ class Planner:
         if isinstance(job, Fill):
             job.entry.failed.update(failures)
         elif isinstance(job, Visit) and failures:
-            for lane, pieces in job.deliveries:
+            for lane, claim in job.deliveries:
+                pieces = claim.pieces()
                 slots = [slot for owner, slot in job.slots if owner is lane]
                 _blame(lane, slots, pieces.unit, pieces.place, failures)
         elif isinstance(job, Fetch) and failures:
@@ -167,9 +168,8 @@ class Planner:
             self.cache.remove(entry)
             self._commands.append(Free(None, entry.offset, entry.size))
         for lane in lanes:
-            if failures:
-                pieces, segments, _ = lane.backlog.claim(np.array(list(failures)))
-                slots = [lane.window.slots[number] for number in set(segments.slot.tolist())]
+            if failures and (claim := lane.backlog.claim(np.array(list(failures)))[0]).plans:
+                pieces, slots = claim.pieces(), [lane.window.slots[n] for n in claim.slots()]
                 _blame(lane, slots, pieces.unit, pieces.place, failures)
             if entry.abandoned:
                 lane.changed, lane.wake = True, 0

@@ -62,8 +62,8 @@ class Rounds:
         found = self._cache.address.take(lane.backlog.segments.unit) > ABSENT
         if not found.any():
             return
-        pieces, segments = lane.backlog.claim_bands(found)
-        numbers = segments.slot.repeat(segments.count)
+        claim = lane.backlog.claim_bands(found)
+        pieces, numbers = claim.pieces(), claim.segments.slot.repeat(claim.segments.count)
         for cut in _cuts(len(pieces), int(len(pieces) * lane.sample_bytes / lane.sample_items)):
             within = numbers[cut]
             slots = [lane.window.slots[n] for n in within[run_edges(within)[:-1]].tolist()]
@@ -99,11 +99,11 @@ class Rounds:
 
     def hand_over(self, job: Visit) -> None:
         """Queue the parts of a cancelled visit that other windows still wait for."""
-        for lane, pieces in job.deliveries:
+        for lane, claim in job.deliveries:
             slots = [(owner, slot) for owner, slot in job.slots if owner is lane]
             if not all(slot.dropped for _, slot in slots):
-                units, deadline = np.unique(pieces.unit), min(slot.number for _, slot in slots)
-                visit = Visit(lane, deadline, units, [(lane, pieces)], slots=slots)
+                units, deadline = np.unique(claim.segments.unit), min(claim.slots())
+                visit = Visit(lane, deadline, units, [(lane, claim)], slots=slots)
                 visit.buffer_bytes = self._machine.buffer_bytes(lane.table)
                 self._queue(visit)
 
@@ -124,16 +124,11 @@ class Rounds:
         for other in lanes:
             if not other.backlog or not other.table.may_share_units(lane.table):
                 continue
-            pieces, segments, ranks = other.backlog.claim(units)
-            cuts = ranks.searchsorted(edges)
-            ends = np.concatenate(([0], segments.count.cumsum()))[cuts].tolist()
-            numbers = segments.slot.tolist()
-            for job, (a, b), (first, last) in zip(
-                jobs, pairwise(cuts.tolist()), pairwise(ends), strict=True
-            ):
+            claim, ranks = other.backlog.claim(units)
+            for job, (a, b) in zip(jobs, pairwise(ranks.searchsorted(edges).tolist()), strict=True):
                 if a < b:
-                    job.deliveries.append((other, pieces[first:last]))
-                    job.slots += [(other, other.window.slots[n]) for n in set(numbers[a:b])]
+                    job.deliveries.append((other, share := claim[a:b]))
+                    job.slots += [(other, other.window.slots[number]) for number in share.slots()]
         for job in jobs:
             self._queue(job)
 
@@ -171,8 +166,10 @@ class Rounds:
 
 
 def _costs(table: Table, units: Array) -> Array:
-    nbytes: Array = table.unit_bytes[table.part_of_unit(units)]
-    return (nbytes // 4 if table.contiguous else nbytes) + _UNIT_OVERHEAD_BYTES
+    costs: Array = table.unit_bytes[table.part_of_unit(units)]
+    costs //= 4 if table.contiguous else 1
+    costs += _UNIT_OVERHEAD_BYTES
+    return costs
 
 
 def _job_edges(costs: Array, deadlines: Array | None = None, wanted: int = 0) -> Array:

@@ -33,7 +33,8 @@ class Machine:
     def buffer_bytes(self, table: Table) -> int:
         """The memory that one job for this table needs while it runs."""
         sizes = (
-            kind.buffer_factor * max(kind.chunk_bytes, self.pass_bytes) + self.pass_bytes // 2
+            kind.buffer_factor * max(kind.chunk_bytes, kind.pass_bytes(self.pass_bytes))
+            + self.pass_bytes // 2
             for kind in table.geometries
             if kind.units
         )

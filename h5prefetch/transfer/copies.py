@@ -11,9 +11,7 @@ from h5prefetch.memory.host import Region
 from h5prefetch.planning.geometry import Geometry, Indexer
 
 _ALL = slice(None)
-_ONE_BY_ONE_BYTES = 32 << 10
-"""From this size on, copying a piece twice costs more than a Python call for each."""
-_TEMPORARY_BYTES = 256 << 10
+TEMPORARY_BYTES = 256 << 10
 
 
 @cache
@@ -45,95 +43,34 @@ def put(target: Array, indexers: tuple[Indexer, ...], values: Array) -> None:
     target[(*indexers, ...)] = values
 
 
+def can_span(memory: Region, row_bytes: int) -> bool:
+    """Whether NumPy can count the bytes of the array that `rows_at` makes."""
+    return len(memory.bytes) * row_bytes < 1 << 63
+
+
 def rows_at(
     memory: Region, places: Array, cell: tuple[int, ...], dtype: np.dtype[Any]
-) -> tuple[Array, Array] | None:
+) -> tuple[Array, Array]:
     """An array with a row starting at every possible offset, and the indices of `places` in it.
 
-    Its rows overlap, so one NumPy call can write to many slots. None if it would be too large.
+    Its rows overlap, so that one NumPy call can write to many slots.
     """
-    low, step = int(places.min()), gcd(dtype.itemsize, 8)
-    count = (int(places.max()) - low) // step + 1
-    if count * prod(cell) * dtype.itemsize >= 1 << 62:
-        return None
+    step = gcd(dtype.itemsize, 8)
+    count = (len(memory.bytes) - prod(cell) * dtype.itemsize) // step + 1
     strides = [dtype.itemsize * prod(cell[axis + 1 :]) for axis in range(len(cell))]
-    rows: Array = np.ndarray((count, *cell), dtype, memory.bytes, low, (step, *strides))
-    return rows, (places - low) // step
-
-
-def scatter_rows(
-    geometry: Geometry,
-    chunks: Array,
-    columns: range,
-    index: tuple[Array, ...],
-    places: Array,
-    memory: Region,
-) -> None:
-    """Copy rows out of `chunks`, whose axes are column, band, the sample axes and the rest.
-
-    `index` gives each row's band and its position there.
-    """
-    dtype, lead = geometry.dtype, len(index)
-    if chunks.dtype == dtype and dtype.names and not dtype.hasobject:
-        dtype = opaque(dtype.itemsize)
-        chunks = chunks.view(dtype)
-    piece_bytes = min(geometry.row_bytes, geometry.chunk_bytes // geometry.band_rows)
-    many = len(places) > 1 and piece_bytes < _ONE_BY_ONE_BYTES and not dtype.hasobject
-    found = rows_at(memory, places, geometry.cell, dtype) if many else None
-    if found is None:
-        rows = [memory.array(place, geometry.cell, dtype) for place in places.tolist()]
-        positions = list(zip(*(each.tolist() for each in index), strict=True))
-        for chunk, column in zip(chunks, columns, strict=True):
-            taken, placed = geometry.column(column)
-            values = take(chunk, lead, taken)
-            for row, position in zip(rows, positions, strict=True):
-                put(row, placed, values[(*position, ...)])
-        return
-
-    target, where = found
-    step = max(1, _TEMPORARY_BYTES // piece_bytes)
-    cuts = [slice(start, start + step) for start in range(0, len(places), step)]
-    if chunks.shape[1] == 1 and lead > 1:
-        chunks, index, lead = chunks[:, 0], index[1:], lead - 1
-    steps = [(where[cut], tuple(each[cut] for each in index)) for cut in cuts]
-    for chunk, column in zip(chunks, columns, strict=True):
-        taken, placed = geometry.column(column)
-        _scatter(take(chunk, lead, taken), lead, target, placed, steps)
-
-
-def _scatter(
-    values: Array,
-    lead: int,
-    target: Array,
-    placed: tuple[Indexer, ...],
-    steps: list[tuple[Array, tuple[Array, ...]]],
-) -> None:
-    if not all(isinstance(each, slice) for each in placed):
-        for where, index in steps:
-            put(target, (where, *placed), values[index])
-        return
-    target = target[(_ALL, *placed)]
-    if 1 in target.shape[1:]:
-        # NumPy's loop over the axes that remain is slow, even if they have length 1.
-        shape = [n for n in target.shape[1:] if n != 1]
-        target = target.reshape(len(target), *shape)
-        values = values.reshape(*values.shape[:lead], *shape)
-    for where, index in steps:
-        target[where] = values[index]
+    rows: Array = np.ndarray((count, *cell), dtype, memory.bytes, 0, (step, *strides))
+    return rows, places >> step.bit_length() - 1
 
 
 def move_rows(source: Array, index: Array, memory: Region, places: Array) -> None:
     """Copy elements of the flat, opaque array `source`, each of which is a whole row."""
     size = source.itemsize
-    if places[-1] - places[0] == (len(places) - 1) * size and (np.diff(places) == size).all():
-        source.take(
-            index, out=memory.array(int(places[0]), places.shape, source.dtype), mode="clip"
-        )
+    if places[-1] - places[0] == (len(places) - 1) * size and (places[1:] > places[:-1]).all():
+        out = memory.array(int(places[0]), places.shape, source.dtype)
+        source.take(index, out=out, mode="clip")
         return
-    found = rows_at(memory, places, (), source.dtype)
-    assert found is not None
-    target, where = found
-    step = max(1, _TEMPORARY_BYTES // size)
+    target, where = rows_at(memory, places, (), source.dtype)
+    step = max(1, TEMPORARY_BYTES // size)
     for start in range(0, len(places), step):
         target[where[start : start + step]] = source.take(index[start : start + step])
 

@@ -14,6 +14,7 @@ from h5prefetch.hdf5.store import Store
 from h5prefetch.memory.host import Region
 from h5prefetch.planning.cache import LARGE_ROW_BYTES
 from h5prefetch.planning.demand import Rows
+from h5prefetch.planning.geometry import OWN_READ_BYTES
 from h5prefetch.planning.jobs import Clear, Fetch, Fill, Gather, Job, Visit
 from h5prefetch.planning.table import Table
 from h5prefetch.status import Tally
@@ -43,9 +44,13 @@ class Runner:
         match job:
             case Visit():
                 destinations = [
-                    Destination(pieces, lane.window.memory, lane.table.boxes, lane.repeat_edges)
-                    for lane, pieces in job.deliveries
+                    Destination(
+                        claim.pieces(), lane.window.memory, lane.table.boxes, lane.repeat_edges
+                    )
+                    for lane, claim in job.deliveries
                 ]
+                if _is_sparse(table, job.units, destinations):
+                    return self._fetch_pieces(table, destinations, tally)
                 decoder.visit(table, job.units, destinations)
             case Fill():
                 decoder.fill(table, job.units, job.addresses, self._cache)
@@ -58,6 +63,19 @@ class Runner:
             case Clear():
                 _clear(table, job.rows, memory)
         return decoder.errors
+
+    def _fetch_pieces(
+        self, table: Table, destinations: list[Destination], tally: Tally
+    ) -> dict[int, Error]:
+        errors = {}
+        for destination in destinations:
+            pieces = destination.pieces
+            part = table.part_of_unit(pieces.unit)
+            row = (pieces.unit - table.first_unit[part]) * table.band_shape[part, 0] + pieces.source
+            rows, view = Rows(part, row, pieces.place), destination.memory.view
+            for position, error in fetch(self.store.reader, table, rows, view, tally).items():
+                errors[int(pieces.unit[position])] = error
+        return errors
 
     def _gather_rows(self, job: Gather, memory: Region) -> None:
         table, pieces, cache = job.lane.table, job.pieces, self._cache.bytes
@@ -88,6 +106,15 @@ class Runner:
             else:
                 row = values.reshape(-1, *geometry.cell)[wanted, ...]
                 memory.array(place, geometry.cell, geometry.dtype)[...] = row
+
+
+def _is_sparse(table: Table, units: Array, destinations: list[Destination]) -> bool:
+    """Whether so few rows of these contiguous blocks are wanted that each is best read alone."""
+    if not table.contiguous or table.rank != 1 or any(each.boxes for each in destinations):
+        return False
+    rows = sum(len(each.pieces) for each in destinations)
+    nbytes = table.unit_bytes[table.part_of_unit(units)].sum()
+    return rows * 2 * OWN_READ_BYTES < nbytes and all(kind.plain for kind in table.geometries)
 
 
 def fetch(

@@ -16,9 +16,10 @@ from h5prefetch import Field
 # Small pieces make small data take the paths of large data.
 SMALL = """
 from h5prefetch.planning import cache, geometry, shares
-from h5prefetch.transfer import copies
-geometry.UNIT_BYTES = geometry.OWN_READ_BYTES = copies._ONE_BY_ONE_BYTES = 256
-cache.LARGE_ROW_BYTES = copies._TEMPORARY_BYTES = 512
+from h5prefetch.transfer import copies, runner, spreading
+geometry.UNIT_BYTES = geometry.OWN_READ_BYTES = spreading._ONE_BY_ONE_BYTES = 256
+runner.OWN_READ_BYTES = 32
+cache.LARGE_ROW_BYTES = copies.TEMPORARY_BYTES = 512
 shares.Machine.of = classmethod(lambda cls, *_: cls(2, 4, 1024))
 """
 NO_CACHE = """

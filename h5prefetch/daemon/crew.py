@@ -1,0 +1,76 @@
+"""Runs jobs on threads: one a core while reads are quick, and more while they stall.
+
+More threads than cores only trade the GIL and the processor's caches back and forth, but slow
+storage needs many reads in flight. A thread that ends a job takes the next one itself, so no core
+idles while the event loop hears of it.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Executor
+from math import ceil
+
+from h5prefetch.planning.jobs import Job
+from h5prefetch.planning.window import Window
+from h5prefetch.status import Tally
+
+# Far slower than the page cache, so that a wait for a core is not taken for slow storage.
+_QUICK_BYTES_PER_SECOND = 1e9
+_QUICK_READ_SECONDS = 30e-6
+_MEMORY = 0.8
+
+
+class Crew:
+    def __init__(self, pool: Executor, work: Callable[[Job], None], cores: int, most: int) -> None:
+        self.width = cores
+        """How many jobs run at once. A window that has none running may always start one."""
+        self._pool, self._work, self._cores, self._most = pool, work, cores, most
+        self._lock = threading.Lock()
+        self._waiting: list[Job] = []
+        self._running: Counter[Window] = Counter()
+        self._stalled = self._busy = 0.0
+
+    def submit(self, jobs: list[Job]) -> None:
+        with self._lock:
+            self._waiting += jobs
+            starting = self._take_all()
+        for job in starting:
+            self._pool.submit(self._run, job)
+
+    def observe(self, tally: Tally) -> None:
+        """Set the width by how long a finished job's reads stalled."""
+        quick = tally.bytes_read / _QUICK_BYTES_PER_SECOND + tally.reads * _QUICK_READ_SECONDS
+        stalled = max(0.0, tally.read_seconds - quick)
+        busy = tally.read_seconds - stalled + tally.decode_seconds + tally.copy_seconds
+        self._stalled = _MEMORY * self._stalled + stalled
+        self._busy = _MEMORY * self._busy + busy
+        ratio = self._stalled / max(self._busy, 1e-6)
+        self.width = min(self._most, ceil(self._cores * max(1, 0.8 + 2 * ratio)))
+
+    def _run(self, job: Job) -> None:
+        while True:
+            self._work(job)
+            with self._lock:
+                window = job.lane.window
+                self._running[window] -= 1
+                if not self._running[window]:
+                    del self._running[window]
+                starting = self._take_all()
+            if not starting:
+                return
+            job = starting.pop(0)
+            for other in starting:
+                self._pool.submit(self._run, other)
+
+    def _take_all(self) -> list[Job]:
+        room, starting, waiting = self.width - self._running.total(), [], []
+        for job in self._waiting:
+            if room > 0 or job.lane.window not in self._running:
+                self._running[job.lane.window] += 1
+                room -= 1
+                starting.append(job)
+            else:
+                waiting.append(job)
+        self._waiting = waiting
+        return starting
