@@ -84,11 +84,14 @@ def _parse_pick(item: Any) -> Pick:
         if item.step == 0 or not all(b is None or hasattr(b, "__index__") for b in bounds):
             raise UsageError(f"select has {item!r}; a slice takes integers and a nonzero step")
         return Span(*(None if b is None else operator.index(b) for b in bounds))
-    array = np.asarray(item)
+    try:
+        array = np.asarray(item)
+    except ValueError:
+        array = np.asarray(item, object)
     if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
         raise ArgumentTypeError(
-            f"select has {item!r}; give a slice, an integer or a list of integers for each axis "
-            "(np.flatnonzero turns a mask into such a list)"
+            f"select has {item!r:.80}; give a slice, an integer or a list of integers for each "
+            "axis (np.flatnonzero turns a mask into such a list)"
         )
     return tuple(map(int, array)) if array.ndim else int(array)
 

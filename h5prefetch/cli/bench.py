@@ -5,16 +5,18 @@ import os
 from typing import Any
 
 from h5prefetch.cli.table import render
+from h5prefetch.errors import UsageError
 from h5prefetch.sizes import format_size
 
+_TELLING_SECONDS = 0.25
 _ADVICE = {
-    "storage": "reading takes most of the time. Faster or local storage would help most.",
-    "decoding": "decoding and copying take most of the time. More cores would help most.",
+    "storage": "Reading takes most of the time. Faster or local storage would help most.",
+    "decoding": "Decoding and copying take most of the time. More cores would help most.",
     "budget": (
-        "each chunk is decoded several times, since the data does not fit the budget. "
+        "Each chunk is decoded several times, since the data does not fit the budget. "
         'A larger budget or shuffle="chunks" would help most.'
     ),
-    "trainer": "batches were ready as fast as this loop took them.",
+    "trainer": "Batches were ready as fast as this loop took them.",
 }
 
 
@@ -35,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
     from h5prefetch.reading import describe
 
     layout = describe(args.file, args.path)
+    if not layout.shape:
+        raise UsageError(f"{layout} is a single value; name a dataset that has samples")
     print(f"{layout}, shape {layout.shape}, in shuffled batches of {args.batch_size}:", flush=True)
     file, path = os.fsdecode(layout.file.path), os.fsdecode(layout.path)
     result = race(file, path, args.axis, args.batch_size, args.seconds, args.socket)
@@ -50,8 +54,11 @@ def run(args: argparse.Namespace) -> None:
         render(("The daemon's threads", "time", "share"), rows),
         "",
         f"The first batch took {result.first_batch_seconds:.2f} s. "
-        f"{format_size(stats['bytes_read'])} were read, and each chunk was decoded "
-        f"{stats['decodes_per_chunk']:.1f} times an epoch.",
-        f"Bottleneck: {stats['bottleneck']}; {_ADVICE[stats['bottleneck']]}",
+        f"The daemon read {format_size(stats['bytes_read'])}, and decoded "
+        f"{stats['chunks_decoded']:,} chunks.",
+        f"Decodes per chunk and epoch: {stats['decodes_per_chunk']:.1f}",
+        f"Bottleneck: {stats['bottleneck']}. {_ADVICE[stats['bottleneck']]}",
         sep="\n",
     )
+    if result.samples / result.rate < _TELLING_SECONDS:
+        print("This dataset is so small that start-up sets the rates.")

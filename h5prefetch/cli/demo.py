@@ -32,4 +32,4 @@ def run(_: argparse.Namespace) -> None:
             f"chunks that h5py picks, {chunks}.\nReading them in shuffled order:",
             flush=True,
         )
-        print("\n".join(race(file, "images", axis=0, batch_size=64, seconds=5).lines()))
+        print("\n".join(race(file, "images", axis=0, batch_size=64, seconds=3).lines()))

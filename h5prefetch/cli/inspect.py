@@ -14,9 +14,11 @@ from h5prefetch.layout import Layout
 from h5prefetch.sizes import format_size
 
 if TYPE_CHECKING:
+    from h5prefetch.hdf5.requests import Listed
     from h5prefetch.planning.geometry import Geometry
 
 _HEADER = ("dataset", "shape", "type", "size", "chunks", "filters", "path", "decodes")
+_NAMES_SHOWN = 3
 _WINDOW_SHARE = 0.85
 """Of the budget, once buffers and the batches in the trainer's hands have had theirs."""
 
@@ -40,26 +42,47 @@ def run(args: argparse.Namespace) -> None:
     file = os.path.join(cwd, os.fsencode(os.path.expanduser(args.file)))
     listing = Catalog(LocalWorker()).listing(file, args.path and os.fsencode(args.path), cwd)
     budget = _budget(args.socket)
-    rows: list[tuple[str, ...]] = []
-    notes = []
+    rows = []
+    notes: dict[str, list[str]] = {}
     for listed in listing:
         name = os.fsdecode(listed.name)
-        if listed.layout is None:
-            rows.append((name, "", "", "", "", "", "refused", ""))
-            notes.append(f"{name}: {listed.failure and listed.failure.message}")
-            continue
-        geometry = _geometry(listed.layout, args.axis)
-        rows.append((name, *_cells(listed.layout, geometry, budget)))
-        notes += (f"{name}: {advice}" for advice in _advice(listed.layout, geometry, budget))
-    print(render(_HEADER, rows) if rows else "There is no dataset here.")
-    legend = (
+        cells, advice = _report(listed, args.axis, budget)
+        rows.append((name, *cells))
+        for each in advice:
+            notes.setdefault(each, []).append(name)
+    if not rows:
+        print("There is no dataset here.")
+        return
+    print(render(_HEADER, rows))
+    _paragraph(
         f"decodes: about how often each chunk is decoded in an epoch of a full shuffle along axis "
         f"{args.axis}, with the present budget of {format_size(budget)}. Data that fits is decoded "
-        "once, ever."
+        "once, ever, and contiguous data needs none."
     )
+    for note, names in notes.items():
+        more = len(names) - _NAMES_SHOWN
+        _paragraph(f"{', '.join(names[:_NAMES_SHOWN])}{f' and {more} more' * (more > 0)}: {note}")
+
+
+def _paragraph(text: str) -> None:
     width = max(40, shutil.get_terminal_size().columns)
-    for note in [legend, *notes] if rows else []:
-        print("\n" + textwrap.fill(printable(note), width, subsequent_indent="  "))
+    wrapper = textwrap.TextWrapper(
+        width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    print("\n" + wrapper.fill(printable(text)))
+
+
+def _report(listed: "Listed", axis: int, budget: int) -> tuple[list[str], list[str]]:
+    """A dataset's cells and its advice, which does not name it so that it can be shared."""
+    if (layout := listed.layout) is None:
+        assert listed.failure is not None
+        why = listed.failure.message.rpartition(" cannot be read: ")[2]
+        return ["-"] * 5 + ["refused", "-"], [f"{why}."]
+    geometry = _geometry(layout, axis)
+    advice = _advice(layout, geometry, budget)
+    if layout.shape and not geometry.cut.axes:
+        advice.append(f"it has no axis {axis}, and is counted as one sample.")
+    return _cells(layout, geometry, budget), advice
 
 
 def _budget(socket: str | None) -> int:
@@ -101,16 +124,26 @@ def _cells(layout: Layout, geometry: "Geometry", budget: int) -> list[str]:
     fits = size <= _WINDOW_SHARE * budget
     decodes = "once" if fits else f"{_decodes(geometry, budget):.1f}"
     dtype = geometry.stored
-    kind = "variable" if dtype.hasobject else "compound" if dtype.names else str(dtype)
     return [
         str(layout.shape),
-        kind,
+        _type_name(dtype),
         "~" * dtype.hasobject + format_size(size),
         str(layout.chunks) if layout.chunks else "contiguous" if geometry.contiguous else "-",
         ", ".join(stage.name for stage in layout.filters) or "-",
         "fallback" if layout.storage == "fallback" else "direct",
         "none" if geometry.contiguous else decodes,
     ]
+
+
+def _type_name(dtype: Any) -> str:
+    if dtype.names:
+        return "compound"
+    if dtype.hasobject:
+        element = dtype.metadata["vlen"]
+        return "string" if isinstance(element, type) else f"vlen {_type_name(element)}"
+    if dtype.kind in "SV":
+        return f"{dtype.kind}{dtype.itemsize}"
+    return f"{dtype.name} big-endian" if dtype.byteorder == ">" else str(dtype)
 
 
 def _advice(layout: Layout, geometry: "Geometry", budget: int) -> list[str]:

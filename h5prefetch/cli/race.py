@@ -1,5 +1,6 @@
 """Times one shuffled order through plain h5py and through h5prefetch, and compares the values."""
 
+import os
 import sys
 import time
 from collections.abc import Iterable
@@ -33,7 +34,7 @@ class Race:
         return [
             f"h5py        {self.h5py_rate:12,.1f} samples/s  ({self.h5py_samples:,} samples)",
             f"h5prefetch  {self.rate:12,.1f} samples/s  ({self.samples:,} samples, "
-            f"{ratio:,.1f} times h5py)",
+            f"{ratio:,.{1 if ratio >= 1 else 3}f} times h5py)",
             f"The values agree on all {self.compared:,} samples that were compared.",
         ]
 
@@ -55,25 +56,40 @@ def race(
             samples += len(numbers)
             if len(order) < min(len(data), 100_000):
                 order += numbers.tolist()
-            if not kept or len(kept) * getattr(kept[0], "nbytes", 1 << 16) < _COMPARED_BYTES:
-                kept += list(values.copy()[: 4096 - len(kept)])
+            room = _COMPARED_BYTES // max(getattr(values[0], "nbytes", 0), 1 << 14) - len(kept)
+            if room > 0 or not kept:
+                kept += list(values[: max(1, room)].copy())
         rate = samples / (time.perf_counter() - began)
         stats = loader.stats()
 
-    with h5py.File(file, "r", locking=False) as handle:
-        dataset, plain = handle[path], []
-        lead = (slice(None),) * (axis % dataset.ndim)
-        count, began = 0, time.perf_counter()
-        for number in _timed(order, "h5py", len(order), seconds):
-            sample = dataset[(*lead, number)]
-            count += 1
-            if count <= len(kept):
-                plain.append(sample)
-        plain_rate = count / (time.perf_counter() - began)
+    try:
+        plain, count, plain_rate = _with_h5py(file, path, axis, order, len(kept), seconds)
+    except OSError as error:
+        raise DamagedError(
+            f"h5prefetch read {path!r} at {rate:,.1f} samples/s, but h5py cannot read it for "
+            f"comparison: {error}. If it names other files, run this in their folder"
+        ) from None
     for number, ours, theirs in zip(order, kept, plain, strict=False):
         if not _same(ours, theirs):
             raise DamagedError(f"sample {number} of {path!r} differs from h5py's; please report it")
     return Race(plain_rate, count, rate, samples, first_batch, len(plain), stats)
+
+
+def _with_h5py(
+    file: str, path: str, axis: int, order: list[int], keep: int, seconds: float
+) -> tuple[list[Any], int, float]:
+    """The first `keep` samples, how many were read, and their rate."""
+    with h5py.File(file, "r", locking=False) as handle:
+        dataset, kept = handle[os.fsencode(path)], []
+        # h5py cannot index the axes of an array type, so those are taken from what it gives.
+        lead = (slice(None),) * (axis % (dataset.ndim + dataset.dtype.ndim))
+        count, began = 0, time.perf_counter()
+        for number in _timed(order, "h5py", len(order), seconds):
+            sample = (dataset if len(lead) < dataset.ndim else dataset[()])[(*lead, number)]
+            count += 1
+            if count <= keep:
+                kept.append(sample)
+        return kept, count, count / (time.perf_counter() - began)
 
 
 def _timed(items: Iterable[Any], label: str, total: int, seconds: float) -> Iterable[Any]:

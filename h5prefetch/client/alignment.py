@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from h5prefetch.arrays import Array, offsets, ranges
+from h5prefetch.client.fields import Field
 from h5prefetch.client.parts import Parts
 from h5prefetch.errors import OutOfRangeError, UsageError
 
@@ -98,13 +99,13 @@ class Windows:
         return changes[::2], changes[1::2]
 
 
-def common_rows(fields: list[Parts], wholes: dict[str, int], length: int | None) -> int:
+def common_rows(fields: list[Parts], wholes: list[tuple[str, int]], length: int | None) -> int:
     """The number of common rows. `wholes` gives the part counts of fields that repeat."""
     lengths = {}
     for parts in fields:
         rows = parts.field.rows
         if rows is None:
-            lengths[f"{parts.field} has {parts.rows} rows"] = parts.rows
+            lengths[f"{parts} has {parts.rows} rows"] = parts.rows
             continue
         if len(rows) and not (rows.min() >= 0 and rows.max() < parts.rows):
             bad = rows.min() if rows.min() < 0 else rows.max()
@@ -114,9 +115,7 @@ def common_rows(fields: list[Parts], wholes: dict[str, int], length: int | None)
             )
         lengths[f"rows= of {parts.field} has {len(rows)} entries"] = len(rows)
     if not fields:
-        lengths = {
-            f"{name} has {count} parts": count for name, count in wholes.items() if count > 1
-        }
+        lengths = {f"{name} has {count} parts": count for name, count in wholes if count > 1}
     if length is not None:
         lengths[f"length is {length}"] = length
     if not lengths and not wholes:
@@ -132,7 +131,12 @@ def common_rows(fields: list[Parts], wholes: dict[str, int], length: int | None)
 
 
 def repeat_map(
-    name: str, files: tuple[bytes, ...], file: Array, fields: list[Parts], rows: int
+    name: str,
+    files: tuple[bytes, ...],
+    file: Array,
+    fields: list[Parts],
+    rows: int,
+    episodes: dict[Field, Array],
 ) -> RowMap:
     """Line up a field whose parts are single values. `file` holds the file of each part."""
     count = len(file)
@@ -140,8 +144,9 @@ def repeat_map(
         return RowMap(part_starts=np.zeros(1, np.int64))
     plain = [parts for parts in fields if parts.field.rows is None]
     for parts in plain:
-        if len(parts) == count:
-            return RowMap(part_starts=parts.starts[:-1])
+        for starts in (parts.starts, parts.cut_at(episodes.get(parts.field))[0]):
+            if len(starts) - 1 == count:
+                return RowMap(part_starts=starts[:-1])
     for parts in plain:
         if parts.lookup.files == files and np.array_equal(file, np.arange(len(files))):
             return RowMap(part_starts=parts.starts[parts.file.searchsorted(file)])
@@ -152,7 +157,7 @@ def repeat_map(
             return RowMap(rows=parts.part_of(parts.field.rows))
     raise UsageError(
         f"{name} has {count} parts, but {fields[0].field} has {len(fields[0])} parts and {rows} "
-        "rows; it needs one part, or one for each part, file or row of that field"
+        "rows; it needs one part, or one for each part, episode, file or row of that field"
     )
 
 

@@ -20,10 +20,7 @@ def integer(value: Any, name: str, least: int | None = None) -> int:
 
 def integers(values: Any, name: str, ndim: int | None = 1) -> Array:
     """A new int64 array. NumPy would silently round floats and read a mask as 0s and 1s."""
-    try:
-        array = np.asarray(values)
-    except (ValueError, TypeError) as error:
-        raise ArgumentTypeError(f"{name} must be an array of integers: {error}") from None
+    array = _array(values, name)
     if array.dtype.kind == "O" and all(isinstance(each, int) for each in array.flat):
         array = array.clip(-(1 << 62), 1 << 62).astype(np.int64)
     if array.size and array.dtype.kind not in "iu":
@@ -57,7 +54,8 @@ def samples(values: Any, length: int) -> Array:
     """Sample numbers from a list, an array, a slice or a mask."""
     if isinstance(values, slice):
         return np.arange(*values.indices(length))
-    if getattr(mask := np.asarray(values), "dtype", None) == np.bool_ and mask.ndim == 1:
+    mask = _array(values, "indices")
+    if mask.dtype == np.bool_ and mask.ndim == 1:
         if len(mask) != length:
             raise OutOfRangeError(f"a mask of {len(mask)} does not fit {length} samples")
         return np.flatnonzero(mask)
@@ -65,3 +63,10 @@ def samples(values: Any, length: int) -> Array:
     if (position := first_outside(indices, length)) is not None:
         raise out_of_range(indices[position], length)
     return indices
+
+
+def _array(values: Any, name: str) -> Array:
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise ArgumentTypeError(f"{name} must be an array of integers: {error}") from None

@@ -10,7 +10,8 @@ from h5prefetch import protocol, values
 from h5prefetch.arrays import Array
 from h5prefetch.client import alignment
 from h5prefetch.client.alignment import RowMap, Samples, Windows
-from h5prefetch.client.columns import Boxed, Rows, Stored
+from h5prefetch.client.boxes import Boxed, same_function
+from h5prefetch.client.columns import Rows, Stored
 from h5prefetch.client.connection import Connection
 from h5prefetch.client.derived import Attributes, Derived, Numbers, RealRows
 from h5prefetch.client.draws import Draw
@@ -37,16 +38,18 @@ class Binding:
             field: parts.file for field, parts in self.parts.items() if _is_whole(field)
         }
         wholes |= {attr: np.array(each.file) for attr, each in found.items()}
-        counts = {repr(leaf): len(file) for leaf, file in wholes.items()}
+        counts = [(repr(leaf), len(file)) for leaf, file in wholes.items()]
         rows = self.common_rows = alignment.common_rows(with_rows, counts, recipe.length)
 
         self.row_maps: dict[Field | Attr, RowMap] = {
             parts.field: RowMap(parts.field.rows) for parts in with_rows
         }
+        boxed = [p for f, p in self.parts.items() if f.boxes is not None and len(f.axes) == 1]
+        self.episodes = _episodes(recipe.episodes, with_rows, boxed)
         for leaf, file in wholes.items():
-            files = recipe.lookups[leaf].files
-            self.row_maps[leaf] = alignment.repeat_map(repr(leaf), files, file, with_rows, rows)
-        self.episodes = _episodes(recipe.episodes, with_rows)
+            self.row_maps[leaf] = alignment.repeat_map(
+                repr(leaf), recipe.lookups[leaf].files, file, with_rows, rows, self.episodes
+            )
         self._windows = {
             field: Windows(parts, self.episodes.get(field))
             for field, parts in self.parts.items()
@@ -80,9 +83,7 @@ class Binding:
         """Call the `boxes` functions, once for each batch. A fault waits for its batch."""
         if not self.boxed:
             return
-        results: dict[Any, list[tuple[Array, Array, Array]]] = {
-            c.field.boxes: [] for c in self.boxed
-        }
+        results: dict[int, list[tuple[Array, Array, Array]]] = {c.function: [] for c in self.boxed}
         for batch in range(draw.batches):
             samples = draw.samples[draw.edges[batch] : draw.edges[batch + 1]]
             try:
@@ -94,9 +95,9 @@ class Binding:
                 results[function].append(result)
         for column in self.boxed:
             nothing = np.empty((0, len(column.field.axes)), np.int64)
-            found = results[column.field.boxes] or [(nothing[:, 0], nothing, nothing)]
+            found = results[column.function] or [(nothing[:, 0], nothing, nothing)]
             part, start, stop = map(np.concatenate, zip(*found, strict=True))
-            draw.boxes[column.field.boxes] = part, start, stop
+            draw.boxes[column.function] = part, start, stop
 
     def plan(self, number: int, draw: Draw) -> protocol.SlotPlan:
         """Also sets the draw's size."""
@@ -106,13 +107,13 @@ class Binding:
         items = [items for items, _ in requests]
         return protocol.SlotPlan(number, len(draw.samples), draw.batches, items)
 
-    def _call_boxes(self, samples: Array, rng: np.random.Generator) -> dict[Any, Any]:
+    def _call_boxes(self, samples: Array, rng: np.random.Generator) -> dict[int, Any]:
         samples = samples.astype(np.int64)
         drawn = {}
         for column in self.boxed:
-            if column.field.boxes not in drawn:
-                drawn[column.field.boxes] = column.call(samples.copy(), rng)
-            column.check(samples, *drawn[column.field.boxes])
+            if column.function not in drawn:
+                drawn[column.function] = column.call(samples.copy(), rng)
+            column.check(samples, *drawn[column.function])
         return drawn
 
     def _column(self, leaf: Leaf, found: dict[Attr, protocol.Attributes]) -> Stored | Derived:
@@ -125,7 +126,8 @@ class Binding:
                 return Attributes(self.row_maps[leaf], list(map(values.unpack, found[leaf].packed)))
             case Field(boxes=None):
                 return Rows(self.parts[leaf], self.row_maps[leaf], self._windows.get(leaf))
-        return Boxed(self.parts[leaf])
+        function = [same_function(leaf.boxes, each.boxes) for each in self.parts].index(True)
+        return Boxed(self.parts[leaf], function, self.episodes.get(leaf))
 
 
 def _look_up(
@@ -152,10 +154,13 @@ def _is_whole(field: Field) -> bool:
     return not field.axes and field.rows is None
 
 
-def _episodes(episodes: Array | None, fields: list[Parts]) -> dict[Field, Array]:
+def _episodes(
+    episodes: Array | None, with_rows: list[Parts], boxed: list[Parts]
+) -> dict[Field, Array]:
     """Episodes cut the fields whose own rows they count."""
+    fields = with_rows + boxed
     if episodes is None or not fields:
         return {}
-    counted = next((parts for parts in fields if parts.field.rows is None), fields[0])
+    counted = next((parts for parts in with_rows if parts.field.rows is None), fields[0])
     episodes = alignment.checked_episodes(episodes, counted.rows)
     return {parts.field: episodes for parts in fields if parts.rows == counted.rows}

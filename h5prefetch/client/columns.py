@@ -9,11 +9,10 @@ import numpy as np
 
 from h5prefetch import protocol, values
 from h5prefetch.arrays import Array, offsets
-from h5prefetch.client import arguments
 from h5prefetch.client.alignment import RowMap, Windows
 from h5prefetch.client.draws import Contents, Draw
 from h5prefetch.client.parts import Parts
-from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
+from h5prefetch.errors import UsageError
 
 Shape = tuple[int, ...]
 MakeArray = Callable[[Contents, int, Shape, np.dtype[Any]], Any]
@@ -130,7 +129,7 @@ class Rows(Stored):
 
     @property
     def spec(self) -> Spec:
-        return Spec(self._window_shape + _common_shape(self.parts.row_shapes), self.dtype)
+        return Spec(self._window_shape + common_shape(self.parts.row_shapes), self.dtype)
 
     def describe(self, files: int, draw: Draw | None) -> protocol.FieldSpec:
         reused = self.sample_items > 1 or not self.row_map.is_identity
@@ -154,87 +153,7 @@ class Rows(Stored):
         return [self._window_shape + parts.row_shapes[kind] for kind in kinds]
 
 
-class Boxed(Stored):
-    """Each sample is a box that a function of the user's chooses."""
-
-    @property
-    def spec(self) -> Spec:
-        rank = len(self.field.axes)
-        shapes = [self._shape(kind, [None] * rank) for kind in range(len(self.parts.kinds))]
-        return Spec(_common_shape(shapes), self.dtype)
-
-    def describe(self, files: int, draw: Draw | None) -> protocol.FieldSpec:
-        nbytes = self.items(draw, draw.samples)[1] / max(1, len(draw.samples)) if draw else 0
-        return self._field_spec(files, nbytes, reused=True)
-
-    def call(self, samples: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
-        assert self.field.boxes is not None
-        result = self.field.boxes(samples, rng)
-        if not isinstance(result, tuple | list) or len(result) != 3:
-            raise ArgumentTypeError(f"boxes of {self.field} must return (part, start, stop)")
-        count, rank = len(samples), len(self.field.axes)
-        arrays = []
-        for name, value in zip(("part", "start", "stop"), result, strict=True):
-            array = arguments.integers(value, f"{name} from boxes of {self.field}", None)
-            shape = (count,) if name == "part" else (count, rank)
-            if array.ndim and (array.size != prod(shape) or len(array) != count):
-                raise UsageError(
-                    f"boxes of {self.field} gave {name} of shape {array.shape} for {count} samples "
-                    f"along {rank} axes; it must have shape {shape}"
-                )
-            arrays.append(array.reshape(shape) if array.ndim else np.full(shape, array))
-        return arrays[0], arrays[1], arrays[2]
-
-    def check(self, samples: Array, part: Array, start: Array, stop: Array) -> None:
-        parts = self.parts
-        if start.shape[1] != len(self.field.axes):
-            raise UsageError(
-                f"{self.field} shares its boxes with a field of another number of axes"
-            )
-        if (bad := (part < 0) | (part >= len(parts))).any():
-            raise OutOfRangeError(
-                f"boxes gave part {part[bad][0]} for sample {samples[bad][0]}, but {self.field} "
-                f"has {len(parts)} parts, numbered from 0"
-            )
-        shape = parts.lead_shapes[parts.kind[part]]
-        outside = (start < 0) | (stop > shape)
-        fills = (shape > 0) & (self.field.edge != "drop")
-        for bad, kind, remedy in (
-            (stop < start, UsageError, "a stop must not be below its start"),
-            (outside & ~fills, OutOfRangeError, 'keep it inside, or use edge="zero" or "repeat"'),
-        ):
-            if bad.any():
-                at = bad.any(axis=1).argmax()
-                raise kind(
-                    f"the box of sample {samples[at]} runs from {start[at].tolist()} to "
-                    f"{stop[at].tolist()} in {parts.name(part[at])}, whose sample axes have "
-                    f"lengths {shape[at].tolist()}; {remedy}"
-                )
-
-    def items(self, draw: Draw, common: Array) -> tuple[protocol.Items, int]:
-        part, start, stop = draw.boxes[self.field.boxes]
-        sizes = (stop - start).prod(axis=1, dtype=float) * self.parts.row_bytes[
-            self.parts.kind[part]
-        ]
-        return protocol.Items.of(np.column_stack((part, start, stop)), 1 << 62), int(sizes.sum())
-
-    def shapes(self, draw: Draw, common: Array) -> list[Shape]:
-        part, start, stop = draw.boxes[self.field.boxes]
-        return list(map(self._shape, self.parts.kind[part].tolist(), (stop - start).tolist()))
-
-    def _shape(self, kind: int, extents: list[Any]) -> tuple[Any, ...]:
-        """In the order of axes that the file has."""
-        cut = self.parts.cuts[kind]
-        if not cut.rest and len(extents) == 1:
-            return (extents[0],)
-        lengths = dict(zip(cut.axes, extents, strict=True))
-        lengths |= {
-            axis: n for axis, n, kept in zip(cut.rest, cut.cell, cut.kept, strict=True) if kept
-        }
-        return tuple(lengths[axis] for axis in sorted(lengths))
-
-
-def _common_shape(shapes: list[Any]) -> tuple[int | None, ...]:
+def common_shape(shapes: list[Any]) -> tuple[int | None, ...]:
     if len(set(map(len, shapes))) > 1:
         return (None,) * max(map(len, shapes))
     return tuple(each[0] if len(set(each)) == 1 else None for each in zip(*shapes, strict=True))

@@ -76,7 +76,7 @@ class Dataset:
         """One sample with no batch axis, or a batch for a list, an array, a slice or a mask."""
         if isinstance(index, tuple):
             raise UsageError("a Dataset takes one index or a list of them; use select= for axes")
-        if isinstance(index, slice) or np.ndim(index):
+        if isinstance(index, slice | list) or np.ndim(index):
             return self._build(self._read(index, each=False)[0])
         return self.__getitems__([arguments.integer(index, "an index")])[0]
 
@@ -167,13 +167,7 @@ class Dataset:
         return self._binding.stored[0]
 
     def _cut_parts(self, column: Stored) -> tuple[Array, Array]:
-        """Where parts start once episodes have cut them, and which uncut part each comes from."""
-        parts, episodes = column.parts, self._binding.episodes.get(column.field)
-        if episodes is None:
-            return parts.starts, np.arange(len(parts))
-        cuts = np.setdiff1d(episodes, parts.starts)
-        at = parts.starts.searchsorted(cuts)
-        return np.insert(parts.starts, at, cuts), np.insert(np.arange(len(parts)), at, at - 1)
+        return column.parts.cut_at(self._binding.episodes.get(column.field))
 
 
 def _lookups(files: Files | None, leaves: list[Leaf]) -> dict[Field | Attr, protocol.Lookup]:

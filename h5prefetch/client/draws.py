@@ -20,7 +20,7 @@ class Draw:
     """Whether the epoch is known to end with it."""
     error: BaseException | None = None
     """What the batch after these raises."""
-    boxes: dict[Any, tuple[Array, Array, Array]] = field(default_factory=dict)
+    boxes: dict[int, tuple[Array, Array, Array]] = field(default_factory=dict)
     """What each `boxes` function gave. It is called once, even if the plan is sent again."""
     value_bytes: int = 0
 

@@ -61,7 +61,7 @@ class Field:
         self._check()
 
     def __repr__(self) -> str:
-        return f"Field({self.path!r})"
+        return f"Field({_shown(self.path)})"
 
     def _check(self) -> None:
         if self.edge not in ("drop", "repeat", "zero"):
@@ -112,7 +112,7 @@ class Attr:
         self.files = None if files is None else as_paths(files)
 
     def __repr__(self) -> str:
-        return f"Attr({self.path!r}, {self.name!r})"
+        return f"Attr({_shown(self.path)}, {self.name!r})"
 
 
 Leaf = Field | Index | Mask | Attr
@@ -122,11 +122,20 @@ def encode_name(name: str | bytes) -> bytes:
     return name if isinstance(name, bytes) else name.encode(errors="surrogateescape")
 
 
+def _shown(path: Any) -> str:
+    """A list can name thousands of episodes, which would drown a message."""
+    if isinstance(path, list | tuple | np.ndarray) and len(path) > 3:
+        return f"[{path[0]!r}, and {len(path) - 1} more]"
+    return repr(path)
+
+
 def _patterns(path: Any) -> tuple[bytes, ...]:
     paths = list(path) if isinstance(path, list | tuple | np.ndarray) else [path]
     paths = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in paths]
     if not paths or not all(isinstance(each, str | bytes) and each for each in paths):
-        raise ArgumentTypeError(f"a path must name a dataset, or be a list of names, not {path!r}")
+        raise ArgumentTypeError(
+            f"a path must name a dataset, or be a list of names, not {path!r:.200}"
+        )
     return tuple(map(encode_name, paths))
 
 

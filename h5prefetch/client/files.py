@@ -20,7 +20,7 @@ def as_paths(files: Any) -> tuple[bytes, ...]:
         paths = tuple(map(os.fsencode, [files] if single else files))
     except TypeError:
         raise ArgumentTypeError(
-            f"files must be a path, a glob or a list of them, not {files!r}"
+            f"files must be a path, a glob or a list of them, not {files!r:.200}"
         ) from None
     if not paths:
         raise NoFilesError("the list of files is empty; check the glob that made it")

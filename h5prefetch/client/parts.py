@@ -39,6 +39,11 @@ class Parts:
     def __len__(self) -> int:
         return len(self.kind)
 
+    def __str__(self) -> str:
+        """Two fields can differ in their files alone."""
+        more = " and on" if len(self.lookup.files) > 1 else ""
+        return f"{self.field} of {self.file_name(0)}{more}"
+
     @property
     def view(self) -> View:
         return View(self.field.axes, self.field.select, dtypes.encode(self.dtype))
@@ -54,6 +59,15 @@ class Parts:
 
     def part_of(self, rows: Array) -> Array:
         return self.starts.searchsorted(rows, "right") - 1
+
+    def cut_at(self, episodes: Array | None) -> tuple[Array, Array]:
+        """Where parts start once episodes have cut them, and which uncut part each comes from."""
+        owners = np.arange(len(self))
+        if episodes is None:
+            return self.starts, owners
+        cuts = np.setdiff1d(episodes, self.starts)
+        at = self.starts.searchsorted(cuts)
+        return np.insert(self.starts, at, cuts), np.insert(owners, at, at - 1)
 
     def spread(self, kind: int) -> int | None:
         """How many consecutive rows it takes to use up the chunks of one, if it has chunks."""

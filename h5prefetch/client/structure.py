@@ -31,7 +31,7 @@ def _flatten(node: Any, leaves: list[Leaf]) -> Build:
         return partial(_sequence, kind, [_flatten(child, leaves) for child in node])
     raise ArgumentTypeError(
         "a field must be a dataset's name, a Field, Index(), a Mask or an Attr, or a tuple or "
-        f"dict of them, not {node!r}"
+        f"dict of them, not {node!r:.200}"
     )
 
 

@@ -10,7 +10,7 @@ import msgspec
 from h5py import h5a
 
 from h5prefetch import values
-from h5prefetch.errors import MissingDatasetError, UnsupportedError
+from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError
 from h5prefetch.hdf5.requests import Branch, Emit, Find, Found, Link, Node
 from h5prefetch.hdf5.worker import matching
 from h5prefetch.hdf5.worker.describe import describe
@@ -44,7 +44,11 @@ class Finder:
     def _match_patterns(self) -> None:
         links = self._links
         root = links.files.root(self._request.files[self._found.file], links.scope)
-        links.files.file(root.file)
+        try:
+            links.files.file(root.file)
+        except DamagedError as error:
+            wanted = os.fsdecode(self._request.patterns[0])
+            raise DamagedError(f"cannot read {wanted!r}: {error}") from None
         for number, pattern in enumerate(self._request.patterns):
             defer = functools.partial(self._defer, number)
             hits = matching.matches(links, root, *matching.start(pattern), defer)
