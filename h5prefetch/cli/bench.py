@@ -54,9 +54,9 @@ def run(args: argparse.Namespace) -> None:
         render(("The daemon's threads", "time", "share"), rows),
         "",
         f"The first batch took {result.first_batch_seconds:.2f} s. "
-        f"The daemon read {format_size(stats['bytes_read'])}, and decoded "
-        f"{stats['chunks_decoded']:,} chunks.",
-        f"Decodes per chunk and epoch: {stats['decodes_per_chunk']:.1f}",
+        f"The daemon read {format_size(stats['bytes_read'])}.",
+        f"Chunks decoded: {stats['chunks_decoded']:,}, or {stats['decodes_per_chunk']:.1f} for "
+        "each chunk and epoch.",
         f"Bottleneck: {stats['bottleneck']}. {_ADVICE[stats['bottleneck']]}",
         sep="\n",
     )
