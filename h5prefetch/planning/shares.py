@@ -14,6 +14,7 @@ from h5prefetch.planning.window import Window
 
 _SLOT_BYTES = 8 << 20
 _SLOT_SAMPLES = 1 << 16
+_SLOT_BATCHES = 256
 _SHORT_SLOTS = 6
 
 
@@ -86,8 +87,13 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine) -> Shares:
 def slot_bytes(window: Window, grant: int) -> int:
     """Slots large enough to spread the cost of a message, and small enough for a smooth roll."""
     if not any(lane.span for lane in window.lanes):
-        return int(min(_SLOT_BYTES, grant / 8, _SLOT_SAMPLES * window.sample_bytes))
+        return int(min(grant / 8, _short_slot_samples(window) * window.sample_bytes))
     return int(min(_SLOT_BYTES, grant / 32, max(_SLOT_SAMPLES * window.sample_bytes, grant / 64)))
+
+
+def _short_slot_samples(window: Window) -> float:
+    batches = _SLOT_BATCHES * window.batch_samples
+    return min(_SLOT_BYTES / window.sample_bytes, _SLOT_SAMPLES, batches)
 
 
 def _choose_resident(windows: Sequence[Window], free: int) -> tuple[set[int], int]:
@@ -113,8 +119,7 @@ def _choose_resident(windows: Sequence[Window], free: int) -> tuple[set[int], in
 def _wish(window: Window, machine: Machine) -> float:
     if not window.planned:
         return 2 * window.reserved
-    samples = min(_SLOT_BYTES / window.sample_bytes, _SLOT_SAMPLES, window.epoch_samples)
-    samples = max(samples, window.batch_samples)
+    samples = max(min(_short_slot_samples(window), window.epoch_samples), window.batch_samples)
     cost = max(window.slot_cost(samples), window.reserved)
     short = max((_SHORT_SLOTS + window.hold - 2) * cost, machine.threads * min(cost, _SLOT_BYTES))
     span = max((lane.span for lane in window.lanes), default=0)
