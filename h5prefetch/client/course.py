@@ -5,7 +5,7 @@ another loop or to an error, and go on later with nothing drawn twice.
 """
 
 from collections import deque
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -53,10 +53,14 @@ class Course:
 
     def should_be_drawn(self) -> bool:
         """Whether the sampler has given as many batches as its length promises."""
+        return self._drawer.batch == self._promised
+
+    @cached_property
+    def _promised(self) -> int | None:
         try:
-            return self._drawer.batch >= self._schedule.batches()
-        except (TypeError, NotImplementedError):
-            return False
+            return self._schedule.batches()
+        except (TypeError, NotImplementedError, OverflowError):
+            return None
 
     def take(self) -> Array:
         """The samples of the next batch."""

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from numbers import Real
 from typing import Any, Literal, Self
 
 import msgspec
@@ -70,11 +69,11 @@ class Loader:
             )
         if transform is not None and not callable(transform):
             raise ArgumentTypeError(f"transform must be a function, not {transform!r}")
-        if not isinstance(timeout, Real) or not float(timeout) >= 0:
+        if not isinstance(timeout, int | float) or not timeout >= 0:
             raise UsageError(f"timeout must be a number of seconds, or 0 for none, not {timeout!r}")
         size = arguments.integer(batch_size, "batch_size", least=1)
         kind = _kind(shuffle, sampler, batch_sampler, bool(shard), size != 1 or drop_last)
-        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self.dataset, self.sampler = dataset, sampler
         self.batch_size = None if batch_sampler is not None else size
         self.drop_last = drop_last
         self._lookahead = (
@@ -82,7 +81,7 @@ class Loader:
         )
         workers = arguments.integer(num_workers, "num_workers", least=0)
         self._workers = 0 if transform is None else workers
-        self._transform, self._timeout = transform, float(timeout)
+        self._transform, self._timeout = transform, timeout
         self._target = output, device, pin_memory
         self._delivery: delivery.Delivery | None = delivery.choose(*self._target)
 
@@ -101,6 +100,8 @@ class Loader:
             shard if isinstance(shard, bool) else ranks.checked(shard),
             bool(even),
         )
+        ours = self._schedule.sampler is None
+        self.batch_sampler = OwnOrder(self._schedule) if ours else batch_sampler
         self._run: Run | None = None
         self._last_stats: ClientStatus | None = None
 
@@ -163,6 +164,24 @@ class Loader:
         )
         self._run = Run(dataset, self._schedule, source, transform, workers)
         return self._run
+
+
+class OwnOrder:
+    """Stands where a `DataLoader` has its batch sampler, so that a framework can name the epoch.
+
+    Lightning restores no loader's state from a checkpoint at an epoch's end. All it does is call
+    `batch_sampler.sampler.set_epoch()`.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+
+    @property
+    def sampler(self) -> Self:
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        self._schedule.set_epoch(arguments.integer(epoch, "epoch", least=0))
 
 
 def _kind(shuffle: Any, sampler: Any, batch_sampler: Any, shard: bool, batching: bool) -> Kind:

@@ -139,7 +139,8 @@ class Prefetcher:
         self._parcel = parcel if parcel.position + 1 < parcel.draw.batches else None
         samples = course.take()
         # A state saved after the last batch means the next epoch, so look whether this is it.
-        if not (course.draws or course.drawn) and course.should_be_drawn():
+        unknown = not (course.draws or course.drawn)
+        if unknown and (self.lookahead is None or course.should_be_drawn()):
             course.draw(1)
         try:
             return Batch(parcel.next_batch(), samples, course.is_over)
