@@ -22,6 +22,10 @@ MAX_FIELDS = 1024
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1 << 62)]
+# Lists in requests have bounds, since one of tiny items decodes to many times its size.
+Names = Annotated[tuple[bytes, ...], msgspec.Meta(min_length=1, max_length=1 << 22)]
+_FOR_EACH_FIELD = msgspec.Meta(max_length=MAX_FIELDS)
+_FOR_EACH_SLOT = msgspec.Meta(max_length=1 << 16)
 
 
 class Hello(msgspec.Struct):
@@ -37,8 +41,8 @@ class Message(msgspec.Struct, tag=True, omit_defaults=True):
 class Lookup(msgspec.Struct, frozen=True):
     """Which datasets to find. All paths are absolute, and globs have been expanded."""
 
-    files: Annotated[tuple[bytes, ...], msgspec.Meta(min_length=1)]
-    patterns: Annotated[tuple[bytes, ...], msgspec.Meta(min_length=1)]
+    files: Names
+    patterns: Names
     cwd: bytes
 
 
@@ -58,7 +62,7 @@ class GetAttributes(Message):
 class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     files: Count
     """A position in `Open.files`, since fields mostly share one long list."""
-    patterns: Annotated[tuple[bytes, ...], msgspec.Meta(min_length=1)]
+    patterns: Names
     digest: bytes
     """From `Described`. If the files are no longer the same, the daemon refuses."""
     view: View
@@ -72,9 +76,9 @@ class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
 class Open(Message):
     """Ask for a window. A connection has at most one."""
 
-    files: list[Annotated[tuple[bytes, ...], msgspec.Meta(min_length=1)]]
+    files: Annotated[list[Names], _FOR_EACH_FIELD]
     cwd: bytes
-    fields: Annotated[list[FieldSpec], msgspec.Meta(max_length=MAX_FIELDS)]
+    fields: Annotated[list[FieldSpec], _FOR_EACH_FIELD]
     planned: bool = True
     batch_samples: Annotated[int, msgspec.Meta(ge=1, le=1 << 40)] = 1
     epoch_samples: Count | None = None
@@ -109,15 +113,15 @@ class SlotPlan(msgspec.Struct):
     number: Count
     samples: Count
     batches: Count
-    fields: list[Items]
+    fields: Annotated[list[Items], _FOR_EACH_FIELD]
 
 
 class Step(Message):
     """The one message that a running loop sends."""
 
     wanted: Count
-    released: list[Count] = []
-    slots: list[SlotPlan] = []
+    released: Annotated[list[Count], _FOR_EACH_SLOT] = []
+    slots: Annotated[list[SlotPlan], _FOR_EACH_SLOT] = []
     ended: Count | None = None
     """The number of the first slot that the order does not have."""
     busy_seconds: Amount = 0.0
@@ -202,6 +206,8 @@ class DevicePlace(msgspec.Struct):
     size: int
     starts: dict[int, int]
     """By field."""
+    slots: int
+    """How many the ring has. A client that kept views of all of them would wait for ever."""
 
 
 class Ready(Message):

@@ -12,7 +12,7 @@ from h5prefetch import protocol
 from h5prefetch.arrays import Array
 from h5prefetch.memory.host import HostSegment
 
-_alive: set["weakref.ref[Array]"] = set()
+_alive: set[object] = set()
 """A weak reference only calls back if it outlives its array, and batches outlive loaders."""
 
 
@@ -28,29 +28,27 @@ class Leases:
         """How many slots have views."""
         return len(self._held) - len(self._ended)
 
-    def note(self, ready: protocol.Ready) -> None:
-        """Called for every announcement as it arrives, also for those that are not taken."""
-
     def take(self, ready: protocol.Ready) -> Array:
-        number, base = ready.number, self.segment.base(ready.offset, ready.size)
+        base = self.segment.base(ready.offset, ready.size)
+        self.hold(ready, base)
+        return base
+
+    def hold(self, ready: protocol.Ready, owner: object) -> None:
+        """Keep the slot for as long as `owner` lives."""
+        number = ready.number
         self._held[number] = ready.offset, ready.size
 
-        def ended(reference: "weakref.ref[Array]", alive: set[object] = _alive) -> None:  # type: ignore[assignment]
+        def ended(reference: object, alive: set[object] = _alive) -> None:
             alive.discard(reference)
             self._ended.append(number)
             if self._closed:
                 self._free_ended()
 
-        _alive.add(_Reference(base, ended))
-        return base
+        _alive.add(_Reference(owner, ended))
 
     def released(self, wait: bool = False) -> list[int]:
-        """The slots that may go back to the daemon. With `wait`, all that no view holds."""
-        numbers = []
-        while self._ended:
-            numbers.append(self._ended.popleft())
-            del self._held[numbers[-1]]
-        return numbers
+        """The slots that may go back to the daemon. With `wait`, it may wait for the GPU."""
+        return self._pop_ended()
 
     @property
     def pending(self) -> bool:
@@ -64,7 +62,7 @@ class Leases:
         """
         if self._pid != os.getpid():
             return
-        self.released(wait=True)
+        self._pop_ended()
         start = 0
         for offset, size in sorted(self._held.values()):
             self.segment.free(start, max(0, offset - start))
@@ -72,6 +70,13 @@ class Leases:
         self.segment.free(start, self.segment.size - start)
         self._closed = True
         self._free_ended()
+
+    def _pop_ended(self) -> list[int]:
+        numbers = []
+        while self._ended:
+            numbers.append(self._ended.popleft())
+            del self._held[numbers[-1]]
+        return numbers
 
     def _free_ended(self) -> None:
         # A forked child shares these pages with its parent, which may still be using them.

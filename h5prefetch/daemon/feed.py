@@ -82,10 +82,7 @@ class Feed:
         lanes = self.window.lanes
         if any(len(plan.fields) != len(lanes) for plan in step.slots):
             raise UsageError(f"a plan must have items for each of the {len(lanes)} fields")
-        return [
-            Slot(plan.number, list(map(_demand, lanes, plan.fields)), plan.samples, plan.batches)
-            for plan in step.slots
-        ]
+        return [self._slot(plan, list(map(_demand, lanes, plan.fields))) for plan in step.slots]
 
     def step(self, step: protocol.Step, slots: list[Slot]) -> None:
         window = self.window
@@ -144,6 +141,9 @@ class Feed:
                     self._freed.append((offset, size))
             case events.Forget():
                 self.segment.close()
+
+    def _slot(self, plan: protocol.SlotPlan, demands: list[Demand]) -> Slot:
+        return Slot(plan.number, demands, plan.samples, plan.batches)
 
     def _announce(self, slot: Slot) -> None:
         self._send(self._ready(slot))

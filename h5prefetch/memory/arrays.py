@@ -3,6 +3,7 @@
 `output` is one of those three, or `"dlpack"` for a bare `DeviceArray`. None needs another.
 """
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -11,9 +12,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from h5prefetch.errors import ArgumentTypeError, UnsupportedError, UsageError
+from h5prefetch.errors import ArgumentTypeError, DeviceError, UnsupportedError, UsageError
 from h5prefetch.memory import frameworks
-from h5prefetch.memory.cuda import DEFAULT_STREAM, Gpu, Stream
+from h5prefetch.memory.cuda import DEFAULT_STREAM, LEGACY_STREAM, Gpu, Stream
 from h5prefetch.memory.device_array import DeviceArray, check_dtype
 
 ALIGNMENT = 256
@@ -41,6 +42,43 @@ def wrap(
         return module.dlpack.from_dlpack(array)
     memory = module.cuda.UnownedMemory(pointer, array.nbytes, owner, gpu.index)
     return module.ndarray(array.shape, array.dtype, module.cuda.MemoryPointer(memory, 0))
+
+
+def adopt(array: DeviceArray, output: str, copy: bool = False) -> Any:
+    """`array` as the framework's own. A copy is queued on the framework's current stream."""
+    gpu, shape, dtype = array.gpu, array.shape, array.dtype
+    if (output == "dlpack" and copy) or (output == "jax" and array.pointer % ALIGNMENT):
+        private = DeviceArray.empty(gpu, shape, dtype)
+        gpu.copy_on_device(private.pointer, array.pointer, array.nbytes, DEFAULT_STREAM)
+        if output == "dlpack":
+            return dataclasses.replace(private, stream=LEGACY_STREAM)
+        gpu.synchronize(DEFAULT_STREAM)
+        array, copy = private, False
+    view = wrap(array.pointer, shape, dtype, gpu, array.owner, output)
+    if not copy:
+        return view
+    if output == "cupy":
+        with view.device:
+            return view.copy()
+    return view.clone() if output == "torch" else view.copy()
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], output: str, gpu: Gpu) -> Any:
+    """Memory to write into: the framework's own, where it lets that be written to."""
+    module = frameworks.load(output)
+    if output not in ("torch", "cupy"):
+        return DeviceArray.empty(gpu, shape, dtype)
+    try:
+        if output == "torch":
+            kind = getattr(module, dtype.name)
+            return module.empty(shape, dtype=kind, device=f"cuda:{gpu.index}")
+        with module.cuda.Device(gpu.index):
+            return module.empty(shape, dtype)
+    except (MemoryError, RuntimeError) as error:
+        raise DeviceError(
+            f"{gpu} has no room for {dtype} of shape {shape} ({error}). Free some of its memory, "
+            "select less, or use a Loader"
+        ) from error
 
 
 def upload(array: npt.NDArray[Any], output: str, gpu: Gpu) -> Any:

@@ -17,6 +17,8 @@ from h5prefetch.errors import DeviceError, UsageError
 from h5prefetch.memory import driver, frameworks
 
 DEFAULT_STREAM = 0
+LEGACY_STREAM = 1
+"""The default stream again, under the name that array interfaces take to mean "wait for it"."""
 
 _NON_BLOCKING = 1
 _BLOCKING_SYNC, _DISABLE_TIMING = 1, 2
@@ -95,6 +97,13 @@ class Gpu:
                 "Pass host memory as a NumPy array"
             )
         return cls.at(int(index))
+
+    @property
+    def active(self) -> bool:
+        """Whether anything in this process has begun to use it."""
+        return self._context is not None or bool(
+            driver.call("cuDevicePrimaryCtxGetState", self._device)[1]
+        )
 
     def attribute(self, name: str) -> int:
         key = getattr(driver.api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -132,6 +132,12 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
     return OK;
 }
 
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    INITIALISED; CHECK_DEVICE(device);
+    *flags = 0, *active = retained[device];
+    return OK;
+}
+
 int cuDevicePrimaryCtxRelease_v2(int device) { INITIALISED; return OK; }
 int cuCtxGetCurrent(void **context) { INITIALISED; *context = depth ? CONTEXT(CURRENT) : NULL; return OK; }
 int cuCtxGetDevice(int *device) { IN_CONTEXT; *device = CURRENT; return OK; }

@@ -1,5 +1,6 @@
 """Runs a test's body in a new process, since the driver is chosen when a process starts."""
 
+import contextlib
 import functools
 import inspect
 import os
@@ -19,6 +20,9 @@ from standin.card import Card
 Test = Callable[..., None]
 _MAIN = "from standin.running import main; main()"
 _SKIPPED = 77
+
+cleanup = contextlib.ExitStack()
+"""Unwound when a test's body ends, since its process has no fixtures."""
 
 
 def on_standin(test: Test) -> Test:
@@ -58,7 +62,8 @@ def spawn(
 def main() -> None:
     file, name, arguments = pickle.loads(bytes.fromhex(sys.argv[1]))
     try:
-        inspect.unwrap(runpy.run_path(file)[name])(*arguments)
+        with cleanup:
+            inspect.unwrap(runpy.run_path(file)[name])(*arguments)
     except pytest.skip.Exception as skip:
         print(skip)
         sys.exit(_SKIPPED)
