@@ -6,6 +6,7 @@ import hashlib
 import os
 import secrets
 import stat
+import struct
 import sys
 
 from h5prefetch.errors import AccessError, ConfigError
@@ -37,7 +38,7 @@ def take_lock(path: str) -> int | None:
     while True:
         fd = os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(fd)
             # A daemon that was just leaving may have removed the file that is now locked.
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(fd), os.stat(name)):
@@ -49,6 +50,21 @@ def take_lock(path: str) -> int | None:
             os.close(fd)
             raise
         os.close(fd)
+
+
+def _lock(fd: int) -> None:
+    """Some file systems refuse one kind of lock, or both. A daemon probes the socket as well."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        try:
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqq", fcntl.F_WRLCK, 0, 0, 0, 0))
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass
 
 
 def remove_lock(path: str, fd: int) -> None:

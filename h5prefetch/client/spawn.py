@@ -82,7 +82,7 @@ class Spawned:
 
 
 def _module_path() -> list[str]:
-    """Ours, with the working and the script's folder last, so that nothing there hides a library."""
+    """Ours, with the working and the script's folder last, so that they hide no library."""
     folders = [folder for folder in sys.path if isinstance(folder, str)]
     script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
     with contextlib.suppress(FileNotFoundError):

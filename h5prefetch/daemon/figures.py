@@ -10,6 +10,8 @@ from h5prefetch.status import Bottleneck, ClientStatus
 
 _NOTICEABLE_WAIT = 0.05
 _WASTEFUL_DECODES = 1.5
+_LARGEST_COUNT = 1 << 62
+"""Batches that were refused for their size count too, and a message holds 64 bits."""
 
 
 @dataclass(slots=True)
@@ -23,6 +25,9 @@ class Totals:
     hits: int = 0
     chunk_passes: float = 0.0
     """The decodes that reading each chunk once an epoch would have taken."""
+
+    def __post_init__(self) -> None:
+        self.bytes_delivered = min(self.bytes_delivered, _LARGEST_COUNT)
 
     @classmethod
     def of(cls, feed: Feed) -> "Totals":
@@ -62,7 +67,7 @@ def client_status(peer: Peer, feed: Feed) -> ClientStatus:
         bottleneck=_bottleneck(feed, decodes),
         batches=feed.batches,
         samples=feed.samples,
-        bytes_delivered=feed.bytes_delivered,
+        bytes_delivered=totals.bytes_delivered,
         seconds=seconds,
         wait_seconds=feed.wait_seconds,
         window_bytes=window.bytes,
@@ -84,7 +89,7 @@ def _bottleneck(feed: Feed, decodes: float) -> Bottleneck:
     if decodes > _WASTEFUL_DECODES and any(lane.span for lane in feed.window.lanes):
         return "budget"
     return (
-        "storage" if tally.read_seconds > tally.decode_seconds + tally.copy_seconds else "decoding"
+        "storage" if tally.read_seconds >= tally.decode_seconds + tally.copy_seconds else "decoding"
     )
 
 

@@ -83,7 +83,7 @@ class Server:
             backend_reason=self.backend.reason,
             threads=self._config.threads,
             host_bytes_used=planner.budget.used,
-            host_bytes_limit=planner.budget.limit,
+            host_bytes_limit=planner.budget.asked,
             cache_bytes=planner.cache.bytes,
             window_bytes=planner.budget.window_bytes,
             buffer_bytes=planner.budget.buffer_bytes,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import aiofiles.ospath
 
 from h5prefetch import protocol
-from h5prefetch.daemon import figures, lookups
+from h5prefetch.daemon import checks, figures, lookups
 from h5prefetch.daemon.feed import Feed
 from h5prefetch.daemon.listener import Peer
 from h5prefetch.errors import DaemonError, Error, Failure, UsageError
@@ -60,12 +60,14 @@ class Session:
                 raise UsageError("the first message must be Attach")
             case protocol.Step():
                 feed = self._open_feed()
+                checks.check_step(request)
                 slots = feed.parse(request)
                 if feed.window.planned or not slots:
                     feed.step(request, slots)
                 else:
                     self._begin(self._read_by_index(feed, request, slots))
             case protocol.Restart(number):
+                checks.check_restart(number)
                 self._open_feed().restart(number)
             case protocol.GetStatus():
                 send(protocol.Report(server.status()))
@@ -124,7 +126,9 @@ class Session:
         if self.feed is not None:
             raise UsageError("this connection has a window already")
         server = self._server
+        checks.check_open(request)
         lanes = await self._in_thread(server.lookups.lanes, request, self._reporter())
+        checks.check_lanes(lanes)
         if request.device is None:
             feed = Feed(server.engine, request, lanes, self.peer.send)
         else:
