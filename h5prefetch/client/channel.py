@@ -5,6 +5,7 @@ dies and is replaced, the same plans are simply sent again and the loop goes on 
 """
 
 import contextlib
+import math
 import os
 import time
 from collections import deque
@@ -23,6 +24,7 @@ from h5prefetch.status import ClientStatus
 _MESSAGE_BYTES = 8 << 20
 _MESSAGE_PLANS = 4096
 _MOST_LOSSES = 3
+_LEAST_SECONDS = 0.001
 
 
 class Channel:
@@ -78,7 +80,7 @@ class Channel:
             self._connection.send(protocol.Restart(self.wanted))
             self._flush()
 
-    def wait(self, seconds: float | None, left: float = 0) -> bool:
+    def wait(self, seconds: float | None, left: float = math.inf) -> bool:
         """Tell the daemon what is new, then wait for the wanted slot or for other news.
 
         `left` is what remains of the timeout, if there is one, for finding a daemon again.
@@ -87,7 +89,7 @@ class Channel:
             if self._connection is None:
                 if not self.draws:
                     return False  # An epoch that has had all its batches needs no daemon to end.
-                self._connect(self._timeout and (left or self._timeout))
+                self._connect(min(self._timeout, max(left, _LEAST_SECONDS)))
             return self._wait(seconds)
         except AbsentError:
             self._lose()
@@ -152,6 +154,7 @@ class Channel:
             if leases.pending and seconds != 0:
                 # The daemon may need a slot that the GPU is still reading.
                 self._unwanted += leases.released(wait=True)
+            if self._unwanted:
                 self._flush()
             message = connection.receive(seconds)
             if message is None:
@@ -179,7 +182,8 @@ class Channel:
             self.busy_seconds = self.wait_seconds = 0.0
 
     def _next_plans(self) -> list[protocol.SlotPlan]:
-        plans, nbytes = [], 0
+        plans: list[protocol.SlotPlan] = []
+        nbytes = 0
         while (
             self._sent < len(self.draws) and nbytes < _MESSAGE_BYTES and len(plans) < _MESSAGE_PLANS
         ):

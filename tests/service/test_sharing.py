@@ -30,8 +30,8 @@ def test_four_jobs_decode_little_more_than_one_with_a_quarter_of_their_budget(
         assert len(ids(batch for step in zip(*loaders, strict=True) for batch in step))
         return daemon.status()["chunks_decoded"]
 
-    path = gzip_file(tmp_path / "a.h5", 8192, chunk_rows=64)
-    assert decodes("8MiB", 4) <= 1.25 * decodes("2MiB", 1)
+    path = gzip_file(tmp_path / "a.h5", 16384, chunk_rows=64)
+    assert decodes("16MiB", 4) <= 1.25 * decodes("4MiB", 1)
 
 
 def test_shares_move_as_clients_come_go_and_fall_idle(start_daemon, tmp_path):
