@@ -5,6 +5,7 @@ finalizer can run on any thread at any moment, so all it does is append to a que
 """
 
 import os
+import sys
 import weakref
 from collections import deque
 
@@ -38,10 +39,13 @@ class Leases:
         number = ready.number
         self._held[number] = ready.offset, ready.size
 
-        def ended(reference: object, alive: set[object] = _alive) -> None:
+        # Not through globals, which are gone when a batch outlives this module at exit.
+        alive, exiting = _alive, sys.is_finalizing
+
+        def ended(reference: object) -> None:
             alive.discard(reference)
             self._ended.append(number)
-            if self._closed:
+            if self._closed and not exiting():
                 self._free_ended()
 
         _alive.add(_Reference(owner, ended))

@@ -61,8 +61,9 @@ class KernelMover(DriverMover):
 
         super().__init__(gpu)
         self._cupy: Any = cupy
-        with cupy.cuda.Device(gpu.index):
-            self._stream = cupy.cuda.Stream(non_blocking=True)
+        # Not `with`: going back to GPU 0 afterwards would make a context there.
+        cupy.cuda.Device(gpu.index).use()
+        self._stream = cupy.cuda.Stream(non_blocking=True)
         self._kernels = {
             size: cupy.RawKernel(_KERNEL.replace("WORD", word), "move_rows")
             for size, word in _WORDS.items()
@@ -75,7 +76,8 @@ class KernelMover(DriverMover):
         width = row_bytes // word
         blocks = min(_MOST_BLOCKS, -(-len(rows) * width // _THREADS))
         stream.synchronize()
-        with self._cupy.cuda.Device(self._gpu.index), self._stream:
+        self._cupy.cuda.Device(self._gpu.index).use()
+        with self._stream:
             index = self._cupy.asarray(np.concatenate([to, rows]))
             pointers, sizes = map(np.uint64, (target, source)), map(np.int64, (len(rows), width))
             self._kernels[word]((blocks,), (_THREADS,), (*pointers, index, *sizes))

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import signal
 import sys
 import threading
@@ -10,7 +11,7 @@ import h5py
 import numpy as np
 import pytest
 from daemons import id_file, write
-from standin import on_both, on_standin, until
+from standin import on_both, on_standin, spawn, until
 from standin.loops import GZIP, WIDTH, check_epoch, ids, on_device, serve
 
 import h5prefetch
@@ -135,7 +136,7 @@ def test_a_slot_is_not_reused_while_the_gpu_has_yet_to_read_it(card, tmp_path):
 
     with on_device(data) as loader:
         loop = threading.Thread(target=train)
-        with card.hold(pid=threading.main_thread().native_id):
+        with card.hold(pid=os.getpid()):
             loop.start()
             until(card.waiting)
             assert daemon.status()["batches"] < 50
@@ -175,7 +176,7 @@ def test_leaving_a_loop_and_closing_give_everything_back(card, tmp_path):
 @on_standin
 def test_tables_are_shared_kept_while_in_use_and_evicted_oldest_first(card, tmp_path):
     # Room for two tables of 8 MiB, and on the host for none.
-    daemon = serve(tmp_path, "2MiB", "22MiB")
+    daemon = serve(tmp_path, "2MiB", "24MiB")
     a, b, c = (numbered(id_file(tmp_path / f"{n}.h5", 512, WIDTH, **GZIP)) for n in "abc")
 
     def decodes(data):
@@ -183,7 +184,7 @@ def test_tables_are_shared_kept_while_in_use_and_evicted_oldest_first(card, tmp_
             check_epoch(loader, 512)
             stats = loader.stats()
         until(lambda: (card := daemon.status()["devices"][0])["bytes_used"] == card["cache_bytes"])
-        assert card.allocated(daemon.process.pid) <= 22 * MIB
+        assert card.allocated(daemon.process.pid) <= 24 * MIB
         return stats["chunks_decoded"]
 
     assert [decodes(data) > 0 for data in (a, b, a, c, a, b)] == [1, 1, 0, 1, 0, 1]
@@ -199,7 +200,7 @@ def test_tables_are_shared_kept_while_in_use_and_evicted_oldest_first(card, tmp_
     assert decodes(a) == decodes(b) == 0
 
     config = tmp_path / "config.toml"
-    config.write_text(config.read_text().replace("22MiB", "10MiB"))
+    config.write_text(config.read_text().replace("24MiB", "10MiB"))
     daemon.process.send_signal(signal.SIGHUP)
     until(lambda: card.allocated(daemon.process.pid) == 8 * MIB)
 
@@ -299,3 +300,34 @@ def test_load_compute_write_reuses_the_same_memory(card, tmp_path):
     assert len({mapped for mapped, _ in marks[16:]}) == 1
     assert len({pointer for _, pointer in marks}) <= 8
     assert ids(h5prefetch.read(tmp_path / "out.h5", "y")) == list(range(1024))
+
+
+@on_standin
+def test_loaders_that_crowd_each_other_on_the_host_lose_no_row(tmp_path):
+    serve(tmp_path, "2MiB", "32MiB")
+    rows = np.arange(300)
+    values = rows.astype("i4")[:, None].repeat(WIDTH, 1)
+    file = write(tmp_path / "a.h5", x=(values, GZIP), name=rows.astype("S3"))
+    data, loops, seen = Dataset(file, ("x", "name")), [], []
+    for seed in range(3):  # Each newcomer rewinds the others' windows.
+        loader = on_device(data, 20, shuffle=True, seed=seed, transform=list, num_workers=seed)
+        loops.append(itertools.chain(loader, loader))
+        seen += [next(loop) for loop in loops]
+    seen += [batch for batches in itertools.zip_longest(*loops) for batch in batches if batch]
+    assert all(ids(x) == name.astype(int).tolist() for x, name in seen)
+    assert np.bincount([row for x, _ in seen for row in ids(x)]).tolist() == [6] * 300
+
+
+def die_in_mid_epoch(file):
+    for _ in on_device(Dataset(file, "x")):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@on_standin
+def test_a_killed_client_leaves_only_a_cache_that_is_right(card, tmp_path):
+    daemon = serve(tmp_path)
+    file = id_file(tmp_path / "a.h5", 512, WIDTH, **GZIP)
+    assert spawn(die_in_mid_epoch, file).wait() == -signal.SIGKILL
+    until(lambda: card.allocated() == 8 * MIB and not card.registered())
+    check_epoch(on_device(numbered(file), shuffle=True), 512)
+    assert daemon.status()["devices"][0]["cache_bytes"] == 8 * MIB
