@@ -4,6 +4,7 @@ A course keeps every draw until its last batch has been taken. So a loop can los
 another loop or to an error, and go on later with nothing drawn twice.
 """
 
+import time
 from collections import deque
 from functools import cached_property, partial
 
@@ -28,6 +29,8 @@ class Course:
         """Whether the order has been drawn to its end."""
         self.error: BaseException | None = None
         """What the batch after all these raises."""
+        self.batch_seconds = 0.0
+        """What a batch of the latest draw cost in the user's sampler and boxes."""
         self._taken = 0
         """Batches of the first draw."""
 
@@ -40,12 +43,15 @@ class Course:
         return self.drawn and not self.draws and self.error is None
 
     def draw(self, batches: int) -> None:
+        began = time.perf_counter()
         schedule, draw = self._schedule, self._drawer.draw(batches)
         if schedule.indices is not None:
             draw.samples = schedule.indices[draw.samples]
         if schedule.binding.common_rows < 1 << 31:
             draw.samples = draw.samples.astype(np.int32)  # A long window holds millions.
         schedule.binding.prepare(draw, partial(schedule.rng, self.epoch, self.ranks[0]))
+        if schedule.sampler is not None or draw.boxes:
+            self.batch_seconds = (time.perf_counter() - began) / batches
         if draw.batches:
             self.draws.append(draw)
             self.ahead += draw.batches

@@ -223,6 +223,8 @@ class Prefetcher:
     def _batches_to_draw(self, channel: Channel, course: Course) -> int:
         """Slots start with one batch and double, so that the first comes soon."""
         batches = min(2 * self._slot_batches, int(channel.slot_bytes / self._batch_bytes))
+        if course.batch_seconds:  # The loop stands still while the user's code draws a slot.
+            batches = min(batches, int(_DRAWING_SECONDS / course.batch_seconds))
         single = self._delivery.one_batch_a_slot or not (channel.draws or self._left_at)
         batches = self._slot_batches = 1 if single else max(1, batches)
         if self.lookahead is None:

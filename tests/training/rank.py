@@ -13,8 +13,6 @@ from h5prefetch import Dataset, Loader, addresses
 from h5prefetch.client.endpoint import fetch_status
 
 folder = Path(sys.argv[1])
-if sockets := sys.argv[2:]:
-    os.environ["H5PREFETCH_SOCKET"] = sockets[int(os.environ["RANK"])]
 data = Dataset(folder / "part-*.h5", "x")
 report = {}
 
@@ -34,8 +32,7 @@ def plain_loops():
     for name, (shuffle, drop_last) in orders.items():
         loader = Loader(data, 32, shuffle, drop_last=drop_last, shard=True, output="torch")
         report[name] = [epoch(model, loader) for _ in range(3)]
-    path = data._endpoint.path or addresses.private_socket("")
-    status = fetch_status(path)
+    status = fetch_status(addresses.private_socket(""))
     report["daemon"] = [status.pid, status.private, status.chunks_decoded]
     dist.barrier()
 
@@ -52,8 +49,5 @@ def with_lightning():
 
 dist.init_process_group("gloo")
 plain_loops()
-if sockets:
-    dist.destroy_process_group()
-else:
-    with_lightning()
+with_lightning()
 (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(report))

@@ -3,6 +3,7 @@
 import itertools
 import signal
 import threading
+import time
 import traceback
 
 import h5py
@@ -199,6 +200,14 @@ def test_an_iterator_goes_on_in_the_next_loop_with_nothing_lost(data, workers):
     assert np.concatenate(seen).tolist() == [index % 100 for index in range(132)]
     with pytest.raises(TypeError, match="no len"):
         len(loader)
+
+
+def test_a_slow_sampler_is_drawn_a_batch_at_a_time(data):
+    sampler = (time.sleep(0.006) or [1, 2] for _ in itertools.count())
+    loader = Loader(data, batch_sampler=sampler)
+    iterator = iter(loader)
+    assert lists(itertools.islice(iterator, 40)) == [[1, 2]] * 40
+    assert {draw.batches for draw in loader._run.source.course.draws} == {1}
 
 
 def test_a_spent_iterator_gives_an_empty_loop(data):

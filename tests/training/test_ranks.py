@@ -19,19 +19,22 @@ RANK = Path(__file__).with_name("rank.py")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train.py"
 
 
-def torchrun(folder, *arguments, nodes=1):
-    """Two ranks in all. Their output is returned."""
+def torchrun(folder, *arguments, nodes=({},)):
+    """Two ranks in all, and their output. `nodes` holds each node's own variables."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={port}", f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
+    command += [f"--master-port={port}", f"--nnodes={len(nodes)}"]
+    command += [f"--nproc-per-node={2 // len(nodes)}"]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "XDG_RUNTIME_DIR": str(folder)}
     with open(folder / "log", "w") as log:
-        options = {"env": env, "cwd": folder, "stdout": log, "stderr": log}
+        options = {"cwd": folder, "stdout": log, "stderr": log}
         agents = [
-            subprocess.Popen([*command, f"--node-rank={node}", *arguments], **options)
-            for node in range(nodes)
+            subprocess.Popen(
+                [*command, f"--node-rank={node}", *arguments], env=env | own, **options
+            )
+            for node, own in enumerate(nodes)
         ]
     try:
         codes = [agent.wait(280) for agent in agents]
@@ -43,10 +46,10 @@ def torchrun(folder, *arguments, nodes=1):
     return output
 
 
-def run_ranks(folder, *sockets):
+def run_ranks(folder):
     id_file(folder / "part-1.h5", 50, chunks=(5, 8), compression="gzip")
     id_file(folder / "part-2.h5", 15, first=50, chunks=(5, 8), compression="gzip")
-    torchrun(folder, RANK, folder, *sockets, nodes=len(sockets) or 1)
+    torchrun(folder, RANK, folder)
     reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
     for name, each, distinct in (("padded", 33, 65), ("trimmed", 32, 64), ("chunks", 35, 65)):
         epochs = zip(*(map(np.concatenate, report[name]) for report in reports), strict=True)
@@ -75,16 +78,13 @@ def has_ended(pid):
 
 
 @pytest.mark.timeout(300)
-def test_two_nodes_train_with_a_daemon_each(start_daemon, tmp_path):
+def test_the_example_learns_on_two_nodes_with_a_daemon_each(start_daemon, tmp_path):
     daemons = [start_daemon(), start_daemon()]
-    reports = run_ranks(tmp_path, *(daemon.socket for daemon in daemons))
-    assert [report["daemon"][0] for report in reports] == [each.process.pid for each in daemons]
-
-
-@pytest.mark.timeout(300)
-def test_the_example_learns_under_torchrun(daemon, tmp_path):
-    first, _, last = map(float, re.findall(r"loss (\S+)", torchrun(tmp_path, EXAMPLE)))
+    output = torchrun(tmp_path, EXAMPLE, nodes=[{"H5PREFETCH_SOCKET": d.socket} for d in daemons])
+    first, _, last = map(float, re.findall(r"loss (\S+)", output))
     assert last < first / 2
+    # Half of each of three epochs, and at most a fourth that was prefetched.
+    assert all(3 * 1024 <= daemon.status()["samples"] <= 4 * 1024 for daemon in daemons)
 
 
 SLURM = {"SLURM_JOB_NAME": "job", "SLURM_PROCID": "1", "SLURM_NTASKS": "4"}
