@@ -64,7 +64,7 @@ def test_large_batches_are_views_of_shared_memory(daemon, large, output, workers
     assert (np.asarray(kept[0])[0] == kept[1]).all()
 
 
-def test_break_frees_the_window_and_a_dropped_loader_closes(start_daemon, large):
+def test_break_frees_the_window(start_daemon, large):
     daemon = start_daemon("16MiB")
     data = Dataset(large, "x")
 
@@ -77,6 +77,13 @@ def test_break_frees_the_window_and_a_dropped_loader_closes(start_daemon, large)
             until(lambda: window() > 1 << 20, "the window to fill")
             break
     until(lambda: window() <= 1 << 20, "the window to be freed")
+
+
+def test_a_dropped_loader_closes(start_daemon, large):
+    daemon, data = start_daemon("16MiB"), Dataset(large, "x")
+    loader = Loader(data, 8, True)
+    next(iter(loader))
+    assert daemon.status()["clients"]
     del loader
     until(lambda: not daemon.status()["clients"], "the loader to close")
 
