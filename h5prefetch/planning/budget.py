@@ -108,7 +108,7 @@ class Budget:
         goal = self.window_bytes - _FREED_AT_ONCE
         self.unsettled = False
         for window in self.windows:
-            limit = window.grant if window.keeps_spares and not window.closed else 0
+            limit = window.grant if window.keeps_spares else 0
             while window.spares and window.bytes > limit:
                 self.unsettled = self.window_bytes < goal
                 if self.unsettled:

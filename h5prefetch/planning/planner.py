@@ -67,6 +67,7 @@ class Planner:
                 window.ended = number == window.expected
                 window.stir()
             case events.Restarted(window, number) if number >= window.next_announced:
+                window.given_up |= number > window.wanted + 1
                 window.drop_from(0)
                 window.expected = window.wanted = window.next_announced = number
             case events.Idled(window) if not window.idle:
@@ -100,7 +101,7 @@ class Planner:
             self._commands.append(Rewind(window, slot.number))
             return
         window.expected += 1
-        window.ended = False
+        window.ended = window.given_up = False
         window.wait(slot)
 
     def _step(self, event: events.Advanced) -> None:

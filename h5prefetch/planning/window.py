@@ -146,7 +146,13 @@ class Window:
         self._space = Extents(capacity)
         self.spares: list[tuple[int, int]] = []
         """Released extents that are still resident. Reusing one saves its page faults."""
-        self.keeps_spares = not any(lane.table.dtype.hasobject for lane in lanes)
+        self.given_up = False
+        """Whether the client has dropped its plan, as `break` does, and not made another."""
+        self._has_objects = any(lane.table.dtype.hasobject for lane in lanes)
+
+    @property
+    def keeps_spares(self) -> bool:
+        return not (self.closed or self.idle or self.given_up or self._has_objects)
 
     @property
     def floor(self) -> int:
