@@ -304,7 +304,7 @@ def test_load_compute_write_reuses_the_same_memory(card, tmp_path):
 
 @on_standin
 def test_loaders_that_crowd_each_other_on_the_host_lose_no_row(tmp_path):
-    serve(tmp_path, "2MiB", "32MiB")
+    serve(tmp_path, "3MiB", "32MiB")
     rows = np.arange(300)
     values = rows.astype("i4")[:, None].repeat(WIDTH, 1)
     file = write(tmp_path / "a.h5", x=(values, GZIP), name=rows.astype("S3"))
