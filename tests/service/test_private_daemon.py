@@ -29,7 +29,7 @@ try:
 except h5prefetch.Error as error:
     sys.exit(print(isinstance(error, ValueError), error))
 seen = []
-for x, y in h5prefetch.Loader(data, 64, shuffle=True):
+for x, y in h5prefetch.Loader(data, 64, shuffle=True, shard=(0, 1)):
     if not seen:
         status = fetch_status(None)
         print(status.pid, status.private, status.host_bytes_limit, status.threads, flush=True)
@@ -71,8 +71,9 @@ def test_racing_ranks_share_one_daemon_that_lasts_as_long_as_they_do(start_job, 
     (socket,) = folder.glob("private/*.sock")
     assert fetch_status(str(socket)).pid == pid
     family = [pid, *children(pid)]
-    (line,) = (log + ranks[2].finish()[1]).splitlines()
-    assert "private daemon" in line
+    log += ranks[2].finish()[1]
+    assert log.count("private daemon") == 1, log
+    assert len(log.splitlines()) == 1, log
     until(lambda: not any(map(is_alive, family)), "the daemon and its workers to end")
     assert not leftovers(folder)
 
