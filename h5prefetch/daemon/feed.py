@@ -169,6 +169,10 @@ class Feed:
                 self._idle_timer = asyncio.get_running_loop().call_later(delay, self._check_idle)
             elif not self.waiting:
                 self._engine.handle(events.Idled(self.window))
+            else:
+                self._active = time.monotonic()
+                self._engine.handle(events.Stalled(self.window))
+                self._watch_for_idleness()
 
     def _check_idle(self) -> None:
         self._idle_timer = None

@@ -7,6 +7,7 @@ from h5prefetch.planning import shares
 from h5prefetch.planning.cache import Cache, Worth
 from h5prefetch.planning.events import Command, Free, Grant, Rewind
 from h5prefetch.planning.extents import PAGE
+from h5prefetch.planning.jobs import Job
 from h5prefetch.planning.shares import Machine
 from h5prefetch.planning.window import Lane, Slot, Window
 from h5prefetch.sizes import format_size
@@ -30,6 +31,11 @@ class Budget:
         """The open ones, and closed ones that jobs still write to."""
         self.buffer_bytes = self.buffer_limit = self.one_buffer = 0
         self.cache_limit = limit
+        self.hung: set[Job] = set()
+        """Jobs that held memory while a client starved, as reads from dead storage do.
+
+        Until they end, each window may overdraw by one slot and one buffer.
+        """
         self.unsettled = False
         """Whether there is more to give back, so that the planner should be called again."""
         self.uneven = False
@@ -133,12 +139,13 @@ class Budget:
             self._free_spare(window)
         if not self.unsettled:
             self._evict(self._excess(growth), Worth.RESIDENT)
-        if self._excess(growth) > 0:
+        if self._excess(growth) > 0 and not (self.hung and slot.number == window.wanted):
             return False
         while not window.place(slot):
             if not window.spares:
                 return False
             self._free_spare(window)
+        self._note_overdraft()
         return True
 
     def may_lend(self, window: Window, slot: Slot) -> bool:
@@ -152,7 +159,7 @@ class Budget:
         )
 
     def may_buffer(self, window: Window, nbytes: int) -> bool:
-        if not nbytes:
+        if not nbytes or (self.hung and not window.buffer_bytes):
             return True
         # A window whose reads hang must leave the others a buffer.
         shared = window.buffer_bytes and len(self.windows) > 1
@@ -162,6 +169,10 @@ class Budget:
             and window.buffer_bytes + nbytes <= own_limit
             and self.used + nbytes <= self.ceiling
         )
+
+    def take_buffer(self, nbytes: int) -> None:
+        self.buffer_bytes += nbytes
+        self._note_overdraft()
 
     def make_cache_room(self, lane: Lane, nbytes: int) -> bool:
         """Evict for a new entry.
@@ -179,26 +190,27 @@ class Budget:
         lane.cache_full = scanning and lacking() > 0
         return lacking() <= 0
 
+    def _note_overdraft(self) -> None:
+        if self.hung:
+            self.ceiling = max(self.ceiling, self.used)
+
     def _excess(self, growth: int) -> int:
         buffers = max(self.buffer_limit, self.buffer_bytes)
         return self.window_bytes + self._cache.bytes + buffers + growth - self.limit
 
     def _evict(self, nbytes: int, most: Worth) -> None:
-        """Resident entries go only when the cache is past its share."""
-        for worth in (min(most, Worth.REVISITED), most):
-            if worth == Worth.RESIDENT:
-                nbytes = min(nbytes, self._cache.bytes - self.cache_limit)
-            elif nbytes > 0:
-                # Choosing victims looks at every entry, so choose enough to last a while.
-                nbytes = max(nbytes, self._cache.bytes // 128)
-            if nbytes <= 0 or not self._cache.bytes:
-                return
-            before = self._cache.bytes
-            for entry in self._cache.evict(nbytes, worth):
+        """Entries that are resident or being read go only while the cache is past its share."""
+        cache = self._cache
+        goal = cache.bytes - nbytes
+        if cache.staying_bytes > goal and cache.staying_bytes:
+            # Choosing victims looks at every entry, so choose enough to last a while.
+            wanted = max(cache.staying_bytes - goal, cache.bytes // 128)
+            gone = cache.evict(wanted, min(most, Worth.REVISITED), pinned_too=False)
+            past_share = cache.staying_bytes - max(goal, self.cache_limit)
+            if most == Worth.RESIDENT and past_share > 0:
+                gone += cache.evict(past_share, most, pinned_too=True)
+            for entry in gone:
                 self._emit(Free(None, entry.offset, entry.size))
-            nbytes -= before - self._cache.bytes
-            if worth == most:
-                return
 
     def _regrant(self, window: Window, grant: int) -> None:
         size = shares.slot_bytes(window, grant)

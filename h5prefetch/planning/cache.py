@@ -3,7 +3,7 @@
 Bands are kept sample-major, so a cached row is one copy however it was chunked. An *entry* is the
 bands that one job decoded, and is evicted as a whole. A cached row is copied to its slot as soon
 as any window is known to need it, so an entry whose next use is known is one that a copy is
-waiting to read, and it cannot be evicted. Of the others, those that no open loader will come back
+waiting to read, and its memory is pinned. Of the others, those that no open loader will come back
 to go first, then those of data too large to keep, and the least recently used within each rank.
 """
 
@@ -60,7 +60,7 @@ class Entry:
 
 class Cache:
     def __init__(self, capacity: int) -> None:
-        self.bytes = 0
+        self.bytes = self.leaving_bytes = 0
         self.address = np.zeros(1024, np.int64)
         """For each unit: where its band starts, or ABSENT, or FILLING."""
         self.worth: dict[int, Worth] = {}
@@ -76,7 +76,12 @@ class Cache:
         self._last_table = np.zeros(64, np.int64)
         self._evictable = np.zeros(64, bool)
         self._tick = 0
-        self._readers: set[int] = set()
+        self._pins = np.zeros(64, np.int32)
+        self._leaving: list[Entry] = []
+
+    @property
+    def staying_bytes(self) -> int:
+        return self.bytes - self.leaving_bytes
 
     def register(self, table: Table) -> None:
         """Number the table's units, sharing the numbers of parts that are known already."""
@@ -85,19 +90,26 @@ class Cache:
     def unregister(self, table: Table) -> None:
         self._release(table.sources)
 
-    def touch(self, table: Table, units: Array) -> int:
-        """Protect these cached units until `untouch` is called with the result."""
-        self._tick += 1
+    def pin(self, table: Table, units: Array) -> Array:
+        """Keep the memory of these cached units until `unpin` is called with the result."""
         entries: Array = self._entry_of.take(units)
-        if len(entries) > len(self._last_use):
-            entries = np.bincount(entries).nonzero()[0]
+        dense = len(entries) > len(self._pins) // 4
+        entries = np.bincount(entries).nonzero()[0] if dense else np.unique(entries)
+        self._tick += 1
         self._last_use[entries] = self._tick
         self._last_table[entries] = table.key
-        self._readers.add(self._tick)
-        return self._tick
+        self._pins[entries] += 1
+        return entries
 
-    def untouch(self, tick: int) -> None:
-        self._readers.remove(tick)
+    def unpin(self, entries: Array) -> list[Entry]:
+        """Returns the evicted entries that were only waiting for this, and are now gone."""
+        self._pins[entries] -= 1
+        gone = [entry for entry in self._leaving if not self._pins[entry.number]]
+        for entry in gone:
+            self._leaving.remove(entry)
+            self.leaving_bytes -= charge(entry.size)
+            self.remove(entry)
+        return gone
 
     def add(self, table: Table, heads: Array, make_room: Callable[[int], bool]) -> Entry | None:
         """Begin an entry for the bands with these sorted first units, if there is room."""
@@ -111,6 +123,7 @@ class Cache:
         if number >= len(self._last_use):
             self._last_use = _grown(self._last_use, number + 1)
             self._last_table = _grown(self._last_table, number + 1)
+            self._pins = _grown(self._pins, number + 1)
             self._evictable = _grown(self._evictable, number + 1)
         repeats, sources = table.band_units[part], [source for source, _, _ in runs]
         units, addresses = ranges(heads, repeats), _lay_out(runs, offset)[0].repeat(repeats)
@@ -133,31 +146,43 @@ class Cache:
         self._last_use[entry.number] = self._tick
         self._evictable[entry.number] = True
 
-    def evict(self, nbytes: int, most: Worth) -> list[Entry]:
-        """Remove entries worth at most `most`, until `nbytes` are free or none is left."""
-        idle = self._evictable & (self._last_use < min(self._readers, default=self._tick + 1))
-        numbers = idle.nonzero()[0]
+    def evict(self, nbytes: int, most: Worth, pinned_too: bool) -> list[Entry]:
+        """Evict entries worth at most `most`, until `nbytes` will be free or none is left.
+
+        Returns those that are gone. A pinned one takes no new readers, and goes with its last.
+        """
+        numbers = (self._evictable & (pinned_too | (self._pins == 0))).nonzero()[0]
         worth = np.zeros(len(numbers), np.int8)
         tables = self._last_table[numbers]
         for key, value in self.worth.items():
             worth[tables == key] = value
         numbers, worth = numbers[worth <= most], worth[worth <= most]
-        goal, evicted = self.bytes - nbytes, []
+        goal, gone = self.staying_bytes - nbytes, []
         for number in numbers[np.lexsort((self._last_use[numbers], worth))]:
-            if self.bytes <= goal:
+            if self.staying_bytes <= goal:
                 break
-            evicted.append(self.entries[number])
-            self.remove(evicted[-1])
-        return evicted
+            entry = self.entries[number]
+            if self._pins[number]:
+                self._hide(entry)
+                self._leaving.append(entry)
+                self.leaving_bytes += charge(entry.size)
+            else:
+                self.remove(entry)
+                gone.append(entry)
+        return gone
 
     def remove(self, entry: Entry) -> None:
         del self.entries[entry.number]
-        self.address[entry.units] = ABSENT
-        self._evictable[entry.number] = False
+        self._hide(entry)
         self._entry_numbers.give(entry.number, 1)
         self._space.give(entry.offset, entry.size)
         self.bytes -= charge(entry.size)
         self._release(entry.sources)
+
+    def _hide(self, entry: Entry) -> None:
+        self.address[entry.units] = ABSENT
+        entry.units = entry.units[:0]
+        self._evictable[entry.number] = False
 
     def _share(self, source: Source) -> Source:
         shared = self._sources.setdefault(source.key, source)

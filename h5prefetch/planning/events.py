@@ -58,6 +58,13 @@ class Idled:
 
 
 @dataclass(slots=True)
+class Stalled:
+    """The client has been waiting for a while."""
+
+    window: Window
+
+
+@dataclass(slots=True)
 class Closed:
     window: Window
 
@@ -119,5 +126,7 @@ class Forget:
     window: Window
 
 
-Event = Opened | Planned | Ended | Advanced | Restarted | Idled | Closed | Resized | Finished
+Event = (
+    Opened | Planned | Ended | Advanced | Restarted | Idled | Stalled | Closed | Resized | Finished
+)
 Command = Job | Announce | Grant | Rewind | Free | Forget

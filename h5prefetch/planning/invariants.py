@@ -46,7 +46,9 @@ def _check_cache(planner: "Planner", jobs: list[Job]) -> None:
         assert (addresses == FILLING).all() if entry.jobs else inside.all()
     for job in jobs:
         if isinstance(job, Gather):
-            assert (cache.address[job.pieces.unit] == job.addresses).all(), "evicted while pinned"
+            pinned = [cache.entries[number] for number in job.pinned]
+            for address in set(job.addresses.tolist()):
+                assert any(0 <= address - entry.offset < entry.size for entry in pinned)
     for window in planner.budget.windows:
         for lane in window.lanes:
             assert (cache.address[lane.backlog.segments.unit] <= ABSENT).all()

@@ -43,7 +43,7 @@ class Gather(Job):
 
     pieces: Pieces
     addresses: Array
-    tick: int
+    pinned: Array
 
 
 @dataclass(slots=True, eq=False)

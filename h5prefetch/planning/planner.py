@@ -73,6 +73,8 @@ class Planner:
             case events.Idled(window) if not window.idle:
                 window.rest()
                 self.budget.rebalance()
+            case events.Stalled(window) if not window.running:
+                self.budget.hung = set(self.running)
             case events.Opened(window):
                 self._open(window)
             case events.Closed(window):
@@ -121,6 +123,7 @@ class Planner:
     def _finish(self, event: Finished) -> None:
         job, window = event.job, event.job.lane.window
         self.running.remove(job)
+        self.budget.hung.discard(job)
         window.running -= 1
         window.buffer_bytes -= job.buffer_bytes
         self.budget.buffer_bytes -= job.buffer_bytes
@@ -149,7 +152,8 @@ class Planner:
     def _let_go(self, job: Job) -> None:
         """Release what a job held, whether it has run or never will."""
         if isinstance(job, Gather):
-            self.cache.untouch(job.tick)
+            gone = self.cache.unpin(job.pinned)
+            self._commands += [Free(None, entry.offset, entry.size) for entry in gone]
         elif isinstance(job, Fill):
             job.entry.jobs -= 1
             if not job.entry.jobs:
@@ -245,7 +249,8 @@ class Planner:
                 buffers_free and self.budget.may_buffer(window, job.buffer_bytes)
             ):
                 # Smaller jobs must not keep taking the buffers that this one waits for.
-                buffers_free &= window.buffer_bytes > 0 or not self.budget.buffer_bytes
+                coming = self.budget.buffer_bytes and not self.budget.hung
+                buffers_free &= window.buffer_bytes > 0 or not coming
                 continue
             self._run(window)
             if job.buffer_bytes or buffers_free:
@@ -265,7 +270,7 @@ class Planner:
         self.running.add(job)
         window.running += 1
         window.buffer_bytes += job.buffer_bytes
-        self.budget.buffer_bytes += job.buffer_bytes
+        self.budget.take_buffer(job.buffer_bytes)
         self._commands.append(job)
 
     def _announce(self, window: Window) -> None:

@@ -154,9 +154,9 @@ class Rounds:
 
     def _gather(self, lane: Lane, pieces: Pieces, slots: list[Slot]) -> None:
         addresses = self._cache.address.take(pieces.unit)
-        tick = self._cache.touch(lane.table, pieces.unit)
+        pinned = self._cache.pin(lane.table, pieces.unit)
         targets = [(lane, slot) for slot in slots]
-        self._queue(Gather(lane, slots[0].number, pieces, addresses, tick, slots=targets))
+        self._queue(Gather(lane, slots[0].number, pieces, addresses, pinned, slots=targets))
 
     def _queue(self, job: Job) -> None:
         for _, slot in job.slots:

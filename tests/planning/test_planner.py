@@ -73,6 +73,8 @@ def test_values_are_right_and_all_finish_whatever_happens(seed):
             world.handle(events.Closed(client.window))
         elif roll < 0.06:
             client.skip_ahead()
+        elif roll < 0.065:
+            world.handle(events.Stalled(client.window))
         elif roll < 0.08:
             world.handle(events.Idled(client.window))
         elif roll < 0.1:
@@ -129,6 +131,27 @@ def test_a_shuffle_does_not_push_its_own_rows_out_of_the_cache():
     assert world.open(client)
     run_to_the_end(world, [client])
     assert world.store.decodes < 2 * 512 - 100
+
+
+def test_a_cache_in_constant_use_still_makes_way_for_a_newcomer():
+    rng = np.random.default_rng(0)
+    world = World(2 << 20)
+    hot = add_field(world, rng, 320, 1024, (320, 1024 // 16))
+    reader = Client(world, [hot], shuffled(rng, 320, 2, 20))
+    assert world.open(reader)
+    while reader.wanted < 20:
+        if not reader.act():
+            world.finish()
+        reader.let_go(keep=0)
+    large = add_field(world, rng, 256, 4096, (16, 256))
+    newcomer = Client(world, [large], shuffled(rng, 256, 64, 1))
+    assert world.open(newcomer)
+    while not newcomer.act():
+        assert not reader.done
+        reader.act()
+        reader.let_go(keep=0)
+        if world.jobs:
+            world.finish()
 
 
 def test_the_least_recently_used_band_goes_first():
