@@ -11,6 +11,14 @@ demo: $(VENV)/.base
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 $(ARGS)
 
+test-gpu: $(VENV)/.test
+	$(PIP) --editable ".[cuda13]" "jax[cuda13]"
+	$(BIN)/pytest -m gpu -s $(ARGS)
+	$(BIN)/python -m benchmarks.gpu
+
+soak: $(VENV)/.test
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -19,7 +27,7 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(VENV)/.base: pyproject.toml
+$(VENV)/.base: pyproject.toml setup.py h5prefetch/_kernel.c
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade "pip>=25.1"
 	$(PIP) --editable .

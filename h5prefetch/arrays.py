@@ -44,10 +44,13 @@ def group_order(keys: Array) -> Array:
     return keys.argsort(kind="stable")
 
 
+def index_type(bound: int) -> np.dtype[Any]:
+    """The smallest type worth using for numbers from 0 up to `bound`."""
+    return np.dtype(np.uint16 if bound <= 1 << 16 else np.uint32 if bound <= 1 << 32 else np.int64)
+
+
 def narrow(values: Array, bound: int) -> Array:
-    """`values`, all from 0 up to `bound`, in as few bytes as will hold them."""
-    kind = np.uint16 if bound <= 1 << 16 else np.uint32 if bound <= 1 << 32 else np.int64
-    return values.astype(kind, copy=False)
+    return values.astype(index_type(bound), copy=False)
 
 
 def round_up(value: int, multiple: int) -> int:

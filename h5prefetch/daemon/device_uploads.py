@@ -28,7 +28,7 @@ from h5prefetch.planning.demand import Demand, Rows
 from h5prefetch.planning.table import Table
 from h5prefetch.planning.window import Slot, Window
 from h5prefetch.status import Tally
-from h5prefetch.transfer.runner import fetch
+from h5prefetch.transfer.fetching import fetch
 
 log = logging.getLogger(__name__)
 
@@ -248,7 +248,7 @@ class Uploader:
         parts = np.broadcast_to(table.part_of_row(rows), len(rows))
         wanted = Rows(parts, rows - table.starts[parts], demand.places[items])
         self._stream.synchronize()  # kvikio waits for no stream, and the upload may span its rows.
-        errors = fetch(self._reader, table, wanted, target.view, upload.tally)
+        errors = fetch(self._reader, table, wanted, target, upload.tally)
         if errors:
             first = min(errors)
             upload.failures.append((index, int(wanted.place[first]), Failure.of(errors[first])))

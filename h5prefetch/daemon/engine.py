@@ -45,7 +45,7 @@ class Engine:
         self.tally = Tally()
         self.pool = ThreadPoolExecutor(machine.reads + protocol.MAX_CLIENTS, "h5prefetch-job")
         self._crew = Crew(self.pool, self._work, machine.threads, machine.reads)
-        self.planner.depth = 2 * machine.threads
+        self.planner.set_depth(2 * machine.threads)
         self._runner = Runner(store, self._cache, machine.pass_bytes)
         self._loop = asyncio.get_running_loop()
         self._owners: dict[HostSegment, Owner] = {}
@@ -111,7 +111,7 @@ class Engine:
             self._owners[event.job.lane.window.memory].tally.add(tally)
             happened.append(event)
         # Each thread has a job waiting for it.
-        self.planner.depth = self._crew.width + self.planner.machine.threads
+        self.planner.set_depth(self._crew.width + self.planner.machine.threads)
         if happened or self.planner.budget.unsettled:
             self.handle(*happened)
 

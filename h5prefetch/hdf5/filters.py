@@ -12,6 +12,7 @@ import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
+from h5prefetch import kernel
 from h5prefetch.layout import Filter
 
 DEFLATE, SHUFFLE, FLETCHER32, SZIP = 1, 2, 3, 4
@@ -72,6 +73,9 @@ def pipeline(filters: tuple[Filter, ...], mask: int, nbytes: int) -> Pipeline:
 
 def unshuffle(planes: Bytes, out: Bytes, size: int) -> None:
     """Interleave the byte planes of each chunk. Both arrays hold chunks along their last axis."""
+    if kernel.loops:
+        kernel.loops.unshuffle(planes, out, planes.shape[-1], size)
+        return
     source = planes.reshape(*planes.shape[:-1], size, -1)
     target = out.reshape(*out.shape[:-1], -1, size)
     if size > 16 or out.size < 512 * size:

@@ -4,6 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from h5prefetch import kernel
+from h5prefetch.arrays import Array
 from h5prefetch.errors import DamagedError
 from h5prefetch.hdf5.open_files import OpenFiles
 from h5prefetch.hdf5.stamps import changed, is_current
@@ -19,6 +23,7 @@ class PosixReader:
 
     def __init__(self, max_open: int) -> None:
         self._files = OpenFiles(max_open, _open, os.close)
+        self._at_once = 1 + max_open // 64
 
     def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
         try:
@@ -38,6 +43,36 @@ class PosixReader:
         # A file that was removed or replaced keeps its stamp, but has no links left.
         if not file.matches(stat) or not (stat.st_nlink or is_current(file)):
             raise changed(file)
+
+    def read_many(
+        self,
+        files: Sequence[Stamp],
+        edges: list[int],
+        reads: tuple[Array, Array, Array],
+        memory: Array,
+    ) -> bool:
+        """Do many reads for each turn at the GIL. If this says False, `read` tells what is wrong.
+
+        `reads` are offsets, sizes and places in `memory`; those of a file lie between its `edges`.
+        """
+        if kernel.loops is None:
+            return False
+        for first in range(0, len(files), self._at_once):
+            lines, some = [], files[first : first + self._at_once]
+            try:
+                for at, file in enumerate(some, first):
+                    count = edges[at + 1] - edges[at]
+                    lines.append((self._files.acquire(file), file.size, file.mtime_ns, count))
+                cut = slice(edges[first], edges[first + len(some)])
+                offsets, sizes, places = (each[cut] for each in reads)
+                if not kernel.loops.read(np.array(lines), offsets, sizes, places, memory):
+                    return False
+            except (OSError, OverflowError):
+                return False
+            finally:
+                for file in some[: len(lines)]:
+                    self._files.release(file)
+        return True
 
     def close(self) -> None:
         self._files.close()

@@ -35,7 +35,9 @@ class _Plan:
 
     source: Array
     place: Array
+    """In steps from `base`, which for rows of one size is a small number."""
     base: int
+    step: int
     segments: int
 
 
@@ -64,8 +66,9 @@ class Claim:
         picks = [index[a:b] for a, b in pairwise(bounds.tolist())]
         pairs = list(zip(plans, picks, strict=True))
         source = np.concatenate([plan.source.take(pick, axis=0) for plan, pick in pairs])
-        place = np.array([plan.base for plan in plans]).repeat(bounds[1:] - bounds[:-1])
-        place += np.concatenate([plan.place.take(pick) for plan, pick in pairs])
+        place = np.concatenate([plan.place.take(pick) for plan, pick in pairs], dtype=np.int64)
+        place *= plans[0].step
+        place += np.array([plan.base for plan in plans]).repeat(bounds[1:] - bounds[:-1])
         if (order[1:] < order[:-1]).any():
             index = ranges(edges[order.argsort()], segments.count)
             source, place = source.take(index, axis=0), place.take(index)
@@ -109,8 +112,9 @@ class Backlog:
             repeats = table.band_units[table.part_of_unit(unit)]
             unit, start, count = ranges(unit, repeats), start.repeat(repeats), count.repeat(repeats)
         source = pieces.source if table.boxes else narrow(pieces.source, table.most_band_rows)
-        place = narrow(pieces.place, nbytes)
-        self._plans[slot] = _Plan(source.take(order, axis=0), place.take(order), base, len(unit))
+        step = table.uniform_bytes or 1
+        place = narrow(pieces.place // step, nbytes // step).take(order)
+        self._plans[slot] = _Plan(source.take(order, axis=0), place, base, step, len(unit))
         slots = np.full(len(unit), slot)
         self._added.append(Segments(unit, slots, start.astype(np.int32), count.astype(np.int32)))
 

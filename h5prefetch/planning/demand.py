@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from h5prefetch.arrays import Array, offsets
+from h5prefetch.arrays import Array, index_type, offsets
 from h5prefetch.errors import OutOfRangeError, UsageError
 from h5prefetch.planning.table import Table
 
-_ROW_PLAN_BYTES = 8
 _SEGMENT_BYTES = 25
 _FARTHEST = 1 << 62
 _NOTHING: Array = np.empty(0, np.int64)
@@ -39,6 +38,9 @@ class Rows:
     part: Array
     row: Array
     place: Array
+
+
+_NO_PIECES = Pieces(_NOTHING, _NOTHING, _NOTHING)
 
 
 class Demand:
@@ -119,10 +121,13 @@ class Demand:
             return Pieces(unit, self.boxes[box], places[box]), None, None
         rows = self.rows.astype(np.int64, copy=False)
         part = table.part_of_row(rows)
-        if self.zero is None and self.skip is None and not (table.has_direct or table.has_empty):
+        alike = self.zero is None and self.skip is None and not table.has_empty
+        if alike and not table.has_direct:
             return Pieces(*table.locate(part, rows), places), None, None
+        parts = np.zeros(self.count, np.int64) if isinstance(part, int) else part
+        if alike and self.count and not table.units:
+            return _NO_PIECES, Rows(parts, rows - table.starts[part], places), None
 
-        parts = np.broadcast_to(part, self.count)
         wanted = table.row_bytes[parts] > 0
         if self.skip is not None:
             wanted &= ~self.skip
@@ -144,5 +149,6 @@ def plan_bytes(table: Table, pieces: int) -> int:
     """The most memory that the plan for so many pieces takes while they wait."""
     if not table.units:
         return 0
-    each = _ROW_PLAN_BYTES + (16 * table.rank if table.boxes else 0)
+    each = 16 * table.rank if table.boxes else index_type(table.most_band_rows).itemsize
+    each += index_type(pieces).itemsize if table.uniform_bytes else 8
     return pieces * each + min(pieces * table.most_band_units, table.units) * _SEGMENT_BYTES

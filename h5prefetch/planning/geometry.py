@@ -127,8 +127,8 @@ class Geometry:
         firsts: Any = 0
         for axis in self.cut.axes[:0:-1]:
             bands, position = np.divmod(bands, self.grid[axis])
-            firsts += position * self._strides[axis]
-        return firsts + bands * self._strides[self.cut.axes[0]] if self.cut.axes else bands
+            firsts += position * self._grid_steps[axis]
+        return firsts + bands * self._grid_steps[self.cut.axes[0]] if self.cut.axes else bands
 
     def column(self, number: int) -> Column:
         column = self._columns.get(number)
@@ -143,16 +143,45 @@ class Geometry:
         return column
 
     @cached_property
-    def _strides(self) -> list[int]:
-        return [prod(self.grid[axis + 1 :]) for axis in range(len(self.grid))]
+    def chunk_steps(self) -> list[int]:
+        """The bytes from one element of a decoded chunk to the next, along each axis."""
+        return _steps(self.block, self.stored.itemsize)
+
+    @cached_property
+    def strides(self) -> tuple[Array, Array] | None:
+        """All columns as numbers, if values are copied unchanged and every indexer is a slice.
+
+        First, how many chunks each axis touches. Then a line for each of those: where its piece
+        starts in the chunk and in the row, its length, and its step in both, in bytes.
+        """
+        if self.stored != self.dtype or self.dtype.hasobject:
+            return None
+        lines = []
+        steps = zip(self.cut.rest, _steps(self.cell, self.dtype.itemsize), strict=True)
+        for (axis, step), touched in zip(steps, self._touched, strict=True):
+            for _, taken, placed in touched:
+                if not (isinstance(taken, slice) and isinstance(placed, slice)):
+                    return None
+                stored, count = self.chunk_steps[axis], len(range(placed.stop)[placed])
+                starts = taken.start * stored, placed.start * step
+                lines.append((*starts, count, taken.step * stored, placed.step * step))
+        return np.array(list(map(len, self._touched)), np.int64), np.array(lines, np.int64)
+
+    @cached_property
+    def _grid_steps(self) -> list[int]:
+        return _steps(self.grid, 1)
 
     @cached_property
     def column_chunks(self) -> Array:
         numbers: Array = np.zeros(1, np.int64)
         for axis, touched in zip(self.cut.rest, self._touched, strict=True):
             positions = np.array([position for position, _, _ in touched], np.int64)
-            numbers = np.add.outer(numbers, positions * self._strides[axis]).ravel()
+            numbers = np.add.outer(numbers, positions * self._grid_steps[axis]).ravel()
         return numbers
+
+
+def _steps(shape: tuple[int, ...], size: int) -> list[int]:
+    return [size * prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _block(

@@ -28,8 +28,6 @@ from h5prefetch.planning.window import Lane, Slot, Window
 class Planner:
     def __init__(self, limit: int, machine: Machine, cache_capacity: int) -> None:
         self.machine = machine
-        self.depth = machine.reads
-        """How many jobs may run at once."""
         self.cache = Cache(cache_capacity)
         self._commands: list[Command] = []
         self.budget = Budget(limit, machine, self.cache, self._commands.append)
@@ -45,6 +43,10 @@ class Planner:
         commands = self._commands.copy()
         self._commands.clear()
         return commands
+
+    def set_depth(self, depth: int) -> None:
+        """Say how many jobs may be out at once."""
+        self._rounds.depth = depth
 
     def check(self) -> None:
         """Assert the invariants: bytes, pins, slot owners and progress. It is slow."""
@@ -238,7 +240,7 @@ class Planner:
         while passed < len(windows):
             window = windows[(self._turn + passed) % len(windows)]
             passed += 1
-            if window.running and len(self.running) >= self.depth:
+            if window.running and len(self.running) >= self._rounds.depth:
                 continue
             if buffers_free and self.budget.may_buffer(window, 1):
                 self._start_rounds(window)

@@ -20,8 +20,7 @@ from h5prefetch.planning.shares import Machine
 from h5prefetch.planning.table import Table
 from h5prefetch.planning.window import Lane, Slot
 
-DECODE_JOB_BYTES = 2 << 20
-COPY_JOB_BYTES = 5 << 20
+LEAST_JOB_BYTES, MOST_JOB_BYTES = 1 << 20, 12 << 20
 _UNIT_OVERHEAD_BYTES = 8 << 10
 """The fixed cost of a unit, as the bytes that could be decoded in that time."""
 
@@ -32,6 +31,8 @@ class Rounds:
     ) -> None:
         self._cache, self._machine, self._make_room = cache, machine, make_room
         self._serial = count()
+        self.depth = machine.reads
+        """How many jobs may be out at once."""
 
     def admit(self, lane: Lane, slot: Slot, demand: Demand) -> None:
         """Queue what can be done at once for a new slot, and put the rest in the backlog."""
@@ -39,7 +40,8 @@ class Rounds:
         pieces, direct, zero = demand.split()
         for kind, rows in ((Fetch, direct), (Clear, zero)):
             if rows is not None:
-                for cut in _cuts(len(rows.part), demand.nbytes * len(rows.part) // demand.count):
+                nbytes = demand.nbytes * len(rows.part) // demand.count
+                for cut in self._cuts(lane, slot.number, len(rows.part), nbytes):
                     part = Rows(rows.part[cut], rows.row[cut], rows.place[cut] + base)
                     self._queue(kind(lane, slot.number, part, slots=[(lane, slot)]))
         if not len(pieces):
@@ -54,7 +56,7 @@ class Rounds:
         if hits:
             ready = pieces if hits == len(pieces) else pieces[cached]
             ready.place += base
-            for cut in _cuts(hits, demand.nbytes * hits // len(pieces)):
+            for cut in self._cuts(lane, slot.number, hits, demand.nbytes * hits // len(pieces)):
                 self._gather(lane, ready[cut], [slot])
 
     def gather_filled(self, lane: Lane) -> None:
@@ -64,7 +66,8 @@ class Rounds:
             return
         claim = lane.backlog.claim_bands(found)
         pieces, numbers = claim.pieces(), claim.segments.slot.repeat(claim.segments.count)
-        for cut in _cuts(len(pieces), int(len(pieces) * lane.sample_bytes / lane.sample_items)):
+        nbytes = int(len(pieces) * lane.sample_bytes / lane.sample_items)
+        for cut in self._cuts(lane, numbers[0], len(pieces), nbytes):
             within = numbers[cut]
             slots = [lane.window.slots[n] for n in within[run_edges(within)[:-1]].tolist()]
             self._gather(lane, pieces[cut], slots)
@@ -84,7 +87,7 @@ class Rounds:
         size = len(lane.backlog.segments) // 32
         if due > size:
             costs = _costs(table, units[: min(due, 1024 * self._machine.threads)]).cumsum()
-            enough = 2 * (self._machine.threads + 1) * DECODE_JOB_BYTES
+            enough = self.depth * self._job_bytes(lane)
             size = max(size, int(costs.searchsorted(enough)) + 1)
         size = min(size, due)
         lane.changed = size < due
@@ -114,7 +117,7 @@ class Rounds:
         return not lane.cache_full and not lane.table.contiguous
 
     def _visit(self, lane: Lane, lanes: list[Lane], units: Array, deadlines: Array) -> None:
-        edges = _job_edges(_costs(lane.table, units), deadlines, lane.window.wanted)
+        edges = self._job_edges(lane, _costs(lane.table, units), deadlines)
         units = units[np.lexsort((units, np.repeat(edges[:-1], np.diff(edges))))]
         buffer_bytes = self._machine.buffer_bytes(lane.table)
         jobs = [
@@ -141,11 +144,13 @@ class Rounds:
         heads, deadlines, part = heads[first], deadlines[first], part[first]
         costs = _costs(table, heads) * table.band_units[part]
         buffer_bytes = self._machine.buffer_bytes(table)
-        for a, b in pairwise(_job_edges(costs, deadlines, lane.window.wanted).tolist()):
+        for a, b in pairwise(self._job_edges(lane, costs, deadlines).tolist()):
             entry = self._cache.add(table, np.sort(heads[a:b]), partial(self._make_room, lane))
             if entry is None:
                 return
-            for c, d in pairwise(_job_edges(_costs(table, entry.units)).tolist()):
+            for c, d in pairwise(
+                self._job_edges(lane, _costs(table, entry.units), deadlines[a : a + 1]).tolist()
+            ):
                 arrays = entry.units[c:d], entry.addresses[c:d]
                 self._queue(
                     Fill(lane, int(deadlines[a]), *arrays, entry, buffer_bytes=buffer_bytes)
@@ -157,6 +162,29 @@ class Rounds:
         pinned = self._cache.pin(lane.table, pieces.unit)
         targets = [(lane, slot) for slot in slots]
         self._queue(Gather(lane, slots[0].number, pieces, addresses, pinned, slots=targets))
+
+    def _job_bytes(self, lane: Lane) -> int:
+        """Every job costs a turn of the event loop, so they are as large as leaves enough."""
+        return min(MOST_JOB_BYTES, max(LEAST_JOB_BYTES, lane.window.grant // (self.depth + 1)))
+
+    def _shared_bytes(self, lane: Lane, nbytes: int) -> int:
+        """For work that a client is waiting for, which all threads should share."""
+        share = -(-nbytes // self._machine.threads)
+        return min(self._job_bytes(lane), max(LEAST_JOB_BYTES, share))
+
+    def _job_edges(self, lane: Lane, costs: Array, deadlines: Array) -> Array:
+        """Cut work into jobs. The slot that the client waits for shares none with later ones."""
+        before = costs.cumsum() - costs
+        urgent = np.broadcast_to(deadlines <= lane.window.wanted, len(costs))
+        nbytes = int(costs[urgent].sum())
+        later = -1 - (before - nbytes) // self._job_bytes(lane)
+        return run_edges(np.where(urgent, before // self._shared_bytes(lane, nbytes), later))
+
+    def _cuts(self, lane: Lane, deadline: int, length: int, nbytes: int) -> Iterator[slice]:
+        urgent = deadline <= lane.window.wanted
+        size = self._shared_bytes(lane, nbytes) if urgent else self._job_bytes(lane)
+        step = -(-length // max(1, round(nbytes / size)))
+        return (slice(start, start + step) for start in range(0, length, step))
 
     def _queue(self, job: Job) -> None:
         for _, slot in job.slots:
@@ -170,14 +198,3 @@ def _costs(table: Table, units: Array) -> Array:
     costs //= 4 if table.contiguous else 1
     costs += _UNIT_OVERHEAD_BYTES
     return costs
-
-
-def _job_edges(costs: Array, deadlines: Array | None = None, wanted: int = 0) -> Array:
-    """Cut work into jobs. The slot that the client waits for shares none with later ones."""
-    job = (costs.cumsum() - costs) // DECODE_JOB_BYTES
-    return run_edges(job if deadlines is None else job + (deadlines > wanted))
-
-
-def _cuts(length: int, nbytes: int) -> Iterator[slice]:
-    step = -(-length // max(1, -(-nbytes // COPY_JOB_BYTES)))
-    return (slice(start, start + step) for start in range(0, length, step))

@@ -15,7 +15,7 @@ from h5prefetch.planning.window import Window
 _SLOT_BYTES = 8 << 20
 _SLOT_SAMPLES = 1 << 16
 _SLOT_BATCHES = 256
-_SHORT_SLOTS = 6
+_SLOTS_AHEAD = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,8 +87,8 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine) -> Shares:
 def slot_bytes(window: Window, grant: int) -> int:
     """Slots large enough to spread the cost of a message, and small enough for a smooth roll."""
     if not any(lane.span for lane in window.lanes):
-        return int(min(grant / 8, _short_slot_samples(window) * window.sample_bytes))
-    return int(min(_SLOT_BYTES, grant / 32, max(_SLOT_SAMPLES * window.sample_bytes, grant / 64)))
+        return int(min(grant / 5, _short_slot_samples(window) * window.sample_bytes))
+    return int(min(_SLOT_BYTES, grant / 32, max(_SLOT_SAMPLES * window.sample_bytes, grant / 128)))
 
 
 def _short_slot_samples(window: Window) -> float:
@@ -121,7 +121,7 @@ def _wish(window: Window, machine: Machine) -> float:
         return 2 * window.reserved
     samples = max(min(_short_slot_samples(window), window.epoch_samples), window.batch_samples)
     cost = max(window.slot_cost(samples), window.reserved)
-    short = max((_SHORT_SLOTS + window.hold - 2) * cost, machine.threads * min(cost, _SLOT_BYTES))
+    short = max((window.hold + _SLOTS_AHEAD) * cost, machine.threads * min(cost, _SLOT_BYTES))
     span = max((lane.span for lane in window.lanes), default=0)
     # Twice the span lets the next chunks be decoded while the present ones are delivered.
     return min(short + 2 * span * cost / samples, window.capacity / 2)

@@ -148,6 +148,7 @@ class Window:
         """Released extents that are still resident. Reusing one saves its page faults."""
         self.given_up = False
         """Whether the client has dropped its plan, as `break` does, and not made another."""
+        self._uniform = all(lane.table.uniform_bytes for lane in lanes)
         self._has_objects = any(lane.table.dtype.hasobject for lane in lanes)
 
     @property
@@ -168,8 +169,12 @@ class Window:
 
     def find_spare(self, size: int) -> int | None:
         """The most recently released spare that fits without much waste."""
+        most = size + size // 8
+        if self._uniform and self.bytes + size > self.grant:
+            # Only the slot that ends an epoch is short, and it is not worth new pages.
+            most = max(most, min(self.reserved, self.grant // 4))
         for index in reversed(range(len(self.spares))):
-            if size <= self.spares[index][1] <= size + size // 8:
+            if size <= self.spares[index][1] <= most:
                 return index
         return None
 

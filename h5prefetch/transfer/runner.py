@@ -1,25 +1,25 @@
 """Runs one of the planner's jobs on the calling thread."""
 
 import time
-from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from h5prefetch.arrays import Array, run_edges
+from h5prefetch import kernel
+from h5prefetch.arrays import Array
 from h5prefetch.errors import Error, Failure
-from h5prefetch.hdf5.reader import Reader
 from h5prefetch.hdf5.store import Store
 from h5prefetch.memory.host import Region
 from h5prefetch.planning.cache import LARGE_ROW_BYTES
 from h5prefetch.planning.demand import Rows
-from h5prefetch.planning.geometry import OWN_READ_BYTES
 from h5prefetch.planning.jobs import Clear, Fetch, Fill, Gather, Job, Visit
 from h5prefetch.planning.table import Table
 from h5prefetch.status import Tally
-from h5prefetch.transfer import copies
+from h5prefetch.transfer import copies, fetching
 from h5prefetch.transfer.decoder import Decoder, Destination
+
+_WHOLE = (np.empty(0, np.int64), np.empty(0, np.int64))
+"""The strides of a row that is one run of bytes."""
 
 
 class Runner:
@@ -49,8 +49,8 @@ class Runner:
                     )
                     for lane, claim in job.deliveries
                 ]
-                if _is_sparse(table, job.units, destinations):
-                    return self._fetch_pieces(table, destinations, tally)
+                if fetching.is_sparse(table, job.units, destinations):
+                    return fetching.fetch_pieces(self.store.reader, table, destinations, tally)
                 decoder.visit(table, job.units, destinations)
             case Fill():
                 decoder.fill(table, job.units, job.addresses, self._cache)
@@ -59,27 +59,18 @@ class Runner:
             case Gather():
                 self._gather_rows(job, memory)
             case Fetch():
-                return fetch(self.store.reader, table, job.rows, memory.view, tally)
+                return fetching.fetch(self.store.reader, table, job.rows, memory, tally)
             case Clear():
                 _clear(table, job.rows, memory)
         return decoder.errors
 
-    def _fetch_pieces(
-        self, table: Table, destinations: list[Destination], tally: Tally
-    ) -> dict[int, Error]:
-        errors = {}
-        for destination in destinations:
-            pieces = destination.pieces
-            part = table.part_of_unit(pieces.unit)
-            row = (pieces.unit - table.first_unit[part]) * table.band_shape[part, 0] + pieces.source
-            rows, view = Rows(part, row, pieces.place), destination.memory.view
-            for position, error in fetch(self.store.reader, table, rows, view, tally).items():
-                errors[int(pieces.unit[position])] = error
-        return errors
-
     def _gather_rows(self, job: Gather, memory: Region) -> None:
         table, pieces, cache = job.lane.table, job.pieces, self._cache.bytes
         size = table.uniform_bytes
+        if size and kernel.loops:
+            starts = job.addresses + pieces.source.astype(np.int64) * size
+            kernel.loops.scatter(cache, starts, memory.bytes, pieces.place, *_WHOLE, size, 0, 1, 0)
+            return
         if 0 < size < LARGE_ROW_BYTES:
             rows = cache[: len(cache) // size * size].view(copies.opaque(size))
             copies.move_rows(rows, job.addresses // size + pieces.source, memory, pieces.place)
@@ -106,48 +97,6 @@ class Runner:
             else:
                 row = values.reshape(-1, *geometry.cell)[wanted, ...]
                 memory.array(place, geometry.cell, geometry.dtype)[...] = row
-
-
-def _is_sparse(table: Table, units: Array, destinations: list[Destination]) -> bool:
-    """Whether so few rows of these contiguous blocks are wanted that each is best read alone."""
-    if not table.contiguous or table.rank != 1 or any(each.boxes for each in destinations):
-        return False
-    rows = sum(len(each.pieces) for each in destinations)
-    nbytes = table.unit_bytes[table.part_of_unit(units)].sum()
-    return rows * 2 * OWN_READ_BYTES < nbytes and all(kind.plain for kind in table.geometries)
-
-
-def fetch(
-    reader: Reader, table: Table, rows: Rows, view: Callable[[int, int], Any], tally: Tally
-) -> dict[int, Error]:
-    """Read rows into `view(place, nbytes)`. Returns errors by position in `rows`."""
-    began = time.perf_counter()
-    sizes, files = table.row_bytes[rows.part], table.file[rows.part]
-    starts = table.offset[rows.part] + rows.row * sizes
-    order = np.lexsort((starts, files))
-    sizes, files, starts, places = sizes[order], files[order], starts[order], rows.place[order]
-    # Rows that follow each other both in the file and in the slot are one buffer.
-    apart = np.ones(len(order) + 1, bool)
-    apart[1:-1] = (np.diff(starts) != sizes[:-1]) | (np.diff(places) != sizes[:-1])
-    apart[1:-1] |= np.diff(files) != 0
-    edges = apart.nonzero()[0]
-    firsts = edges[:-1]
-    lengths = np.add.reduceat(sizes, firsts)
-    offsets = starts[firsts].tolist()
-    buffers = list(map(view, places[firsts].tolist(), lengths.tolist()))
-
-    errors: dict[int, Error] = {}
-    for a, b in pairwise(run_edges(files[firsts]).tolist()):
-        try:
-            reader.read(table.files[files[firsts[a]]], offsets[a:b], buffers[a:b])
-        except Error as error:
-            for position in order[edges[a] : edges[b]].tolist():
-                layout, row = table.sources[rows.part[position]].layout, rows.row[position]
-                errors[position] = type(error)(f"cannot read row {row} of {layout}: {error}")
-    tally.reads += len(buffers)
-    tally.bytes_read += int(lengths.sum())
-    tally.read_seconds += time.perf_counter() - began
-    return errors
 
 
 def _clear(table: Table, rows: Rows, memory: Region) -> None:

@@ -9,6 +9,7 @@ from math import prod
 
 import numpy as np
 
+from h5prefetch import kernel
 from h5prefetch.arrays import Array
 from h5prefetch.memory.host import Region
 from h5prefetch.planning.demand import Pieces
@@ -81,6 +82,26 @@ class Spreader(ABC):
         if len(shape) == 1:
             return self._band, source
         return self._band, *(np.unravel_index(source, shape) if shape else ())
+
+
+class Compiled(Spreader):
+    """One call of the kernel moves a whole pass."""
+
+    def _prepare(self) -> None:
+        geometry, (band, *inside) = self._geometry, self._positions()
+        self._starts = band * (geometry.columns * geometry.chunk_bytes)
+        for axis, positions in zip(geometry.cut.axes, inside, strict=True):
+            self._starts += positions * geometry.chunk_steps[axis]
+
+    def spread(self, step: Pass, chunks: Array) -> None:
+        geometry, cut = self._geometry, self._cut(step)
+        assert kernel.loops
+        assert geometry.strides
+        kernel.loops.scatter(
+            *(chunks.reshape(-1).view(np.uint8), self._starts[cut]),
+            *(self._destination.memory.bytes, self._pieces.place[cut], *geometry.strides),
+            *(chunks.itemsize, step.columns.start, len(step.columns), geometry.chunk_bytes),
+        )
 
 
 class WholeRows(Spreader):
@@ -183,6 +204,8 @@ def spreader(run: Run, destination: Destination) -> Spreader | None:
     kind: type[Spreader] = SmallPieces
     if destination.boxes:
         kind = Boxes
+    elif kernel.loops and geometry.strides:
+        kind = Compiled
     elif geometry.piece_bytes >= _ONE_BY_ONE_BYTES or geometry.dtype.hasobject:
         kind = LargePieces
     elif geometry.plain:

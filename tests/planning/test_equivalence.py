@@ -16,9 +16,9 @@ from h5prefetch import Field
 # Small pieces make small data take the paths of large data.
 SMALL = """
 from h5prefetch.planning import cache, geometry, shares
-from h5prefetch.transfer import copies, runner, spreading
+from h5prefetch.transfer import copies, fetching, spreading
 geometry.UNIT_BYTES = geometry.OWN_READ_BYTES = spreading._ONE_BY_ONE_BYTES = 256
-runner.OWN_READ_BYTES = 32
+fetching.OWN_READ_BYTES = 32
 cache.LARGE_ROW_BYTES = copies.TEMPORARY_BYTES = 512
 shares.Machine.of = classmethod(lambda cls, *_: cls(2, 4, 1024))
 """
@@ -26,12 +26,20 @@ NO_CACHE = """
 from h5prefetch.planning import rounds
 rounds.Rounds._keeps = lambda *_: False
 """
+NO_KERNEL = """
+from h5prefetch import kernel
+kernel.loops = None
+"""
+DAEMONS = {
+    "as is": "",
+    "window": SMALL + NO_CACHE,
+    "cache, NumPy": SMALL + NO_KERNEL,
+    "window, NumPy": SMALL + NO_CACHE + NO_KERNEL,
+}
 serial = itertools.count()
 
 
-@pytest.fixture(
-    scope="module", params=["", SMALL, SMALL + NO_CACHE], ids=["as is", "cache", "window"]
-)
+@pytest.fixture(scope="module", params=DAEMONS.values(), ids=DAEMONS)
 def socket(request):
     with contextlib.closing(Daemon("32MiB", prelude=request.param)) as daemon:
         yield daemon.socket

@@ -12,8 +12,8 @@ from h5prefetch.planning.extents import Extents
 def _small_work(monkeypatch):
     """So that small data has bands of many units, and rounds of many jobs."""
     monkeypatch.setattr(geometry, "UNIT_BYTES", 4096)
-    monkeypatch.setattr(rounds, "DECODE_JOB_BYTES", 32 << 10)
-    monkeypatch.setattr(rounds, "COPY_JOB_BYTES", 16 << 10)
+    monkeypatch.setattr(rounds, "MOST_JOB_BYTES", 32 << 10)
+    monkeypatch.setattr(rounds, "LEAST_JOB_BYTES", 8 << 10)
 
 
 def add_field(world, rng, rows, width, chunks, bad_rows=()):

@@ -1,0 +1,250 @@
+/* Three loops that NumPy cannot run without taking the GIL for every row.
+ *
+ * h5prefetch works without this module, and each function has a twin in Python that the tests
+ * compare it with. Index arguments are C-contiguous int64 arrays. Every access is checked against
+ * its buffer.
+ */
+#define _FILE_OFFSET_BITS 64
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <errno.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define MAX_RANK 64
+#define INLINE static inline __attribute__((always_inline))
+
+static int64_t count_of(const Py_buffer *array) { return array->len / 8; }
+
+static bool inside(const Py_buffer *buffer, int64_t start, int64_t length) {
+    return start >= 0 && length >= 0 && length <= buffer->len && start <= buffer->len - length;
+}
+
+static void release(Py_buffer *buffers, int count) {
+    while (count--) PyBuffer_Release(&buffers[count]);
+}
+
+/* ---- read ---- */
+
+typedef struct { int64_t fd, size, mtime_ns, reads; } File;
+
+static bool read_fully(int fd, char *to, int64_t length, int64_t offset) {
+    while (length) {
+        ssize_t got = pread(fd, to, length, offset);
+        if (got < 0 && errno == EINTR) continue;
+        if (got <= 0) return false;
+        to += got, offset += got, length -= got;
+    }
+    return true;
+}
+
+static bool is_unchanged(const File *file) {
+    struct stat now;
+    return !fstat(file->fd, &now) && now.st_nlink && now.st_size == file->size &&
+           now.st_mtim.tv_sec * (int64_t)1000000000 + now.st_mtim.tv_nsec == file->mtime_ns;
+}
+
+static bool read_all(const Py_buffer *b) {
+    const File *files = b[0].buf;
+    const int64_t *offsets = b[1].buf, *sizes = b[2].buf, *places = b[3].buf;
+    int64_t count = count_of(&b[1]), i = 0;
+    if (b[2].len != b[1].len || b[3].len != b[1].len) return false;
+    for (const File *file = files; file < files + b[0].len / sizeof(File); file++) {
+        if (file->reads < 0 || file->reads > count - i) return false;
+        for (int64_t end = i + file->reads; i < end;) {
+            int64_t offset = offsets[i], place = places[i], size = 0;
+            /* Rows that follow each other both in the file and in memory are one read. */
+            do {
+                if (!inside(&b[4], places[i], sizes[i])) return false;
+                size += sizes[i++];
+            } while (i < end && offsets[i] - size == offset && places[i] - size == place);
+            if (!read_fully(file->fd, (char *)b[4].buf + place, size, offset)) return false;
+        }
+        if (!is_unchanged(file)) return false;
+    }
+    return i == count;
+}
+
+static PyObject *kernel_read(PyObject *self, PyObject *args) {
+    Py_buffer b[5];
+    bool done;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*w*", b, b + 1, b + 2, b + 3, b + 4)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    done = read_all(b);
+    Py_END_ALLOW_THREADS
+    release(b, 5);
+    return PyBool_FromLong(done);
+}
+
+/* ---- scatter ---- */
+
+typedef struct { int64_t from, to, count, from_step, to_step; } Axis;
+
+/* One row's share of one chunk: elements of `size` bytes along `rank` axes, the last outermost. */
+typedef struct {
+    int64_t from, to, from_reach, to_reach, size;
+    int rank;
+    Axis axes[MAX_RANK];
+} Piece;
+
+static void describe(Piece *piece, int64_t column, const int64_t *lengths, int rank,
+                     const Axis *end, int64_t size) {
+    piece->from = piece->to = piece->rank = 0;
+    piece->from_reach = piece->to_reach = piece->size = size;
+    while (rank--) {
+        end -= lengths[rank];
+        Axis axis = end[column % lengths[rank]];
+        column /= lengths[rank];
+        piece->from += axis.from, piece->to += axis.to;
+        piece->from_reach += (axis.count - 1) * axis.from_step;
+        piece->to_reach += (axis.count - 1) * axis.to_step;
+        if (!piece->rank && axis.from_step == piece->size && axis.to_step == piece->size)
+            piece->size *= axis.count;
+        else if (axis.count > 1)
+            piece->axes[piece->rank++] = axis;
+    }
+}
+
+/* Calls `loop` with its size as a constant where it is a common one, so that memcpy is inlined. */
+#define BY_SIZE(size, loop, ...)                 \
+    switch (size) {                              \
+    case 1: loop(1, __VA_ARGS__); break;         \
+    case 2: loop(2, __VA_ARGS__); break;         \
+    case 4: loop(4, __VA_ARGS__); break;         \
+    case 8: loop(8, __VA_ARGS__); break;         \
+    case 16: loop(16, __VA_ARGS__); break;       \
+    default: loop(size, __VA_ARGS__);            \
+    }
+
+/* Destinations are all over the window, so those of a later row are fetched `ahead` of time. */
+INLINE void copy_plane(int64_t size, char *to, const char *from, Axis outer, Axis inner,
+                       int64_t ahead) {
+    for (int64_t j = 0; j < outer.count; j++, to += outer.to_step, from += outer.from_step) {
+        __builtin_prefetch(to + ahead, 1);
+        __builtin_prefetch(to + ahead + (inner.count - 1) * inner.to_step, 1);
+        for (int64_t i = 0; i < inner.count; i++)
+            memcpy(to + i * inner.to_step, from + i * inner.from_step, size);
+    }
+}
+
+static void copy_piece(const Piece *piece, int rank, char *to, const char *from, int64_t ahead) {
+    if (rank <= 2) {
+        Axis outer = rank == 2 ? piece->axes[1] : (Axis){.count = 1};
+        BY_SIZE(piece->size, copy_plane, to, from, outer, piece->axes[0], ahead)
+        return;
+    }
+    Axis axis = piece->axes[rank - 1];
+    for (int64_t i = 0; i < axis.count; i++)
+        copy_piece(piece, rank - 1, to + i * axis.to_step, from + i * axis.from_step, ahead);
+}
+
+INLINE void copy_runs(int64_t size, char *to, const char *from, const int64_t *places,
+                      const int64_t *starts, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        if (i + 16 < count) {
+            __builtin_prefetch(to + places[i + 16], 1);
+            __builtin_prefetch(from + starts[i + 16]);
+        }
+        memcpy(to + places[i], from + starts[i], size);
+    }
+}
+
+static bool all_inside(const Py_buffer *buffer, const Py_buffer *offsets, int64_t first,
+                       int64_t reach) {
+    if (!inside(buffer, first, reach)) return false;
+    const uint64_t *values = offsets->buf, most = buffer->len - first - reach;
+    bool outside = false;
+    for (int64_t i = 0, count = count_of(offsets); i < count; i++) outside |= values[i] > most;
+    return !outside;
+}
+
+static bool is_sound(const Py_buffer *lengths, const Py_buffer *table) {
+    int64_t left = table->len / sizeof(Axis);
+    for (const Axis *axis = table->buf; axis < (const Axis *)table->buf + left; axis++)
+        if (axis->count < 1 || axis->from_step < 0 || axis->to_step < 0) return false;
+    for (int64_t i = 0; i < count_of(lengths); i++) {
+        int64_t length = ((const int64_t *)lengths->buf)[i];
+        if (length < 1 || (left -= length) < 0) return false;
+    }
+    return !left && count_of(lengths) <= MAX_RANK;
+}
+
+static bool scatter_all(const Py_buffer *b, int64_t size, int64_t first, int64_t columns,
+                        int64_t chunk_bytes) {
+    const int64_t *starts = b[1].buf, *places = b[3].buf;
+    int64_t count = count_of(&b[1]);
+    const Axis *end = (const Axis *)b[5].buf + b[5].len / sizeof(Axis);
+    if (b[3].len != b[1].len || size < 1 || first < 0 || !is_sound(&b[4], &b[5])) return false;
+    for (int64_t column = 0; column < columns; column++) {
+        Piece piece;
+        describe(&piece, first + column, b[4].buf, count_of(&b[4]), end, size);
+        piece.from += column * chunk_bytes;
+        if (!all_inside(&b[0], &b[1], piece.from, piece.from_reach) ||
+            !all_inside(&b[2], &b[3], piece.to, piece.to_reach))
+            return false;
+        const char *from = (const char *)b[0].buf + piece.from;
+        char *to = (char *)b[2].buf + piece.to;
+        if (!piece.rank) {
+            BY_SIZE(piece.size, copy_runs, to, from, places, starts, count)
+            continue;
+        }
+        for (int64_t i = 0; i < count; i++) {
+            int64_t ahead = i + 2 < count ? places[i + 2] - places[i] : 0;
+            copy_piece(&piece, piece.rank, to + places[i], from + starts[i], ahead);
+        }
+    }
+    return true;
+}
+
+static PyObject *kernel_scatter(PyObject *self, PyObject *args) {
+    Py_buffer b[6];
+    long long size, first, columns, chunk_bytes;
+    bool done;
+    if (!PyArg_ParseTuple(args, "y*y*w*y*y*y*LLLL", b, b + 1, b + 2, b + 3, b + 4, b + 5, &size,
+                          &first, &columns, &chunk_bytes))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    done = scatter_all(b, size, first, columns, chunk_bytes);
+    Py_END_ALLOW_THREADS
+    release(b, 6);
+    if (done) Py_RETURN_NONE;
+    return PyErr_Format(PyExc_ValueError, "a copy would leave its buffer");
+}
+
+/* ---- unshuffle ---- */
+
+INLINE void interleave(int64_t size, char *restrict to, const char *restrict from, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t byte = 0; byte < size; byte++) to[i * size + byte] = from[byte * count + i];
+}
+
+static PyObject *kernel_unshuffle(PyObject *self, PyObject *args) {
+    Py_buffer b[2];
+    long long chunk_bytes, size;
+    if (!PyArg_ParseTuple(args, "y*w*LL", b, b + 1, &chunk_bytes, &size)) return NULL;
+    bool sound = b[0].len == b[1].len && size > 0 && chunk_bytes > 0 && !(chunk_bytes % size) &&
+                 !(b[0].len % chunk_bytes);
+    Py_BEGIN_ALLOW_THREADS
+    for (int64_t at = 0; sound && at < b[0].len; at += chunk_bytes) {
+        BY_SIZE(size, interleave, (char *)b[1].buf + at, (char *)b[0].buf + at, chunk_bytes / size)
+    }
+    Py_END_ALLOW_THREADS
+    release(b, 2);
+    if (sound) Py_RETURN_NONE;
+    return PyErr_Format(PyExc_ValueError, "the buffers do not hold whole chunks");
+}
+
+static PyMethodDef methods[] = {
+    {"read", kernel_read, METH_VARARGS, NULL},
+    {"scatter", kernel_scatter, METH_VARARGS, NULL},
+    {"unshuffle", kernel_unshuffle, METH_VARARGS, NULL},
+    {0},
+};
+
+PyMODINIT_FUNC PyInit__kernel(void) {
+    static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_methods = methods};
+    return PyModuleDef_Init(&module);
+}

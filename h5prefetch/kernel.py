@@ -1,0 +1,48 @@
+"""The compiled loops of `_kernel.c`. Where there was no compiler to build them, `loops` is None."""
+
+import importlib
+from typing import Protocol
+
+from h5prefetch.arrays import Array
+
+
+class Loops(Protocol):
+    """Each holds no GIL while it runs. Offsets are in bytes, as C-contiguous int64 arrays."""
+
+    def read(
+        self, files: Array, offsets: Array, sizes: Array, places: Array, memory: Array, /
+    ) -> bool:
+        """False if a read fails or a file has changed.
+
+        Each line of `files` is a descriptor, the size and the modification time that it should
+        have, and how many of the reads are its own.
+        """
+
+    def scatter(
+        self,
+        chunks: Array,
+        starts: Array,
+        memory: Array,
+        places: Array,
+        lengths: Array,
+        table: Array,
+        item_bytes: int,
+        first_column: int,
+        columns: int,
+        chunk_bytes: int,
+        /,
+    ) -> None:
+        """Copy each row's piece of each column. `lengths` and `table` are `Geometry.strides`."""
+
+    def unshuffle(self, planes: Array, out: Array, chunk_bytes: int, item_bytes: int, /) -> None:
+        """Undo HDF5's shuffle filter on chunks that lie end to end."""
+
+
+def _load() -> Loops | None:
+    try:
+        return importlib.import_module("h5prefetch._kernel")
+    except ImportError:
+        return None
+
+
+loops = _load()
