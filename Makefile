@@ -31,6 +31,7 @@ $(VENV)/.base: pyproject.toml setup.py h5prefetch/_kernel.c
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade "pip>=25.1"
 	$(PIP) --editable .
+	$(BIN)/python -m compileall -q h5prefetch
 	touch $@
 
 $(VENV)/.test: $(VENV)/.base

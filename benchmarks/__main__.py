@@ -1,6 +1,7 @@
 """Time h5prefetch beside its peers, and print Markdown tables."""
 
 import argparse
+import compileall
 import contextlib
 import inspect
 import json
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
+import h5prefetch
 from benchmarks import report, scaling, throughput, training
 from benchmarks.options import Options
 from benchmarks.report import Row
@@ -58,6 +60,8 @@ def _measure(args: argparse.Namespace) -> Row:
     # The peers that keep every file open need the room.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # As pip does when it installs a wheel, and Python may have been told not to.
+    compileall.compile_dir(Path(h5prefetch.__file__).parent, quiet=1)
     options = Options(args.names, args.data.resolve(), args.scale, args.peers, args.peer_seconds)
     results: Row = {"machine": _machine(), "arguments": sys.argv[1:], "sections": {}}
     print(results["machine"], end="\n\n", flush=True)

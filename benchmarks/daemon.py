@@ -16,9 +16,9 @@ from typing import Any
 
 import psutil
 
-import h5prefetch
 from benchmarks.timing import check, time_epoch
 from benchmarks.workloads import Workload
+from h5prefetch import Index, Loader  # Now, since no peer is timed importing either.
 from h5prefetch.client.endpoint import fetch_status
 from h5prefetch.errors import DaemonError
 from h5prefetch.status import Status
@@ -126,11 +126,11 @@ def run_epochs(daemon: Daemon, workload: Workload, epochs: int = 2, **options: A
 
 def loader(workload: Workload, socket: str, *more: Any, **options: Any) -> Any:
     options = {"batch_size": workload.batch, "shuffle": True, **options}
-    return h5prefetch.Loader(workload.dataset(socket, *more), **options)
+    return Loader(workload.dataset(socket, *more), **options)
 
 
 def check_batches(daemon: Daemon, workload: Workload, **options: Any) -> None:
-    with loader(workload, daemon.socket, h5prefetch.Index(), **options) as batches:
+    with loader(workload, daemon.socket, Index(), **options) as batches:
         for *batch, samples in itertools.islice(batches, _CHECKED_BATCHES):
             check(workload, "h5prefetch", samples, batch)
 

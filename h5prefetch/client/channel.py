@@ -41,6 +41,8 @@ class Channel:
         self.draws: deque[Draw] = deque()
         """Those whose slots have not been taken. The first is slot `wanted`."""
         self.wanted = self.planned_bytes = self.ahead_bytes = self.slot_bytes = 0
+        self.stride = 1
+        """How many slots may be taken for each message to the daemon."""
         self.ended = False
         """Whether no more draws are coming."""
         self.busy_seconds = self.wait_seconds = 0.0
@@ -60,6 +62,14 @@ class Channel:
     @property
     def has_room(self) -> bool:
         return not self.draws or self.planned_bytes < self.ahead_bytes
+
+    @property
+    def can_skip_turn(self) -> bool:
+        """Whether the wanted slot can be taken with no word to the daemon, which costs most."""
+        told = self._told
+        return (
+            self.wanted in self._ready and told is not None and self.wanted < told[0] + self.stride
+        )
 
     def push(self, draw: Draw) -> None:
         number = self.wanted + len(self.draws)
@@ -162,6 +172,10 @@ class Channel:
             self._handle(message)
             if not isinstance(message, protocol.Ready):
                 return self.wanted in self._ready
+        while self.wanted + self.stride - 1 not in self._ready and (
+            message := connection.receive(0)
+        ):
+            self._handle(message)
         return True
 
     def _flush(self) -> None:
@@ -207,8 +221,8 @@ class Channel:
                     self._ready[number] = parcel
                 else:
                     self._unwanted.append(number)
-            case protocol.Grant(ahead_bytes, slot_bytes):
-                self.ahead_bytes, self.slot_bytes = ahead_bytes, slot_bytes
+            case protocol.Grant(ahead_bytes, slot_bytes, stride):
+                self.ahead_bytes, self.slot_bytes, self.stride = ahead_bytes, slot_bytes, stride
             case protocol.Rewind(number):
                 self._rewind(number)
             case protocol.Failed(failure):

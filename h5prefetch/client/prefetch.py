@@ -153,10 +153,16 @@ class Prefetcher:
         channel, began = self._channel or self._open(course), time.monotonic()
         if self._left_at is not None:
             channel.busy_seconds += began - self._left_at
+        if course.draws and channel.can_skip_turn:
+            self._left_at = began
+            return channel.take()
         if not channel.draws and self._left_at is None:
             self._fill(channel, course, began + _FIRST_DRAWING_SECONDS)
-        elif self._plan(channel, course):
-            self._plan(channel, course)  # One more than was used, so that the window can grow.
+        else:
+            # One more than were used, so that the window can grow.
+            for _ in range(channel.stride + 1):
+                if not self._plan(channel, course):
+                    break
         if course.drawn and not course.draws:
             self._left_at = None
             raise course.error or StopIteration
@@ -203,7 +209,9 @@ class Prefetcher:
             draw = course.draws[course.planned]
             channel.push(draw)
             course.planned += 1
-            self._batch_bytes = max(draw.value_bytes, len(draw.samples), 1) / draw.batches
+            nbytes = max(draw.value_bytes, len(draw.samples), 1) / draw.batches
+            # An epoch's last batch may be short, and is no guide to the next.
+            self._batch_bytes = max(nbytes, self._batch_bytes) if course.all_planned else nbytes
         if course.all_planned:
             channel.ended = not self._runs_on(course)
         return True

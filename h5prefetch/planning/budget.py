@@ -16,7 +16,7 @@ _REMEDY = "raise the budget with H5PREFETCH_HOST_CACHE, --host-cache or [cache] 
 _FREED_AT_ONCE = 128 << 20
 """Giving pages back takes time, during which no client is served."""
 _AHEAD = 2
-"""How many slots past the wanted one are announced. Those cannot be taken back."""
+"""How many strides past the wanted slot are announced. Those cannot be taken back."""
 
 
 class Budget:
@@ -152,8 +152,8 @@ class Budget:
         """Lent slots cannot be reclaimed, so they never take what a newcomer would need."""
         return (
             window.planned
-            and slot.number <= window.wanted + _AHEAD
-            and len(window.announced) <= window.hold + _AHEAD
+            and slot.number <= window.wanted + _AHEAD * window.stride
+            and len(window.announced) <= window.hold + _AHEAD * window.stride
             and window.floor + slot.size <= window.grant
             and 2 * (sum(other.lent for other in self.windows) + slot.size) <= self.asked
         )
@@ -213,12 +213,12 @@ class Budget:
                 self._emit(Free(None, entry.offset, entry.size))
 
     def _regrant(self, window: Window, grant: int) -> None:
-        size = shares.slot_bytes(window, grant)
-        if (grant, size) != (window.grant, window.slot_bytes):
+        size, stride = shares.slot_bytes(window, grant), shares.stride(window, grant)
+        if (grant, size, stride) != (window.grant, window.slot_bytes, window.stride):
             samples = max(window.batch_samples, size / window.sample_bytes)
             values_share = max(PAGE, samples * window.sample_bytes) / window.slot_cost(samples)
-            self._emit(Grant(window, int(grant * values_share), size))
-        window.grant, window.slot_bytes = grant, size
+            self._emit(Grant(window, int(grant * values_share), size, stride))
+        window.grant, window.slot_bytes, window.stride = grant, size, stride
         held = window.bytes - window.spare_bytes - sum(slot.cost for slot in window.draining)
         first_dropped = None
         for slot in reversed(window.slots.values()):

@@ -100,6 +100,7 @@ class Grant:
     window: Window
     ahead_bytes: int
     slot_bytes: int
+    stride: int
 
 
 @dataclass(slots=True)

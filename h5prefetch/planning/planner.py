@@ -22,7 +22,7 @@ from h5prefetch.planning.events import Announce, Command, Event, Finished, Forge
 from h5prefetch.planning.jobs import Fetch, Fill, Gather, Job, Visit
 from h5prefetch.planning.rounds import Rounds
 from h5prefetch.planning.shares import Machine
-from h5prefetch.planning.window import Lane, Slot, Window
+from h5prefetch.planning.window import UNHURRIED, Lane, Slot, Window
 
 
 class Planner:
@@ -115,9 +115,15 @@ class Planner:
                 window.lent -= slot.size * slot.lent
                 window.retire(slot)
         if event.wanted > window.wanted:
+            seconds = event.busy_seconds / (event.wanted - window.wanted)
+            window.step_seconds = _smooth(window.step_seconds, seconds)
             window.wanted = min(event.wanted, window.next_announced)
-            window.step_seconds = _smooth(window.step_seconds, event.busy_seconds)
             window.stir()
+            if window.unhurried < UNHURRIED:
+                in_hand = window.wanted + 1 < window.next_announced
+                window.unhurried = window.unhurried + 1 if in_hand else 0
+                if window.unhurried == UNHURRIED:
+                    self.budget.rebalance()
         if window.idle or (self.budget.uneven and event.released):
             window.idle = False
             self.budget.rebalance()

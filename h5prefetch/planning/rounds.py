@@ -148,13 +148,11 @@ class Rounds:
             entry = self._cache.add(table, np.sort(heads[a:b]), partial(self._make_room, lane))
             if entry is None:
                 return
-            for c, d in pairwise(
-                self._job_edges(lane, _costs(table, entry.units), deadlines[a : a + 1]).tolist()
-            ):
-                arrays = entry.units[c:d], entry.addresses[c:d]
-                self._queue(
-                    Fill(lane, int(deadlines[a]), *arrays, entry, buffer_bytes=buffer_bytes)
-                )
+            edges = self._job_edges(lane, _costs(table, entry.units), deadlines[a : a + 1])
+            for c, d in pairwise(edges.tolist()):
+                job = Fill(lane, int(deadlines[a]), entry.units[c:d], entry.addresses[c:d], entry)
+                job.buffer_bytes = buffer_bytes
+                self._queue(job)
                 entry.jobs += 1
 
     def _gather(self, lane: Lane, pieces: Pieces, slots: list[Slot]) -> None:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from h5prefetch.planning.extents import PAGE
 from h5prefetch.planning.table import Table
-from h5prefetch.planning.window import Window
+from h5prefetch.planning.window import UNHURRIED, Window
 
 _SLOT_BYTES = 8 << 20
 _SLOT_SAMPLES = 1 << 16
 _SLOT_BATCHES = 256
-_SLOTS_AHEAD = 2
+_STRIDE = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +91,16 @@ def slot_bytes(window: Window, grant: int) -> int:
     return int(min(_SLOT_BYTES, grant / 32, max(_SLOT_SAMPLES * window.sample_bytes, grant / 128)))
 
 
+def stride(window: Window, grant: int) -> int:
+    """A message costs a trainer more than all else in `next()`, so one may cover a few slots.
+
+    That takes slots from the window, so it is only for a window with some to spare.
+    """
+    slots = grant // max(window.reserved, slot_bytes(window, grant))
+    spare = slots >= (64 if any(lane.span for lane in window.lanes) else 3 * _STRIDE)
+    return _STRIDE if spare and window.unhurried == UNHURRIED else 1
+
+
 def _short_slot_samples(window: Window) -> float:
     batches = _SLOT_BATCHES * window.batch_samples
     return min(_SLOT_BYTES / window.sample_bytes, _SLOT_SAMPLES, batches)
@@ -121,7 +131,8 @@ def _wish(window: Window, machine: Machine) -> float:
         return 2 * window.reserved
     samples = max(min(_short_slot_samples(window), window.epoch_samples), window.batch_samples)
     cost = max(window.slot_cost(samples), window.reserved)
-    short = max((window.hold + _SLOTS_AHEAD) * cost, machine.threads * min(cost, _SLOT_BYTES))
+    slots = window.hold + (2 * _STRIDE + 1 if window.unhurried == UNHURRIED else 2)
+    short = max(slots * cost, machine.threads * min(cost, _SLOT_BYTES))
     span = max((lane.span for lane in window.lanes), default=0)
     # Twice the span lets the next chunks be decoded while the present ones are delivered.
     return min(short + 2 * span * cost / samples, window.capacity / 2)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from h5prefetch.planning.jobs import Job
 
 FIELD_ALIGNMENT = 256
+UNHURRIED = 3
 _SLOT_OVERHEAD = 1024
 
 
@@ -138,6 +139,10 @@ class Window:
         self.ended = self.idle = self.closed = False
         self.step_seconds = 0.0
         """How long the trainer takes over a slot, when it does not have to wait."""
+        self.unhurried = 0
+        """How many slots in a row were ready when the client asked, up to `UNHURRIED`."""
+        self.stride = 1
+        """How many slots the client may take before it has to report."""
         self.rows = self.hits = 0
 
         self.bytes = self.waiting_bytes = self.lent = self.grant = self.slot_bytes = 0

@@ -68,7 +68,7 @@ def fetch_pieces(
     reader: Reader, table: Table, destinations: list[Destination], tally: Tally
 ) -> dict[int, Error]:
     """Returns errors by unit."""
-    errors = {}
+    errors: dict[int, Error] = {}
     for destination in destinations:
         pieces = destination.pieces
         part = table.part_of_unit(pieces.unit)
