@@ -105,15 +105,15 @@ class Channel:
             self._lose()
             return False
 
-    def take(self) -> Parcel:
-        """The wanted slot, which is ready."""
+    def take(self, held_back: int = 0) -> Parcel:
+        """The wanted slot, which is ready. `held_back` batches are not in the user's hands yet."""
         parcel, draw = self._ready.pop(self.wanted), self.draws.popleft()
         self.wanted += 1
         self.planned_bytes -= draw.nbytes
         self._sent -= 1
         self._sent_bytes -= draw.nbytes
         self._lost_at.clear()
-        parcel.open(self._binding, draw, self._request.hold)
+        parcel.open(self._binding, draw, self._request.hold + held_back)
         return parcel
 
     def release(self) -> None:
@@ -258,6 +258,7 @@ class Channel:
     def _lose(self) -> None:
         self.close()
         self._rewind(0)
+        self.stride = 1
         self._unwanted, self._told = [], None
         self._lost_at.append(time.monotonic())
         dying = self._lost_at[-1] - self._lost_at[0] > PATIENCE_SECONDS

@@ -16,6 +16,7 @@ from h5prefetch.client.dataset import Dataset
 from h5prefetch.client.prefetch import Batch, Prefetcher
 from h5prefetch.client.schedule import Schedule
 from h5prefetch.client.state import Position
+from h5prefetch.client.stock import Stocked, on_stock_thread
 from h5prefetch.client.transforms import InLoop, OnThreads, Transform
 from h5prefetch.errors import ChangedError, UsageError
 
@@ -112,7 +113,9 @@ class Run:
         try:
             if loop is not self._lasting:
                 loop.batches.close()
-            if self.source.course is loop.course and not (loop.over or self._busy):
+            if self.source.course is loop.course and not (
+                loop.over or self._busy or on_stock_thread()
+            ):
                 self.source.let_go()
         finally:
             self.lock.release()
@@ -145,6 +148,8 @@ class Run:
         source, build, transform = self.source, self._dataset._build, self._transform
         if transform is not None and self._workers:
             batches: InLoop = OnThreads(source, course, build, transform, self._workers)
+        elif source.is_self_contained:
+            batches = Stocked(source, course, build, transform)
         else:
             batches = InLoop(source, course, build, transform)
         return Loop(position, course, batches)

@@ -1,13 +1,15 @@
 """Keeps the window full of a course's coming batches, and hands them out one by one.
 
-All of it runs inside the user's `next()`. Orders are drawn a slot at a time, as one is used up,
-and in bulk only while the loop would be waiting anyway. The window follows one course, and runs on
-into its sequel where the next epoch's order is ours. A user's sampler is never started early.
+Orders are drawn a slot at a time, as one is used up, and in bulk only while the loop would be
+waiting anyway. The window follows one course, and runs on into its sequel where the next epoch's
+order is ours. A user's sampler is never started early.
 """
 
 import contextlib
+import threading
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from h5prefetch.arrays import Array
 from h5prefetch.client.channel import Channel
@@ -19,6 +21,9 @@ from h5prefetch.client.schedule import Schedule
 from h5prefetch.client.state import Position
 from h5prefetch.errors import Error, WaitError
 from h5prefetch.status import ClientStatus
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _FIRST_DRAWING_SECONDS = 0.05
 """How long to draw before the daemon starts, so that its first decodes serve many batches."""
@@ -34,6 +39,16 @@ class Batch(NamedTuple):
     """Whether the epoch is known to end with it."""
     error: Exception | None = None
     """What this batch raises. Those after it may be sound."""
+
+
+def _locked(
+    method: Callable[Concatenate["Prefetcher", P], T],
+) -> Callable[Concatenate["Prefetcher", P], T]:
+    def locked(self: "Prefetcher", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self.lock:
+            return method(self, *args, **kwargs)
+
+    return locked
 
 
 class Prefetcher:
@@ -55,7 +70,23 @@ class Prefetcher:
         self._slot_batches, self._batch_bytes = 1, 1.0
         self._left_at: float | None = None
         self._held_back = 0
+        self.lock = threading.RLock()
+        """Held in every public method, since a `Stocked` loop's thread calls `next` too."""
 
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether making a batch runs no code of the user's and touches no GPU stream."""
+        schedule = self._schedule
+        own_order = schedule.sampler is None and not schedule.binding.boxed
+        return own_order and self.lookahead is None and type(self._delivery) is Delivery
+
+    @property
+    def has_slots_to_spare(self) -> bool:
+        """Whether batches can be taken early at no cost in decodes."""
+        channel = self._channel
+        return channel is not None and channel.stride > 1
+
+    @_locked
     def course_from(self, position: Position) -> Course:
         """The sequel if it starts there, so that what has been prefetched is kept."""
         sequel, start = self._sequel, (position.epoch, 0, self._schedule.ranks())
@@ -64,6 +95,7 @@ class Prefetcher:
             return sequel
         return Course(self._schedule, position)
 
+    @_locked
     def begin(self, course: Course) -> None:
         """Give the window to a new loop. Raises if the files have changed."""
         try:
@@ -76,6 +108,7 @@ class Prefetcher:
             self.close()
             raise
 
+    @_locked
     def next(self, course: Course, held_back: int = 0) -> Batch | None:
         """Raises StopIteration at the epoch's end.
 
@@ -93,6 +126,7 @@ class Prefetcher:
                 self.close()  # It may have come in the middle of a message.
             raise
 
+    @_locked
     def let_go(self) -> None:
         """Free the window. The course keeps what it has drawn."""
         if self.course is not None:
@@ -102,10 +136,12 @@ class Prefetcher:
         if self._channel is not None:
             self._channel.restart()
 
+    @_locked
     def stats(self, seconds: float) -> ClientStatus | None:
         """None if no daemon says within so many seconds."""
         return self._channel.stats(seconds) if self._channel else None
 
+    @_locked
     def close(self) -> None:
         channel, self._channel = self._channel, None
         self.let_go()
@@ -155,7 +191,7 @@ class Prefetcher:
             channel.busy_seconds += began - self._left_at
         if course.draws and channel.can_skip_turn:
             self._left_at = began
-            return channel.take()
+            return channel.take(self._held_back)
         if not channel.draws and self._left_at is None:
             self._fill(channel, course, began + _FIRST_DRAWING_SECONDS)
         else:
@@ -170,7 +206,7 @@ class Prefetcher:
         if not ready and not self._held_back:
             ready = self._wait(channel, course, began)
         self._left_at = time.monotonic()
-        return channel.take() if ready else None
+        return channel.take(self._held_back) if ready else None
 
     def _wait(self, channel: Channel, course: Course, began: float) -> bool:
         with contextlib.closing(ProgressBar("h5prefetch: waiting for a batch")) as bar:

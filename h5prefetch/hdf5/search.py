@@ -14,7 +14,7 @@ from h5prefetch.names import natural_key
 
 Progress = Callable[[int, int], None]
 
-_FILES_A_CALL = 64
+_FILES_A_CALL = 128
 _LINKS_A_CALL = 512
 _MATCH_BYTES = 450
 _STAMP_BYTES = 250

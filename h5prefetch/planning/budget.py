@@ -38,6 +38,7 @@ class Budget:
         """
         self.unsettled = False
         """Whether there is more to give back, so that the planner should be called again."""
+        self.slow_storage = False
         self.uneven = False
         """Whether some share is held up by lent slots, and may fall when they come back."""
         self._machine, self._cache, self._emit = machine, cache, emit
@@ -93,9 +94,10 @@ class Budget:
 
     def rebalance(self) -> None:
         windows = self.open_windows
+        self.slow_storage &= bool(windows)
         self.limit = max(self.asked, shares.least_bytes(windows, self._machine))
         self.ceiling = max(self.ceiling, self.limit)
-        result = shares.divide(self.limit, windows, self._machine)
+        result = shares.divide(self.limit, windows, self._machine, self.slow_storage)
         self.buffer_limit, self.cache_limit = result.buffers, result.cache
         self.one_buffer = shares.one_buffer(windows, self._machine)
         self.uneven = self.limit > self.asked

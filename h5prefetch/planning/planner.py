@@ -24,6 +24,9 @@ from h5prefetch.planning.rounds import Rounds
 from h5prefetch.planning.shares import Machine
 from h5prefetch.planning.window import UNHURRIED, Lane, Slot, Window
 
+_SLOW_AFTER = 24
+"""For how many jobs in a row reads must stall. A few do while new memory is first touched."""
+
 
 class Planner:
     def __init__(self, limit: int, machine: Machine, cache_capacity: int) -> None:
@@ -33,7 +36,7 @@ class Planner:
         self.budget = Budget(limit, machine, self.cache, self._commands.append)
         self.running: set[Job] = set()
         self._rounds = Rounds(self.cache, machine, self.budget.make_cache_room)
-        self._turn = 0
+        self._turn = self._deep = 0
 
     def handle(self, *happened: Event) -> list[Command]:
         """Only `Opened` can raise, and then nothing has changed. Pass it alone."""
@@ -45,8 +48,12 @@ class Planner:
         return commands
 
     def set_depth(self, depth: int) -> None:
-        """Say how many jobs may be out at once."""
+        """Say how many jobs may be out at once. Any commands come with the next `handle`."""
         self._rounds.depth = depth
+        self._deep = self._deep + 1 if depth > 3 * self.machine.threads else 0
+        if self._deep == _SLOW_AFTER and not self.budget.slow_storage:
+            self.budget.slow_storage = True
+            self.budget.rebalance()
 
     def check(self) -> None:
         """Assert the invariants: bytes, pins, slot owners and progress. It is slow."""

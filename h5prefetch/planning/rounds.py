@@ -163,7 +163,9 @@ class Rounds:
 
     def _job_bytes(self, lane: Lane) -> int:
         """Every job costs a turn of the event loop, so they are as large as leaves enough."""
-        return min(MOST_JOB_BYTES, max(LEAST_JOB_BYTES, lane.window.grant // (self.depth + 1)))
+        # Past two a thread, jobs are out for slow reads, and a long one would hold up its slot.
+        jobs = self.depth + 1 + 2 * max(0, self.depth - 2 * self._machine.threads)
+        return min(MOST_JOB_BYTES, max(LEAST_JOB_BYTES, lane.window.grant // jobs))
 
     def _shared_bytes(self, lane: Lane, nbytes: int) -> int:
         """For work that a client is waiting for, which all threads should share."""

@@ -16,6 +16,7 @@ _SLOT_BYTES = 8 << 20
 _SLOT_SAMPLES = 1 << 16
 _SLOT_BATCHES = 256
 _STRIDE = 3
+_SLOW_JOB_BYTES = 3 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,7 @@ def least_bytes(windows: Sequence[Window], machine: Machine) -> int:
     return one_buffer(windows, machine) + sum(window.floor for window in windows)
 
 
-def divide(limit: int, windows: Sequence[Window], machine: Machine) -> Shares:
+def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage: bool) -> Shares:
     """Also marks the resident lanes. `limit` is at least `least_bytes`."""
     one = one_buffer(windows, machine)
     free = limit - least_bytes(windows, machine)
@@ -76,7 +77,8 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine) -> Shares:
             lane.resident = lane.table.key in resident
 
     grants = {window: window.floor for window in windows}
-    active = {window: _wish(window, machine) for window in windows if not window.idle}
+    in_flight = max(machine.threads * _SLOT_BYTES, slow_storage * machine.reads * _SLOW_JOB_BYTES)
+    active = {window: _wish(window, in_flight) for window in windows if not window.idle}
     free = _fill_evenly(grants, active, free)
     free = _fill_evenly(grants, {window: window.grant for window in windows if window.idle}, free)
     # More jobs in flight keep slow storage busy.
@@ -126,13 +128,14 @@ def _choose_resident(windows: Sequence[Window], free: int) -> tuple[set[int], in
     return chosen, total
 
 
-def _wish(window: Window, machine: Machine) -> float:
+def _wish(window: Window, in_flight: int) -> float:
+    """`in_flight` is how many bytes keep all threads at work."""
     if not window.planned:
         return 2 * window.reserved
     samples = max(min(_short_slot_samples(window), window.epoch_samples), window.batch_samples)
     cost = max(window.slot_cost(samples), window.reserved)
     slots = window.hold + (2 * _STRIDE + 1 if window.unhurried == UNHURRIED else 2)
-    short = max(slots * cost, machine.threads * min(cost, _SLOT_BYTES))
+    short = max(slots * cost, in_flight * min(1, cost / _SLOT_BYTES))
     span = max((lane.span for lane in window.lanes), default=0)
     # Twice the span lets the next chunks be decoded while the present ones are delivered.
     return min(short + 2 * span * cost / samples, window.capacity / 2)

@@ -16,6 +16,7 @@ from h5prefetch.hdf5.worker.finder import Finder
 from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.hdf5.worker.sources import Sources
+from h5prefetch.hdf5.worker.twins import Twins
 
 
 class Service:
@@ -46,9 +47,11 @@ class Service:
         self._files.close()
 
     def _find(self, request: Find, emit: Emit) -> None:
+        twins = Twins(self._files, emit)
         for number, file in enumerate(request.files):
             with self._exploring(file, Scope(request.cwd, request.roots)) as links:
-                Finder(request, number, links, emit).run()
+                if not twins.answer(number, file, links.scope):
+                    Finder(request, number, links, twins.pass_on).run()
 
     def _explain(self, request: Explain) -> None:
         with self._exploring(request.file, Scope(request.cwd, request.roots)) as links:

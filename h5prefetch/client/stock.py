@@ -1,0 +1,93 @@
+"""Makes a few batches on a thread while the trainer is in its step, so that `next()` only pops one.
+
+It is for loops whose order and batches involve no code of the user's and no GPU stream, so that
+nothing can tell which thread did the work.
+"""
+
+import threading
+import time
+from collections import deque
+from queue import SimpleQueue
+
+from h5prefetch.client.course import Course
+from h5prefetch.client.prefetch import Batch, Prefetcher
+from h5prefetch.client.structure import Build
+from h5prefetch.client.transforms import InLoop, Transform
+
+_STOCK = 4
+_SHORTEST_STEP_SECONDS = 0.001
+"""In a tighter loop, the two threads would only take the GIL from each other."""
+_this_thread = threading.local()
+
+
+class Stocked(InLoop):
+    def __init__(
+        self, source: Prefetcher, course: Course, build: Build, transform: Transform | None
+    ) -> None:
+        super().__init__(source, course, build, transform)
+        self._stock: deque[Batch | Exception] = deque()
+        self._calls: SimpleQueue[bool] | None = None
+        self._left_at = float("inf")
+        self._closed = False
+
+    def next(self) -> Batch:
+        stock, step = self._stock, time.monotonic() - self._left_at
+        if not stock:
+            with self._source.lock:
+                if not stock:
+                    batch = self._source.next(self._course)
+                    assert batch is not None
+                    stock.append(self._prepare(batch))
+        item = stock.popleft()
+        if isinstance(item, Exception):
+            raise item
+        if self._transform is not None:
+            item = self._finish(item)
+        if len(stock) <= 1 and step > _SHORTEST_STEP_SECONDS and self._source.has_slots_to_spare:
+            self._call()
+        self._left_at = time.monotonic()
+        return item
+
+    def close(self) -> None:
+        self._closed = True
+        self._stock.clear()
+        if self._calls is not None:
+            self._calls.put(False)
+
+    def _call(self) -> None:
+        if self._calls is None:
+            self._calls = SimpleQueue()
+            name, arguments = "h5prefetch-stock", (self._calls,)
+            threading.Thread(target=self._serve, name=name, args=arguments, daemon=True).start()
+        self._calls.put(True)
+
+    def _serve(self, calls: SimpleQueue[bool]) -> None:
+        _this_thread.stocks = True
+        while calls.get():
+            while self._add_one():
+                pass
+
+    def _add_one(self) -> bool:
+        source, stock = self._source, self._stock
+        with source.lock:
+            ours = source.course is self._course and source.has_slots_to_spare and not self._closed
+            failed = any(isinstance(item, Exception) for item in stock.copy())
+            if failed or not (ours and self._course.draws) or len(stock) >= _STOCK:
+                return False
+            try:
+                batch = source.next(self._course, held_back=len(stock) + 1)
+            except Exception as error:
+                stock.append(error)
+                return False
+            if batch is not None and not self._closed:
+                stock.append(self._prepare(batch))
+            return batch is not None
+
+    def _prepare(self, batch: Batch) -> Batch:
+        """A transform runs in the loop, as the user has asked."""
+        return batch if self._transform is not None else self._finish(batch)
+
+
+def on_stock_thread() -> bool:
+    """Finalizers run on any thread, and this one may be in the middle of a message."""
+    return getattr(_this_thread, "stocks", False)
