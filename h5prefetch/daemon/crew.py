@@ -42,11 +42,13 @@ class Crew:
         """Set the width by how long a finished job's reads stalled."""
         quick = tally.bytes_read / _QUICK_BYTES_PER_SECOND + tally.reads * _QUICK_READ_SECONDS
         stalled = max(0.0, tally.read_seconds - quick)
-        busy = tally.read_seconds - stalled + tally.decode_seconds + tally.copy_seconds
+        # Not all of `copy_seconds`, which holds the wait for a turn at decoding.
+        busy = tally.read_seconds - stalled + tally.decode_seconds
+        busy += min(tally.copy_seconds, quick)
         self._stalled = _MEMORY * self._stalled + stalled
         self._busy = _MEMORY * self._busy + busy
         ratio = self._stalled / max(self._busy, 1e-6)
-        self.width = min(self._most, ceil(self._cores * max(1, 0.8 + 2 * ratio)))
+        self.width = min(self._most, ceil(self._cores * max(1, 0.7 + 2.5 * ratio)))
 
     def _run(self, job: Job) -> None:
         while True:

@@ -41,6 +41,8 @@ class Budget:
         self.slow_storage = False
         self.uneven = False
         """Whether some share is held up by lent slots, and may fall when they come back."""
+        self._pool = limit
+        """What resident fields leave."""
         self._machine, self._cache, self._emit = machine, cache, emit
 
     @property
@@ -99,6 +101,7 @@ class Budget:
         self.ceiling = max(self.ceiling, self.limit)
         result = shares.divide(self.limit, windows, self._machine, self.slow_storage)
         self.buffer_limit, self.cache_limit = result.buffers, result.cache
+        self._pool = self.asked - result.resident_bytes
         self.one_buffer = shares.one_buffer(windows, self._machine)
         self.uneven = self.limit > self.asked
         self._cache.worth = {}
@@ -157,7 +160,7 @@ class Budget:
             and slot.number <= window.wanted + _AHEAD * window.stride
             and len(window.announced) <= window.hold + _AHEAD * window.stride
             and window.floor + slot.size <= window.grant
-            and 2 * (sum(other.lent for other in self.windows) + slot.size) <= self.asked
+            and 2 * (sum(other.lent for other in self.windows) + slot.size) <= self._pool
         )
 
     def may_buffer(self, window: Window, nbytes: int) -> bool:
@@ -215,7 +218,8 @@ class Budget:
                 self._emit(Free(None, entry.offset, entry.size))
 
     def _regrant(self, window: Window, grant: int) -> None:
-        size, stride = shares.slot_bytes(window, grant), shares.stride(window, grant)
+        size = shares.slot_bytes(window, grant, self._pool)
+        stride = shares.stride(window, grant, size)
         if (grant, size, stride) != (window.grant, window.slot_bytes, window.stride):
             samples = max(window.batch_samples, size / window.sample_bytes)
             values_share = max(PAGE, samples * window.sample_bytes) / window.slot_cost(samples)

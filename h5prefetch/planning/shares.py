@@ -48,6 +48,7 @@ class Shares:
     buffers: int
     resident: set[int]
     """The keys of the tables that are kept whole."""
+    resident_bytes: int
     grants: dict[Window, int]
     cache: int
 
@@ -83,22 +84,25 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage
     free = _fill_evenly(grants, {window: window.grant for window in windows if window.idle}, free)
     # More jobs in flight keep slow storage busy.
     deeper = max(0, min(free, min(machine.reads * one, limit // 8) - buffers))
-    return Shares(buffers + deeper, resident, grants, free - deeper + size)
+    return Shares(buffers + deeper, resident, size, grants, free - deeper + size)
 
 
-def slot_bytes(window: Window, grant: int) -> int:
-    """Slots large enough to spread the cost of a message, and small enough for a smooth roll."""
+def slot_bytes(window: Window, grant: int, pool: int) -> int:
+    """Slots large enough to spread the cost of a message, and small enough for a smooth roll.
+
+    A slot is reserved for good, so it is also a small part of the `pool` that windows share.
+    """
     if not any(lane.span for lane in window.lanes):
-        return int(min(grant / 5, _short_slot_samples(window) * window.sample_bytes))
+        return int(min(grant / 5, pool / 20, _short_slot_samples(window) * window.sample_bytes))
     return int(min(_SLOT_BYTES, grant / 32, max(_SLOT_SAMPLES * window.sample_bytes, grant / 128)))
 
 
-def stride(window: Window, grant: int) -> int:
+def stride(window: Window, grant: int, size: int) -> int:
     """A message costs a trainer more than all else in `next()`, so one may cover a few slots.
 
     That takes slots from the window, so it is only for a window with some to spare.
     """
-    slots = grant // max(window.reserved, slot_bytes(window, grant))
+    slots = grant // max(window.reserved, size)
     spare = slots >= (64 if any(lane.span for lane in window.lanes) else 3 * _STRIDE)
     return _STRIDE if spare and window.unhurried == UNHURRIED else 1
 
@@ -116,8 +120,9 @@ def _choose_resident(windows: Sequence[Window], free: int) -> tuple[set[int], in
             if window.planned and table.units:
                 padding = table.cached_bytes // 32 + min(table.units, 64) * 2 * PAGE
                 sizes[table.key] = (window.idle, table.cached_bytes + padding)
-    second_slots = sum(window.reserved for window in windows if window.planned and not window.idle)
-    room = free - second_slots
+    # With a single slot, a loop could not overlap with its own reading.
+    active = (window for window in windows if window.planned and not window.idle)
+    room = free - sum(max(0, 2 * w.slot_cost(w.batch_samples) - w.floor) for w in active)
     if sum(size for idle, size in sizes.values() if not idle) > room:
         room //= 2
     chosen, total = set(), 0

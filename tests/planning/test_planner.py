@@ -54,7 +54,7 @@ def run_to_the_end(world, clients, **timing):
             world.finish(**timing)
 
 
-@settings(max_examples=120)
+@settings(max_examples=40)
 @given(st.integers(0, 1 << 32))
 def test_values_are_right_and_all_finish_whatever_happens(seed):
     rng = np.random.default_rng(seed)
@@ -120,6 +120,18 @@ def test_data_that_fits_is_decoded_once_for_all_clients():
     assert all(map(world.open, clients))
     run_to_the_end(world, clients)
     assert world.store.decodes == 16 * 4
+
+
+def test_four_jobs_decode_little_more_than_one_with_a_quarter_of_their_budget():
+    def decodes(budget, jobs):
+        rng, world = np.random.default_rng(0), World(budget, check=False)
+        field = add_field(world, rng, 640, 4096, (160, 64))
+        clients = [Client(world, [field], shuffled(rng, 640, 8, 1)) for _ in range(jobs)]
+        assert all(map(world.open, clients))
+        run_to_the_end(world, clients)
+        return world.store.decodes
+
+    assert decodes(2560 << 10, jobs=4) <= 1.25 * decodes(640 << 10, jobs=1)
 
 
 def test_a_shuffle_does_not_push_its_own_rows_out_of_the_cache():

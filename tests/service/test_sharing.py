@@ -20,20 +20,6 @@ def test_four_seeds_on_data_that_fits_decode_each_chunk_once(start_daemon, id_pa
     assert daemon.status()["chunks_decoded"] == 128
 
 
-def test_four_jobs_decode_little_more_than_one_with_a_quarter_of_their_budget(
-    start_daemon, tmp_path
-):
-    def decodes(budget, jobs):
-        daemon = start_daemon(budget)
-        loaders = [shuffled(path, 16, seed=seed) for seed in range(jobs)]
-        # In step, as jobs of one speed are, however this machine schedules threads.
-        assert len(ids(batch for step in zip(*loaders, strict=True) for batch in step))
-        return daemon.status()["chunks_decoded"]
-
-    path = gzip_file(tmp_path / "a.h5", 16384, chunk_rows=64)
-    assert decodes("16MiB", 4) <= 1.25 * decodes("4MiB", 1)
-
-
 def test_shares_move_as_clients_come_go_and_fall_idle(start_daemon, tmp_path):
     def share(loader):
         return loader.stats()["window_limit"]
