@@ -71,6 +71,8 @@ class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, cache_ha
     """The symlink that led to `file`, when other files are looked for beside it."""
     cwd: bytes = b""
     """The client's directory, when other files were found through it."""
+    split_chunks: tuple[int, ...] | None = None
+    """The stored chunks, where they are read in pieces and `chunks` is therefore None."""
 
     def __str__(self) -> str:
         return f"dataset {os.fsdecode(self.path)!r} of {os.fsdecode(self.file.path)}"

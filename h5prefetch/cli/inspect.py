@@ -124,11 +124,12 @@ def _cells(layout: Layout, geometry: "Geometry", budget: int) -> list[str]:
     fits = size <= _WINDOW_SHARE * budget
     decodes = "once" if fits else f"{_decodes(geometry, budget):.1f}"
     dtype = geometry.stored
+    chunks = layout.chunks or layout.split_chunks
     return [
         str(layout.shape),
         _type_name(dtype),
         "~" * dtype.hasobject + format_size(size),
-        str(layout.chunks) if layout.chunks else "contiguous" if geometry.contiguous else "-",
+        str(chunks) if chunks else "contiguous" if geometry.contiguous else "-",
         ", ".join(stage.name for stage in layout.filters) or "-",
         "fallback" if layout.storage == "fallback" else "direct",
         "none" if geometry.contiguous else decodes,

@@ -27,6 +27,8 @@ from h5prefetch.layout import Layout
 
 _SAMPLED_ELEMENTS = 16
 _GUESSED_ELEMENT_BYTES = 256
+_MANY_VALUE_BYTES = 512 << 10
+_FEW_REFERENCES = 16384
 _COUNTS_USER_BLOCK = h5.get_libversion() >= (1, 14, 4)
 
 _replace = msgspec.structs.replace
@@ -163,7 +165,19 @@ def _with_sources(links: Links, node: Node, layout: Layout | None) -> Layout:
         links.scope.settled &= scope.settled
     if source.type.dtype.hasobject:
         layout = _replace(layout, element_bytes=_element_bytes(sources, source, layout.shape))
+        if _splits_cheaply(layout):
+            layout = _replace(layout, chunks=None, split_chunks=layout.chunks)
     return layout
+
+
+def _splits_cheaply(layout: Layout) -> bool:
+    """Whether a variable-length dataset is better read in pieces than a chunk at a time.
+
+    Its chunks hold only references, so h5py gives a small chunk a thousand values of any size.
+    Each piece decodes all the references again, which is cheap while they are few.
+    """
+    count = math.prod(layout.chunks or ())
+    return 1 < count <= _FEW_REFERENCES and count * layout.element_bytes > _MANY_VALUE_BYTES
 
 
 def _element_bytes(sources: Sources, source: Source, shape: tuple[int, ...]) -> int:
