@@ -7,8 +7,10 @@ their place. A loop over an iterator outlives its `for`, since the next one goes
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from h5prefetch.client.course import Course
@@ -16,7 +18,7 @@ from h5prefetch.client.dataset import Dataset
 from h5prefetch.client.prefetch import Batch, Prefetcher
 from h5prefetch.client.schedule import Schedule
 from h5prefetch.client.state import Position
-from h5prefetch.client.stock import Stocked, on_stock_thread
+from h5prefetch.client.stock import Stocked, between_messages
 from h5prefetch.client.transforms import InLoop, OnThreads, Transform
 from h5prefetch.errors import ChangedError, UsageError
 
@@ -58,11 +60,12 @@ class Run:
         self._busy = False
         self._lasting: Loop | None = None
         """The unfinished loop over a sampler that is an iterator."""
+        self._stocked: weakref.WeakSet[Stocked] = weakref.WeakSet()
 
     def __del__(self) -> None:
         # Not `weakref.finalize`, which would keep alive a loader that its transform refers to.
         if not sys.is_finalizing() and self.pid == os.getpid():
-            self.source.close()
+            between_messages(self.source.close)
 
     def begin(self) -> Loop:
         """Start the next epoch. If this raises, the epoch has not been used up."""
@@ -108,27 +111,33 @@ class Run:
 
     def leave(self, loop: Loop) -> None:
         """An iterator has been dropped. This can run on any thread, at any moment."""
+        between_messages(partial(self._leave, loop))
+
+    def _leave(self, loop: Loop) -> None:
         if self.pid != os.getpid() or not self.lock.acquire(blocking=False):
             return
         try:
             if loop is not self._lasting:
                 loop.batches.close()
-            if self.source.course is loop.course and not (
-                loop.over or self._busy or on_stock_thread()
-            ):
+            if self.source.course is loop.course and not (loop.over or self._busy):
                 self.source.let_go()
         finally:
             self.lock.release()
 
     def forget(self) -> None:
         """End every loop, and drop what has been drawn."""
-        self.term += 1
+        self._end_term()
         self._lasting = None
         self.source.let_go()
 
     def close(self) -> None:
-        self.term += 1
+        self._end_term()
         self.source.close()
+
+    def _end_term(self) -> None:
+        self.term += 1
+        for batches in list(self._stocked):
+            batches.close()
 
     def _open(self) -> Loop:
         loop = self._lasting or self._new_loop(self._schedule.upcoming)
@@ -150,6 +159,7 @@ class Run:
             batches: InLoop = OnThreads(source, course, build, transform, self._workers)
         elif source.is_self_contained:
             batches = Stocked(source, course, build, transform)
+            self._stocked.add(batches)
         else:
             batches = InLoop(source, course, build, transform)
         return Loop(position, course, batches)

@@ -4,9 +4,12 @@ It is for loops whose order and batches involve no code of the user's and no GPU
 nothing can tell which thread did the work.
 """
 
+import atexit
 import threading
 import time
+import weakref
 from collections import deque
+from collections.abc import Callable
 from queue import SimpleQueue
 
 from h5prefetch.client.course import Course
@@ -26,7 +29,7 @@ class Stocked(InLoop):
     ) -> None:
         super().__init__(source, course, build, transform)
         self._stock: deque[Batch | Exception] = deque()
-        self._calls: SimpleQueue[bool] | None = None
+        self._thread: _StockThread | None = None
         self._left_at = float("inf")
         self._closed = False
 
@@ -51,23 +54,20 @@ class Stocked(InLoop):
     def close(self) -> None:
         self._closed = True
         self._stock.clear()
-        if self._calls is not None:
-            self._calls.put(False)
+        if self._thread is not None:
+            self._thread.calls.put(False)
 
     def _call(self) -> None:
-        if self._calls is None:
-            self._calls = SimpleQueue()
-            name, arguments = "h5prefetch-stock", (self._calls,)
-            threading.Thread(target=self._serve, name=name, args=arguments, daemon=True).start()
-        self._calls.put(True)
+        if self._thread is None:
+            thread = _StockThread(self)
+            try:
+                thread.start()
+            except RuntimeError:
+                return  # No thread is to be had, and the loop can do without.
+            self._thread = thread
+        self._thread.calls.put(True)
 
-    def _serve(self, calls: SimpleQueue[bool]) -> None:
-        _this_thread.stocks = True
-        while calls.get():
-            while self._add_one():
-                pass
-
-    def _add_one(self) -> bool:
+    def add_one(self) -> bool:
         source, stock = self._source, self._stock
         with source.lock:
             ours = source.course is self._course and source.has_slots_to_spare and not self._closed
@@ -88,6 +88,42 @@ class Stocked(InLoop):
         return batch if self._transform is not None else self._finish(batch)
 
 
-def on_stock_thread() -> bool:
-    """Finalizers run on any thread, and this one may be in the middle of a message."""
-    return getattr(_this_thread, "stocks", False)
+class _StockThread(threading.Thread):
+    def __init__(self, loop: Stocked) -> None:
+        super().__init__(name="h5prefetch-stock", daemon=True)
+        self.calls: SimpleQueue[bool] = SimpleQueue()
+        self.put_off: list[Callable[[], None]] = []
+        # Weakly, since a loop's transform may refer to whatever holds the loop.
+        calls = self.calls
+        self._loop = weakref.ref(loop, lambda _: calls.put(False))
+
+    def run(self) -> None:
+        _this_thread.put_off = self.put_off
+        while self.calls.get():
+            while (loop := self._loop()) and loop.add_one():
+                pass
+            del loop
+            self._catch_up()
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self.put_off:
+            self.put_off.pop()()
+
+
+def between_messages(action: Callable[[], None]) -> None:
+    """For finalizers, which may interrupt a stocking thread in the middle of a message."""
+    put_off = getattr(_this_thread, "put_off", None)
+    if put_off is None:
+        action()
+    else:
+        put_off.append(action)
+
+
+@atexit.register
+def _stop_threads() -> None:
+    """One that is frozen at exit keeps its lock, and a late `close()` would wait for ever."""
+    for thread in threading.enumerate():
+        if isinstance(thread, _StockThread) and thread.is_alive():
+            thread.calls.put(False)
+            thread.join()
