@@ -14,7 +14,6 @@ import h5py
 import imagecodecs
 import numpy as np
 import pytest
-from h5prefetch.memory.host import HostSegment
 from standin import on_gpu, spawn, until
 
 from h5prefetch.hdf5.backend import choose
@@ -23,6 +22,7 @@ from h5prefetch.memory.arrays import current_stream, device_view, upload, wrap
 from h5prefetch.memory.cuda import Event, Gpu
 from h5prefetch.memory.device import DeviceSegment
 from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.memory.host import HostSegment
 from h5prefetch.writing.writer import Writer
 
 each_framework = pytest.mark.parametrize("output", ["torch", "cupy", "jax"])

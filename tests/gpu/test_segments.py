@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 import pytest
-from h5prefetch.memory.host import HostSegment
 from standin import Card, on_both, on_standin, spawn, until
 
 from h5prefetch.errors import DeviceError, OutOfRangeError
 from h5prefetch.memory.cuda import Gpu, Stream
 from h5prefetch.memory.device import DeviceSegment
+from h5prefetch.memory.host import HostSegment
 
 SIZE = 3 << 20
 either = pytest.mark.parametrize("kind", ["host", "device"])
