@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from h5prefetch.client.fields import Attr, Field, Index, Mask
     from h5prefetch.client.loader import Loader
     from h5prefetch.errors import Error
-    from h5prefetch.reading import read
+    from h5prefetch.reading.read import read
     from h5prefetch.writing.writer import Writer
 
 __version__ = "0.1.0"
@@ -27,7 +27,7 @@ _HOMES = {
     "Loader": "client.loader",
     "Mask": "client.fields",
     "Writer": "writing.writer",
-    "read": "reading",
+    "read": "reading.read",
 }
 
 

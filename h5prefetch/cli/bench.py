@@ -34,7 +34,7 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from h5prefetch.cli.race import race
-    from h5prefetch.reading import describe
+    from h5prefetch.reading.read import describe
 
     layout = describe(args.file, args.path)
     if not layout.shape:

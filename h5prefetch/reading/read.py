@@ -1,4 +1,4 @@
-"""`read`: a whole dataset, or a selection of it, in one array. It runs in the caller's process."""
+"""A whole dataset, or a selection of it, in one array."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch import reading_device, values
+from h5prefetch import values
 from h5prefetch.arrays import Array
 from h5prefetch.client.fields import encode_name
 from h5prefetch.client.files import Path, working_directory
@@ -17,7 +17,8 @@ from h5prefetch.layout import Layout
 from h5prefetch.memory.arrays import is_instance, on_device
 from h5prefetch.memory.host import Region
 from h5prefetch.outputs import host_converter, resolve
-from h5prefetch.reading_host import Selection
+from h5prefetch.reading.device import read_to_device
+from h5prefetch.reading.host import Selection
 from h5prefetch.selection import parse_select
 
 
@@ -44,7 +45,7 @@ def read(
     name, on_gpu = resolve(output, device)
     with contextlib.closing(Selection(describe(file, path), parse_select(select))) as selection:
         if on_gpu:
-            return reading_device.read(selection, device, name, out)
+            return read_to_device(selection, device, name, out)
         if out is not None:
             _fill(selection, _host_view(out, selection))
             return out

@@ -16,7 +16,7 @@ from h5prefetch.memory.device_array import DeviceArray, check_dtype
 from h5prefetch.memory.host import HostSegment
 from h5prefetch.memory.pins import Pins
 from h5prefetch.planning.geometry import Geometry
-from h5prefetch.reading_host import Selection
+from h5prefetch.reading.host import Selection
 from h5prefetch.selection import Pick, Span
 
 STAGING_BYTES = 64 << 20
@@ -29,7 +29,7 @@ Tile = tuple[range, ...]
 """Positions in the result, along each of the dataset's axes."""
 
 
-def read(selection: Selection, device: Any, output: str, out: Any) -> Any:
+def read_to_device(selection: Selection, device: Any, output: str, out: Any) -> Any:
     result = out
     if out is None:
         gpu = Gpu.find(device, output)

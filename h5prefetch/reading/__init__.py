@@ -1,0 +1,1 @@
+"""`read`, which runs in the caller's process and needs no daemon."""
