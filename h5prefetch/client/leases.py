@@ -9,11 +9,14 @@ import sys
 import weakref
 from collections import deque
 
+import numpy as np
+
 from h5prefetch import protocol
 from h5prefetch.arrays import Array
+from h5prefetch.client import forks
 from h5prefetch.memory.host import HostSegment
 
-_alive: set[object] = set()
+_alive: set["_Reference"] = set()
 """A weak reference only calls back if it outlives its array, and batches outlive loaders."""
 
 
@@ -42,7 +45,7 @@ class Leases:
         # Not through globals, which are gone when a batch outlives this module at exit.
         alive, exiting = _alive, sys.is_finalizing
 
-        def ended(reference: object) -> None:
+        def ended(reference: "_Reference") -> None:
             alive.discard(reference)
             self._ended.append(number)
             if self._closed and not exiting():
@@ -93,3 +96,11 @@ class _Reference(weakref.ref):  # type: ignore[type-arg]
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
+
+
+def _host_slots() -> list[Array]:
+    owners = (reference() for reference in list(_alive))
+    return [owner for owner in owners if isinstance(owner, np.ndarray)]
+
+
+forks.protect(_host_slots)

@@ -1,6 +1,9 @@
 """A batch is the user's for as long as any view of it lives."""
 
 import gc
+import multiprocessing
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,6 +65,51 @@ def test_large_batches_are_views_of_shared_memory(daemon, large, output, workers
         kept = kept or [x, int(y[0])]
     loader.close()
     assert (np.asarray(kept[0])[0] == kept[1]).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("close", [False, True])
+def test_a_forked_child_keeps_its_batch_while_the_parent_goes_on(start_daemon, large, close):
+    start_daemon("8MiB")
+    context = multiprocessing.get_context("fork")
+    go = context.Event()
+
+    def child(batch, value):
+        assert go.wait(60)
+        assert (batch == value).all()
+
+    loader, children = Loader(Dataset(large, "x"), 8), []
+    for number, batch in enumerate(loader):
+        if number == 0:
+            assert "memfd:" in mapping_of(batch)
+            for value in (-1, -1, -2):
+                batch[:] = value
+                children.append(context.Process(target=child, args=(batch, value)))
+                children[-1].start()
+    if close:
+        loader.close()
+    go.set()
+    for each in children:
+        each.join()
+    assert [each.exitcode for each in children] == [0, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_childs_edits_stay_its_own_and_its_copy_goes_with_the_batch(daemon, large):
+    with Loader(Dataset(large, "x"), 8) as loader:
+        batch = next(iter(loader))
+    child = multiprocessing.get_context("fork").Process(target=batch.fill, args=(-1,))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert (batch == np.arange(8)[:, None]).all()
+
+    def copies():
+        return sum("-fork" in os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
+
+    before = copies()
+    del batch
+    assert copies() == before - 1
 
 
 def test_break_frees_the_window(start_daemon, large):

@@ -1,0 +1,70 @@
+"""Gives a forked child its own copy of the batches that it inherits.
+
+Slots are shared memory. A child that kept the mapping would see its batches overwritten as the
+parent's loop goes on, and its edits would reach the parent.
+"""
+
+import ctypes
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from h5prefetch.arrays import Array
+
+_MAP_FIXED = 0x10
+
+
+class _Copy:
+    def __init__(self, slot: Array) -> None:
+        self._fd = os.memfd_create("h5prefetch-fork", os.MFD_CLOEXEC)
+        weakref.finalize(self, os.close, self._fd)
+        with open(self._fd, "wb", closefd=False) as file:
+            file.write(slot.data)
+
+    def equals(self, slot: Array) -> bool:
+        mapping = mmap.mmap(self._fd, slot.nbytes, prot=mmap.PROT_READ)
+        return np.array_equal(np.frombuffer(mapping, np.uint64), slot.view(np.uint64))
+
+    def replace(self, slot: Array) -> None:
+        """Map this copy at the slot's address, so that every view of the slot shows it."""
+        address, call = slot.ctypes.data, ctypes.CDLL(None, use_errno=True).mmap
+        call.restype = ctypes.c_void_p
+        call.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+        if call(address, slot.nbytes, access, flags, self._fd, 0) != address:
+            raise OSError(ctypes.get_errno(), "cannot copy an inherited batch, which may change")
+
+
+_copies: dict[int, _Copy] = {}
+"""By the slot's `id`. Many workers may be forked in a row, and they share one copy's pages."""
+_forking: dict[int, list[tuple[Array, _Copy]]] = {}
+"""By the thread that forks, whose identity the child keeps."""
+
+
+def protect(slots: Callable[[], list[Array]]) -> None:
+    """At every fork, copy the arrays that `slots` gives. Each covers whole pages."""
+
+    def before() -> None:
+        _forking[threading.get_ident()] = [(slot, _copy(slot)) for slot in slots() if slot.nbytes]
+
+    def in_parent() -> None:
+        _forking.pop(threading.get_ident(), None)
+
+    def in_child() -> None:
+        for slot, copy in _forking.pop(threading.get_ident(), []):
+            copy.replace(slot)
+
+    os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
+
+
+def _copy(slot: Array) -> _Copy:
+    copy = _copies.get(id(slot))
+    if copy is None:
+        weakref.finalize(slot, _copies.pop, id(slot), None)
+    if copy is None or not copy.equals(slot):
+        copy = _copies[id(slot)] = _Copy(slot)
+    return copy
