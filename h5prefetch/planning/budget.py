@@ -60,7 +60,7 @@ class Budget:
     def check_admission(self, window: Window) -> None:
         """Refuse a window unless one of its batches and one decoding buffer can be reserved."""
         needed = shares.least_bytes([*self.open_windows, window], self._machine)
-        if needed <= self.asked:
+        if self._make_room(needed, window):
             return
         buffer = shares.one_buffer([window], self._machine)
         if buffer < window.reserved:
@@ -87,7 +87,7 @@ class Budget:
             return True
         fits = cost + window.lent <= window.grant
         needed = shares.least_bytes(self.open_windows, self._machine) + cost - window.reserved
-        if cost > window.capacity // 2 or (not fits and needed > self.asked):
+        if cost > window.capacity // 2 or not (fits or self._make_room(needed, window)):
             return False
         window.reserved = cost
         if not fits or not window.planned or 4 * cost > window.grant:
@@ -194,6 +194,17 @@ class Budget:
             self._evict(lacking(), Worth.UNUSED if scanning else Worth.REVISITED)
         lane.cache_full = scanning and lacking() > 0
         return lacking() <= 0
+
+    def _make_room(self, needed: int, window: Window) -> bool:
+        """Whether reservations of `needed` bytes fit, if past reads by index give theirs up."""
+        if needed <= self.asked:
+            return True
+        others = [each for each in self.open_windows if not each.planned and each is not window]
+        if needed - sum(other.surplus for other in others) > self.asked:
+            return False
+        for other in others:
+            other.reserved -= other.surplus
+        return True
 
     def _note_overdraft(self) -> None:
         if self.hung:

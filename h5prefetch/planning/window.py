@@ -165,6 +165,13 @@ class Window:
         return self.reserved + self.lent
 
     @property
+    def surplus(self) -> int:
+        """What is reserved only for large slots that have come and gone."""
+        costs = (slot.cost for slot in self.slots.values())
+        sizes = (slot.size for slot in self.announced.values())
+        return max(0, self.reserved - max(self.slot_cost(self.batch_samples), 0, *costs, *sizes))
+
+    @property
     def spare_bytes(self) -> int:
         return sum(size for _, size in self.spares)
 
@@ -250,13 +257,8 @@ class Window:
         self.ended = False
 
     def rest(self) -> None:
-        """Go idle, and stop reserving room for large slots that have come and gone."""
         self.idle = True
-        costs = (slot.cost for slot in self.slots.values())
-        sizes = (slot.size for slot in self.announced.values())
-        self.reserved = min(
-            self.reserved, max(self.slot_cost(self.batch_samples), 0, *costs, *sizes)
-        )
+        self.reserved -= self.surplus
 
     def is_ready(self, slot: Slot) -> bool:
         return not slot.jobs and not any(slot.number in lane.backlog for lane in self.lanes)

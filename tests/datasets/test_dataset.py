@@ -88,6 +88,14 @@ def test_reads_by_index_use_the_loaders_cache(daemon, file):
     assert daemon.status()["chunks_decoded"] - before == 8
 
 
+def test_a_large_read_by_index_leaves_its_room_to_the_next_loader(start_daemon, file):
+    start_daemon("8MiB")
+    data = Dataset(id_file(file, 200, width=8192), "x")
+    assert data[:][:, 0].tolist() == list(range(200))
+    assert [batch[0, 0] for batch in Loader(data, 100)] == [0, 100]
+    assert data[:][:, 0].tolist() == list(range(200))
+
+
 def test_a_sample_is_the_users_to_keep_and_change(daemon, file):
     data = Dataset(id_file(file, 50, width=20000), "x")
     samples = [data[i] for i in range(50)]
