@@ -1,4 +1,4 @@
-/* Three loops that NumPy cannot run without taking the GIL for every row.
+/* Loops that Python and NumPy cannot run without taking the GIL for every file or row.
  *
  * h5prefetch works without this module, and each function has a twin in Python that the tests
  * compare it with. Index arguments are C-contiguous int64 arrays. Every access is checked against
@@ -8,6 +8,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
@@ -25,6 +26,39 @@ static bool inside(const Py_buffer *buffer, int64_t start, int64_t length) {
 
 static void release(Py_buffer *buffers, int count) {
     while (count--) PyBuffer_Release(&buffers[count]);
+}
+
+/* ---- open ---- */
+
+typedef struct { uint64_t device, inode; } Identity;
+
+static int open_one(const char *path, Identity wanted) {
+    /* Without O_NONBLOCK, a FIFO put in the file's place would hold this thread for ever. */
+    int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+    struct stat now;
+    if (fd < 0) return -1;
+    if (!fstat(fd, &now) && now.st_dev == wanted.device && now.st_ino == wanted.inode &&
+        !fcntl(fd, F_SETFL, 0))
+        return fd;
+    close(fd);
+    return -1;
+}
+
+static PyObject *kernel_open(PyObject *self, PyObject *args) {
+    Py_buffer b[3];
+    if (!PyArg_ParseTuple(args, "y*y*w*", b, b + 1, b + 2)) return NULL;
+    const char *path = b[0].buf, *end = path + b[0].len;
+    const Identity *wanted = b[1].buf;
+    int64_t *fds = b[2].buf, known = b[1].len / sizeof(Identity);
+    Py_BEGIN_ALLOW_THREADS
+    for (int64_t i = 0; i < count_of(&b[2]); i++) {
+        const char *stop = memchr(path, 0, end - path);
+        fds[i] = stop && i < known ? open_one(path, wanted[i]) : -1;
+        path = stop ? stop + 1 : end;
+    }
+    Py_END_ALLOW_THREADS
+    release(b, 3);
+    Py_RETURN_NONE;
 }
 
 /* ---- read ---- */
@@ -238,6 +272,7 @@ static PyObject *kernel_unshuffle(PyObject *self, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
+    {"open", kernel_open, METH_VARARGS, NULL},
     {"read", kernel_read, METH_VARARGS, NULL},
     {"scatter", kernel_scatter, METH_VARARGS, NULL},
     {"unshuffle", kernel_unshuffle, METH_VARARGS, NULL},

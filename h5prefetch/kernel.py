@@ -9,6 +9,12 @@ from h5prefetch.arrays import Array
 class Loops(Protocol):
     """Each holds no GIL while it runs. Offsets are in bytes, as C-contiguous int64 arrays."""
 
+    def open(self, paths: bytes, identities: Array, descriptors: Array, /) -> None:
+        """Fill in `descriptors`, with -1 for a file that does not open or has been replaced.
+
+        Each path ends with a zero byte. `identities` has each one's device and inode, as uint64.
+        """
+
     def read(
         self, files: Array, offsets: Array, sizes: Array, places: Array, memory: Array, /
     ) -> bool:

@@ -33,6 +33,9 @@ class OpenFiles(Generic[T]):
         self._lock = threading.Lock()
         self._entries: dict[Stamp, _Entry[T]] = {}  # Least recently acquired first.
 
+    def __contains__(self, stamp: Stamp) -> bool:
+        return stamp in self._entries
+
     def acquire(self, stamp: Stamp) -> T:
         """The open file, which stays open until the matching `release`."""
         with self._lock:
@@ -42,7 +45,7 @@ class OpenFiles(Generic[T]):
                 entry.users += 1
                 return entry.handle
         # Opening can take long on a network file system, so other threads must not wait for it.
-        return self._adopt(stamp, self._open(stamp))
+        return self.adopt(stamp, self._open(stamp))
 
     def release(self, stamp: Stamp) -> None:
         with self._lock:
@@ -66,7 +69,8 @@ class OpenFiles(Generic[T]):
                 entry.doomed = True
         self._close_all(spare)
 
-    def _adopt(self, stamp: Stamp, handle: T) -> T:
+    def adopt(self, stamp: Stamp, handle: T) -> T:
+        """As `acquire`, and takes over a handle that the caller has opened."""
         with self._lock:
             fresh = _Entry(handle)
             entry = self._entries.setdefault(stamp, fresh)

@@ -59,6 +59,7 @@ class PosixReader:
             return False
         for first in range(0, len(files), self._at_once):
             lines, some = [], files[first : first + self._at_once]
+            opened = self._open_all(kernel.loops, some)
             try:
                 for at, file in enumerate(some, first):
                     count = edges[at + 1] - edges[at]
@@ -70,12 +71,25 @@ class PosixReader:
             except (OSError, OverflowError):
                 return False
             finally:
-                for file in some[: len(lines)]:
+                for file in (*some[: len(lines)], *opened):
                     self._files.release(file)
         return True
 
     def close(self) -> None:
         self._files.close()
+
+    def _open_all(self, loops: kernel.Loops, files: Sequence[Stamp]) -> list[Stamp]:
+        """Acquire those that are not open yet, where `_open` would wait for the GIL thrice each."""
+        new = [file for file in files if file not in self._files]
+        if not new:
+            return []
+        identities = np.array([(file.device, file.inode) for file in new], np.uint64)
+        descriptors = np.empty(len(new), np.int64)
+        loops.open(b"".join(file.path + b"\0" for file in new), identities, descriptors)
+        opened = [(file, fd) for file, fd in zip(new, descriptors.tolist(), strict=True) if fd >= 0]
+        for file, descriptor in opened:
+            self._files.adopt(file, descriptor)
+        return [file for file, _ in opened]
 
 
 def _open(file: Stamp) -> int:

@@ -32,6 +32,25 @@ def test_a_copy_cannot_leave_its_buffers(start, place):
     assert not target.any()
 
 
+def test_only_the_very_files_that_were_named_are_opened(tmp_path):
+    paths = [tmp_path / name for name in ("missing", "replaced", "fifo", "sound")]
+    for path in paths:
+        path.write_bytes(b"old")
+    identities = np.array([(path.stat().st_dev, path.stat().st_ino) for path in paths], np.uint64)
+    for path in paths[:3]:
+        path.rename(path.with_suffix(".moved"))
+    paths[1].write_bytes(b"new")
+    os.mkfifo(paths[2])
+    before, descriptors = len(os.listdir("/proc/self/fd")), np.zeros(5, np.int64)
+    kernel.loops.open(b"".join(bytes(path) + b"\0" for path in paths), identities, descriptors)
+    assert (descriptors >= 0).tolist() == [False, False, False, True, False]
+    with open(descriptors[3], "rb") as file:
+        assert os.get_blocking(file.fileno())
+        assert not os.get_inheritable(file.fileno())
+        assert file.read() == b"old"
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
 def test_a_read_says_when_it_cannot_be_trusted(tmp_path):
     path, memory = tmp_path / "bytes", np.zeros(8, np.uint8)
     path.write_bytes(bytes(range(16)))
