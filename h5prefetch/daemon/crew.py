@@ -18,6 +18,8 @@ from h5prefetch.status import Tally
 # Far slower than the page cache, so that a wait for a core is not taken for slow storage.
 _QUICK_BYTES_PER_SECOND = 1e9
 _QUICK_READ_SECONDS = 30e-6
+_FAULT_SECONDS = 20e-6
+"""A read into new memory is slow too. More jobs would only touch more of it."""
 _MEMORY = 0.8
 
 
@@ -38,10 +40,10 @@ class Crew:
         for job in starting:
             self._pool.submit(self._run, job)
 
-    def observe(self, tally: Tally) -> None:
+    def observe(self, tally: Tally, page_faults: int) -> None:
         """Set the width by how long a finished job's reads stalled."""
         quick = tally.bytes_read / _QUICK_BYTES_PER_SECOND + tally.reads * _QUICK_READ_SECONDS
-        stalled = max(0.0, tally.read_seconds - quick)
+        stalled = max(0.0, tally.read_seconds - quick - page_faults * _FAULT_SECONDS)
         # Not all of `copy_seconds`, which holds the wait for a turn at decoding.
         busy = tally.read_seconds - stalled + tally.decode_seconds
         busy += min(tally.copy_seconds, quick)

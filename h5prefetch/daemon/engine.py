@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import resource
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +50,7 @@ class Engine:
         self._runner = Runner(store, self._cache, machine.pass_bytes)
         self._loop = asyncio.get_running_loop()
         self._owners: dict[HostSegment, Owner] = {}
-        self._finished: deque[tuple[events.Finished, Tally, float, float]] = deque()
+        self._finished: deque[tuple[events.Finished, Tally, float, float, int]] = deque()
         self._woken = False
         self._last_finish = 0.0
 
@@ -86,12 +87,13 @@ class Engine:
 
     def _work(self, job: Job) -> None:
         began, tally, event = time.perf_counter(), Tally(), events.Finished(job)
+        faults = _page_faults()
         try:
             event.failures = self._runner.run(job, tally)
         except BaseException as error:
             log.exception("a job failed")
             event.broken = Failure.of(error)
-        self._finished.append((event, tally, began, time.perf_counter()))
+        self._finished.append((event, tally, began, time.perf_counter(), _page_faults() - faults))
         self._wake()
 
     def _wake(self) -> None:
@@ -103,17 +105,21 @@ class Engine:
         self._woken = False
         happened = []
         while self._finished:
-            event, tally, began, ended = self._finished.popleft()
+            event, tally, began, ended, faults = self._finished.popleft()
             event.seconds = max(0.0, ended - max(began, self._last_finish))
             self._last_finish = max(ended, self._last_finish)
             self.tally.add(tally)
-            self._crew.observe(tally)
+            self._crew.observe(tally, faults)
             self._owners[event.job.lane.window.memory].tally.add(tally)
             happened.append(event)
         # Each thread has a job waiting for it.
         self.planner.set_depth(self._crew.width + self.planner.machine.threads)
         if happened or self.planner.budget.unsettled:
             self.handle(*happened)
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
 
 
 def _layouts(windows: list[Window]) -> set[Layout]:

@@ -25,7 +25,7 @@ from h5prefetch.planning.shares import Machine
 from h5prefetch.planning.window import UNHURRIED, Lane, Slot, Window
 
 _SLOW_AFTER = 24
-"""For how many jobs in a row reads must stall. A few do while new memory is first touched."""
+"""For how many jobs in a row reads must stall. A few do whenever the machine is busy."""
 
 
 class Planner:
