@@ -20,6 +20,8 @@ from h5prefetch.selection import Cut, View, item_bytes, resolve
 
 UNIT_BYTES = 2 << 20
 BLOCK_BYTES = 256 << 10
+TEMPORARY_BYTES = 256 << 10
+"""The most that a copy holds on its way, where it cannot go straight to its place."""
 OWN_READ_BYTES = 8 << 10
 """From this size on, a run of bytes is worth a read of its own."""
 _REMEMBERED_COLUMNS = 4096
@@ -118,9 +120,10 @@ class Geometry:
             origin.append(position * step)
         return origin[::-1]
 
-    def pass_bytes(self, usual: int) -> int:
+    def pass_chunks(self, nbytes: int) -> int:
         """A contiguous pass needs no room for stored bytes, and is over much sooner."""
-        return 4 * usual if self.contiguous else usual
+        nbytes = max(nbytes, min(4 * nbytes, UNIT_BYTES)) if self.contiguous else nbytes
+        return max(1, nbytes // self.chunk_bytes)
 
     def first_chunks(self, bands: Array) -> Array:
         """Row-major numbers in the chunk grid, to which `column_chunks` are added."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from h5prefetch.planning.extents import PAGE
+from h5prefetch.planning.geometry import TEMPORARY_BYTES, UNIT_BYTES
 from h5prefetch.planning.table import Table
 from h5prefetch.planning.window import UNHURRIED, Window
 
@@ -30,13 +31,16 @@ class Machine:
 
     @classmethod
     def of(cls, limit: int, threads: int, reads: int) -> "Machine":
-        return cls(threads, max(reads, threads + 1), max(PAGE, min(512 << 10, limit // 256)))
+        # A pass has a fixed cost under the GIL, but what buffers take, the window loses.
+        ample = min(UNIT_BYTES, limit // (48 * (threads + 1)))
+        pass_bytes = max(PAGE, min(512 << 10, limit // 256), ample)
+        return cls(threads, max(reads, threads + 1), pass_bytes)
 
     def buffer_bytes(self, table: Table) -> int:
         """The memory that one job for this table needs while it runs."""
         sizes = (
-            kind.buffer_factor * max(kind.chunk_bytes, kind.pass_bytes(self.pass_bytes))
-            + self.pass_bytes // 2
+            kind.buffer_factor * kind.pass_chunks(self.pass_bytes) * kind.chunk_bytes
+            + min(self.pass_bytes // 2, TEMPORARY_BYTES)
             for kind in table.geometries
             if kind.units
         )

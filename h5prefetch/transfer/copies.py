@@ -8,10 +8,9 @@ import numpy as np
 
 from h5prefetch.arrays import Array
 from h5prefetch.memory.host import Region
-from h5prefetch.planning.geometry import Geometry, Indexer
+from h5prefetch.planning.geometry import TEMPORARY_BYTES, Geometry, Indexer
 
 _ALL = slice(None)
-TEMPORARY_BYTES = 256 << 10
 
 
 @cache

@@ -29,7 +29,7 @@ class Run:
         self.bands: list[int] = bands.tolist()
         self._groups: list[int] = groups.tolist()
         self._firsts = geometry.first_chunks(bands)[:, None]
-        self._width = max(1, geometry.pass_bytes(pass_bytes) // geometry.chunk_bytes)
+        self._width = geometry.pass_chunks(pass_bytes)
         self.together = max(1, self._width // geometry.columns) if geometry.band_units == 1 else 1
         """How many units share a pass."""
         self._axes = (1, 0, *(axis + 2 for axis in geometry.cut.axes + geometry.cut.rest))

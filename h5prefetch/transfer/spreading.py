@@ -13,6 +13,7 @@ from h5prefetch import kernel
 from h5prefetch.arrays import Array
 from h5prefetch.memory.host import Region
 from h5prefetch.planning.demand import Pieces
+from h5prefetch.planning.geometry import TEMPORARY_BYTES
 from h5prefetch.transfer import copies
 from h5prefetch.transfer.passes import Pass, Run
 
@@ -73,7 +74,7 @@ class Spreader(ABC):
     def _cuts(self, step: Pass, piece_bytes: int) -> list[slice]:
         """The pass's pieces, in lots whose temporary copy stays small."""
         start, stop = self._edges[step.start], self._edges[step.stop]
-        size = max(1, copies.TEMPORARY_BYTES // piece_bytes)
+        size = max(1, TEMPORARY_BYTES // piece_bytes)
         return [slice(at, min(at + size, stop)) for at in range(start, stop, size)]
 
     def _positions(self) -> tuple[Array, ...]:

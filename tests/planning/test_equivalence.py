@@ -19,7 +19,7 @@ from h5prefetch.planning import cache, geometry, shares
 from h5prefetch.transfer import copies, fetching, spreading
 geometry.UNIT_BYTES = geometry.OWN_READ_BYTES = spreading._ONE_BY_ONE_BYTES = 256
 fetching.OWN_READ_BYTES = 32
-cache.LARGE_ROW_BYTES = copies.TEMPORARY_BYTES = 512
+cache.LARGE_ROW_BYTES = copies.TEMPORARY_BYTES = spreading.TEMPORARY_BYTES = 512
 shares.Machine.of = classmethod(lambda cls, *_: cls(2, 4, 1024))
 """
 NO_CACHE = """
