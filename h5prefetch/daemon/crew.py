@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from math import ceil
 
-from h5prefetch.planning.jobs import Job
+from h5prefetch.planning.jobs import Gather, Job
 from h5prefetch.planning.window import Window
 from h5prefetch.status import Tally
 
@@ -31,6 +31,7 @@ class Crew:
         self._lock = threading.Lock()
         self._waiting: list[Job] = []
         self._running: Counter[Window] = Counter()
+        self._gathers = 0
         self._stalled = self._busy = 0.0
 
     def submit(self, jobs: list[Job]) -> None:
@@ -58,6 +59,7 @@ class Crew:
             with self._lock:
                 window = job.lane.window
                 self._running[window] -= 1
+                self._gathers -= isinstance(job, Gather)
                 if not self._running[window]:
                     del self._running[window]
                 starting = self._take_all()
@@ -70,7 +72,10 @@ class Crew:
     def _take_all(self) -> list[Job]:
         room, starting, waiting = self.width - self._running.total(), [], []
         for job in self._waiting:
-            if room > 0 or job.lane.window not in self._running:
+            # A copy from the cache is short and its slot is due, so one may pass the decoding.
+            passes = isinstance(job, Gather) and not self._gathers
+            if room > 0 or passes or job.lane.window not in self._running:
+                self._gathers += isinstance(job, Gather)
                 self._running[job.lane.window] += 1
                 room -= 1
                 starting.append(job)
