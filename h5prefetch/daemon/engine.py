@@ -47,7 +47,7 @@ class Engine:
         self.pool = ThreadPoolExecutor(machine.reads + protocol.MAX_CLIENTS, "h5prefetch-job")
         self._crew = Crew(self.pool, self._work, machine.threads, machine.reads)
         self.planner.set_depth(2 * machine.threads)
-        self._runner = Runner(store, self._cache, machine.pass_bytes)
+        self._runner = Runner(store, self._cache)
         self._loop = asyncio.get_running_loop()
         self._owners: dict[HostSegment, Owner] = {}
         self._finished: deque[tuple[events.Finished, Tally, float, float, int]] = deque()

@@ -17,6 +17,8 @@ class Job:
     slots: list[tuple[Lane, Slot]] = field(default_factory=list, kw_only=True)
     """The slots that it writes to."""
     buffer_bytes: int = field(default=0, kw_only=True)
+    pass_bytes: int = field(default=0, kw_only=True)
+    """How much it decodes at a time, which is what its buffer is for."""
 
 
 @dataclass(slots=True, eq=False)

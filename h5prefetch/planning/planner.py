@@ -50,7 +50,7 @@ class Planner:
     def set_depth(self, depth: int) -> None:
         """Say how many jobs may be out at once. Any commands come with the next `handle`."""
         self._rounds.depth = depth
-        self._deep = self._deep + 1 if depth > 3 * self.machine.threads else 0
+        self._deep = self._deep + 1 if self.machine.is_deep(depth) else 0
         if self._deep == _SLOW_AFTER and not self.budget.slow_storage:
             self.budget.slow_storage = True
             self.budget.rebalance()

@@ -5,7 +5,7 @@ to be free, so that a visit serves every slot that any client has planned by the
 """
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count, pairwise
 
@@ -106,9 +106,7 @@ class Rounds:
             slots = [(owner, slot) for owner, slot in job.slots if owner is lane]
             if not all(slot.dropped for _, slot in slots):
                 units, deadline = np.unique(claim.segments.unit), min(claim.slots())
-                visit = Visit(lane, deadline, units, [(lane, claim)], slots=slots)
-                visit.buffer_bytes = self._machine.buffer_bytes(lane.table)
-                self._queue(visit)
+                self._queue_decoding([Visit(lane, deadline, units, [(lane, claim)], slots=slots)])
 
     def _keeps(self, lane: Lane) -> bool:
         if lane.resident:
@@ -119,11 +117,7 @@ class Rounds:
     def _visit(self, lane: Lane, lanes: list[Lane], units: Array, deadlines: Array) -> None:
         edges = self._job_edges(lane, _costs(lane.table, units), deadlines)
         units = units[np.lexsort((units, np.repeat(edges[:-1], np.diff(edges))))]
-        buffer_bytes = self._machine.buffer_bytes(lane.table)
-        jobs = [
-            Visit(lane, int(deadlines[a]), units[a:b], [], buffer_bytes=buffer_bytes)
-            for a, b in pairwise(edges.tolist())
-        ]
+        jobs = [Visit(lane, int(deadlines[a]), units[a:b], []) for a, b in pairwise(edges.tolist())]
         for other in lanes:
             if not other.backlog or not other.table.may_share_units(lane.table):
                 continue
@@ -132,8 +126,7 @@ class Rounds:
                 if a < b:
                     job.deliveries.append((other, share := claim[a:b]))
                     job.slots += [(other, other.window.slots[number]) for number in share.slots()]
-        for job in jobs:
-            self._queue(job)
+        self._queue_decoding(jobs)
 
     def _fill(self, lane: Lane, units: Array, deadlines: Array) -> None:
         """Queue fills for the bands of these units, as far as the cache has room."""
@@ -143,17 +136,17 @@ class Rounds:
         first = np.sort(np.unique(heads, return_index=True)[1])
         heads, deadlines, part = heads[first], deadlines[first], part[first]
         costs = _costs(table, heads) * table.band_units[part]
-        buffer_bytes = self._machine.buffer_bytes(table)
         for a, b in pairwise(self._job_edges(lane, costs, deadlines).tolist()):
             entry = self._cache.add(table, np.sort(heads[a:b]), partial(self._make_room, lane))
             if entry is None:
                 return
             edges = self._job_edges(lane, _costs(table, entry.units), deadlines[a : a + 1])
-            for c, d in pairwise(edges.tolist()):
-                job = Fill(lane, int(deadlines[a]), entry.units[c:d], entry.addresses[c:d], entry)
-                job.buffer_bytes = buffer_bytes
-                self._queue(job)
-                entry.jobs += 1
+            jobs = [
+                Fill(lane, int(deadlines[a]), entry.units[c:d], entry.addresses[c:d], entry)
+                for c, d in pairwise(edges.tolist())
+            ]
+            entry.jobs += len(jobs)
+            self._queue_decoding(jobs)
 
     def _gather(self, lane: Lane, pieces: Pieces, slots: list[Slot]) -> None:
         addresses = self._cache.address.take(pieces.unit)
@@ -185,6 +178,14 @@ class Rounds:
         size = self._shared_bytes(lane, nbytes) if urgent else self._job_bytes(lane)
         step = -(-length // max(1, round(nbytes / size)))
         return (slice(start, start + step) for start in range(0, length, step))
+
+    def _queue_decoding(self, jobs: Sequence[Visit | Fill]) -> None:
+        """The jobs are one lane's."""
+        machine = self._machine.at_depth(self.depth)
+        buffer_bytes = machine.buffer_bytes(jobs[0].lane.table)
+        for job in jobs:
+            job.buffer_bytes, job.pass_bytes = buffer_bytes, machine.pass_bytes
+            self._queue(job)
 
     def _queue(self, job: Job) -> None:
         for _, slot in job.slots:

@@ -6,7 +6,7 @@ that nobody has a use for is left to the cache.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from h5prefetch.planning.extents import PAGE
 from h5prefetch.planning.geometry import TEMPORARY_BYTES, UNIT_BYTES
@@ -17,6 +17,7 @@ _SLOT_BYTES = 8 << 20
 _SLOT_SAMPLES = 1 << 16
 _SLOT_BATCHES = 256
 _STRIDE = 3
+_SHORT_PASS_BYTES = 512 << 10
 _SLOW_JOB_BYTES = 3 << 20
 
 
@@ -33,8 +34,18 @@ class Machine:
     def of(cls, limit: int, threads: int, reads: int) -> "Machine":
         # A pass has a fixed cost under the GIL, but what buffers take, the window loses.
         ample = min(UNIT_BYTES, limit // (48 * (threads + 1)))
-        pass_bytes = max(PAGE, min(512 << 10, limit // 256), ample)
+        pass_bytes = max(PAGE, min(_SHORT_PASS_BYTES, limit // 256), ample)
         return cls(threads, max(reads, threads + 1), pass_bytes)
+
+    def is_deep(self, depth: int) -> bool:
+        """Whether so many jobs are only out because reads are slow."""
+        return depth > 3 * self.threads
+
+    def at_depth(self, depth: int) -> "Machine":
+        """Slow storage gains more from many small buffers than from a few large ones."""
+        if self.is_deep(depth):
+            return replace(self, pass_bytes=min(self.pass_bytes, _SHORT_PASS_BYTES))
+        return self
 
     def buffer_bytes(self, table: Table) -> int:
         """The memory that one job for this table needs while it runs."""

@@ -25,8 +25,8 @@ _WHOLE = (np.empty(0, np.int64), np.empty(0, np.int64))
 class Runner:
     """Safe to call from many threads: the planner gives no two jobs the same bytes to change."""
 
-    def __init__(self, store: Store, cache: Region, pass_bytes: int) -> None:
-        self.store, self._cache, self._pass_bytes = store, cache, pass_bytes
+    def __init__(self, store: Store, cache: Region) -> None:
+        self.store, self._cache = store, cache
 
     def run(self, job: Job, tally: Tally) -> dict[int, Failure]:
         """Returns what failed, as `Finished.failures` wants it."""
@@ -40,7 +40,7 @@ class Runner:
 
     def _run(self, job: Job, tally: Tally) -> dict[int, Error]:
         table, memory = job.lane.table, job.lane.window.memory
-        decoder = Decoder(self.store, self._pass_bytes, tally)
+        decoder = Decoder(self.store, job.pass_bytes, tally)
         match job:
             case Visit():
                 destinations = [

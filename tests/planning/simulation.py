@@ -159,7 +159,7 @@ class World:
         self.store = Arrays()
         self.cache = HostSegment.private(64 * budget // 4096 * 4096)
         self.planner = Planner(budget, machine, self.cache.size)
-        self._runner = Runner(self.store, self.cache, machine.pass_bytes)
+        self._runner = Runner(self.store, self.cache)
         self._check = check
         self.jobs, self.clients = [], {}
 
