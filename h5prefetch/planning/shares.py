@@ -14,6 +14,8 @@ from h5prefetch.planning.table import Table
 from h5prefetch.planning.window import UNHURRIED, Window
 
 _SLOT_BYTES = 8 << 20
+_SHORT_SLOT_BYTES = 16 << 20
+"""For a window that gains nothing from length, where the cost of each slot is what counts."""
 _SLOT_SAMPLES = 1 << 16
 _SLOT_BATCHES = 256
 _STRIDE = 3
@@ -108,7 +110,7 @@ def slot_bytes(window: Window, grant: int, pool: int) -> int:
     A slot is reserved for good, so it is also a small part of the `pool` that windows share.
     """
     if not any(lane.span for lane in window.lanes):
-        return int(min(grant / 5, pool / 20, _short_slot_samples(window) * window.sample_bytes))
+        return int(min(grant / 5, pool / 12, _short_slot_samples(window) * window.sample_bytes))
     return int(min(_SLOT_BYTES, grant / 32, max(_SLOT_SAMPLES * window.sample_bytes, grant / 128)))
 
 
@@ -123,8 +125,8 @@ def stride(window: Window, grant: int, size: int) -> int:
 
 
 def _short_slot_samples(window: Window) -> float:
-    batches = _SLOT_BATCHES * window.batch_samples
-    return min(_SLOT_BYTES / window.sample_bytes, _SLOT_SAMPLES, batches)
+    samples = min(_SHORT_SLOT_BYTES / window.sample_bytes, _SLOT_SAMPLES, window.epoch_samples)
+    return max(1, min(samples // window.batch_samples, _SLOT_BATCHES)) * window.batch_samples
 
 
 def _choose_resident(windows: Sequence[Window], free: int) -> tuple[set[int], int]:
@@ -152,7 +154,7 @@ def _wish(window: Window, in_flight: int) -> float:
     """`in_flight` is how many bytes keep all threads at work."""
     if not window.planned:
         return 2 * window.reserved
-    samples = max(min(_short_slot_samples(window), window.epoch_samples), window.batch_samples)
+    samples = _short_slot_samples(window)
     cost = max(window.slot_cost(samples), window.reserved)
     slots = window.hold + (2 * _STRIDE + 1 if window.unhurried == UNHURRIED else 2)
     short = max(slots * cost, in_flight * min(1, cost / _SLOT_BYTES))
