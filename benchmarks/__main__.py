@@ -11,6 +11,9 @@ import sys
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 import h5prefetch
 from benchmarks import report, scaling, throughput, training
@@ -66,7 +69,9 @@ def _measure(args: argparse.Namespace) -> Row:
     results: Row = {"machine": _machine(), "arguments": sys.argv[1:], "sections": {}}
     print(results["machine"], end="\n\n", flush=True)
     for name in [name for name in SECTIONS if args.all or getattr(args, name)] or ["shuffle"]:
+        before = psutil.cpu_times()
         rows = report.median([list(_rows(name, options)) for _ in range(args.repeat)])
+        _warn_of_steal(before)
         results["sections"][name] = rows
         print(_tables(name, rows), flush=True)
         if args.json:
@@ -82,6 +87,14 @@ def _rows(name: str, options: Options) -> Iterator[Row]:
             yield row
     except Error as error:
         sys.exit(f"{name}: {type(error).__name__}: {error}")
+
+
+def _warn_of_steal(before: Any) -> None:
+    after = psutil.cpu_times()
+    stolen = after.steal - before.steal
+    share = stolen / max(1, stolen + after.user + after.system - before.user - before.system)
+    if share > 0.02:
+        print(f"noisy: the host withheld {share:.0%} of the CPU time asked for", file=sys.stderr)
 
 
 def _tables(name: str, rows: list[Row]) -> str:
