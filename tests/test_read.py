@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+import threading
 
 import h5py
 import hdf5plugin
@@ -141,3 +143,30 @@ def test_reading_to_the_host_loads_no_cuda(stored):
         "assert not {'cuda', 'cupy', 'kvikio', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_nothing_is_written_after_an_interrupt_has_been_raised(tmp_path, monkeypatch):
+    with h5py.File(path := tmp_path / "data.h5", "w") as file:
+        file["x"] = np.ones(5 << 20, np.uint8)
+    reading, left, ended = threading.Event(), threading.Event(), threading.Event()
+    preadv, start, left_early = os.preadv, threading.Thread.start, []
+
+    def held_preadv(*arguments):
+        reading.set()
+        left_early.append(left.wait(0.1))
+        ended.set()
+        return preadv(*arguments)
+
+    def interrupted_start(thread):
+        start(thread)
+        reading.wait()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "preadv", held_preadv)
+        patch.setattr(threading.Thread, "start", interrupted_start)
+        with pytest.raises(KeyboardInterrupt):
+            h5prefetch.read(path, "x", out=np.zeros(5 << 20, np.uint8))
+    left.set()
+    ended.wait()
+    assert left_early == [False]

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any
 
 from h5prefetch.client.course import Course
@@ -54,7 +55,8 @@ class OnThreads(InLoop):
         self, source: Prefetcher, course: Course, build: Build, transform: Transform, workers: int
     ) -> None:
         super().__init__(source, course, build, transform)
-        self._pool = ThreadPoolExecutor(workers, "h5prefetch-transform")
+        self._new_pool = partial(ThreadPoolExecutor, workers, "h5prefetch-transform")
+        self._pool = self._new_pool()
         ahead = source.lookahead
         self._depth = depth(workers) if ahead is None else min(depth(workers), ahead + 1)
         self._queue: deque[Future[Batch]] = deque()
@@ -95,7 +97,16 @@ class OnThreads(InLoop):
                 return
             if batch is None:
                 return
+            self._submit(batch)
+
+    def _submit(self, batch: Batch) -> None:
+        try:
             self._queue.append(self._pool.submit(self._finish, batch))
+        except KeyboardInterrupt:
+            # The pool may have lost track of a thread, which would then block the exit.
+            self._pool.shutdown(wait=False)
+            self._pool = self._new_pool()
+            raise
 
 
 def depth(workers: int) -> int:

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from h5prefetch.errors import DamagedError, DeviceError, Error
+from h5prefetch.gate import Gate
 from h5prefetch.hdf5 import kvikio_library
 from h5prefetch.hdf5.open_files import OpenFiles
 from h5prefetch.hdf5.stamps import changed, is_current
@@ -36,39 +37,19 @@ class KvikioReader:
             device: OpenFiles(max_open, functools.partial(self._open, device), _close)
             for device in (False, True)
         }
-        self._shelter = ThreadPoolExecutor(1, "h5prefetch-kvikio")
         self._pid = os.getpid()
 
     def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
         if self._pid != os.getpid():
             raise DeviceError("kvikio's threads do not survive a fork. Use the 'spawn' method")
         if threading.current_thread() is threading.main_thread():
-            self._sheltered(functools.partial(self._read, file, offsets, buffers))
+            _sheltered(functools.partial(self._read, file, offsets, buffers))
         else:
             self._read(file, offsets, buffers)
 
     def close(self) -> None:
         for files in self._files.values():
             files.close()
-
-    def _sheltered(self, work: Callable[[], None]) -> None:
-        # A signal can raise between any two lines of the main thread, even between making a
-        # future and keeping it. No other thread is interrupted.
-        try:
-            self._shelter.submit(work).result()
-        except Error:
-            raise
-        except BaseException:
-            while not self._shelter_is_idle():
-                pass
-            raise
-
-    def _shelter_is_idle(self) -> bool:
-        try:
-            self._shelter.submit(int).result()
-        except KeyboardInterrupt:
-            return False
-        return True
 
     def _read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
         reads = list(zip(map(int, offsets), buffers, strict=True))
@@ -96,6 +77,28 @@ class KvikioReader:
             return kvikio_library.reopen(self._kvikio, fd, "r", device=device)
         finally:
             os.close(fd)
+
+
+def _sheltered(work: Callable[[], None]) -> None:
+    # A signal can raise between any two lines of the main thread, even between making a future
+    # and keeping it. No other thread is interrupted.
+    gate, thread = Gate(), ThreadPoolExecutor(1, "h5prefetch-kvikio")
+    try:
+        thread.submit(gate.run, work).result()
+    except BaseException:
+        while not _shut(gate):
+            pass
+        raise
+    finally:
+        thread.shutdown(wait=False)
+
+
+def _shut(gate: Gate) -> bool:
+    try:
+        gate.close()
+    except KeyboardInterrupt:
+        return False
+    return True
 
 
 def _read_group(handle: Any, reads: list[tuple[int, Any]]) -> None:

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from h5prefetch import dtypes
 from h5prefetch.errors import UsageError
+from h5prefetch.gate import Gate
 from h5prefetch.hdf5.local import LocalWorker
 from h5prefetch.hdf5.posix_reader import PosixReader
 from h5prefetch.hdf5.store import Store
@@ -36,6 +38,7 @@ class Selection:
         self._reader = PosixReader(max_open=1)
         self._store = Store(LocalWorker(), self._reader, self.threads)
         self._pool = ThreadPoolExecutor(2 * self.threads, "h5prefetch-read")
+        self._gate = Gate()
 
     def fill(self, memory: Region, select: tuple[Pick, ...] | None = None) -> None:
         """Read the selection into `memory`, or else another one of the same dataset."""
@@ -80,6 +83,7 @@ class Selection:
 
     def close(self) -> None:
         """Nothing writes to the caller's memory once this returns."""
+        self._gate.close()
         self._pool.shutdown(cancel_futures=True)
         self._reader.close()
 
@@ -93,4 +97,4 @@ class Selection:
         if len(numbers) == 1:
             work(numbers[0])
         else:
-            list(self._pool.map(work, numbers))
+            list(self._pool.map(partial(self._gate.run, work), numbers))

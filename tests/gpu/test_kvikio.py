@@ -62,14 +62,18 @@ def test_a_bad_or_changed_file_is_an_error_and_leaks_nothing(tmp_path: Path) -> 
     assert set(os.listdir("/proc/self/fd")) == before
 
 
+@pytest.mark.parametrize("while_a_thread_starts", [False, True])
 @on_standin
-def test_an_interrupt_is_raised_only_when_the_reads_have_ended(card: Card, tmp_path: Path) -> None:
+def test_an_interrupt_is_raised_only_when_the_reads_have_ended(
+    card: Card, tmp_path: Path, while_a_thread_starts: bool
+) -> None:
     file, reader = stamped(tmp_path), KvikioReader(4, 2)
     view = DeviceSegment.create(Gpu.find("cuda"), 1).view(0, 1 << 20)
     holding, struck, left = threading.Event(), threading.Event(), threading.Event()
     left_early = []
 
     def strike(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         struck.set()
         raise KeyboardInterrupt
 
@@ -77,13 +81,25 @@ def test_an_interrupt_is_raised_only_when_the_reads_have_ended(card: Card, tmp_p
         with card.hold():
             holding.set()
             until(card.waiting)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            struck.wait()
+            # Python misses a signal that comes just as a thread goes to sleep.
+            while not struck.wait(0.05):
+                if not while_a_thread_starts:
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             left_early.append(left.wait(0.1))
 
     signal.signal(signal.SIGINT, strike)
     (thread := threading.Thread(target=interrupt)).start()
     holding.wait()
+    if while_a_thread_starts:
+        start = threading.Thread.start
+
+        def interrupted_start(self: threading.Thread) -> None:
+            threading.Thread.start = start
+            start(self)
+            until(card.waiting)
+            strike()
+
+        threading.Thread.start = interrupted_start
     with pytest.raises(KeyboardInterrupt):
         reader.read(file, [0], [view])
     left.set()

@@ -256,6 +256,23 @@ def test_an_interrupted_loop_ends_and_its_state_goes_on(data):
     assert np.concatenate(list(loader)).tolist() == list(range(30, 100))
 
 
+def test_an_interrupt_while_a_worker_starts_leaves_no_thread(data, monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def interrupted_start(thread):
+        thread.daemon = True  # Or a failure would hang the test run.
+        start(thread)
+        if thread.name.startswith("h5prefetch-transform"):
+            started.append(thread)
+            raise KeyboardInterrupt
+
+    iterator = iter(Loader(data, 10, transform=len, num_workers=1))
+    monkeypatch.setattr(threading.Thread, "start", interrupted_start)
+    with pytest.raises(KeyboardInterrupt):
+        next(iterator)
+    until(lambda: not started[0].is_alive())
+
+
 def test_the_timeout_covers_a_stuck_worker(data):
     released = threading.Event()
     loader = Loader(data, 10, transform=lambda _: released.wait(60), num_workers=1, timeout=0.5)
