@@ -27,7 +27,7 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(VENV)/.base: pyproject.toml setup.py h5prefetch/_kernel.c
+$(VENV)/.base: pyproject.toml setup.py $(wildcard h5prefetch/*.[ch])
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade "pip>=25.1"
 	$(PIP) --editable .

@@ -15,6 +15,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "_inflate.h"
+
 #define MAX_RANK 64
 #define INLINE static inline __attribute__((always_inline))
 
@@ -24,7 +26,7 @@ static bool inside(const Py_buffer *buffer, int64_t start, int64_t length) {
     return start >= 0 && length >= 0 && length <= buffer->len && start <= buffer->len - length;
 }
 
-static void release(Py_buffer *buffers, int count) {
+static void release(Py_buffer *buffers, Py_ssize_t count) {
     while (count--) PyBuffer_Release(&buffers[count]);
 }
 
@@ -271,11 +273,50 @@ static PyObject *kernel_unshuffle(PyObject *self, PyObject *args) {
     return PyErr_Format(PyExc_ValueError, "the buffers do not hold whole chunks");
 }
 
+/* ---- inflate ---- */
+
+static bool get_buffer(PyObject *sequence, Py_ssize_t index, Py_buffer *buffer, int flags) {
+    PyObject *item = PySequence_GetItem(sequence, index);
+    bool got = item && !PyObject_GetBuffer(item, buffer, flags);
+    Py_XDECREF(item);
+    return got;
+}
+
+static PyObject *kernel_inflate(PyObject *self, PyObject *args) {
+    PyObject *sides[2], *result = NULL;
+    int few_matches;
+    if (!PyArg_ParseTuple(args, "OOp", sides, sides + 1, &few_matches)) return NULL;
+    Py_ssize_t count = PySequence_Size(sides[0]), held = 0;
+    if (count < 0) return NULL;
+    Py_buffer *b = PyMem_Calloc(count, 2 * sizeof *b);
+    Stream *streams = PyMem_Calloc(count, sizeof *streams);
+    if (!b || !streams) {
+        PyErr_NoMemory();
+        goto end;
+    }
+    for (; held < 2 * count; held++)
+        if (!get_buffer(sides[held % 2], held / 2, b + held, held % 2 * PyBUF_WRITABLE)) goto end;
+    for (Py_ssize_t i = 0; i < count; i++)
+        streams[i] = (Stream){b[2 * i].buf, b[2 * i + 1].buf, b[2 * i].len, b[2 * i + 1].len};
+    Py_BEGIN_ALLOW_THREADS
+    inflate_together(streams, count, few_matches);
+    Py_END_ALLOW_THREADS
+    result = PyList_New(count);
+    for (Py_ssize_t i = 0; result && i < count; i++)
+        PyList_SetItem(result, i, PyBool_FromLong(streams[i].done));
+end:
+    release(b, held);
+    PyMem_Free(b);
+    PyMem_Free(streams);
+    return result;
+}
+
 static PyMethodDef methods[] = {
     {"open", kernel_open, METH_VARARGS, NULL},
     {"read", kernel_read, METH_VARARGS, NULL},
     {"scatter", kernel_scatter, METH_VARARGS, NULL},
     {"unshuffle", kernel_unshuffle, METH_VARARGS, NULL},
+    {"inflate", kernel_inflate, METH_VARARGS, NULL},
     {0},
 };
 

@@ -1,9 +1,13 @@
 """The compiled loops of `_kernel.c`. Where there was no compiler to build them, `loops` is None."""
 
 import importlib
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from h5prefetch.arrays import Array
+
+LANES = 4
+"""How many streams `inflate` takes at once. Any that are left over go to the library."""
 
 
 class Loops(Protocol):
@@ -42,6 +46,14 @@ class Loops(Protocol):
 
     def unshuffle(self, planes: Array, out: Array, chunk_bytes: int, item_bytes: int, /) -> None:
         """Undo HDF5's shuffle filter on chunks that lie end to end."""
+
+    def inflate(
+        self, streams: Sequence[Any], outs: Sequence[Any], few_matches: bool, /
+    ) -> list[bool]:
+        """Inflate those zlib streams that suit `_inflate.c`, and say which they were.
+
+        Each has then filled its buffer exactly. The other buffers hold anything.
+        """
 
 
 def _load() -> Loops | None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from h5prefetch import dtypes
+from h5prefetch import dtypes, kernel
 from h5prefetch.errors import DamagedError, Error
 from h5prefetch.hdf5 import filters
 from h5prefetch.hdf5.chunk_index import ChunkIndex, Entry
@@ -112,25 +112,34 @@ class DirectLoad:
         with decoders:
             started = time.perf_counter()
             if pipeline.decode is not None:
-                self._decode(pipeline.decode, entries, stored, targets)
+                self._decode(pipeline, entries, stored, targets)
             if pipeline.shuffled:
                 self._unshuffle(entries, targets, pipeline.shuffled)
             self._tally.decode_seconds += time.perf_counter() - started
 
     def _decode(
-        self, decode: filters.Codec, entries: list[Entry], stored: list[memoryview], targets: Any
+        self, pipeline: filters.Pipeline, entries: list[Entry], stored: list[Any], targets: Any
     ) -> None:
-        nbytes, errors = self._nbytes, self.errors
-        for (_, _, _, position), data in zip(entries, stored, strict=True):
-            if position in errors:
-                continue
+        nbytes, errors, decode = self._nbytes, self.errors, pipeline.decode
+        positions = [entry[3] for entry in entries]
+        if errors:
+            stored = [data for data, at in zip(stored, positions, strict=True) if at not in errors]
+            positions = [at for at in positions if at not in errors]
+        outs = [targets[at] for at in positions]
+
+        def decode_one(index: int) -> None:
+            assert decode is not None
             try:
-                length = len(decode(data, out=targets[position]))
+                if (length := len(decode(stored[index], out=outs[index]))) != nbytes:
+                    raise ValueError(f"it decodes to {length} bytes instead of {nbytes}")
             except filters.FAULTS as error:
-                errors[position] = damage(error)
-            else:
-                if length != nbytes:
-                    errors[position] = damage(f"it decodes to {length} bytes instead of {nbytes}")
+                errors[positions[index]] = damage(error)
+
+        if pipeline.inflater and len(stored) >= kernel.LANES:
+            pipeline.inflater.run(stored, outs, decode_one)
+        else:
+            for index in range(len(stored)):
+                decode_one(index)
 
     def _unshuffle(self, entries: list[Entry], planes: filters.Bytes, size: int) -> None:
         if isinstance(self._cells, np.ndarray) and len(entries) == len(planes):

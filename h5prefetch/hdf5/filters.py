@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5prefetch import kernel
+from h5prefetch.hdf5.inflating import Inflater
 from h5prefetch.layout import Filter
 
 DEFLATE, SHUFFLE, FLETCHER32, SZIP = 1, 2, 3, 4
@@ -38,6 +39,8 @@ class Pipeline(NamedTuple):
     """The element size of a shuffle that is undone last, for many chunks at once; else 0."""
     limit: int
     """The most bytes that a stored chunk can take."""
+    inflater: Inflater | None
+    """A faster way for several chunks, if all that `decode` does is inflate."""
 
 
 def is_direct(stage: Filter) -> bool:
@@ -68,7 +71,8 @@ def pipeline(filters: tuple[Filter, ...], mask: int, nbytes: int) -> Pipeline:
         elif stage.id != SHUFFLE:
             # Compression can grow data, though never by this much.
             limit += nbytes + 1024
-    return Pipeline(decode, shuffled, limit)
+    inflates = [stage.id for stage in stages] == [DEFLATE]
+    return Pipeline(decode, shuffled, limit, Inflater() if inflates else None)
 
 
 def unshuffle(planes: Bytes, out: Bytes, size: int) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from h5prefetch import dtypes
 from h5prefetch.arrays import Array, group_order, run_edges
+from h5prefetch.kernel import LANES
 from h5prefetch.layout import Layout
 from h5prefetch.selection import Cut, View, item_bytes, resolve
 
@@ -64,6 +65,7 @@ class Geometry:
         self.chunk_bytes = prod(self.block) * stored_bytes
         # Beside the decoded chunk lie its stored bytes, and the output of any filter in between.
         self.buffer_factor = 1 if self.contiguous else 2 + (len(layout.filters) > 1)
+        self._filtered = bool(layout.filters)
         self.grid = tuple(-(-n // step) for n, step in zip(shape, self.block, strict=True))
         self.lead_shape = tuple(shape[axis] for axis in cut.axes)
         self.band_shape = tuple(max(1, min(self.block[axis], shape[axis])) for axis in cut.axes)
@@ -75,7 +77,7 @@ class Geometry:
             _split(pick, self.block[axis]) for axis, pick in zip(cut.rest, cut.picks, strict=True)
         ]
         self.columns = prod(len(touched) for touched in self._touched)
-        self.unit_columns = max(1, min(self.columns, UNIT_BYTES // self.chunk_bytes))
+        self.unit_columns = max(1, min(self.columns, self._chunks_in(UNIT_BYTES)))
         self.band_units = -(-self.columns // self.unit_columns)
         self.unit_bytes = self.unit_columns * self.chunk_bytes
         self.piece_bytes = min(self.row_bytes, self.chunk_bytes // self.band_rows)
@@ -123,7 +125,13 @@ class Geometry:
     def pass_chunks(self, nbytes: int) -> int:
         """A contiguous pass needs no room for stored bytes, and is over much sooner."""
         nbytes = max(nbytes, min(4 * nbytes, UNIT_BYTES)) if self.contiguous else nbytes
-        return max(1, nbytes // self.chunk_bytes)
+        return max(1, self._chunks_in(nbytes))
+
+    def _chunks_in(self, nbytes: int) -> int:
+        """Compressed chunks come in whole sets for the kernel's lanes, which may double them."""
+        count = nbytes // self.chunk_bytes
+        sets = (count + LANES // 2) // LANES
+        return sets * LANES if sets and self._filtered else count
 
     def first_chunks(self, bands: Array) -> Array:
         """Row-major numbers in the chunk grid, to which `column_chunks` are added."""

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from h5prefetch.errors import ChangedError, DamagedError
+from h5prefetch.hdf5 import filters
 from h5prefetch.hdf5.open_files import OpenFiles
 from h5prefetch.hdf5.posix_reader import PosixReader
 from h5prefetch.layout import Stamp
@@ -44,6 +45,20 @@ def assert_only_the_middle_chunk_fails(stack, file):
     assert f"chunk at (1000,) of dataset '/x' of {file}" in str(errors[1])
     stack.assert_same(loaded[:1000], DATA[:1000])
     stack.assert_same(loaded[2000:], DATA[2000:])
+
+
+@pytest.mark.parametrize("stacked", [True, False])
+def test_a_bad_chunk_fails_alone_among_those_inflated_with_it(stack, file, stacked):
+    data = np.random.default_rng(0).integers(0, 64, (9, 2000), "u1")
+    with h5py.File(file, "w") as f:
+        dataset = f.create_dataset("x", data=data, chunks=(1, 2000), compression="gzip")
+        chunk = dataset.id.get_chunk_info(5)
+    overwrite(file, chunk.byte_offset + 700, b"harm")
+    filters.pipeline.cache_clear()
+    for _ in range(3):  # A turn for each way of inflating.
+        loaded, errors = stack.attempt(stack.layout(file), stacked=stacked)
+        assert list(errors) == [5]
+        stack.assert_same(np.delete(loaded, 5, 0), np.delete(data, 5, 0))
 
 
 @pytest.mark.parametrize("codec", CODECS)
