@@ -11,23 +11,30 @@ Array = NDArray[Any]
 def offsets(counts: Any) -> Array:
     """0, then the running totals of `counts`."""
     result = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=result[1:])
+    np.add.accumulate(counts, dtype=np.int64, out=result[1:])
     return result
 
 
 def ranges(starts: Array, counts: Array) -> Array:
     """`range(start, start + count)` for each pair, end to end."""
     edges = offsets(counts)
-    result = np.repeat(starts - edges[:-1], counts)
+    result = (starts - edges[:-1]).repeat(counts)
     result += np.arange(len(result))
     return result
 
 
 def run_edges(values: Array) -> Array:
     """Where each run of equal values starts, then the length of `values`."""
-    changes = np.ones(len(values) + 1, bool)
+    changes = np.empty(len(values) + 1, bool)
+    changes[0] = changes[-1] = True
     np.not_equal(values[1:], values[:-1], out=changes[1:-1])
     return changes.nonzero()[0]
+
+
+def distinct(*arrays: Any) -> Array:
+    """Their values in order, once each. `np.unique` would first spend 20 ms importing `np.ma`."""
+    values = np.sort(np.concatenate(arrays, axis=None))
+    return values[run_edges(values)[:-1]]
 
 
 def find(haystack: Array, needles: Array) -> tuple[Array, Array]:

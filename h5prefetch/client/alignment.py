@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from h5prefetch.arrays import Array, offsets, ranges
+from h5prefetch.arrays import Array, distinct, offsets, ranges
 from h5prefetch.client.fields import Field
 from h5prefetch.client.parts import Parts
 from h5prefetch.errors import OutOfRangeError, UsageError
@@ -76,7 +76,7 @@ class Windows:
         if len(parts.field.axes) > 1:
             shapes = parts.lead_shapes[parts.kind]
             edges = offsets(np.repeat(shapes[:, -1], shapes[:, :-1].prod(axis=1)))
-        self._edges = np.union1d(edges, episodes) if episodes is not None else np.unique(edges)
+        self._edges = distinct(edges) if episodes is None else distinct(edges, episodes)
 
     def spread(self, rows: Array) -> tuple[Array, Array]:
         """For each row, those of its window, moved inside the stretch; and which were inside."""

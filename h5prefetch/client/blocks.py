@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from h5prefetch.arrays import Array
+from h5prefetch.arrays import Array, distinct
 from h5prefetch.client.alignment import block_starts
 from h5prefetch.client.binding import Binding
 from h5prefetch.client.columns import Rows
@@ -42,7 +42,7 @@ def find_blocks(binding: Binding, indices: Array | None, buffer_bytes: int, worl
     if indices is not None:
         members = indices.argsort(kind="stable")
         starts, count = indices[members].searchsorted(starts), len(indices)
-    edges = np.union1d(starts, [0, count])
+    edges = distinct(starts, [0, count])
     if 1 < len(edges) <= world:
-        edges = np.unique(np.arange(world + 1) * count // world)  # So that every rank has some.
+        edges = distinct(np.arange(world + 1) * count // world)  # So that every rank has some.
     return Blocks(edges, buffer, members)

@@ -5,10 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import cycle, islice
 
-import numpy as np
-
 from h5prefetch import protocol
-from h5prefetch.arrays import round_up
+from h5prefetch.arrays import distinct, round_up
 from h5prefetch.daemon.engine import Engine, Notice
 from h5prefetch.errors import UsageError
 from h5prefetch.layout import Stamp
@@ -117,7 +115,7 @@ class Feed:
         stamps = set()
         for demand in (demand for slot in slots for demand in slot.demands):
             table = demand.table
-            for part in np.unique(demand.part if table.boxes else table.part_of_row(demand.rows)):
+            for part in distinct(demand.part if table.boxes else table.part_of_row(demand.rows)):
                 layout = table.sources[part].layout
                 stamps |= {layout.file, *layout.depends}
         return stamps

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.arrays import Array, ranges, round_up, run_edges
+from h5prefetch.arrays import Array, distinct, ranges, round_up, run_edges
 from h5prefetch.errors import Failure
 from h5prefetch.planning.extents import PAGE, Extents
 from h5prefetch.planning.table import Source, Table
@@ -94,7 +94,7 @@ class Cache:
         """Keep the memory of these cached units until `unpin` is called with the result."""
         entries: Array = self._entry_of.take(units)
         dense = len(entries) > len(self._pins) // 4
-        entries = np.bincount(entries).nonzero()[0] if dense else np.unique(entries)
+        entries = np.bincount(entries).nonzero()[0] if dense else distinct(entries)
         self._tick += 1
         self._last_use[entries] = self._tick
         self._last_table[entries] = table.key

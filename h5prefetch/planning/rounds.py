@@ -11,7 +11,7 @@ from itertools import count, pairwise
 
 import numpy as np
 
-from h5prefetch.arrays import Array, run_edges
+from h5prefetch.arrays import Array, distinct, run_edges
 from h5prefetch.planning import pacing
 from h5prefetch.planning.cache import ABSENT, Cache
 from h5prefetch.planning.demand import Demand, Pieces, Rows
@@ -105,7 +105,7 @@ class Rounds:
         for lane, claim in job.deliveries:
             slots = [(owner, slot) for owner, slot in job.slots if owner is lane]
             if not all(slot.dropped for _, slot in slots):
-                units, deadline = np.unique(claim.segments.unit), min(claim.slots())
+                units, deadline = distinct(claim.segments.unit), min(claim.slots())
                 self._queue_decoding([Visit(lane, deadline, units, [(lane, claim)], slots=slots)])
 
     def _keeps(self, lane: Lane) -> bool:

@@ -54,6 +54,7 @@ def test_a_host_only_loop_loads_neither_h5py_nor_cuda(daemon, id_path, run_scrip
     )
     modules = set(client.line().split())
     assert "numpy" in modules
+    assert "numpy.ma" not in modules, "it delays the first batch"
     assert not modules & {"h5py", "hdf5plugin", "imagecodecs", "cuda", "cupy", "kvikio", "torch"}
 
 
