@@ -5,9 +5,9 @@ it has. Hence the flat loops.
 """
 
 import math
-import threading
 import time
 from collections.abc import Sequence
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,16 @@ from h5prefetch.errors import DamagedError, Error
 from h5prefetch.hdf5 import filters
 from h5prefetch.hdf5.chunk_index import ChunkIndex, Entry
 from h5prefetch.hdf5.grid import Out, Shape, as_bytes, damage
+from h5prefetch.hdf5.posix_reader import PosixReader
 from h5prefetch.hdf5.reader import Reader
 from h5prefetch.layout import Layout
 from h5prefetch.status import Tally
 
 _GAP_BYTES = 8192
 """Reading through a gap this small, such as a node of the index, beats a second read."""
+
+Turns = SimpleQueue[None]
+"""Holds an item for each thread that may still start decoding. A `Semaphore` is far slower."""
 
 
 class DirectLoad:
@@ -59,9 +63,7 @@ class DirectLoad:
         entries.sort()
         self._read_in_place(entries, self._cells)
 
-    def chunked(
-        self, index: ChunkIndex, numbers: NDArray[np.int64], decoders: threading.Semaphore
-    ) -> None:
+    def chunked(self, index: ChunkIndex, numbers: NDArray[np.int64], decoders: Turns) -> None:
         entries, unwritten = index.find(numbers)
         if unwritten:
             self._fill(unwritten)
@@ -97,7 +99,7 @@ class DirectLoad:
         return sound
 
     def _load_chunks(
-        self, entries: list[Entry], pipeline: filters.Pipeline, decoders: threading.Semaphore
+        self, entries: list[Entry], pipeline: filters.Pipeline, decoders: Turns
     ) -> None:
         targets = self._cells
         if pipeline.shuffled:
@@ -109,13 +111,16 @@ class DirectLoad:
                 return
         else:
             stored = self._read_stored(entries)
-        with decoders:
+        decoders.get()
+        try:
             started = time.perf_counter()
             if pipeline.decode is not None:
                 self._decode(pipeline, entries, stored, targets)
             if pipeline.shuffled:
                 self._unshuffle(entries, targets, pipeline.shuffled)
             self._tally.decode_seconds += time.perf_counter() - started
+        finally:
+            decoders.put(None)
 
     def _decode(
         self, pipeline: filters.Pipeline, entries: list[Entry], stored: list[Any], targets: Any
@@ -172,11 +177,26 @@ class DirectLoad:
             spans.append(slice(used, used + size))
             end = offset + size
             used += size
-        buffer = np.empty(used, np.uint8).data
-        stored = [buffer[span] for span in spans]
-        runs = [buffer[a:b] for a, b in zip(bounds, [*bounds[1:], used], strict=False)]
-        self._read(offsets, runs, entries, stored)
+        buffer = np.empty(used, np.uint8)
+        view, ends = buffer.data, [*bounds[1:], used]
+        stored = [view[span] for span in spans]
+        if len(offsets) < 2 or not self._read_at_once(offsets, bounds, ends, buffer):
+            runs = [view[a:b] for a, b in zip(bounds, ends, strict=False)]
+            self._read(offsets, runs, entries, stored)
         return stored
+
+    def _read_at_once(
+        self, offsets: list[int], starts: list[int], ends: list[int], buffer: filters.Bytes
+    ) -> bool:
+        """One turn at the GIL for all runs. If this says False, `_read` tells what is wrong."""
+        if not isinstance(self._reader, PosixReader):
+            return False
+        began, reads = time.perf_counter(), np.array([offsets, ends, starts], np.int64)
+        reads[1] -= reads[2]
+        if not self._reader.read_many([self._layout.file], [0, len(offsets)], reads, buffer):
+            return False
+        self._count_reads(began, len(offsets), len(buffer))
+        return True
 
     def _read(
         self, offsets: list[int], runs: Sequence[Any], entries: list[Entry], places: Sequence[Any]
@@ -192,6 +212,9 @@ class DirectLoad:
                     self._reader.read(file, [offset], [place])
                 except DamagedError as error:
                     self.errors[position] = error
-        self._tally.read_seconds += time.perf_counter() - started
-        self._tally.reads += len(runs)
-        self._tally.bytes_read += sum(map(len, runs))
+        self._count_reads(started, len(runs), sum(map(len, runs)))
+
+    def _count_reads(self, began: float, reads: int, nbytes: int) -> None:
+        self._tally.read_seconds += time.perf_counter() - began
+        self._tally.reads += reads
+        self._tally.bytes_read += nbytes

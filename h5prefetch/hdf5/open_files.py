@@ -1,7 +1,7 @@
 """A bounded set of open files that threads share."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from h5prefetch.layout import Stamp
@@ -33,32 +33,34 @@ class OpenFiles(Generic[T]):
         self._lock = threading.Lock()
         self._entries: dict[Stamp, _Entry[T]] = {}  # Least recently acquired first.
 
-    def __contains__(self, stamp: Stamp) -> bool:
-        return stamp in self._entries
-
     def acquire(self, stamp: Stamp) -> T:
         """The open file, which stays open until the matching `release`."""
-        with self._lock:
-            entry = self._entries.pop(stamp, None)
-            if entry is not None:
-                self._entries[stamp] = entry
-                entry.users += 1
-                return entry.handle
+        [handle] = self.acquire_open([stamp])
         # Opening can take long on a network file system, so other threads must not wait for it.
-        return self.adopt(stamp, self._open(stamp))
+        return self.adopt(stamp, self._open(stamp)) if handle is None else handle
 
-    def release(self, stamp: Stamp) -> None:
+    def acquire_open(self, stamps: Iterable[Stamp]) -> list[T | None]:
+        """Acquire those that are open already. The others give None."""
+        entries = self._entries
+        handles: list[T | None] = []
         with self._lock:
-            entry = self._entries[stamp]
-            entry.users -= 1
-            if entry.users:
-                return
-            if entry.doomed:
-                spare = [self._entries.pop(stamp).handle]
-            elif len(self._entries) > self._max_open:
-                spare = self._take_idle(self._max_open)
-            else:
-                return
+            for stamp in stamps:
+                if entry := entries.pop(stamp, None):
+                    entries[stamp] = entry
+                    entry.users += 1
+                handles.append(entry.handle if entry else None)
+        return handles
+
+    def release(self, *stamps: Stamp) -> None:
+        entries, spare = self._entries, []
+        with self._lock:
+            for stamp in stamps:
+                entry = entries[stamp]
+                entry.users -= 1
+                if entry.doomed and not entry.users:
+                    spare.append(entries.pop(stamp).handle)
+            if len(entries) > self._max_open:
+                spare += self._take_idle(self._max_open)
         self._close_all(spare)
 
     def close(self) -> None:

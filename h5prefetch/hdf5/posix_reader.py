@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ class PosixReader:
         self,
         files: Sequence[Stamp],
         edges: list[int],
-        reads: tuple[Array, Array, Array],
+        reads: Array | Sequence[Array],
         memory: Array,
     ) -> bool:
         """Do many reads for each turn at the GIL. If this says False, `read` tells what is wrong.
@@ -58,38 +59,39 @@ class PosixReader:
         if kernel.loops is None:
             return False
         for first in range(0, len(files), self._at_once):
-            lines, some = [], files[first : first + self._at_once]
-            opened = self._open_all(kernel.loops, some)
+            some = files[first : first + self._at_once]
+            bounds = edges[first : first + len(some) + 1]
+            offsets, sizes, places = (each[bounds[0] : bounds[-1]] for each in reads)
+            descriptors = self._files.acquire_open(some)
             try:
-                for at, file in enumerate(some, first):
-                    count = edges[at + 1] - edges[at]
-                    lines.append((self._files.acquire(file), file.size, file.mtime_ns, count))
-                cut = slice(edges[first], edges[first + len(some)])
-                offsets, sizes, places = (each[cut] for each in reads)
-                if not kernel.loops.read(np.array(lines), offsets, sizes, places, memory):
+                if None in descriptors and not self._open_rest(kernel.loops, some, descriptors):
                     return False
-            except (OSError, OverflowError):
+                each_file = zip(descriptors, some, pairwise(bounds), strict=True)
+                lines = [(fd, file.size, file.mtime_ns, b - a) for fd, file, (a, b) in each_file]
+                if not kernel.loops.read(np.array(lines, np.int64), offsets, sizes, places, memory):
+                    return False
+            except OverflowError:
                 return False
             finally:
-                for file in (*some[: len(lines)], *opened):
-                    self._files.release(file)
+                held = zip(some, descriptors, strict=True)
+                self._files.release(*[file for file, fd in held if fd is not None])
         return True
 
     def close(self) -> None:
         self._files.close()
 
-    def _open_all(self, loops: kernel.Loops, files: Sequence[Stamp]) -> list[Stamp]:
-        """Acquire those that are not open yet, where `_open` would wait for the GIL thrice each."""
-        new = [file for file in files if file not in self._files]
-        if not new:
-            return []
-        identities = np.array([(file.device, file.inode) for file in new], np.uint64)
-        descriptors = np.empty(len(new), np.int64)
-        loops.open(b"".join(file.path + b"\0" for file in new), identities, descriptors)
-        opened = [(file, fd) for file, fd in zip(new, descriptors.tolist(), strict=True) if fd >= 0]
-        for file, descriptor in opened:
-            self._files.adopt(file, descriptor)
-        return [file for file, _ in opened]
+    def _open_rest(
+        self, loops: kernel.Loops, files: Sequence[Stamp], descriptors: list[int | None]
+    ) -> bool:
+        """Acquire those with no descriptor yet, where `_open` would wait for the GIL thrice."""
+        new = {at: files[at] for at, descriptor in enumerate(descriptors) if descriptor is None}
+        identities = np.array([(file.device, file.inode) for file in new.values()], np.uint64)
+        opened = np.empty(len(new), np.int64)
+        loops.open(b"".join(file.path + b"\0" for file in new.values()), identities, opened)
+        for (at, file), descriptor in zip(new.items(), opened.tolist(), strict=True):
+            if descriptor >= 0:
+                descriptors[at] = self._files.adopt(file, descriptor)
+        return None not in descriptors
 
 
 def _open(file: Stamp) -> int:

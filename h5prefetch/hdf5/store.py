@@ -1,6 +1,5 @@
 """Turns cells of a dataset into values, by whichever path its layout allows."""
 
-import threading
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,7 +7,7 @@ from numpy.typing import NDArray
 
 from h5prefetch.errors import Error
 from h5prefetch.hdf5.chunk_index import ChunkIndexes
-from h5prefetch.hdf5.direct import DirectLoad
+from h5prefetch.hdf5.direct import DirectLoad, Turns
 from h5prefetch.hdf5.fallback import FallbackLoad
 from h5prefetch.hdf5.grid import Out, Shape, cell_error
 from h5prefetch.hdf5.reader import Reader
@@ -27,7 +26,9 @@ class Store:
     def __init__(self, workers: Workers, reader: Reader, decoders: int) -> None:
         self.reader = reader
         self._workers = workers
-        self._decoders = threading.Semaphore(decoders)
+        self._decoders = Turns()
+        for _ in range(decoders):
+            self._decoders.put(None)
         self._indexes = ChunkIndexes(workers)
 
     def load(

@@ -23,6 +23,8 @@ def preadv(fd, *arguments, real=os.preadv):
         time.sleep(0.01)
     return real(fd, *arguments)
 os.preadv = preadv
+from h5prefetch.hdf5.posix_reader import PosixReader
+PosixReader.read_many = lambda *_: False  # The kernel's reads would pass the hold by.
 """
 """A daemon's prelude. A read of FILE waits while FILE.hold exists, and then makes FILE.held."""
 
