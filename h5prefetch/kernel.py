@@ -6,9 +6,6 @@ from typing import Any, Protocol
 
 from h5prefetch.arrays import Array
 
-LANES = 4
-"""How many streams `inflate` takes at once. Any that are left over go to the library."""
-
 
 class Loops(Protocol):
     """Each holds no GIL while it runs. Offsets are in bytes, as C-contiguous int64 arrays."""

@@ -5,6 +5,9 @@ from typing import Literal
 
 import msgspec
 
+INFLATED_TOGETHER = 4
+"""The kernel inflates chunks in sets of so many, and leaves any others to the library."""
+
 
 class Stamp(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     """A file's identity. Any write changes it, and with it every key that holds it."""

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from h5prefetch import dtypes, kernel
+from h5prefetch import dtypes
 from h5prefetch.errors import DamagedError, Error
 from h5prefetch.hdf5 import filters
 from h5prefetch.hdf5.chunk_index import ChunkIndex, Entry
 from h5prefetch.hdf5.grid import Out, Shape, as_bytes, damage
 from h5prefetch.hdf5.posix_reader import PosixReader
 from h5prefetch.hdf5.reader import Reader
-from h5prefetch.layout import Layout
+from h5prefetch.layout import INFLATED_TOGETHER, Layout
 from h5prefetch.status import Tally
 
 _GAP_BYTES = 8192
@@ -140,7 +140,7 @@ class DirectLoad:
             except filters.FAULTS as error:
                 errors[positions[index]] = damage(error)
 
-        if pipeline.inflater and len(stored) >= kernel.LANES:
+        if pipeline.inflater and len(stored) >= INFLATED_TOGETHER:
             pipeline.inflater.run(stored, outs, decode_one)
         else:
             for index in range(len(stored)):

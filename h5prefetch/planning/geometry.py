@@ -15,8 +15,7 @@ import numpy as np
 
 from h5prefetch import dtypes
 from h5prefetch.arrays import Array, group_order, run_edges
-from h5prefetch.kernel import LANES
-from h5prefetch.layout import Layout
+from h5prefetch.layout import INFLATED_TOGETHER, Layout
 from h5prefetch.selection import Cut, View, item_bytes, resolve
 
 UNIT_BYTES = 2 << 20
@@ -128,10 +127,10 @@ class Geometry:
         return max(1, self._chunks_in(nbytes))
 
     def _chunks_in(self, nbytes: int) -> int:
-        """Compressed chunks come in whole sets for the kernel's lanes, which may double them."""
+        """Compressed chunks come in whole sets where they can, even if that doubles them."""
         count = nbytes // self.chunk_bytes
-        sets = (count + LANES // 2) // LANES
-        return sets * LANES if sets and self._filtered else count
+        sets = (count + INFLATED_TOGETHER // 2) // INFLATED_TOGETHER
+        return sets * INFLATED_TOGETHER if sets and self._filtered else count
 
     def first_chunks(self, bands: Array) -> Array:
         """Row-major numbers in the chunk grid, to which `column_chunks` are added."""
