@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from h5prefetch.client import forks
 from h5prefetch.client.course import Course
 from h5prefetch.client.dataset import Dataset
 from h5prefetch.client.prefetch import Batch, Prefetcher
@@ -196,7 +197,7 @@ class Epoch:
         run, term, loop = self._begun or self._begin()
         if loop.over or self._ended:
             raise StopIteration
-        if run.pid != os.getpid():
+        if run.pid != forks.pid:
             raise LoopError("this loop began before the fork; start a new one in this process")
         with run.lock:
             if loop.broken or term != run.term:

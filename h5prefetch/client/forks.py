@@ -17,6 +17,9 @@ from h5prefetch.arrays import Array
 
 _MAP_FIXED = 0x10
 
+pid = os.getpid()
+"""This process's, for where a system call would cost too much."""
+
 
 class _Copy:
     def __init__(self, slot: Array) -> None:
@@ -59,6 +62,14 @@ def protect(slots: Callable[[], list[Array]]) -> None:
             copy.replace(slot)
 
     os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
+
+
+def _note_pid() -> None:
+    global pid
+    pid = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_pid)
 
 
 def _copy(slot: Array) -> _Copy:

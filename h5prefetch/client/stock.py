@@ -34,7 +34,12 @@ class Stocked(InLoop):
         self._closed = False
 
     def next(self) -> Batch:
-        stock, step = self._stock, time.monotonic() - self._left_at
+        stock = self._stock
+        # After a step the processor's caches are cold, and even a look at the clock is dear.
+        # Only the last item can be an error.
+        if len(stock) > 2 and self._transform is None:
+            return stock.popleft()  # type: ignore[return-value]
+        step = time.monotonic() - self._left_at
         if not stock:
             with self._source.lock:
                 if not stock:
