@@ -43,4 +43,4 @@ class Inflater:
         turn = next(self._turns)
         if turn < _OPENING_TURNS or not turn % _TURNS_BETWEEN_TRIALS:
             return turn % len(_WAYS)
-        return self._costs.index(min(self._costs))
+        return min(_WAYS, key=self._costs.__getitem__)
