@@ -13,6 +13,7 @@
 #include <stdint.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "_inflate.h"
@@ -67,6 +68,9 @@ static PyObject *kernel_open(PyObject *self, PyObject *args) {
 
 typedef struct { int64_t fd, size, mtime_ns, reads; } File;
 
+/* A read that takes this much longer than 2 GB/s would did not come from the page cache. */
+#define STALL_NANOSECONDS 50000
+
 static bool read_fully(int fd, char *to, int64_t length, int64_t offset) {
     while (length) {
         ssize_t got = pread(fd, to, length, offset);
@@ -83,25 +87,48 @@ static bool is_unchanged(const File *file) {
            now.st_mtim.tv_sec * (int64_t)1000000000 + now.st_mtim.tv_nsec == file->mtime_ns;
 }
 
-static bool read_all(const Py_buffer *b) {
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
+}
+
+/* Has the system start the reads from `first` on, all at once, where they would wait in turn. */
+static void announce(const Py_buffer *b, int64_t first) {
     const File *files = b[0].buf;
+    const int64_t *offsets = b[1].buf, *sizes = b[2].buf;
+    int64_t i = 0;
+    for (const File *file = files; file < files + b[0].len / sizeof(File); file++)
+        for (int64_t end = i + file->reads; i < end; i++)
+            if (i >= first && sizes[i] > 0)
+                posix_fadvise(file->fd, offsets[i], sizes[i], POSIX_FADV_WILLNEED);
+}
+
+static bool read_all(const Py_buffer *b) {
+    const File *files = b[0].buf, *files_end = files + b[0].len / sizeof(File);
     const int64_t *offsets = b[1].buf, *sizes = b[2].buf, *places = b[3].buf;
-    int64_t count = count_of(&b[1]), i = 0;
-    if (b[2].len != b[1].len || b[3].len != b[1].len) return false;
-    for (const File *file = files; file < files + b[0].len / sizeof(File); file++) {
-        if (file->reads < 0 || file->reads > count - i) return false;
+    int64_t left = count_of(&b[1]), i = 0;
+    bool announced = false;
+    for (const File *file = files; file < files_end; left -= file++->reads)
+        if (file->reads < 0 || file->reads > left) return false;
+    if (left || b[2].len != b[1].len || b[3].len != b[1].len) return false;
+    for (const File *file = files; file < files_end; file++) {
         for (int64_t end = i + file->reads; i < end;) {
-            int64_t offset = offsets[i], place = places[i], size = 0;
+            int64_t offset = offsets[i], place = places[i], size = 0, began = nanoseconds();
             /* Rows that follow each other both in the file and in memory are one read. */
             do {
                 if (!inside(&b[4], places[i], sizes[i])) return false;
                 size += sizes[i++];
             } while (i < end && offsets[i] - size == offset && places[i] - size == place);
             if (!read_fully(file->fd, (char *)b[4].buf + place, size, offset)) return false;
+            if (!announced && nanoseconds() - began > STALL_NANOSECONDS + size / 2) {
+                announce(b, i);
+                announced = true;
+            }
         }
         if (!is_unchanged(file)) return false;
     }
-    return i == count;
+    return true;
 }
 
 static PyObject *kernel_read(PyObject *self, PyObject *args) {
