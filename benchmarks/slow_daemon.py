@@ -2,22 +2,34 @@
 
 import os
 import time
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from h5prefetch import kernel
+from h5prefetch.arrays import Array
 from h5prefetch.cli.daemon import main
-from h5prefetch.hdf5.posix_reader import PosixReader
 
 DELAY = 0.002
-_preadv = os.preadv
 
 
-def slow_preadv(descriptor: int, buffers: Any, offset: int, flags: int = 0) -> int:
+def slow_preadv(*arguments: Any, preadv: Any = os.preadv) -> int:
     time.sleep(DELAY)
-    return _preadv(descriptor, buffers, offset, flags)
+    return preadv(*arguments)
+
+
+def slow_read(
+    files: Array, offsets: Array, sizes: Array, places: Array, memory: Array, read: Any
+) -> bool:
+    """The kernel makes its reads one after another, and joins those that follow each other."""
+    joined = (offsets[:-1] + sizes[:-1] == offsets[1:]) & (places[:-1] + sizes[:-1] == places[1:])
+    time.sleep(DELAY * (len(offsets) - np.count_nonzero(joined)))
+    return read(files, offsets, sizes, places, memory)
 
 
 if __name__ == "__main__":
-    # The kernel's own reads would pass the wrapper by.
-    PosixReader.read_many = lambda *_: False
     os.preadv = slow_preadv
+    if kernel.loops:
+        kernel.loops.read = partial(slow_read, read=kernel.loops.read)
     main()

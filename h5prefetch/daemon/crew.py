@@ -19,7 +19,7 @@ from h5prefetch.status import Tally
 _QUICK_BYTES_PER_SECOND = 1e9
 _QUICK_READ_SECONDS = 30e-6
 _FAULT_SECONDS = 20e-6
-"""A read into new memory is slow too. More jobs would only touch more of it."""
+"""A read straight into new memory is slow too. More jobs would only touch more of it."""
 _MEMORY = 0.8
 
 
@@ -44,14 +44,15 @@ class Crew:
     def observe(self, tally: Tally, page_faults: int) -> None:
         """Set the width by how long a finished job's reads stalled."""
         quick = tally.bytes_read / _QUICK_BYTES_PER_SECOND + tally.reads * _QUICK_READ_SECONDS
-        stalled = max(0.0, tally.read_seconds - quick - page_faults * _FAULT_SECONDS)
+        faulting = 0 if tally.decode_seconds else page_faults * _FAULT_SECONDS
+        stalled = max(0.0, tally.read_seconds - quick - faulting)
         # Not all of `copy_seconds`, which holds the wait for a turn at decoding.
         busy = tally.read_seconds - stalled + tally.decode_seconds
         busy += min(tally.copy_seconds, quick)
         self._stalled = _MEMORY * self._stalled + stalled
         self._busy = _MEMORY * self._busy + busy
         ratio = self._stalled / max(self._busy, 1e-6)
-        self.width = min(self._most, ceil(self._cores * max(1, 0.7 + 2.5 * ratio)))
+        self.width = min(self._most, ceil(self._cores * max(1, 0.8 + 1.75 * ratio)))
 
     def _run(self, job: Job) -> None:
         while True:
