@@ -57,7 +57,7 @@ class Daemon:
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(DaemonError):
                 self.status()
-                return
+                return self._await_rest(deadline)
             time.sleep(0.02)
         raise DaemonError("the daemon did not start")
 
@@ -67,6 +67,12 @@ class Daemon:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.peak_bytes()
 
+    def _await_rest(self, deadline: float) -> None:
+        """Until its worker has imported h5py, which no peer is timed doing either."""
+        before = None
+        while before != (before := self.cpu_seconds()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+
     def _family(self) -> list[psutil.Process]:
         process = psutil.Process(self.pid)
         return [process, *process.children(recursive=True)]
@@ -74,7 +80,7 @@ class Daemon:
 
 @contextlib.contextmanager
 def running(budget: int, *, slow: bool = False) -> Iterator[Daemon]:
-    """A listening daemon with an empty cache. Its log is shown if anything fails."""
+    """A daemon at rest, with an empty cache. Its log is shown if anything fails."""
     with tempfile.TemporaryDirectory(prefix="h5prefetch-bench-") as name:
         folder = Path(name)
         process = _launch(folder, budget, slow)

@@ -176,15 +176,15 @@ def steady_rates(workload: Workload, budget: int, seconds: float) -> dict[str, f
     return rates
 
 
-def epoch_seconds(workload: Workload, budget: int) -> dict[str, list[tuple[float, float]]]:
-    """For each setting of each peer, the time of a first epoch, with its opening, and a second."""
-    times: dict[str, list[tuple[float, float]]] = {}
-    orders = [shuffled(workload, workload.batch, epoch) for epoch in range(2)]
+def epoch_seconds(workload: Workload, budget: int, epochs: int) -> dict[str, list[list[float]]]:
+    """For each setting of each peer, the time of each epoch. The first includes opening."""
+    times: dict[str, list[list[float]]] = {}
+    orders = [shuffled(workload, workload.batch, epoch) for epoch in range(epochs)]
     for make, workers in itertools.product(_readers(workload), (0, CORES)):
         reader, _ = _checked(make(budget // max(workers, 1)), seconds=1)
         loader = reader.loader(_Epochs(iter(orders)), workers)
-        first, second = (time_epoch(loader, workload.samples) for _ in orders)
-        times.setdefault(reader.peer, []).append((first, second))
+        seconds = [time_epoch(loader, workload.samples) for _ in orders]
+        times.setdefault(reader.peer, []).append(seconds)
         del loader
         reader.close()
     return times

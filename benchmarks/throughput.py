@@ -8,11 +8,13 @@ from benchmarks.options import Options
 from benchmarks.report import MIB, Row
 from benchmarks.workloads import NAMES, Single, Workload
 
-FIRST, LATER = slice(0, 1), slice(1, None)
+FIRST, TWO, LATER = slice(0, 1), slice(0, 2), slice(1, None)
+_SHORT_EPOCHS = 6
+"""Where an epoch takes a fraction of a second, a single one is mostly noise."""
 TABLES = (
     ("workload", "h5prefetch", "vs best peer", "of floor", "decodes", "budget MiB", "peak MiB"),
     ("workload", "forum", "expert", "hidefix", "floor", "in RAM"),
-    ("workload", "epoch 1", "epoch 2", "best peer 1", "best peer 2", "ratio 1", "ratio 2"),
+    ("workload", "first", "later", "peer first", "peer later", "ratio first", "ratio later"),
 )
 """The columns of the shuffle section's tables."""
 
@@ -22,21 +24,22 @@ def shuffle(options: Options) -> Iterator[Row]:
 
     Samples a second. h5prefetch is timed over two whole epochs from an empty cache, from before
     `Dataset(...)`. Each peer has the better of no workers and one a core. On `episodes` and `files`
-    the peers run two whole epochs too. Elsewhere they are time-boxed: timed for a few seconds once
-    under way (one batch at least), with a smaller batch where they read sample by sample and a
-    full one would take too long. Decodes are for each chunk in an epoch, and include what was read
-    ahead for a third. Memory is the peak of the daemon and its workers.
+    the peers run whole epochs too, and all go on to a sixth: `later` is the second to the last.
+    Elsewhere peers are time-boxed: timed for a few seconds once under way (one batch at least),
+    with a smaller batch where they read sample by sample and a full one would take too long.
+    Decodes are for each chunk in an epoch, and include what was read ahead for a third. Memory is
+    the peak of the daemon and its workers.
     """
     for workload in options.workloads(*NAMES):
         budget = workload.nbytes // 4
         with running(budget) as daemon:
-            run = run_epochs(daemon, workload)
+            run = run_epochs(daemon, workload, 2 if isinstance(workload, Single) else _SHORT_EPOCHS)
             check_batches(daemon, workload)
         yield {
             "workload": workload.name,
-            "h5prefetch": run.rate(),
-            "epoch 1": run.rate(FIRST),
-            "epoch 2": run.rate(LATER),
+            "h5prefetch": run.rate(TWO),
+            "first": run.rate(FIRST),
+            "later": run.rate(LATER),
             "decodes": run.decodes_per_chunk,
             "budget MiB": budget / MIB,
             "peak MiB": run.peak_bytes / MIB,
@@ -99,16 +102,20 @@ def _against_peers(run: Run, budget: int, seconds: float) -> Row:
     if isinstance(workload, Single):
         rates = peers.steady_rates(workload, budget, seconds)
     else:
-        times = peers.epoch_seconds(workload, budget)
-        rates = {peer: 2 * workload.samples / min(map(sum, runs)) for peer, runs in times.items()}
-        for epoch, ours in enumerate(run.seconds):
-            best = min(both[epoch] for runs in times.values() for both in runs)
-            by_epoch[f"best peer {epoch + 1}"] = workload.samples / best
-            by_epoch[f"ratio {epoch + 1}"] = best / ours
+        times = peers.epoch_seconds(workload, budget, len(run.seconds))
+
+        def best(epochs: slice) -> dict[str, float]:
+            samples = workload.samples * len(run.seconds[epochs])
+            return {peer: samples / min(sum(s[epochs]) for s in times[peer]) for peer in times}
+
+        rates = best(TWO)
+        for name, epochs in (("first", FIRST), ("later", LATER)):
+            rate = by_epoch[f"peer {name}"] = max(best(epochs).values())
+            by_epoch[f"ratio {name}"] = run.rate(epochs) / rate
     floor = bounds.floor(workload)
     return {
-        "vs best peer": run.rate() / max(rates.values()),
-        "of floor": run.rate() / floor,
+        "vs best peer": run.rate(TWO) / max(rates.values()),
+        "of floor": run.rate(TWO) / floor,
         **rates,
         "floor": floor,
         "in RAM": bounds.in_ram(workload),

@@ -39,29 +39,34 @@ with h5prefetch.Loader(data, 64, shuffle=True) as loader:
 def cost(options: Options) -> Iterator[Row]:
     """The trainer's cost
 
-    Microseconds in `next()` for a batch that is ready, letting go of the one before included,
-    with memory for twice the data. Every other step sleeps 20 ms, which leaves the processor's
-    caches cold, so the calls after a sleep are shown apart. Then the daemon's share of a core
-    while that loader is open and unused, and after it is closed.
+    Microseconds in `next()` for a batch that is ready, with memory for twice the data. Warm: right
+    after the call before. Cold: after a step of 20 ms, which empties the processor's caches. Then
+    the cold cost of letting go of the batch before, and of `next()` on a generator that slices an
+    array in memory. Last, the daemon's share of a core while that loader is open and unused, and
+    after it is closed.
     """
     for workload in options.workloads("pairs", "raw"):
         for batch in (max(1, workload.batch // 64), workload.batch):
             with running(2 * workload.nbytes) as daemon:
                 with loader(workload, daemon.socket, batch_size=batch) as batches:
-                    steps = _paced(batches, 0.02, 0)
-                    next(steps)
+                    loop = iter(batches)
+                    next(loop)
                     time.sleep(0.5)  # Lets the daemon get ahead.
-                    count = max(2, min(400, len(batches) - 1))
-                    waits = [wait * 1e6 for wait in itertools.islice(steps, count)]
+                    count = max(2, min(200, (len(batches) - 1) // 2))
+                    warm = _calls(loop, count, 0.02, 0)[0][1::2]
+                    cold, releases = _calls(loop, count, 0.02)
                     paused = _cpu_percent(daemon)
+                values = np.zeros(count)
+                plain, _ = _calls(((values[at : at + 1],) for at in range(count)), count, 0.02)
                 yield {
                     "workload": workload.name,
                     "batch": batch,
-                    "median us": statistics.median(waits[1::2]),
-                    "mean us": statistics.fmean(waits[1::2]),
-                    "after sleep, median": statistics.median(waits[::2]),
-                    "after sleep, mean": statistics.fmean(waits[::2]),
-                    "worst us": max(waits),
+                    "warm, median": statistics.median(warm),
+                    "warm, mean": statistics.fmean(warm),
+                    "cold, median": statistics.median(cold),
+                    "cold, mean": statistics.fmean(cold),
+                    "release": statistics.median(releases),
+                    "generator": statistics.median(plain),
                     "CPU %, paused": paused,
                     "CPU %, no client": _cpu_percent(daemon),
                 }
@@ -152,16 +157,30 @@ def mixing(options: Options) -> Iterator[Row]:
             }
 
 
-def _paced(batches: Any, *steps: float) -> Iterator[float]:
+def _calls(loop: Iterator[Any], count: int, *steps: float) -> tuple[list[float], list[float]]:
+    """The microseconds of each `next()`, and of dropping the batch before. Steps take turns."""
+    calls, releases, batch = [], [], None
+    for step in itertools.islice(itertools.cycle(steps), count):
+        if step:
+            time.sleep(step)
+        asked = time.perf_counter()
+        new = next(loop)
+        got = time.perf_counter()
+        batch = new
+        releases.append((time.perf_counter() - got) * 1e6)
+        calls.append((got - asked) * 1e6)
+        consume(batch)
+    return calls, releases
+
+
+def _paced(batches: Any, step: float) -> Iterator[float]:
     """Train without end, and yield the wait for each batch: across the end of an epoch too."""
-    sleeps = itertools.cycle(steps)
     asked = time.perf_counter()
     while True:
         for batch in batches:
             yield time.perf_counter() - asked
             consume(batch)
-            if step := next(sleeps):
-                time.sleep(step)
+            time.sleep(step)
             asked = time.perf_counter()
 
 

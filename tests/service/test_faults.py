@@ -85,6 +85,17 @@ def test_a_new_daemon_that_hears_from_an_old_client_does_not_end_its_loop(start_
         assert is_epoch(found + ids(loop))
 
 
+@pytest.mark.parametrize("budget", ["4MiB", "64MiB"], ids=["through the window", "cached"])
+def test_the_first_batch_waits_only_for_its_own_chunks(start_daemon, tmp_path, budget):
+    start_daemon(budget, prelude=HOLD_READS)
+    paths = [gzip_file(tmp_path / "a.h5", 64), gzip_file(tmp_path / "b.h5")]
+    Path(f"{paths[1]}.hold").touch()
+    order = [40, 3, *range(64, 4096)]
+    with h5prefetch.Loader(h5prefetch.Dataset(paths, "x"), 2, sampler=order, timeout=30) as loader:
+        assert next(iter(loader))[:, 0].tolist() == [40, 3]
+    Path(f"{paths[1]}.hold").unlink()
+
+
 @pytest.mark.parametrize("prelude", [HOLD_READS, HOLD_OPENING], ids=["reading", "opening"])
 def test_a_loop_that_is_waiting_outlives_the_daemon(start_daemon, tmp_path, prelude):
     daemon, path = start_daemon(prelude=prelude), gzip_file(tmp_path / "a.h5", 256)
