@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from h5prefetch.planning.jobs import Job
 
 FIELD_ALIGNMENT = 256
-UNHURRIED = 3
+UNHURRIED = 8
 _SLOT_OVERHEAD = 1024
 
 
