@@ -265,8 +265,8 @@ class Prefetcher:
         return self._schedule.sampler is None and course.error is None
 
     def _batches_to_draw(self, channel: Channel, course: Course) -> int:
-        """Slots start with one batch and double, so that the first comes soon."""
-        batches = min(2 * self._slot_batches, int(channel.slot_bytes / self._batch_bytes))
+        """Slots start with one batch and grow fourfold, so that the first comes soon."""
+        batches = min(4 * self._slot_batches, int(channel.slot_bytes / self._batch_bytes))
         if course.batch_seconds:  # The loop stands still while the user's code draws a slot.
             batches = min(batches, int(_DRAWING_SECONDS / course.batch_seconds))
         single = self._delivery.one_batch_a_slot or not (channel.draws or self._left_at)

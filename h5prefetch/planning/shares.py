@@ -16,6 +16,8 @@ from h5prefetch.planning.window import UNHURRIED, Window
 _SLOT_BYTES = 8 << 20
 _SHORT_SLOT_BYTES = 16 << 20
 """For a window that gains nothing from length, where the cost of each slot is what counts."""
+_COPIED_FACTOR = 2
+"""Where nothing is decoded, that cost is a large part of all, and slots are larger again."""
 _SLOT_SAMPLES = 1 << 16
 _SLOT_BATCHES = 256
 _STRIDE = 3
@@ -110,7 +112,8 @@ def slot_bytes(window: Window, grant: int, pool: int) -> int:
     A slot is reserved for good, so it is also a small part of the `pool` that windows share.
     """
     if not any(lane.span for lane in window.lanes):
-        return int(min(grant / 5, pool / 12, _short_slot_samples(window) * window.sample_bytes))
+        most = min(grant / 5, pool / 12 * _factor(window))
+        return int(min(most, _short_slot_samples(window) * window.sample_bytes))
     return int(min(_SLOT_BYTES, grant / 32, max(_SLOT_SAMPLES * window.sample_bytes, grant / 128)))
 
 
@@ -124,8 +127,14 @@ def stride(window: Window, grant: int, size: int) -> int:
     return _STRIDE if spare and window.unhurried == UNHURRIED else 1
 
 
+def _factor(window: Window) -> int:
+    copied = all(lane.resident or not lane.table.units for lane in window.lanes)
+    return _COPIED_FACTOR if copied else 1
+
+
 def _short_slot_samples(window: Window) -> float:
-    samples = min(_SHORT_SLOT_BYTES / window.sample_bytes, _SLOT_SAMPLES, window.epoch_samples)
+    nbytes = _SHORT_SLOT_BYTES * _factor(window)
+    samples = min(nbytes / window.sample_bytes, _SLOT_SAMPLES, window.epoch_samples)
     return max(1, min(samples // window.batch_samples, _SLOT_BATCHES)) * window.batch_samples
 
 
