@@ -22,20 +22,20 @@ class Inflater:
     def __init__(self) -> None:
         self._turns = count()
         self._costs = [float("inf")] * len(_WAYS)
-        """Processor seconds for each stored byte."""
+        """Seconds for each stored byte."""
 
     def run(
         self, streams: Sequence[Any], outs: Sequence[Any], library: Callable[[int], None]
     ) -> None:
         """`library` is called with the index of each stream that the kernel has not inflated."""
-        way, began = self._choose(), time.thread_time()
+        way, began = self._choose(), time.perf_counter()
         done = [False] * len(streams)
         if way != _LIBRARY and kernel.loops:
             done = kernel.loops.inflate(streams, outs, way == _FEW_MATCHES)
         for index in range(len(streams)):
             if not done[index]:
                 library(index)
-        cost = (time.thread_time() - began) / sum(map(len, streams))
+        cost = (time.perf_counter() - began) / sum(map(len, streams))
         # Page faults and neighbours only ever add time, so a rise is believed slowly.
         self._costs[way] = min(cost, 0.9 * self._costs[way] + 0.1 * cost)
 

@@ -99,7 +99,7 @@ class Compiled(Spreader):
         assert kernel.loops
         assert geometry.strides
         kernel.loops.scatter(
-            *(chunks.reshape(-1).view(np.uint8), self._starts[cut]),
+            *(chunks, self._starts[cut]),
             *(self._destination.memory.bytes, self._pieces.place[cut], *geometry.strides),
             *(chunks.itemsize, step.columns.start, len(step.columns), geometry.chunk_bytes),
         )

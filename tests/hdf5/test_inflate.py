@@ -3,15 +3,15 @@
 import ctypes
 import mmap
 import platform
-import time
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from h5prefetch import kernel
-from h5prefetch.hdf5.inflating import Inflater
+from h5prefetch.hdf5 import inflating
 
 pytestmark = pytest.mark.skipif(
     platform.machine() != "x86_64" or "avx2" not in Path("/proc/cpuinfo").read_text(),
@@ -109,9 +109,9 @@ def test_the_race_follows_the_faster_way(monkeypatch):
         [zlib.compress(noisy(np.random.default_rng(0), 2000))] * 4,
         np.empty((4, 2000), "u1"),
     )
-    inflater, clock, library_calls = Inflater(), [0.0], []
+    inflater, clock, library_calls = inflating.Inflater(), [0.0], []
 
-    def thread_time():
+    def perf_counter():
         clock[0] += 1
         return clock[0]
 
@@ -127,7 +127,7 @@ def test_the_race_follows_the_faster_way(monkeypatch):
             inflater.run(streams, outs, library)
         return len(library_calls) / 1200
 
-    monkeypatch.setattr(time, "thread_time", thread_time)
+    monkeypatch.setattr(inflating, "time", SimpleNamespace(perf_counter=perf_counter))
     assert share_of_library(+0.5) < 0.02
     assert share_of_library(-0.5) > 0.95
     assert share_of_library(+0.5) < 0.02
