@@ -32,6 +32,7 @@ class Crew:
         self._waiting: list[Job] = []
         self._running: Counter[Window] = Counter()
         self._gathers = 0
+        self._closed = False
         self._stalled = self._busy = 0.0
 
     def submit(self, jobs: list[Job]) -> None:
@@ -40,6 +41,10 @@ class Crew:
             starting = self._take_all()
         for job in starting:
             self._pool.submit(self._run, job)
+
+    def close(self) -> None:
+        """Start no more jobs. The event loop may still hear of those that have ended."""
+        self._closed = True
 
     def observe(self, tally: Tally, page_faults: int) -> None:
         """Set the width by how long a finished job's reads stalled."""
@@ -71,6 +76,8 @@ class Crew:
                 self._pool.submit(self._run, other)
 
     def _take_all(self) -> list[Job]:
+        if self._closed:
+            return []
         room, starting, waiting = self.width - self._running.total(), [], []
         for job in self._waiting:
             # A copy from the cache is short and its slot is due, so one may pass the decoding.

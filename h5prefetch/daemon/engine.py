@@ -66,6 +66,7 @@ class Engine:
         self._carry_out(self.planner.handle(*happened))
 
     def close(self) -> None:
+        self._crew.close()
         self.pool.shutdown(wait=False, cancel_futures=True)
 
     def _carry_out(self, commands: list[events.Command]) -> None:

@@ -39,3 +39,11 @@ def test_a_full_crew_lets_in_one_copy_from_the_cache_and_one_job_of_another_wind
     ]
     crew.submit(jobs)
     assert started == jobs[::2]
+
+
+def test_a_closed_crew_starts_nothing():
+    started = []
+    crew = Crew(SimpleNamespace(submit=lambda _, job: started.append(job)), None, cores=1, most=4)
+    crew.close()
+    crew.submit([Clear(SimpleNamespace(window="any"), 0, None)])
+    assert not started
