@@ -21,7 +21,7 @@ from h5prefetch.planning.table import Table
 from h5prefetch.planning.window import Lane, Slot
 
 LEAST_JOB_BYTES, MOST_JOB_BYTES = 1 << 20, 12 << 20
-_COPY_BYTES = 32 << 20
+MOST_COPY_BYTES = 32 << 20
 """The most for a job that decodes nothing."""
 _UNIT_OVERHEAD_BYTES = 8 << 10
 """The fixed cost of a unit, as the bytes that could be decoded in that time."""
@@ -156,10 +156,11 @@ class Rounds:
         targets = [(lane, slot) for slot in slots]
         self._queue(Gather(lane, slots[0].number, pieces, addresses, pinned, slots=targets))
 
-    def _job_bytes(self, lane: Lane, most: int = MOST_JOB_BYTES) -> int:
+    def _job_bytes(self, lane: Lane, decodes: bool = True) -> int:
         """Every job costs a turn of the event loop, so they are as large as leaves enough."""
         # Past two a thread, jobs are out for slow reads, and a long one would hold up its slot.
         jobs = self.depth + 1 + 2 * max(0, self.depth - 2 * self._machine.threads)
+        most = MOST_JOB_BYTES if decodes else MOST_COPY_BYTES
         return min(most, max(LEAST_JOB_BYTES, lane.window.grant // jobs))
 
     def _shared_bytes(self, lane: Lane, nbytes: int) -> int:
@@ -177,7 +178,7 @@ class Rounds:
 
     def _cuts(self, lane: Lane, deadline: int, length: int, nbytes: int) -> Iterator[slice]:
         urgent = deadline <= lane.window.wanted
-        size = self._shared_bytes(lane, nbytes) if urgent else self._job_bytes(lane, _COPY_BYTES)
+        size = self._shared_bytes(lane, nbytes) if urgent else self._job_bytes(lane, decodes=False)
         step = -(-length // max(1, round(nbytes / size)))
         return (slice(start, start + step) for start in range(0, length, step))
 

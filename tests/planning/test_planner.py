@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from planning.simulation import Client, World
 
@@ -13,6 +13,7 @@ def _small_work(monkeypatch):
     """So that small data has bands of many units, and rounds of many jobs."""
     monkeypatch.setattr(geometry, "UNIT_BYTES", 4096)
     monkeypatch.setattr(rounds, "MOST_JOB_BYTES", 32 << 10)
+    monkeypatch.setattr(rounds, "MOST_COPY_BYTES", 32 << 10)
     monkeypatch.setattr(rounds, "LEAST_JOB_BYTES", 8 << 10)
 
 
@@ -54,8 +55,7 @@ def run_to_the_end(world, clients, **timing):
             world.finish(**timing)
 
 
-@settings(max_examples=40)
-@given(st.integers(0, 1 << 32))
+@pytest.mark.parametrize("seed", range(40))
 def test_values_are_right_and_all_finish_whatever_happens(seed):
     rng = np.random.default_rng(seed)
     budget, rows = int(rng.choice([150, 400, 1500, 6000])) << 10, 100
