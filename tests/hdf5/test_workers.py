@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 import psutil
 import pytest
+from daemons import until
 
 from h5prefetch.errors import DaemonError, DamagedError
 from h5prefetch.hdf5 import pool as pool_module
@@ -101,7 +102,7 @@ def test_a_worker_ignores_its_owners_folder_and_dies_with_it(data):
         assert not any("hdf5plugin" in region.path for region in worker.memory_maps())
         worker.suspend()  # So that it cannot just notice its socket closing.
         owner.kill()
-    assert has_ended(worker)
+    until(lambda: has_ended(worker))
 
 
 def has_ended(process):
