@@ -16,6 +16,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define TUNED __attribute__((target("avx2,bmi,bmi2")))
+#define HAS __builtin_cpu_supports
+#define CAN_RUN_TUNED (HAS("avx2") && HAS("bmi") && HAS("bmi2"))
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 #define UNROLLED(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < count; i++)
 
@@ -160,15 +162,18 @@ TUNED static void tabulate_distances(Distance *table, const Code *code) {
 /* The lengths of a block's two codes come in a third. */
 TUNED static bool take_lengths(Lane *lane, uint8_t *lengths, int count) {
     enum { MOST_BITS = 7 };
-    static const uint8_t order[] = {16, 17, 18, 0, 8, 7, 9, 6, 10, 5, 11, 4, 12, 3, 13, 2, 14, 1, 15};
+    static const uint8_t order[] = {16, 17, 18, 0, 8, 7, 9, 6, 10, 5,
+                                    11, 4, 12, 3, 13, 2, 14, 1, 15};
     uint8_t own_lengths[sizeof order] = {0}, table[1 << MOST_BITS] = {0};
     Code code;
-    for (int i = 0, given = 4 + take(lane, 4); i < given; i++) own_lengths[order[i]] = take(lane, 3);
+    for (int i = 0, given = 4 + take(lane, 4); i < given; i++)
+        own_lengths[order[i]] = take(lane, 3);
     if (!make_code(&code, own_lengths, sizeof order)) return false;
     const uint16_t *next = code.symbols;
     for (unsigned bits = 1, word = 0; bits <= MOST_BITS; bits++) {
         memcpy(table + (1 << (bits - 1)), table, 1 << (bits - 1));
-        for (int left = code.counts[bits]; left--; word = next_word(word, bits)) table[word] = *next++;
+        for (int left = code.counts[bits]; left--; word = next_word(word, bits))
+            table[word] = *next++;
     }
     for (int i = 0; i < count;) {
         unsigned symbol = table[low(peek(lane), MOST_BITS)];
@@ -218,8 +223,9 @@ TUNED INLINE uint64_t total(__m256i vector) {
 TUNED static uint32_t adler32(const uint8_t *data, int64_t size) {
     enum { ROW = 32, MOST_ROWS = 1024, PRIME = 65521 };
     const __m256i zero = _mm256_setzero_si256(), ones = _mm256_set1_epi16(1);
-    const __m256i weights = _mm256_set_epi8(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17,
-                                            18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31, 32);
+    const __m256i weights =
+        _mm256_set_epi8(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16,
+                        17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31, 32);
     uint64_t a = 1, b = 0;
     while (size >= ROW) {
         __m256i sums = zero, earlier = zero, weighted = zero;
@@ -384,7 +390,7 @@ void inflate_together(Stream *streams, int64_t count, bool few_matches) {
     int64_t left = 0;
     for (int64_t i = 0; i < count; i++) left += is_suitable(&streams[i]);
     left -= left % LANES;
-    if (!left || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return;
+    if (!left || !CAN_RUN_TUNED) return;
     Lane lanes[LANES];
     for (int busy = 0;;) {
         for (; busy < LANES && left; streams++)

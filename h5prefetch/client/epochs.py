@@ -197,7 +197,7 @@ class Epoch:
         run, term, loop = self._begun or self._begin()
         if loop.over or self._ended:
             raise StopIteration
-        if run.pid != forks.pid:
+        if run.pid != forks.pid and run.pid != os.getpid():
             raise LoopError("this loop began before the fork; start a new one in this process")
         with run.lock:
             if loop.broken or term != run.term:

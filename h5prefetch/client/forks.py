@@ -18,7 +18,7 @@ from h5prefetch.arrays import Array
 _MAP_FIXED = 0x10
 
 pid = os.getpid()
-"""This process's, for where a system call would cost too much."""
+"""This process's, where a system call would cost too much. A fork from C leaves it stale."""
 
 
 class _Copy:

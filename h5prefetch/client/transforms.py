@@ -102,7 +102,7 @@ class OnThreads(InLoop):
     def _submit(self, batch: Batch) -> None:
         try:
             self._queue.append(self._pool.submit(self._finish, batch))
-        except KeyboardInterrupt:
+        except BaseException:
             # The pool may have lost track of a thread, which would then block the exit.
             self._pool.shutdown(wait=False)
             self._pool = self._new_pool()

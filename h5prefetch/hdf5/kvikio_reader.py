@@ -96,7 +96,7 @@ def _sheltered(work: Callable[[], None]) -> None:
 def _shut(gate: Gate) -> bool:
     try:
         gate.close()
-    except KeyboardInterrupt:
+    except BaseException:  # Whatever a signal's handler raises.
         return False
     return True
 

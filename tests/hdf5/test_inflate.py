@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import platform
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,8 +13,8 @@ from h5prefetch import kernel
 from h5prefetch.hdf5 import inflating
 
 pytestmark = pytest.mark.skipif(
-    platform.machine() != "x86_64" or "avx2" not in Path("/proc/cpuinfo").read_text(),
-    reason="the kernel inflates only with AVX2",
+    not {"avx2", "bmi1", "bmi2"} <= set(Path("/proc/cpuinfo").read_text().split()),
+    reason="the kernel inflates only with AVX2 and BMI",
 )
 BOTH_WAYS = pytest.mark.parametrize("few_matches", [False, True])
 STRATEGIES = [zlib.Z_DEFAULT_STRATEGY, zlib.Z_FILTERED, zlib.Z_HUFFMAN_ONLY, zlib.Z_FIXED]

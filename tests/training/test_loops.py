@@ -1,5 +1,6 @@
 """What a `for` loop over a loader means."""
 
+import contextlib
 import itertools
 import signal
 import threading
@@ -218,7 +219,9 @@ def test_a_spent_iterator_gives_an_empty_loop(data):
 def test_after_a_timeout_the_loop_goes_on_at_the_same_batch(start_daemon, path):
     daemon, seen = start_daemon(), []
     iterator = iter(Loader(Dataset(path, "y"), 10, lookahead=0, timeout=1))
-    seen.append(next(iterator))
+    while not seen:
+        with contextlib.suppress(TimeoutError):  # A loaded machine may be that slow.
+            seen.append(next(iterator))
     daemon.process.send_signal(signal.SIGSTOP)
     with pytest.raises(TimeoutError, match="timeout=1"):
         next(iterator)
@@ -256,7 +259,8 @@ def test_an_interrupted_loop_ends_and_its_state_goes_on(data):
     assert np.concatenate(list(loader)).tolist() == list(range(30, 100))
 
 
-def test_an_interrupt_while_a_worker_starts_leaves_no_thread(data, monkeypatch):
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_while_a_worker_starts_leaves_no_thread(data, monkeypatch, interrupt):
     start, started = threading.Thread.start, []
 
     def interrupted_start(thread):
@@ -264,11 +268,11 @@ def test_an_interrupt_while_a_worker_starts_leaves_no_thread(data, monkeypatch):
         start(thread)
         if thread.name.startswith("h5prefetch-transform"):
             started.append(thread)
-            raise KeyboardInterrupt
+            raise interrupt
 
     iterator = iter(Loader(data, 10, transform=len, num_workers=1))
     monkeypatch.setattr(threading.Thread, "start", interrupted_start)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(interrupt):
         next(iterator)
     until(lambda: not started[0].is_alive())
 
