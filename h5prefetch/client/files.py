@@ -1,5 +1,6 @@
 """Turns the paths and globs that a user gives into the absolute paths that a daemon needs."""
 
+import functools
 import glob
 import os
 from collections.abc import Iterable
@@ -47,10 +48,12 @@ def _expand(path: bytes, cwd: bytes) -> list[bytes]:
     while not os.path.isdir(root):
         root, name = os.path.split(root)
         pattern = os.path.join(name, pattern) if pattern else name
-    matches = (
-        os.path.join(root, each) for each in glob.glob(pattern, root_dir=root, recursive=True)
-    )
-    found = sorted((each for each in matches if not os.path.isdir(each)), key=natural_key)
+    search = functools.partial(glob.glob, root_dir=root, recursive=True)
+    # A second listing finds the folders, where a `stat` of each match is slow on a network.
+    folders = {each.rstrip(b"/") for each in search(os.path.join(pattern, b""))}
+    names = (each for each in search(pattern) if each.rstrip(b"/") not in folders)
+    prefix = os.path.join(root, b"")
+    found = [prefix + name for name in sorted(names, key=natural_key)]
     if not found:
         raise MissingFileError(
             f"no file matches {os.fsdecode(path)!r}; check the pattern, and what "

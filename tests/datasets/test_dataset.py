@@ -22,6 +22,20 @@ def test_a_glob_sorts_naturally_and_a_list_keeps_its_order(daemon, tmp_path):
     assert data[:].tolist() == [10, 1, 2, 10]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [("*", [1]), ("*.h5", [1]), ("*/*", [3, 2]), ("**", [1, 3, 2]), ("r*/**", [2])],
+)
+def test_a_glob_leaves_out_folders_and_links_to_them(daemon, tmp_path, pattern, expected):
+    data = tmp_path / "data"
+    (data / "run.h5" / "empty").mkdir(parents=True)
+    (tmp_path / "elsewhere").mkdir()
+    (data / "link.h5").symlink_to(tmp_path / "elsewhere")
+    for first, name in enumerate(["a.h5", "run.h5/b.h5", "link.h5/c.h5"], start=1):
+        id_file(data / name, 1, first=first)
+    assert Dataset(data / pattern, "y")[:].tolist() == expected
+
+
 def test_an_existing_path_is_never_a_glob(daemon, tmp_path):
     id_file(tmp_path / "a1.h5", 1, first=1)
     assert Dataset(id_file(tmp_path / "a[1].h5", 1, first=7), "y")[0] == 7
