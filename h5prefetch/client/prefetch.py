@@ -81,10 +81,10 @@ class Prefetcher:
         return own_order and self.lookahead is None and type(self._delivery) is Delivery
 
     @property
-    def has_slots_to_spare(self) -> bool:
-        """Whether batches can be taken early at no cost in decodes."""
+    def has_batches_to_spare(self) -> bool:
+        """Whether one can be taken early at no cost in decodes, as from a slot that is in hand."""
         channel = self._channel
-        return channel is not None and channel.stride > 1
+        return channel is not None and (channel.stride > 1 or self._parcel is not None)
 
     @_locked
     def course_from(self, position: Position) -> Course:

@@ -51,7 +51,7 @@ class Stocked(InLoop):
             raise item
         if self._transform is not None:
             item = self._finish(item)
-        if len(stock) <= 1 and step > _SHORTEST_STEP_SECONDS and self._source.has_slots_to_spare:
+        if len(stock) <= 1 and step > _SHORTEST_STEP_SECONDS and self._source.has_batches_to_spare:
             self._call()
         self._left_at = time.monotonic()
         return item
@@ -75,9 +75,10 @@ class Stocked(InLoop):
     def add_one(self) -> bool:
         source, stock = self._source, self._stock
         with source.lock:
-            ours = source.course is self._course and source.has_slots_to_spare and not self._closed
+            ours = source.course is self._course and not self._closed
+            spare = source.has_batches_to_spare and self._course.draws
             failed = any(isinstance(item, Exception) for item in stock.copy())
-            if failed or not (ours and self._course.draws) or len(stock) >= _STOCK:
+            if failed or not (ours and spare) or len(stock) >= _STOCK:
                 return False
             try:
                 batch = source.next(self._course, held_back=len(stock) + 1)

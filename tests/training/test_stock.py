@@ -13,6 +13,7 @@ from daemons import id_file, until
 
 from h5prefetch import Dataset, Loader
 from h5prefetch.client import stock
+from h5prefetch.client.channel import Channel
 from h5prefetch.client.prefetch import Prefetcher
 
 ROWS, BATCH = 384, 2
@@ -204,6 +205,7 @@ EXIT = """
 import os, sys, threading, time
 from h5prefetch import Dataset, Loader
 from h5prefetch.client.delivery import Delivery
+from h5prefetch.client.channel import Channel
 from h5prefetch.client.prefetch import Prefetcher
 
 Delivery.one_batch_a_slot = True
@@ -234,3 +236,11 @@ if child := os.fork():
 
 def test_a_process_and_its_fork_exit_while_the_thread_is_at_work(daemon, large):
     subprocess.run([sys.executable, "-c", EXIT, large], check=True, timeout=60)
+
+
+def test_a_slot_in_hand_is_stocked_before_the_window_has_any_to_spare(daemon, large, monkeypatch):
+    monkeypatch.setattr("h5prefetch.client.delivery.Delivery.one_batch_a_slot", False)
+    monkeypatch.setattr(Channel, "stride", property(lambda _: 1, lambda *_: None), raising=False)
+    with loader_of(large) as loader:
+        loop = iter(loader)
+        assert ids([*until_stocked(loop), *loop]) == list(range(ROWS))
