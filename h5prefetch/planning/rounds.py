@@ -177,7 +177,8 @@ class Rounds:
         return run_edges(np.where(urgent, before // self._shared_bytes(lane, nbytes), later))
 
     def _cuts(self, lane: Lane, deadline: int, length: int, nbytes: int) -> Iterator[slice]:
-        urgent = deadline <= lane.window.wanted
+        # A slot that is planned this late, as at the start, has a single step to get ready in.
+        urgent = deadline <= lane.window.wanted + 1
         size = self._shared_bytes(lane, nbytes) if urgent else self._job_bytes(lane, decodes=False)
         step = -(-length // max(1, round(nbytes / size)))
         return (slice(start, start + step) for start in range(0, length, step))

@@ -134,6 +134,18 @@ def test_four_jobs_decode_little_more_than_one_with_a_quarter_of_their_budget():
     assert decodes(2560 << 10, jobs=4) <= 1.25 * decodes(640 << 10, jobs=1)
 
 
+def test_all_threads_share_the_wanted_slot_and_the_next_but_no_later_one(monkeypatch):
+    monkeypatch.setattr(rounds, "MOST_JOB_BYTES", 4 << 20)
+    monkeypatch.setattr(rounds, "MOST_COPY_BYTES", 4 << 20)
+    rng = np.random.default_rng(0)
+    world = World(32 << 20, check=False)
+    field = add_field(world, rng, 48, 256 << 10, None)
+    client = Client(world, [field], shuffled(rng, 48, 4, 1))
+    assert world.open(client)
+    client.act()
+    assert [client.window.slots[number].jobs for number in range(3)] == [2, 2, 1]
+
+
 def test_a_shuffle_does_not_push_its_own_rows_out_of_the_cache():
     rng = np.random.default_rng(0)
     world = World(32 << 20, check=False)
