@@ -164,7 +164,7 @@ class Rounds:
         return min(most, max(LEAST_JOB_BYTES, lane.window.grant // jobs))
 
     def _shared_bytes(self, lane: Lane, nbytes: int) -> int:
-        """For work that a client is waiting for, which all threads should share."""
+        """For work that a client needs now or next, which all threads should share."""
         share = -(-nbytes // self._machine.threads)
         return min(self._job_bytes(lane), max(LEAST_JOB_BYTES, share))
 
@@ -177,7 +177,7 @@ class Rounds:
         return run_edges(np.where(urgent, before // self._shared_bytes(lane, nbytes), later))
 
     def _cuts(self, lane: Lane, deadline: int, length: int, nbytes: int) -> Iterator[slice]:
-        # A slot that is planned this late, as at the start, has a single step to get ready in.
+        # The slot after the wanted one may have a single step to get ready in, as at the start.
         urgent = deadline <= lane.window.wanted + 1
         size = self._shared_bytes(lane, nbytes) if urgent else self._job_bytes(lane, decodes=False)
         step = -(-length // max(1, round(nbytes / size)))
