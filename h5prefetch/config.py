@@ -57,9 +57,9 @@ async def load(
     for name, flag in flags.items():
         if given := _given(name, flag):
             values[name] = settings.check(name, *given)
-    values["host_cache"] = await _host_bytes(values["host_cache"])
+    values["host_cache"] = _host_bytes(values["host_cache"])
     if "threads" not in values:
-        values["threads"] = await machine.cores()
+        values["threads"] = machine.cores()
     return Config(**values)
 
 
@@ -103,8 +103,8 @@ async def _from_file(path: str, source: str) -> dict[str, Any]:
     return values
 
 
-async def _host_bytes(size: str) -> int:
-    return parse_size(size, await machine.memory_limit() if "%" in size else None)
+def _host_bytes(size: str) -> int:
+    return parse_size(size, machine.memory_limit() if "%" in size else None)
 
 
 def _address(host: str, port: int) -> str:

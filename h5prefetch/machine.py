@@ -4,45 +4,44 @@ A container, a Slurm job or a systemd unit is given less than the machine has, a
 limit may sit on any ancestor of the process's own cgroup.
 """
 
+import functools
 import math
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-import aiofiles
-
-_PROCESS = Path("/proc/self")
+PROCESS = Path("/proc/self")
 
 
-async def memory_limit(process: Path = _PROCESS) -> int:
+def memory_limit() -> int:
     """The tightest cgroup limit on memory, or else the machine's RAM, in bytes."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for folder, version in await _cgroups(process, "memory"):
+    for folder, version in _cgroups("memory"):
         # Past memory.high a process is throttled to a crawl, so that counts as a limit too.
         names = ("memory.max", "memory.high") if version == 2 else ("memory.limit_in_bytes",)
         for name in names:
-            limits += _numbers(await _read(folder / name))
+            limits += _numbers(_read(folder / name))
     return min(limits)
 
 
-async def cores(process: Path = _PROCESS) -> int:
+def cores() -> int:
     """The cores that the affinity mask and every cgroup's CPU quota allow, rounded up."""
     limits = [len(os.sched_getaffinity(0))]
-    for folder, version in await _cgroups(process, "cpu"):
+    for folder, version in _cgroups("cpu"):
         names = ("cpu.max",) if version == 2 else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-        figures = _numbers(" ".join([await _read(folder / name) for name in names]))
+        figures = _numbers(" ".join([_read(folder / name) for name in names]))
         if len(figures) == 2:
             quota, period = figures
             limits.append(math.ceil(quota / period))
     return min(limits)
 
 
-async def _cgroups(process: Path, controller: str) -> list[tuple[Path, int]]:
+def _cgroups(controller: str) -> list[tuple[Path, int]]:
     """The folder and version of each visible cgroup that holds the process, ancestors included."""
-    memberships = dict(_memberships(await _read(process / "cgroup"), controller))
+    memberships = dict(_memberships(_read(PROCESS / "cgroup"), controller))
     found = []
-    for version, root, point in _mounts(await _read(process / "mountinfo"), controller):
+    for version, root, point in _mounts(PROCESS / "mountinfo", controller):
         if (path := memberships.get(version)) is None:
             continue
         # A container may see only its own cgroup, mounted as the root under another name.
@@ -60,12 +59,15 @@ def _memberships(text: str, controller: str) -> Iterator[tuple[int, PurePosixPat
             yield 1, PurePosixPath(path)
 
 
-def _mounts(text: str, controller: str) -> Iterator[tuple[int, str, Path]]:
+@functools.cache  # The table can be long, and every `read` asks.
+def _mounts(table: Path, controller: str) -> list[tuple[int, str, Path]]:
     """The version, root and mount point of each hierarchy that may hold the controller."""
     pattern = r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$"
-    for root, point, kind, options in re.findall(pattern, text, re.MULTILINE):
-        if kind == "cgroup2" or controller in options.split(","):
-            yield 2 if kind == "cgroup2" else 1, _unescape(root), Path(_unescape(point))
+    return [
+        (2 if kind == "cgroup2" else 1, _unescape(root), Path(_unescape(point)))
+        for root, point, kind, options in re.findall(pattern, _read(table), re.MULTILINE)
+        if kind == "cgroup2" or controller in options.split(",")
+    ]
 
 
 def _unescape(text: str) -> str:
@@ -77,9 +79,8 @@ def _numbers(text: str) -> list[int]:
     return [int(word) for word in text.split() if word.isdecimal() and int(word) > 0]
 
 
-async def _read(path: Path) -> str:
+def _read(path: Path) -> str:
     try:
-        async with aiofiles.open(path, "rb") as file:
-            return os.fsdecode(await file.read())
+        return os.fsdecode(path.read_bytes())
     except OSError:
         return ""

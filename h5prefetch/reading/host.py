@@ -1,6 +1,5 @@
 """One selection of one dataset, read and decoded into host memory on this process's threads."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch import dtypes
+from h5prefetch import dtypes, machine
 from h5prefetch.errors import UsageError
 from h5prefetch.gate import Gate
 from h5prefetch.hdf5.local import LocalWorker
@@ -34,7 +33,7 @@ class Selection:
         self._whole = self._table(select)
         self.geometry = self._whole.geometries[0]
         self.shape = self.geometry.cut.row_shape
-        self.threads = len(os.sched_getaffinity(0))
+        self.threads = machine.cores()
         self._reader = PosixReader(max_open=1)
         self._store = Store(LocalWorker(), self._reader, self.threads)
         self._pool = ThreadPoolExecutor(2 * self.threads, "h5prefetch-read")

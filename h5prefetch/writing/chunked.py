@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from h5prefetch import machine
 from h5prefetch.writing.bands import OpenBands
 from h5prefetch.writing.batches import Rows, flat_bytes, runs
 from h5prefetch.writing.output_file import OutputFile
@@ -32,7 +33,7 @@ class ChunkedSink:
         self._bands = OpenBands(spec, self._height, os.path.dirname(file.name))
         self._stored = bytearray()  # For each band, whether the file has it or soon will.
         self._end = spec.length or 0
-        self._threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+        self._threads = min(_MOST_THREADS, machine.cores())
         self._pool = ThreadPoolExecutor(self._threads, "h5prefetch-compress")
         self._next_task: _Chunks = []
         self._next_bytes = 0

@@ -43,8 +43,8 @@ def daemon(*args):
 
 def test_defaults_follow_the_machine():
     config = asyncio.run(load())
-    assert config.host_cache == asyncio.run(machine.memory_limit()) // 4
-    assert config.threads == asyncio.run(machine.cores())
+    assert config.host_cache == machine.memory_limit() // 4
+    assert config.threads == machine.cores()
     assert config.device_budget(0, UUID, 1000) == 100
     assert (config.socket, config.metrics, config.allow_groups) == (None, None, ())
 
@@ -180,7 +180,9 @@ def lay_out(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text + "\n")
-    return asyncio.run(machine.memory_limit(folder)), asyncio.run(machine.cores(folder))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "PROCESS", folder)
+        return machine.memory_limit(), machine.cores()
 
 
 def test_the_tightest_of_nested_v2_cgroups_counts(tmp_path):
