@@ -1,5 +1,6 @@
 """Which framework's arrays the user gets, and how host memory becomes one with no copy."""
 
+import functools
 import importlib
 import re
 from collections.abc import Callable
@@ -44,5 +45,23 @@ def host_converter(output: str) -> Callable[[Array], Any]:
             f'output="{output}" needs {output}, which cannot be imported ({error}); install it '
             f"with `pip install {output}`"
         ) from None
-    convert = module.from_numpy if output == "torch" else module.dlpack.from_dlpack
+    convert = module.from_numpy if output == "torch" else functools.partial(_to_jax, module)
     return lambda array: convert(array) if is_numeric(array.dtype) else array
+
+
+def _to_jax(jax: Any, array: Array) -> Any:
+    """An array on the host that is not committed to it, and so moves to wherever it is used.
+
+    DLPack, or naming the device, would commit it, and a jitted step would follow it to the CPU.
+    """
+    with jax.default_device(_jax_host(jax)):
+        return jax.device_put(array, may_alias=True)
+
+
+@functools.cache
+def _jax_host(jax: Any) -> Any:
+    # Not before the first batch, since asking starts every backend.
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return None
