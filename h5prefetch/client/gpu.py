@@ -1,6 +1,11 @@
-"""Batches in page-locked host memory, and batches in GPU memory."""
+"""Batches in page-locked host memory, and batches in GPU memory.
+
+CUDA starts at the first loop, and never in a constructor: launchers fork, and choose each rank's
+GPU, after the loader has been made.
+"""
 
 import contextlib
+import functools
 import os
 import warnings
 from typing import Any, NamedTuple
@@ -16,7 +21,7 @@ from h5prefetch.client.draws import Contents
 from h5prefetch.client.fences import FencedLeases
 from h5prefetch.client.leases import Leases
 from h5prefetch.errors import DeviceError
-from h5prefetch.memory import arrays, frameworks
+from h5prefetch.memory import arrays, driver, frameworks
 from h5prefetch.memory.cuda import Gpu
 from h5prefetch.memory.device import DeviceSegment
 from h5prefetch.memory.device_array import DeviceArray
@@ -30,16 +35,17 @@ class Pinned(Delivery):
 
     def __init__(self, output: str) -> None:
         super().__init__(output)
-        Gpu.at(0)  # With no GPU, say so now.
-        self._framework = "dlpack"
+        driver.require()
+        self._output, self._framework = output, "dlpack"
         self._as_view = self.convert
-        if output == "torch":
-            # A torch without CUDA queues no copies, though something beside it may.
-            with contextlib.suppress(DeviceError):
-                frameworks.load(output)
-                self._framework, self.convert = output, self._pinned_tensor
 
     def options(self) -> dict[str, Any]:
+        Gpu.at(0)  # With no GPU, say so before a window opens.
+        if self._output == "torch":
+            # A torch without CUDA queues no copies, though something beside it may.
+            with contextlib.suppress(DeviceError):
+                frameworks.load("torch")
+                self._framework, self.convert = "torch", self._pinned_tensor
         return {"pinned": True}
 
     def leases(self, segment: HostSegment) -> Leases:
@@ -104,10 +110,17 @@ class OnDevice(Delivery):
 
     def __init__(self, output: str, device: Any) -> None:
         super().__init__("numpy")
-        self._output, self._gpu = output, Gpu.find(device, output)
-        frameworks.load(output)
-        self._gpu.check_shareable()
+        driver.require()
+        frameworks.require(output)
+        self._output, self._device = output, device
         self.convert = self._uploaded
+
+    @functools.cached_property
+    def _gpu(self) -> Gpu:
+        gpu = Gpu.find(self._device, self._output)
+        frameworks.load(self._output)
+        gpu.check_shareable()
+        return gpu
 
     def options(self) -> dict[str, Any]:
         return {"device": self._gpu.uuid}

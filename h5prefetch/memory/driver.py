@@ -11,6 +11,7 @@ from typing import Any
 from h5prefetch.errors import DeviceError, MissingPackageError
 
 INSTALL = "pip install 'h5prefetch[cuda13]' (or [cuda12], for a CUDA 12 driver)"
+"""For kvikio and CuPy."""
 NO_DRIVER = "the NVIDIA driver (libcuda.so.1) is not installed or not visible"
 NOT_READY = 600
 
@@ -49,6 +50,18 @@ def forked() -> bool:
     return _initialised_in is not None and _initialised_in != os.getpid()
 
 
+def require() -> None:
+    """Raise for whatever is known to be in the way before CUDA starts. This does not start it."""
+    if forked():
+        raise DeviceError(_FORKED)
+    if not installed():
+        raise DeviceError(
+            f"no GPU can be used: {NO_DRIVER}. Install it (a container needs --gpus), "
+            "or use device='cpu'"
+        )
+    _bindings()
+
+
 def api() -> Any:
     """The `cuda.bindings.driver` module, initialised."""
     if forked():
@@ -74,11 +87,7 @@ def check(name: str, code: int) -> None:
 @functools.cache
 def _load() -> Any:
     global _initialised_in
-    if not installed():
-        raise DeviceError(
-            f"no GPU can be used: {NO_DRIVER}. Install it (a container needs --gpus), "
-            "or use device='cpu'"
-        )
+    require()
     (code,) = _bindings().cuInit(0)
     check("cuInit", int(code))
     _initialised_in = os.getpid()
@@ -89,5 +98,8 @@ def _bindings() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise MissingPackageError(f"using a GPU needs cuda-bindings: {INSTALL}") from error
+        raise MissingPackageError(
+            "using a GPU needs cuda-bindings, for the daemon too: pip install 'h5prefetch[cuda]' "
+            "(and 'cuda-bindings<13', for a CUDA 12 driver)"
+        ) from error
     return driver

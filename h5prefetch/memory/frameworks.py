@@ -17,6 +17,14 @@ _INSTALL = {
 _loaded: dict[str, Any] = {}
 
 
+def require(output: str) -> None:
+    """Raise if the framework is known to be unfit before CUDA starts. This does not start it."""
+    if output != "dlpack":
+        module = _import(output)
+        if output == "torch" and not module.backends.cuda.is_built():
+            raise _unfit(output, module)
+
+
 def load(output: str) -> Any:
     """The framework's module, proven to have GPU support. None for `"dlpack"`."""
     if output == "dlpack":
@@ -24,10 +32,7 @@ def load(output: str) -> Any:
     if output not in _loaded:
         module = _import(output)
         if not _has_gpu(output, module):
-            raise DeviceError(
-                f"{output} {module.__version__} cannot use the GPU: it was built without CUDA, or "
-                "for a newer driver. Install a build that suits the driver, or use device='cpu'"
-            )
+            raise _unfit(output, module)
         _loaded[output] = module
     return _loaded[output]
 
@@ -63,6 +68,13 @@ def _import(output: str) -> Any:
         raise MissingPackageError(
             f"output={output!r} needs {output} ({error}): {_INSTALL[output]}"
         ) from error
+
+
+def _unfit(output: str, module: Any) -> DeviceError:
+    return DeviceError(
+        f"{output} {module.__version__} cannot use the GPU: it was built without CUDA, or "
+        "for a newer driver. Install a build that suits the driver, or use device='cpu'"
+    )
 
 
 def _has_gpu(output: str, module: Any) -> bool:

@@ -94,11 +94,11 @@ def test_a_failed_registration_warns_once_and_the_loop_goes_on(card, tmp_path):
     assert len(caught) == 1
 
 
-def refusals(file, words):
+def refusals(file, words, use=lambda loader: None):
     data = Dataset(file, "x")
     for call in (
-        lambda: Loader(data, pin_memory=True),
-        lambda: Loader(data, device="cuda"),
+        lambda: use(Loader(data, pin_memory=True)),
+        lambda: use(Loader(data, device="cuda", output="dlpack")),
         lambda: h5prefetch.read(file, "x", device="cuda"),
     ):
         with pytest.raises(h5prefetch.Error, match=words):
@@ -116,6 +116,6 @@ def test_no_gpu_and_no_extra_are_errors(card, tmp_path):
     serve(tmp_path)
     file = id_file(tmp_path / "a.h5", 4)
     sys.modules["cuda.bindings"] = None
-    refusals(file, r"h5prefetch\[cuda13\]")
+    refusals(file, r"h5prefetch\[cuda\]")
     del sys.modules["cuda.bindings"]
-    refusals(file, "no GPU is visible")
+    refusals(file, "no GPU is visible", list)
