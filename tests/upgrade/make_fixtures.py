@@ -1,0 +1,126 @@
+"""Makes a folder of fixtures with the h5prefetch that Python finds, which should be a release:
+
+    mkdir release && git archive COMMIT h5prefetch configs | tar -x -C release
+    PYTHONPATH=release python tests/upgrade/make_fixtures.py tests/upgrade/VERSION
+
+A folder that has been made is never made again.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import scenes
+
+import h5prefetch
+
+RELEASE = Path(h5prefetch.__file__).resolve().parents[1]
+SHUFFLE = {"batch_size": 8, "shuffle": True, "seed": 5}
+CHUNKS = {"batch_size": 8, "shuffle": "chunks", "seed": 6, "shuffle_buffer": 1500}
+BATCHES = [[3, 1, 4], [1], [5, 9, 2, 6], [100, 0], [53, 58, 97]]
+
+
+def ranks(options, world):
+    return [options | {"shard": [rank, world]} for rank in range(world)]
+
+
+# Each has the loaders that ran in turn, as (arguments, batches taken), each from the state of the
+# one before; and the loaders that go on from the last state.
+STATES = {
+    "sequential": ([({"batch_size": 8}, 3)], [{"batch_size": 8}]),
+    "unstarted": ([(SHUFFLE, 0)], [SHUFFLE]),
+    "shuffle": ([(SHUFFLE, 4)], [SHUFFLE, {"batch_size": 11, "shuffle": True}]),
+    "epoch-end": ([(SHUFFLE, 13)], [SHUFFLE]),
+    "drop-last": ([(SHUFFLE | {"drop_last": True}, 5)], [SHUFFLE | {"drop_last": True}]),
+    "chunks": ([(CHUNKS, 4)], [CHUNKS]),
+    "sampler": ([({"batch_size": 4, "sampler": [*range(90, 0, -3)]}, 2)], None),
+    "sampler-by-epoch": ([({"batch_size": 8, "sampler": "by epoch"}, 3)], None),
+    "batch-sampler": ([({"batch_sampler": BATCHES}, 2)], None),
+    "subset": ([(SHUFFLE | {"subset": [*range(100, 10, -2)]}, 2)], None),
+    "windows": ([(SHUFFLE | {"fields": "windows"}, 3)], None),
+    "boxes": ([(SHUFFLE | {"fields": "boxes"}, 3)], None),
+    "sharded-sequential": ([(ranks({"batch_size": 8}, 2)[0], 2)], ranks({"batch_size": 8}, 2)),
+    "sharded-shuffle": ([(ranks(SHUFFLE, 2)[0], 2)], ranks(SHUFFLE, 2) + ranks(SHUFFLE, 3)),
+    "sharded-chunks": ([(ranks(CHUNKS, 2)[0], 2)], ranks(CHUNKS, 2) + ranks(CHUNKS, 3)),
+    "uneven": ([(ranks(SHUFFLE | {"even": False}, 2)[0], 2)], ranks(SHUFFLE | {"even": False}, 2)),
+    "resized": ([(ranks(SHUFFLE, 2)[0], 2), (ranks(SHUFFLE, 3)[0], 1)], ranks(SHUFFLE, 2)),
+    "resized-chunks": ([(ranks(CHUNKS, 3)[0], 1), (ranks(CHUNKS, 2)[0], 1)], [CHUNKS]),
+}
+WRITERS = {
+    "contiguous": ("f4", {"length": 50}),
+    "growing": ("i8", {"chunks": (16, 2, 3)}),
+    "chunked": ("u1", {"length": 50, "chunks": (8, 1, 3)}),
+    "gzip": ("f8", {"compression": "gzip", "chunks": (16, 2, 3)}),
+    "gzip-1": ("i2", {"length": 50, "compression": ("gzip", 1)}),
+    "lzf": ("f2", {"compression": "lzf", "chunks": (16, 2, 3)}),
+    "zstd": ("c8", {"length": 50, "compression": "zstd", "chunks": (16, 2, 3)}),
+}
+EVERY_KEY = """\
+[cache]
+host = "1.5gb"
+device = { default = "5%", 1 = "2 GiB", "GPU-5f3c1b0e-7a52-4d19-9c86-2e4b8d7a6f10" = "8G" }
+
+[io]
+backend = "kvikio"
+threads = 3
+reads = 7
+
+[server]
+socket = "ipc:///run/lab/daemon.sock"
+allow_groups = ["lab", 1234]
+roots = "/data"
+metrics = "[::1]:9464"
+"""
+
+
+def make_states(out, data):
+    out.mkdir()
+    for name, (earlier, later) in STATES.items():
+        state = None
+        for arguments, batches in earlier:
+            with scenes.loader(data, **arguments) as loader:
+                loader.load_state_dict(state) if state else loader.set_epoch(2)
+                list(islice(loader, batches))
+                state = loader.state_dict()
+        sequels = []
+        for arguments in later or [earlier[-1][0]]:
+            with scenes.loader(data, **arguments) as loader:
+                loader.load_state_dict(state)
+                sequels.append({"arguments": arguments, "epochs": scenes.two_epochs(loader)})
+        (out / f"{name}.json").write_text(json.dumps({"state": state, "sequels": sequels}) + "\n")
+
+
+def make_configs(out):
+    shutil.copytree(RELEASE / "configs", out)
+    (out / "every-key.toml").write_text(EVERY_KEY)
+    for path in list(out.iterdir()):
+        command = [sys.executable, "-m", "h5prefetch.cli.daemon", "--check", "--config", path]
+        path.with_suffix(".checked").write_bytes(subprocess.check_output(command, cwd=RELEASE))
+
+
+def make_written(out):
+    out.mkdir()
+    for name, (dtype, options) in WRITERS.items():
+        values = scenes.written_values(dtype)
+        with h5prefetch.Writer(out / f"{name}.h5", f"results/{dtype}", **options) as writer:
+            for rows in np.array_split(np.arange(50), 4):
+                if "length" in options:
+                    writer.write(rows * 7 % 50, values[rows * 7 % 50])
+                else:
+                    writer.append(values[rows])
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).resolve()
+    folder.mkdir()
+    print(f"making {folder} with {RELEASE}")
+    with tempfile.TemporaryDirectory() as scratch:
+        scenes.write_data(Path(scratch))
+        make_states(folder / "states", Path(scratch))
+    make_configs(folder / "configs")
+    make_written(folder / "written")

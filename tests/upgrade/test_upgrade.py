@@ -1,0 +1,68 @@
+"""What a release saved opens unchanged. `make_fixtures.py` made the folder 0.1.0 at ce2f60e."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import h5py
+import hdf5plugin  # noqa: F401 (h5py needs it for zstd)
+import numpy as np
+import pytest
+from upgrade import scenes
+
+from h5prefetch import Dataset, Loader, Writer, read
+
+
+def each(pattern):
+    paths = sorted(Path(__file__).parent.glob(f"*/{pattern}"))
+    assert paths, pattern
+    return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parts[-3]}-{p.stem}")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    scenes.write_data(folder)
+    return folder
+
+
+@each("states/*.json")
+def test_a_state_goes_on_with_the_same_batches(daemon, data, path):
+    saved = json.loads(path.read_text())
+    for sequel in saved["sequels"]:
+        with scenes.loader(data, **sequel["arguments"]) as loader:
+            loader.load_state_dict(saved["state"])
+            assert scenes.two_epochs(loader) == sequel["epochs"], sequel["arguments"]
+
+
+@each("configs/*.toml")
+def test_a_config_file_means_the_same(path):
+    command = [sys.executable, "-m", "h5prefetch.cli.daemon", "--check", "--config", path]
+    now = tomllib.loads(subprocess.check_output(command, text=True))
+    then, given = (tomllib.loads(p.read_text()) for p in (path.with_suffix(".checked"), path))
+    if given["cache"]["host"].endswith("%"):  # A share of the machine that made the fixture.
+        del given["cache"]["host"]
+    for section, keys in given.items():
+        for key in keys:
+            assert now[section][key] == then[section][key], (section, key)
+
+
+@each("written/*.h5")
+def test_a_written_file_reads_whole_and_takes_another_dataset(daemon, tmp_path, path):
+    path = shutil.copy(path, tmp_path)
+    with h5py.File(path) as file:
+        (dtype,) = file["results"]
+    name, right = f"results/{dtype}", scenes.written_values(dtype)
+    with Loader(Dataset(path, name), 16) as loader:
+        np.testing.assert_array_equal(np.concatenate(list(loader)), right, strict=True)
+    np.testing.assert_array_equal(read(path, name), right, strict=True)
+
+    larger = shutil.copy(path, tmp_path / "larger.h5")
+    with Writer(larger, "results/more", compression="gzip") as writer:
+        writer.append(right[::-1])
+    with h5py.File(larger) as file:
+        np.testing.assert_array_equal(file[name][()], right, strict=True)
+        np.testing.assert_array_equal(file["results/more"][()], right[::-1], strict=True)
