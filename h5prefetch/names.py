@@ -1,6 +1,9 @@
-"""The order of file and dataset names."""
+"""The order of file and dataset names, and one name that no file can hold."""
 
 import re
+
+EXAMPLES = b"\0examples"
+"""Asked for as an attribute, it gives a few of the dataset's own values."""
 
 _DIGITS = re.compile(rb"(\d+)")
 

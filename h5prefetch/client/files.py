@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from h5prefetch import absences
 from h5prefetch.errors import ArgumentTypeError, MissingFileError, UsageError
 from h5prefetch.names import natural_key
 
@@ -23,6 +24,8 @@ def as_paths(files: Any) -> tuple[bytes, ...]:
         raise ArgumentTypeError(
             f"files must be a path, a glob or a list of them, not {files!r:.200}"
         ) from None
+    if isinstance(files, set | frozenset):
+        paths = tuple(sorted(paths, key=natural_key))  # Its own order differs between ranks.
     if not paths:
         raise NoFilesError("the list of files is empty; check the glob that made it")
     if any(b"\0" in path for path in paths):
@@ -55,11 +58,17 @@ def _expand(path: bytes, cwd: bytes) -> list[bytes]:
     prefix = os.path.join(root, b"")
     found = [prefix + name for name in sorted(names, key=natural_key)]
     if not found:
-        raise MissingFileError(
-            f"no file matches {os.fsdecode(path)!r}; check the pattern, and what "
-            f"{os.fsdecode(root)} holds"
-        )
+        why = absences.explain(absolute) or _near_miss(root, pattern, bool(folders))
+        raise MissingFileError(f"no file matches {os.fsdecode(path)!r}; {why}")
     return found
+
+
+def _near_miss(root: bytes, pattern: bytes, folders: bool) -> str:
+    if folders:
+        return "it matches only folders, such as Zarr stores are: name the HDF5 files in them"
+    longer = next(glob.iglob(pattern + b".*", root_dir=root, recursive=True), None)
+    why = longer and absences.explain(os.path.join(root, os.path.splitext(longer)[0]))
+    return why or f"check the pattern, and what {os.fsdecode(root)} holds"
 
 
 def working_directory() -> bytes:

@@ -7,10 +7,11 @@ from typing import Any
 
 from h5py import h5f, h5g, h5p
 
-from h5prefetch.errors import DamagedError, Error
+from h5prefetch import absences
+from h5prefetch.errors import DamagedError, Error, MissingFileError
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.stamps import changed, is_current
-from h5prefetch.hdf5.worker import library
+from h5prefetch.hdf5.worker import formats, library
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.scope import Scope, refusal
 from h5prefetch.layout import Stamp
@@ -54,7 +55,12 @@ class Files:
         """The root group of the file at `path`."""
         if self._shares_process:
             _flush_writers(path)
-        return Node(scope.stamp(path), path, b"/", ROOT)
+        try:
+            return Node(scope.stamp(path), path, b"/", ROOT)
+        except MissingFileError:
+            if b"\0" in path or not (why := absences.explain(path)):
+                raise
+            raise MissingFileError(f"there is no file {os.fsdecode(path)}; {why}") from None
 
     def file(self, stamp: Stamp) -> Id:
         file = self._files.pop(stamp, None)
@@ -128,10 +134,8 @@ def _open_error(stamp: Stamp, error: Exception) -> Error:
     if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM):
         return refusal(stamp.path, PermissionError())
     if "signature not found" in str(error):
-        return DamagedError(
-            f"{name} is not an HDF5 file; check the path. "
-            "netCDF-3 files and MATLAB files before version 7.3 must be converted"
-        )
+        why = formats.of_file(stamp.path) or "check the path, and that it was copied whole"
+        return DamagedError(f"{name} is not an HDF5 file: {why}")
     if "truncated file" in str(error):
         return DamagedError(
             f"{name} is truncated; let its writer finish, or copy it again: {error}"

@@ -2,22 +2,29 @@
 
 import difflib
 import functools
+import math
 import os
 from collections.abc import Iterable
 
 import h5py
 import msgspec
+import numpy as np
 from h5py import h5a
 
 from h5prefetch import values
 from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError
+from h5prefetch.hdf5.grid import cell_box
 from h5prefetch.hdf5.requests import Branch, Emit, Find, Found, Link, Node
 from h5prefetch.hdf5.worker import matching
+from h5prefetch.hdf5.worker.blocks import read_box
 from h5prefetch.hdf5.worker.describe import describe
 from h5prefetch.hdf5.worker.links import Links, spellings
+from h5prefetch.hdf5.worker.sources import Sources
+from h5prefetch.names import EXAMPLES
 
 _MATCHES_A_FRAME = 512
 _LARGE_GROUP = 1024
+_EXAMPLES = 4
 
 
 class Finder:
@@ -83,7 +90,21 @@ class Finder:
         self._emit(msgspec.msgpack.encode(self._found))
         self._found = Found(self._found.file)
 
+    def _examples(self, node: Node) -> bytes:
+        """A few values, from the first to the last."""
+        if (layout := describe(self._links, node)) is None:
+            raise MissingDatasetError(f"{node} is not a dataset")
+        sources, shape = Sources(self._links), layout.shape
+        source, one, count = sources.open(node), (1,) * len(shape), math.prod(shape)
+        found = np.empty(min(count, _EXAMPLES), object)
+        for i in range(len(found)):
+            start, _ = cell_box(shape, one, i * (count - 1) // max(1, len(found) - 1))
+            found[i] = read_box(sources, source, start, one).flat[0]
+        return values.pack(found)
+
     def _attribute(self, node: Node, name: bytes) -> bytes:
+        if name == EXAMPLES:
+            return self._examples(node)
         opened = self._links.files.object(node)
         attributes = h5py.AttributeManager(h5py.HLObject(opened))
         for spelling in spellings(name):
@@ -102,4 +123,7 @@ class Finder:
         hint = f"it has {', '.join(map(repr, names[:16])) or 'none'}"
         if near:
             hint = f"did you mean {' or '.join(map(repr, near))}?"
+        if self._links.member(node, name) is not None:
+            path = os.fsdecode(matching.join(node.path, name))
+            hint = f"that is a dataset or a group: read a dataset with Field({path!r}, axis=None)"
         raise MissingDatasetError(f"{node} has no attribute {os.fsdecode(name)!r}; {hint}")

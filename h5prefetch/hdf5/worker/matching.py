@@ -11,7 +11,7 @@ from h5py import h5d, h5g, h5l, h5o
 
 from h5prefetch.errors import Error, MissingDatasetError
 from h5prefetch.hdf5.requests import Link, Node
-from h5prefetch.hdf5.worker import library
+from h5prefetch.hdf5.worker import conventions, library
 from h5prefetch.hdf5.worker.links import Links, spellings, split
 from h5prefetch.names import natural_key
 
@@ -21,6 +21,7 @@ Says whether it has taken them over."""
 
 _NAMES_SEARCHED = 2000
 _NAMES_SHOWN = 8
+_PLACES_SEARCHED = 200
 
 
 def matches(
@@ -87,9 +88,12 @@ def no_match(links: Links, root: Node, pattern: bytes) -> MissingDatasetError:
     for name, node in matches(links, root, *start(pattern)):
         if _identify(links, node)[0] is not h5g.GroupID:
             break
+        said = f"{os.fsdecode(name)!r} in {file} is a group, not a dataset; "
+        if meaning := conventions.of_group(links, node, os.fsdecode(name)):
+            return MissingDatasetError(said + meaning)
         inside = _names(links, node, name)
         return MissingDatasetError(
-            f"{os.fsdecode(name)!r} in {file} is a group, not a dataset; "
+            said
             + (f"name one of its datasets: {_shown(inside)}" if inside else "it holds no datasets")
         )
     names = _names(links, *_deepest(links, root, pattern))
@@ -101,10 +105,53 @@ def no_match(links: Links, root: Node, pattern: bytes) -> MissingDatasetError:
         hint = f"did you mean {' or '.join(map(repr, near))}?"
     else:
         hint = f"it has {_shown(names)}" if names else "it has no datasets at all"
-    if links.member(_deepest(links, root, pattern)[0], start(pattern)[1][-1]) is not None:
+    # A dataset of that very name elsewhere is the likelier aim than an attribute elsewhere.
+    elsewhere = not any(name.rpartition("/")[2].lower() == last for name in near)
+    if meaning := conventions.of_name(links, wanted, _places(links, root, pattern, elsewhere)):
+        hint = meaning
+    elif meaning := _misreading(links, root, pattern):
+        hint = f"{meaning}; {hint}"
+    if (
+        start(pattern)[1]
+        and links.member(_deepest(links, root, pattern)[0], start(pattern)[1][-1]) is not None
+    ):
         hint = f"that name is a link to nothing, or a type; {hint}"
     noun = "that matches " if "*" in wanted else ""
     return MissingDatasetError(f"{file} has no dataset {noun}{wanted!r}; {hint}")
+
+
+def _places(
+    links: Links, root: Node, pattern: bytes, elsewhere: bool
+) -> Iterator[tuple[str, Node]]:
+    """Where the pattern's last word may be something other than a dataset, likeliest first."""
+    node, name = _deepest(links, root, pattern)
+    yield os.fsdecode(name or b"/"), node
+    if not elsewhere:
+        return
+    seen = {name}
+    for name, found in islice(datasets(links, root, b""), _PLACES_SEARCHED):
+        if not isinstance(found, Node):
+            continue
+        group = name.rpartition(b"/")[0]
+        if group not in seen and (parent := links.resolve(root, group)) is not None:
+            seen.add(group)
+            yield os.fsdecode(group or b"/"), parent
+        yield os.fsdecode(name), found
+    yield "/", root
+
+
+def _misreading(links: Links, root: Node, pattern: bytes) -> str:
+    """Where a pattern is written in a syntax that paths do not have."""
+    node, name = _deepest(links, root, pattern)
+    if _identify(links, node)[0] is h5d.DatasetID:
+        members = links.files.object(node).dtype.names
+        inside = f"its members are {_shown(list(members))}" if members else "select= takes a part"
+        return f"{os.fsdecode(name)!r} is a dataset, not a group, and {inside}"
+    if meaning := conventions.of_group(links, node, os.fsdecode(name)):
+        return f"as for {os.fsdecode(name or b'/')!r}, {meaning}"
+    if re.search(rb"\*\*|[?\[{]", pattern):
+        return "the only wildcard is *, which stays within one level, and select= takes a part"
+    return "levels are separated by /" if b"\\" in pattern else ""
 
 
 def _matcher(level: bytes) -> Callable[[bytes], object]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from h5prefetch.errors import AccessError, DamagedError, Error, MissingFileError
 from h5prefetch.hdf5.requests import Node
+from h5prefetch.hdf5.worker import formats
 from h5prefetch.layout import Stamp
 
 
@@ -37,10 +38,10 @@ class Scope:
             raise refusal(path, error) from None
         self._admit(real, path)
         if not stat.S_ISREG(status.st_mode):
-            kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe, socket or device"
-            raise DamagedError(
-                f"{os.fsdecode(path)} is {kind}, not an HDF5 file; name a file, or a glob of files"
-            )
+            kind, remedy = "a pipe, socket or device", "name a file, or a glob of files"
+            if stat.S_ISDIR(status.st_mode):
+                kind, remedy = "a directory", formats.of_folder(path)
+            raise DamagedError(f"{os.fsdecode(path)} is {kind}, not an HDF5 file; {remedy}")
         stamp = Stamp.of(real, status)
         self.stamps[stamp] = None
         return stamp
