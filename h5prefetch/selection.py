@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from h5prefetch import containers
 from h5prefetch.errors import ArgumentTypeError, AxisError, OutOfRangeError, UsageError
 
 _OBJECT_BYTES = 48
@@ -70,10 +71,18 @@ def parse_select(select: Any) -> tuple[Pick, ...]:
     """Turn what a user wrote, such as `np.s_[[5, 1], :720:2]`, into picks."""
     if select is None:
         return ()
-    items = select if isinstance(select, tuple) else (select,)
+    items = select if isinstance(select, tuple) or _is_nested(select) else (select,)
     if sum(item is Ellipsis for item in items) > 1:
         raise UsageError(f"select={select!r} has more than one '...'; keep one")
     return tuple(_parse_pick(item) for item in items)
+
+
+def _is_nested(select: Any) -> bool:
+    """A configuration file has no tuples, so a list that holds lists has an entry for each axis."""
+    if isinstance(select, np.ndarray | range) or not containers.is_list(select):
+        return False
+    lists = [containers.is_list(each) for each in select if not isinstance(each, int | np.integer)]
+    return bool(lists) and all(lists)
 
 
 def _parse_pick(item: Any) -> Pick:
@@ -84,6 +93,7 @@ def _parse_pick(item: Any) -> Pick:
         if item.step == 0 or not all(b is None or hasattr(b, "__index__") for b in bounds):
             raise UsageError(f"select has {item!r}; a slice takes integers and a nonzero step")
         return Span(*(None if b is None else operator.index(b) for b in bounds))
+    item = containers.for_numpy(item)
     try:
         array = np.asarray(item)
     except ValueError:

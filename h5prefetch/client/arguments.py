@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from h5prefetch import containers
 from h5prefetch.arrays import Array
 from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
 
@@ -67,6 +68,6 @@ def samples(values: Any, length: int) -> Array:
 
 def _array(values: Any, name: str) -> Array:
     try:
-        return np.asarray(values)
+        return np.asarray(containers.for_numpy(values))
     except (ValueError, TypeError) as error:
         raise ArgumentTypeError(f"{name} must be an array of integers: {error}") from None

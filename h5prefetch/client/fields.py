@@ -1,13 +1,13 @@
 """The kinds of field, as users write them. They are checked here and hold no data."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from h5prefetch import dtypes
+from h5prefetch import containers, dtypes
 from h5prefetch.arrays import Array
 from h5prefetch.client import arguments
 from h5prefetch.client.files import Files, as_paths
@@ -32,7 +32,7 @@ class Field:
         rows: This field's row for each row of the other fields.
         boxes: `f(samples, rng) -> (part, start, stop)`, for patches, crops and ragged ranges.
         ragged: True gives a list of arrays, and "concat" gives `(values, offsets)`.
-        dtype: Cast as NumPy's `astype` does.
+        dtype: Cast as NumPy's `astype` does. `str` decodes UTF-8.
     """
 
     def __init__(
@@ -49,8 +49,8 @@ class Field:
         ragged: bool | Literal["concat"] = False,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.path = path
-        self.patterns = _patterns(path)
+        self.path = _listed(path)
+        self.patterns = _patterns(self.path)
         self.files = None if files is None else as_paths(files)
         self.axes = _axes(axis)
         self.select = parse_select(select)
@@ -107,8 +107,8 @@ class Attr:
     def __init__(self, path: Paths, name: str | bytes, *, files: Files | None = None) -> None:
         if not isinstance(name, str | bytes):
             raise ArgumentTypeError(f"an attribute's name must be a string, not {name!r}")
-        self.path, self.name = path, name
-        self.patterns = _patterns(path)
+        self.path, self.name = _listed(path), name
+        self.patterns = _patterns(self.path)
         self.files = None if files is None else as_paths(files)
 
     def __repr__(self) -> str:
@@ -122,15 +122,22 @@ def encode_name(name: str | bytes) -> bytes:
     return name if isinstance(name, bytes) else name.encode(errors="surrogateescape")
 
 
+def _listed(path: Any) -> Any:
+    """A copy, since a configuration's list may change, or refuse to be pickled."""
+    if isinstance(path, tuple) or not (containers.is_list(path) or isinstance(path, Iterator)):
+        return path
+    return list(path)
+
+
 def _shown(path: Any) -> str:
     """A list can name thousands of episodes, which would drown a message."""
-    if isinstance(path, list | tuple | np.ndarray) and len(path) > 3:
+    if containers.is_list(path) and len(path) > 3:
         return f"[{path[0]!r}, and {len(path) - 1} more]"
     return repr(path)
 
 
 def _patterns(path: Any) -> tuple[bytes, ...]:
-    paths = list(path) if isinstance(path, list | tuple | np.ndarray) else [path]
+    paths = path if containers.is_list(path) else [path]
     paths = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in paths]
     if not paths or not all(isinstance(each, str | bytes) and each for each in paths):
         raise ArgumentTypeError(
@@ -142,7 +149,7 @@ def _patterns(path: Any) -> tuple[bytes, ...]:
 def _axes(axis: Any) -> tuple[int, ...]:
     if axis is None:
         return ()
-    axes = axis if isinstance(axis, tuple | list | range) else [axis]
+    axes = axis if containers.is_list(axis) else [axis]
     return tuple(arguments.integer(each, "axis") for each in axes)
 
 
@@ -159,8 +166,8 @@ def _window(window: Any) -> Array | None:
 
 def _dtype(dtype: Any) -> np.dtype[Any] | None:
     try:
-        return None if dtype is None else dtypes.native(np.dtype(dtype))
-    except TypeError:
+        return None if dtype is None else dtypes.native(np.dtype(containers.plain(dtype)))
+    except (TypeError, ValueError):
         raise ArgumentTypeError(
             f'dtype must be a NumPy type such as "float32", not {dtype!r}'
         ) from None

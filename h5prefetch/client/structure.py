@@ -5,6 +5,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+from h5prefetch import containers
 from h5prefetch.client.fields import Attr, Field, Index, Leaf, Mask
 from h5prefetch.errors import ArgumentTypeError, UsageError
 
@@ -26,7 +27,7 @@ def _flatten(node: Any, leaves: list[Leaf]) -> Build:
         return itemgetter(len(leaves) - 1)
     if isinstance(node, Mapping):
         return partial(_dict, [(key, _flatten(child, leaves)) for key, child in node.items()])
-    if isinstance(node, tuple | list):
+    if containers.is_list(node):
         kind = getattr(type(node), "_make", tuple if isinstance(node, tuple) else list)
         return partial(_sequence, kind, [_flatten(child, leaves) for child in node])
     raise ArgumentTypeError(
