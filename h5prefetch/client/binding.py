@@ -1,6 +1,6 @@
 """A dataset's fields, bound to the files as they were at one moment. It never changes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from h5prefetch import protocol, values
 from h5prefetch.arrays import Array
-from h5prefetch.client import alignment
+from h5prefetch.client import alignment, casts, pairing
 from h5prefetch.client.alignment import RowMap, Samples, Windows
 from h5prefetch.client.boxes import Boxed, same_function
 from h5prefetch.client.columns import Rows, Stored
@@ -17,7 +17,8 @@ from h5prefetch.client.derived import Attributes, Derived, Numbers, RealRows
 from h5prefetch.client.draws import Draw
 from h5prefetch.client.fields import Attr, Field, Index, Leaf, Mask, encode_name
 from h5prefetch.client.parts import Parts
-from h5prefetch.errors import UsageError
+from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError, UsageError
+from h5prefetch.names import EXAMPLES
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,30 @@ class Binding:
                 f"there are {len(self.stored)} fields, and the limit is {protocol.MAX_FIELDS}; "
                 "datasets that hold further rows of one field go in that field's path"
             )
+
+        pairing.check(self._lineups(recipe, found))
+        for function in {column.function for column in self.boxed}:
+            shared = (column.parts for column in self.boxed if column.function == function)
+            pairing.check(_lineup(parts, np.arange(len(parts) + 1)) for parts in shared)
+
+    def _lineups(
+        self, recipe: Recipe, found: dict[Attr, protocol.Attributes]
+    ) -> Iterator[pairing.Lineup]:
+        """The fields that pair by position. `rows=` says outright how a field pairs."""
+        for leaf, row_map in self.row_maps.items():
+            if row_map.rows is not None:
+                continue
+            if row_map.part_starts is not None:
+                starts = np.append(row_map.part_starts, self.common_rows)
+            elif isinstance(leaf, Attr):
+                starts = np.arange(self.common_rows + 1)
+            else:
+                starts = self.parts[leaf].starts
+            if isinstance(leaf, Attr):
+                file, names = np.array(found[leaf].file), found[leaf].name
+                yield pairing.Lineup(repr(leaf), recipe.lookups[leaf], file, names, starts)
+            else:
+                yield _lineup(self.parts[leaf], starts)
 
     def open_request(self, first: Draw | None, **options: Any) -> protocol.Open:
         """`first` is a prepared draw, from which the size of boxes is judged."""
@@ -143,7 +168,35 @@ def _look_up(
         if lookup not in described:
             described[lookup] = connection.request(protocol.Describe(lookup), protocol.Described)
         parts[leaf] = Parts(leaf, lookup, described[lookup])
+        _check_text(parts[leaf], connection)
     return parts, attributes
+
+
+def _check_text(parts: Parts, connection: Connection) -> None:
+    """Refuse to read text as numbers if none of a few values is one."""
+    wanted, stored = parts.field.dtype, parts.stored[0]
+    # A selection may take just the numbers from a table of text.
+    if wanted is None or parts.field.select or not casts.parses(stored, wanted):
+        return
+    first = protocol.Lookup(parts.lookup.files[:1], (parts.names[0],), parts.lookup.cwd)
+    try:
+        found = connection.request(protocol.GetAttributes(first, EXAMPLES), protocol.Attributes)
+    except (MissingDatasetError, DamagedError, UnsupportedError):
+        return  # The batch that needs these values will tell.
+    why = ""
+    for example in values.unpack(found.packed[0]):
+        try:
+            casts.cast(example, wanted)
+        except casts.FAULTS as error:
+            why = why or f"{error!s:.200}"
+        else:
+            return
+    if why:
+        raise casts.refusal(parts.name(0), stored, wanted, why)
+
+
+def _lineup(parts: Parts, starts: Array) -> pairing.Lineup:
+    return pairing.Lineup(repr(parts.field), parts.lookup, parts.file, parts.names, starts)
 
 
 def _has_rows(field: Field) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch import protocol
+from h5prefetch import containers, protocol
 from h5prefetch.arrays import Array
 from h5prefetch.client import arguments
 from h5prefetch.client.columns import Shape, Spec, Stored, common_shape
@@ -38,7 +38,7 @@ class Boxed(Stored):
     def spec(self) -> Spec:
         rank = len(self.field.axes)
         shapes = [self._shape(kind, [None] * rank) for kind in range(len(self.parts.kinds))]
-        return Spec(common_shape(shapes), self.dtype)
+        return self._spec(common_shape(shapes))
 
     def describe(self, files: int, draw: Draw | None) -> protocol.FieldSpec:
         nbytes = self.items(draw, draw.samples)[1] / max(1, len(draw.samples)) if draw else 0
@@ -47,7 +47,7 @@ class Boxed(Stored):
     def call(self, samples: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
         assert self.field.boxes is not None
         result = self.field.boxes(samples, rng)
-        if not isinstance(result, tuple | list) or len(result) != 3:
+        if not containers.is_list(result) or len(result) != 3:
             raise ArgumentTypeError(f"boxes of {self.field} must return (part, start, stop)")
         count, rank = len(samples), len(self.field.axes)
         arrays = []
@@ -100,9 +100,12 @@ class Boxed(Stored):
         lines = np.column_stack((owner, origin + start, origin + stop))
         return protocol.Items.of(lines, 1 << 62), nbytes
 
+    def kinds(self, draw: Draw, common: Array) -> Array:
+        return self.parts.kind[self._owners[draw.boxes[self.function][0]]]
+
     def shapes(self, draw: Draw, common: Array) -> list[Shape]:
-        part, start, stop = draw.boxes[self.function]
-        kinds = self.parts.kind[self._owners[part]]
+        _, start, stop = draw.boxes[self.function]
+        kinds = self.kinds(draw, common)
         return list(map(self._shape, kinds.tolist(), (stop - start).tolist()))
 
     def _shape(self, kind: int, extents: list[Any]) -> tuple[Any, ...]:

@@ -2,15 +2,18 @@
 
 import os
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from h5prefetch import dtypes, protocol
 from h5prefetch.arrays import Array, offsets
+from h5prefetch.client import casts
 from h5prefetch.client.fields import Field
 from h5prefetch.errors import UsageError
 from h5prefetch.selection import View, resolve
+
+_RAGGED = "ragged=True to get each sample's own bytes"
+_DTYPE = "a dtype= to cast both to"
 
 
 class Parts:
@@ -18,13 +21,18 @@ class Parts:
         self.field, self.lookup, self.digest = field, lookup, found.digest
         self.kinds, self.names = found.kinds, found.name
         self.kind, self.file = np.array(found.kind), np.array(found.file)
-        examples = self._examples = np.unique(self.kind, return_index=True)[1].tolist()
+        examples = self.examples = np.unique(self.kind, return_index=True)[1].tolist()
         self.cuts = [
             resolve(field.axes, field.select, kind.shape, self.name(part))
             for kind, part in zip(self.kinds, examples, strict=True)
         ]
         self.stored = [dtypes.native(dtypes.decode(kind.dtype)) for kind in self.kinds]
-        self.dtype = self._delivered_dtype()
+        self.cast: casts.Type | None = None
+        """What the client casts to, where the daemon does not."""
+        self.widths: Array | None = None
+        """By kind: the bytes of an element, where each sample is cut back to its own."""
+        self.dtype = self._own_dtype() if field.dtype is None else self._cast_dtype(field.dtype)
+        """The type in which the daemon delivers."""
         pairs = list(zip(self.kinds, self.cuts, strict=True))
         self.lead_shapes = np.array(
             [[kind.shape[axis] for axis in cut.axes] for kind, cut in pairs], np.int64
@@ -78,30 +86,46 @@ class Parts:
             return 1
         return max(1, described.chunks[axes[0]] * prod(described.shape[a] for a in axes[1:]))
 
-    def _delivered_dtype(self) -> np.dtype[Any]:
-        first, wanted = self.stored[0], self.field.dtype
-        if all(dtype.hasobject for dtype in self.stored):
-            wanted = None  # Each variable-length sample is cast when it is unpacked.
-        if wanted is not None:
-            return self._cast(wanted)
-        if all(dtype.kind == "S" for dtype in self.stored):
-            return max(self.stored, key=lambda dtype: dtype.itemsize)
-        for dtype, part in zip(self.stored, self._examples, strict=True):
-            if dtype != first:
-                raise UsageError(
-                    f"{self.name(0)} is {first}, but {self.name(part)} is {dtype}; give the field "
-                    "a dtype= to cast both to"
-                )
+    def _own_dtype(self) -> casts.Type:
+        first, ragged = self.stored[0], self.field.ragged
+        text = all(dtype.kind == "S" for dtype in self.stored)
+        opaque = all(map(casts.is_opaque, self.stored))
+        if text or (opaque and ragged):
+            widths = np.array([dtype.itemsize for dtype in self.stored])
+            if np.ptp(widths) and ragged and (opaque or ragged != "concat"):
+                self.widths = widths
+            return self.stored[widths.argmax()]
+        self._check_alike("give the field " + (_RAGGED if opaque else _DTYPE))
         return first
 
-    def _cast(self, wanted: np.dtype[Any]) -> np.dtype[Any]:
-        for dtype, part in zip(self.stored, self._examples, strict=True):
-            fixed = not (dtype.hasobject or wanted.hasobject or wanted.subdtype)
-            if not (fixed and np.can_cast(dtype, wanted, "unsafe")):
+    def _check_alike(self, remedy: str) -> None:
+        first = self.stored[0]
+        for dtype, part in zip(self.stored, self.examples, strict=True):
+            if dtype != first:
+                if dtype.hasobject or first.hasobject:
+                    remedy = "no dtype joins those, so read them with separate Datasets"
                 raise UsageError(
-                    f"{self.name(part)} is {dtype}, which cannot be delivered as {wanted}; leave "
-                    "out dtype, and convert it in a transform"
+                    f"{self.name(0)} is {casts.type_name(first)}, but {self.name(part)} is "
+                    f"{casts.type_name(dtype)}; {remedy}"
                 )
-        # A type such as `str` takes its length from what is cast.
+
+    def _cast_dtype(self, wanted: casts.Type) -> casts.Type:
+        for dtype, part in zip(self.stored, self.examples, strict=True):
+            if not casts.is_possible(dtype, wanted):
+                raise casts.refusal(self.name(part), dtype, wanted)
+        if any(dtype.hasobject for dtype in self.stored):
+            self._check_alike("")
+            self.cast = wanted
+            return self.stored[0]
+        text = [dtype.kind == "S" for dtype in self.stored]
+        if (all(text) and casts.parses(self.stored[0], wanted)) or (
+            any(text) and wanted.kind == "U"
+        ):
+            self.cast = self._sized(wanted)
+            return self._sized(np.dtype(bytes))
+        return self._sized(wanted)
+
+    def _sized(self, wanted: casts.Type) -> casts.Type:
+        """A type such as `str` takes its length from what is cast."""
         cast = (np.empty(0, dtype).astype(wanted).dtype for dtype in self.stored)
         return wanted if wanted.itemsize else max(cast, key=lambda dtype: dtype.itemsize)

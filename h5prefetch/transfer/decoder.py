@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from h5prefetch.arrays import Array, run_edges
-from h5prefetch.errors import Error
+from h5prefetch.errors import Error, UsageError
 from h5prefetch.hdf5.store import Store
 from h5prefetch.memory.host import Region
 from h5prefetch.planning.table import Table
@@ -35,8 +35,11 @@ class Decoder:
                     self._load(run, step, outs)
                     continue
                 chunks = self._decode(run, step)
-                for each in served:
-                    each.spread(step, chunks)
+                try:
+                    for each in served:
+                        each.spread(step, chunks)
+                except (ValueError, OverflowError) as error:
+                    self._fail_cast(run, step, error)
                 del chunks
 
     def fill(self, table: Table, units: Array, addresses: Array, cache: Region) -> None:
@@ -48,8 +51,25 @@ class Decoder:
                 if geometry.plain and last == geometry.band_shape:
                     shape = (len(places), *geometry.block)
                     self._load(run, step, cache.array(places[0], shape, geometry.dtype))
-                else:
-                    _keep(run, step, self._decode(run, step), places, cache)
+                    continue
+                chunks = self._decode(run, step)
+                try:
+                    _keep(run, step, chunks, places, cache)
+                except (ValueError, OverflowError) as error:
+                    self._fail_cast(run, step, error)
+                del chunks
+
+    def _fail_cast(self, run: Run, step: Pass, error: Exception) -> None:
+        """Only text, alone or in a compound, has values that NumPy refuses to cast."""
+        stored, wanted = run.geometry.stored, run.geometry.dtype
+        if stored == wanted or stored.kind not in "SV":
+            raise error
+        refusal = UsageError(
+            f"{run.layout} is {stored}, which cannot be delivered as {wanted} ({error!s:.200}); "
+            "leave out dtype, and convert it in a transform"
+        )
+        for unit in run.units[step.start : step.stop].tolist():
+            self.errors.setdefault(unit, refusal)
 
     def _runs(self, table: Table, units: Array) -> Iterator[tuple[int, Run]]:
         if len(table.sources) == 1:

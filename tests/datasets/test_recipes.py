@@ -203,3 +203,12 @@ def test_sparse_rows(run, same):
             for name, column in columns.items():
                 rows = [column[indptr[i] : indptr[i + 1]] for i in batch["cell"]]
                 same(batch[name], (np.concatenate(rows), np.cumsum([0, *map(len, rows)])))
+
+
+def test_encoded_images(run, same):
+    images = [b"\xff\xd8" + bytes(n) for n in (3, 0, 11)]
+    rows = np.array([np.frombuffer(each, "u1") for each in images], h5py.vlen_dtype("u1"))
+    write("photos.h5", jpegs=rows, **{f"images/{n}": np.void(b) for n, b in enumerate(images)})
+    made = run("Encoded images")
+    assert list(Loader(made["data"], 3, transform=made["transform"])) == [images]
+    same(made["blobs"][:], list(rows))
