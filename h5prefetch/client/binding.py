@@ -1,7 +1,7 @@
 """A dataset's fields, bound to the files as they were at one moment. It never changes."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedErro
 from h5prefetch.names import EXAMPLES
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Recipe:
     """All that a user gave to `Dataset`, with globs expanded."""
 
@@ -29,6 +29,8 @@ class Recipe:
     lookups: dict[Field | Attr, protocol.Lookup]
     episodes: Array | None
     length: int | None
+    warned: set[str] = dataclasses.field(default_factory=set, compare=False)
+    """So that binding the fields again does not repeat a warning."""
 
 
 class Binding:
@@ -68,10 +70,10 @@ class Binding:
                 "datasets that hold further rows of one field go in that field's path"
             )
 
-        pairing.check(self._lineups(recipe, found))
+        pairing.check(self._lineups(recipe, found), recipe.warned)
         for function in {column.function for column in self.boxed}:
             shared = (column.parts for column in self.boxed if column.function == function)
-            pairing.check(_lineup(parts, np.arange(len(parts) + 1)) for parts in shared)
+            pairing.check((_lineup(p, np.arange(len(p) + 1)) for p in shared), recipe.warned)
 
     def _lineups(
         self, recipe: Recipe, found: dict[Attr, protocol.Attributes]
@@ -174,11 +176,15 @@ def _look_up(
 
 def _check_text(parts: Parts, connection: Connection) -> None:
     """Refuse to read text as numbers if none of a few values is one."""
-    wanted, stored = parts.field.dtype, parts.stored[0]
     # A selection may take just the numbers from a table of text.
-    if wanted is None or parts.field.select or not casts.parses(stored, wanted):
+    if (wanted := parts.field.dtype) is None or parts.field.select:
         return
-    first = protocol.Lookup(parts.lookup.files[:1], (parts.names[0],), parts.lookup.cwd)
+    kinds = zip(parts.stored, parts.examples, strict=True)
+    if (text := next((kind for kind in kinds if casts.parses(kind[0], wanted)), None)) is None:
+        return
+    stored, part = text
+    file = parts.lookup.files[parts.file[part]]
+    first = protocol.Lookup((file,), (parts.names[part],), parts.lookup.cwd)
     try:
         found = connection.request(protocol.GetAttributes(first, EXAMPLES), protocol.Attributes)
     except (MissingDatasetError, DamagedError, UnsupportedError):
@@ -192,7 +198,7 @@ def _check_text(parts: Parts, connection: Connection) -> None:
         else:
             return
     if why:
-        raise casts.refusal(parts.name(0), stored, wanted, why)
+        raise casts.refusal(parts.name(part), stored, wanted, why)
 
 
 def _lineup(parts: Parts, starts: Array) -> pairing.Lineup:

@@ -73,18 +73,21 @@ class Lineup:
         return f"{os.fsdecode(self.names[part])!r} of {file}"
 
 
-def check(lineups: Iterable[Lineup]) -> None:
-    """One warning at most, which shows the first pair that differs."""
+def check(lineups: Iterable[Lineup], warned: set[str]) -> None:
+    """One warning at most, which shows the first pair that differs, unless it is in `warned`."""
     # Fields of one form that agree with the first of them agree with each other.
     models: dict[object, Lineup] = {}
     for lineup in lineups:
         for model in models.values():
             if (doubt := next(_doubts(model, lineup), None)) is not None:
-                _warn(
+                message = (
                     f"parts may be paired wrongly: {model.label} and {lineup.label} line up by "
                     f"position, but {doubt}. Check that both match the same files and groups, in "
                     "the same order. If that is meant, state it with rows= or filter this warning"
                 )
+                if message not in warned:
+                    _warn(message)
+                    warned.add(message)
                 return
         stars = lineup.starred if any(lineup.starred) else None
         models.setdefault((len(lineup.names), len(lineup.lookup.files), stars), lineup)

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from h5prefetch import Attr, Dataset, Field
+from h5prefetch import Attr, Dataset, Field, Loader
 
 pytestmark = pytest.mark.filterwarnings("error:parts may be paired wrongly")
 
@@ -117,7 +117,7 @@ def test_a_doubtful_pairing_warns_once_with_the_first_pair_that_differs(make, ca
     with pytest.warns(UserWarning, match=f"paired wrongly.* but .*{words}") as caught:
         data = dataset(fields)
     assert [each.filename for each in caught] == [__file__]
-    assert len(data[0]) == 2
+    assert len(data[0]) == len(next(iter(Loader(data)))) == 2
 
 
 @pytest.mark.parametrize("case", SOUND)

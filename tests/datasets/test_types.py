@@ -83,6 +83,8 @@ def test_a_word_among_parts_of_numbers_is_named(socket, file):
     write(file, x0=np.arange(2), x1=np.array([b"1", b"one"]))
     with pytest.raises(ValueError, match=r"x1' of .* as float32 .*one"):
         Dataset(file, Field("x*", dtype="f4"), socket=socket)[:]
+    with pytest.raises(ValueError, match=r"'x1' of .* as float32"):
+        Dataset(write(file, x0=[1], x1=np.array([b"one"])), Field("x*", dtype="f4"), socket=socket)
 
 
 @pytest.mark.parametrize(("dtype", "length"), [(str, 6), ("U2", 2)])
