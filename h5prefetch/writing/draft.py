@@ -7,9 +7,11 @@ memory. A write that fails waits there too, and HDF5 never hears of it.
 """
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 _MOST_BYTES, _MOST_WRITES = 16 << 20, 4096
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 class Draft:
@@ -30,22 +32,37 @@ class Draft:
         """Whether it is time to commit, to keep memory fixed."""
         return self._waiting_bytes > _MOST_BYTES or len(self._waiting) > _MOST_WRITES
 
-    def commit(self) -> None:
-        """Make the file what HDF5, which has closed it, takes it to be."""
+    def commit(self, barrier: Callable[[], None]) -> None:
+        """Make the file what HDF5, which has closed it, takes it to be.
+
+        Writes reach the disk in any order, except across a call of `barrier`. So nothing is
+        pointed to before it is there, and nothing is cut off while it is pointed to.
+        """
         self.check()
         if self._size > os.fstat(self._fd).st_size:
             os.ftruncate(self._fd, self._size)
         writes = _merged(self._waiting)
+        place, superblock = _take_superblock(writes)
+        # Not by the file's size: a writer that was killed leaves bytes past the recorded end.
+        grown = _recorded_end(superblock) > _recorded_end(
+            os.pread(self._fd, len(superblock), place)
+        )
+        barrier()
         # From here on the file may refer to the new space, so a discard must leave that alone.
         self._committed = max(self._committed, self._size)
-        # The superblock leads, so the file's recorded end covers whatever the others point to.
-        for offset, data in writes:
-            write_all(self._fd, data, offset)
+        # The superblock records the file's end, which must cover whatever the others point to.
+        stages = [[(place, superblock)], writes]
+        for stage in stages if grown else reversed(stages):
+            for offset, data in stage:
+                write_all(self._fd, data, offset)
+            barrier()
         if self._size < os.fstat(self._fd).st_size:
             os.ftruncate(self._fd, self._size)
 
     def discard(self) -> None:
-        os.ftruncate(self._fd, self._committed)
+        # Even to the same size, truncating would mark the file as changed, and end loops over it.
+        if os.fstat(self._fd).st_size != self._committed:
+            os.ftruncate(self._fd, self._committed)
 
     def check(self) -> None:
         if self.error is not None:
@@ -122,6 +139,30 @@ def read_all(fd: int, view: memoryview, offset: int) -> None:
     while view and (count := os.preadv(fd, [view], offset)):
         view, offset = view[count:], offset + count
     view[:] = bytes(len(view))
+
+
+def _take_superblock(runs: list[tuple[int, bytearray]]) -> tuple[int, bytearray]:
+    """Cut the superblock, up to its last address or its checksum, from the first run."""
+    if not runs or not runs[0][1].startswith(_SIGNATURE):
+        return 0, bytearray()
+    offset, run = runs[0]
+    start, width = _addresses(run)
+    size = start + 4 * width + (4 if run[8] >= 2 else 0)
+    runs[0] = offset + size, run[size:]
+    return offset, run[:size]
+
+
+def _recorded_end(superblock: bytes | bytearray) -> int:
+    if not superblock.startswith(_SIGNATURE):
+        return 0
+    start, width = _addresses(superblock)
+    return int.from_bytes(superblock[start + 2 * width : start + 3 * width], "little")
+
+
+def _addresses(superblock: bytes | bytearray) -> tuple[int, int]:
+    """Where the four addresses start, and the width of each."""
+    version = superblock[8]
+    return (12, superblock[9]) if version >= 2 else (24 + 4 * version, superblock[13])
 
 
 def _merged(writes: dict[tuple[int, int], bytes]) -> list[tuple[int, bytearray]]:

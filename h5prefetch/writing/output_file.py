@@ -19,11 +19,13 @@ from h5prefetch.errors import (
     UsageError,
     WriteError,
 )
+from h5prefetch.writing.disk import Disk
 from h5prefetch.writing.draft import Draft
 
 # GPUDirect Storage wants large datasets to start on a page.
 _OPTIONS = {"alignment_threshold": 4 << 20, "alignment_interval": 4096, "rdcc_nbytes": 0}
 _MOST_LINKS = 16
+_KEPT = "The file keeps what it had at the last flush"
 
 _open: dict[tuple[int, int, int], "OutputFile"] = {}
 _open_lock = threading.Lock()
@@ -38,6 +40,7 @@ class OutputFile:
         self._key = key
         self._lock = threading.RLock()
         self._claims: set[str] = set()
+        self._disk = Disk(name, fd)
         self._draft = Draft(fd)
         self._h5: Any = None
         self._edited = False
@@ -79,6 +82,15 @@ class OutputFile:
         with self._lock, self._guarded():
             self._commit()
 
+    def sync(self) -> None:
+        """Make all that has been committed, or written by offset, outlast a power cut."""
+        with self._lock:  # So that no commit is half done without its barriers.
+            self._disk.at_stake = True
+        try:
+            self._disk.sync()
+        except OSError as error:
+            raise self.failed(error, "Rows since the last sync may be lost") from error
+
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Any]:
         """A change that is committed whole, or else undone at no loss to other writers."""
@@ -92,13 +104,10 @@ class OutputFile:
                 self._discard()
                 raise
 
-    def failed(self, error: Exception) -> WriteError:
+    def failed(self, error: Exception, outcome: str = _KEPT) -> WriteError:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some space, or write elsewhere. " if full else ""
-        result = WriteError(
-            f"could not write {self.name}: {error}. {remedy}"
-            "The file keeps what it had at the last flush"
-        )
+        result = WriteError(f"could not write {self.name}: {error}. {remedy}{outcome}")
         result.errno = getattr(error, "errno", None)
         return result
 
@@ -143,7 +152,7 @@ class OutputFile:
         # A flush would leave a file of the newest format marked as open, and so unreadable.
         if self._edited:
             self._close_h5()
-            self._draft.commit()
+            self._draft.commit(self._disk.barrier)
             self._draft = Draft(self.fd)
 
     def _discard(self) -> None:

@@ -74,8 +74,8 @@ class Pipeline:
             finally:
                 self._jobs.put(functools.partial(self._staging.free, self._staging.head))
 
-    def flush(self) -> None:
-        self._call(functools.partial(self._attempt, self._flush))
+    def flush(self, sync: bool) -> None:
+        self._call(functools.partial(self._attempt, self._flush, sync))
         self.check()
 
     def close(self) -> None:
@@ -200,12 +200,14 @@ class Pipeline:
         if self._sink is not None:
             self._sink.put(rows, values.astype(self._spec.dtype, copy=False))
 
-    def _flush(self) -> None:
+    def _flush(self, sync: bool = False) -> None:
         if self._sink is not None:
             self._sink.flush()
+        if sync:
+            self._file.sync()
 
     def _flush_or_log(self) -> None:
-        self._attempt(self._flush)
+        self._attempt(self._flush, True)
         if self._failure is not None and not self._reported:
             _log.error("a Writer that was never closed failed: %s", self._failure)
 
@@ -214,6 +216,7 @@ class Pipeline:
             if self._sink is not None:
                 self._sink.close()
                 self._staging.close()
+            self._file.sync()  # After a failure too, for the rows that were flushed before it.
         finally:
             self._file.release(self._path)
 

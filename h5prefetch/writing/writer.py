@@ -90,15 +90,18 @@ class Writer:
             spec, values = self._fit(batch)
             self._send(spec, as_rows(rows, len(values), self._request.length), values)
 
-    def flush(self) -> None:
-        """Wait until every row so far is in the file, where it outlasts this process."""
+    def flush(self, *, sync: bool = False) -> None:
+        """Wait until every row so far is in the file, where it outlasts this process.
+
+        With `sync`, wait until it is on the disk, where it outlasts a power cut too.
+        """
         self._check_process()
         with self._lock:
             self._check_open()
-            self._pipeline.flush()
+            self._pipeline.flush(sync)
 
     def close(self) -> None:
-        """Flush, and let go of the file. Closing again does nothing."""
+        """Flush to the disk, and let go of the file. Closing again does nothing."""
         if self._pipeline.pid == os.getpid():
             with self._lock:
                 self._closed = True
