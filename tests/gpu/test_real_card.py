@@ -1,5 +1,6 @@
 """What only a real GPU can show. Run with `-s` to see the figures."""
 
+import contextlib
 import gc
 import mmap
 import os
@@ -14,12 +15,12 @@ import h5py
 import imagecodecs
 import numpy as np
 import pytest
-from standin import on_gpu, spawn, until
+from standin import on_both, on_gpu, spawn, until
 
 from h5prefetch.hdf5.backend import choose
 from h5prefetch.memory import driver
 from h5prefetch.memory.arrays import current_stream, device_view, upload, wrap
-from h5prefetch.memory.cuda import Event, Gpu
+from h5prefetch.memory.cuda import Event, Gpu, Stream
 from h5prefetch.memory.device import DeviceSegment
 from h5prefetch.memory.device_array import DeviceArray
 from h5prefetch.memory.host import HostSegment
@@ -68,13 +69,26 @@ def test_the_release_event_follows_the_frameworks_kernels(output: str) -> None:
     gpu = gpu_for(output)
     ones = DeviceArray.from_host(gpu, np.ones((4096, 4096), np.float32))
     array = wrap(ones.pointer, ones.shape, ones.dtype, gpu, ones, output)
-    result, event = array, Event(gpu)
-    for _ in range(50):
-        result = result @ array / 4096
-    event.record(current_stream(output, gpu))
-    event.synchronize()
-    gpu.memset(ones.pointer, 0, ones.nbytes, 0)
-    assert (device_view(result).to_host() == 1).all()
+    # Neither the kernels nor the overwriting use the default stream, which would order them itself.
+    event, other = Event(gpu), Stream(gpu)
+    with side_stream(output):
+        # The first round compiles, which takes so long that the kernels would have ended anyway.
+        for steps in (1, 50):
+            result = array
+            for _ in range(steps):
+                result = result @ array / 4096
+            event.record(current_stream(output, gpu))
+            event.synchronize()
+        gpu.memset(ones.pointer, 0, ones.nbytes, other.handle)
+        other.synchronize()
+        assert (device_view(result).to_host() == 1).all()
+
+
+def side_stream(output: str) -> Any:
+    if output == "jax":
+        return contextlib.nullcontext()  # It always computes on a stream of its own.
+    cuda = sys.modules[output].cuda
+    return cuda.stream(cuda.Stream()) if output == "torch" else cuda.Stream(non_blocking=True)
 
 
 @each_framework
@@ -92,14 +106,17 @@ def test_a_frameworks_batches_are_written(output: str, options: Any, tmp_path: P
         np.testing.assert_array_equal(file["x"][:], expected, strict=True)
 
 
-@on_gpu
+@on_both
 def test_shared_host_memory_can_be_page_locked_writable_and_read_only() -> None:
     gpu, segment = Gpu.find("cuda"), HostSegment.create(1 << 30)
     gpu.free_memory()
     start = time.perf_counter()
     gpu.register(segment.pointer, segment.size)
     print(f"page-locking 1 GiB took {time.perf_counter() - start:.3f} s on {gpu}")
-    assert gpu.call("cuMemHostGetFlags", segment.pointer) & 1
+    # cuMemHostGetFlags is only for memory that the driver has allocated itself.
+    kind = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    found = gpu.call("cuPointerGetAttribute", kind, segment.pointer)
+    assert int(found) == int(driver.api().CUmemorytype.CU_MEMORYTYPE_HOST)
     gpu.unregister(segment.pointer)
     if gpu.attribute("READ_ONLY_HOST_REGISTER_SUPPORTED"):
         view = np.frombuffer(mmap.mmap(segment.export(), 1 << 20, prot=mmap.PROT_READ), np.uint8)

@@ -92,7 +92,7 @@ def test_a_trainer_that_runs_ahead_of_its_gpu_gets_the_right_rows(options, tmp_p
 def test_the_documented_pipeline_runs_in_flat_memory(tmp_path):
     serve(tmp_path, device="32MiB")
     cupy, used = use_only("cupy"), []
-    signals = (np.random.default_rng(0).random((4096, 2048)) * (1 + 2j)).astype("c8")
+    signals = np.random.default_rng(0).random((32768, 4096), "f4").view("c8")
     data = Dataset(write(tmp_path / "signals.h5", x=signals), "x")
     with (
         Loader(data, batch_size=64, device="cuda") as loader,
@@ -102,6 +102,8 @@ def test_the_documented_pipeline_runs_in_flat_memory(tmp_path):
             power = (batch * batch.conj()).real
             writer.append(power[:, ::2] + 1)
             used.append(cupy.get_default_memory_pool().total_bytes())
-    assert used[-1] == used[8]
+    # The writer keeps each result until its turn, so the pool's size depends on timing. Of the
+    # 128 MiB of results it can keep only a ring's worth, beside a few batches of 1 MiB.
+    assert max(used) <= (32 + 16) << 20
     with h5py.File(tmp_path / "power.h5") as file:
         np.testing.assert_allclose(file["power"], abs(signals[:, ::2]) ** 2 + 1, rtol=1e-5)
