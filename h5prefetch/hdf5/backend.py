@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from h5prefetch.errors import ConfigError, DamagedError
-from h5prefetch.hdf5 import kvikio_library
+from h5prefetch.hdf5 import kvikio_library, standby
 from h5prefetch.hdf5.kvikio_reader import KvikioReader
 from h5prefetch.hdf5.posix_reader import PosixReader
 from h5prefetch.hdf5.reader import Reader
@@ -27,8 +27,12 @@ class Backend:
     host: Reader
     device: Reader | None
     """Without one, data for a GPU is read into host memory and copied."""
-    reason: str
-    """Which is in use and why, in plain words."""
+    choice: str
+
+    @property
+    def reason(self) -> str:
+        """Which is in use and why, in plain words."""
+        return "; ".join([self.choice, *standby.notices()])
 
     def close(self) -> None:
         self.host.close()
@@ -50,7 +54,7 @@ def choose(backend: Literal["auto", "kvikio", "posix"], max_open: int, threads: 
         if backend == "kvikio":
             raise ConfigError(f'[io] backend is "kvikio", but {trial}; or set it to "auto"')
         return Backend(posix, None, f"posix, because {trial}")
-    kvikio, ratio = trial
+    kvikio, ratio = standby.WithStandby(trial[0], posix), trial[1]
     if backend == "kvikio":
         return Backend(kvikio, kvikio, "kvikio, as configured")
     measured = f"its host reads took {ratio:.2f} times as long as posix's"
@@ -66,6 +70,7 @@ def _bounded_trial(posix: Reader, max_open: int, threads: int) -> tuple[Reader, 
     def attempt() -> None:
         try:
             kvikio = KvikioReader(max_open, threads)
+            kvikio_library.shrink_bounce_buffers()
             outcome.set_result((kvikio, _trial(kvikio, posix)))
         except Exception as error:
             outcome.set_result(f"kvikio failed a trial read ({error})")

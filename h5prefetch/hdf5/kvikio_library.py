@@ -1,12 +1,18 @@
 """Imports kvikio where that is safe, and opens files with it."""
 
 import importlib.util
+import mmap
 import os
 import threading
 from typing import Any
 
 from h5prefetch.errors import DeviceError, MissingPackageError
 from h5prefetch.memory import driver
+
+BOUNCE_BYTES = 64 << 20
+"""The bound on the page-locked buffers of kvikio's threads, each of which takes one."""
+GUEST_THREADS = BOUNCE_BYTES // (16 << 20)
+"""The most to ask for in a user's process, where the buffers keep their default size."""
 
 _lock = threading.Lock()
 _loaded_in: int | None = None
@@ -39,6 +45,17 @@ def load(threads: int) -> Any:
         if kvikio.defaults.get("num_threads") < threads:
             kvikio.defaults.set("num_threads", threads)
     return kvikio
+
+
+def shrink_bounce_buffers() -> None:
+    """Fit the buffers of all threads within the bound.
+
+    Only for the daemon: other uses of kvikio than ours fail if a buffer is smaller than a task.
+    """
+    defaults = load(1).defaults
+    pages = max(1, BOUNCE_BYTES // defaults.get("num_threads") // mmap.PAGESIZE)
+    if pages * mmap.PAGESIZE < defaults.get("bounce_buffer_size"):
+        defaults.set("bounce_buffer_size", pages * mmap.PAGESIZE)
 
 
 def reopen(kvikio: Any, fd: int, flags: str, *, device: bool) -> Any:

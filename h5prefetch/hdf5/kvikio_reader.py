@@ -63,7 +63,7 @@ class KvikioReader:
             finally:
                 files.release(file)
         except (OSError, OverflowError, RuntimeError) as error:
-            raise _translated(file, error) from None
+            raise _translated(file, error) from error
         # A file that was removed or replaced keeps its stamp, but has no links left.
         if not file.matches(stat) or not (stat.st_nlink or is_current(file)):
             raise changed(file)

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.errors import DeviceError, MissingPackageError, UsageError
+from h5prefetch.hdf5.kvikio_library import GUEST_THREADS
 from h5prefetch.hdf5.kvikio_reader import KvikioReader
+from h5prefetch.hdf5.posix_reader import PosixReader
+from h5prefetch.hdf5.standby import WithStandby
 from h5prefetch.memory import arrays, frameworks
 from h5prefetch.memory.cuda import Gpu, Stream
 from h5prefetch.memory.device_array import DeviceArray, check_dtype
@@ -53,10 +56,10 @@ def _read_directly(selection: Selection, target: DeviceArray) -> bool:
     if offset is None:
         return False
     try:
-        reader = KvikioReader(1, selection.threads)
+        kvikio = KvikioReader(1, min(selection.threads, GUEST_THREADS))
     except MissingPackageError:
         return False
-    with contextlib.closing(reader):
+    with contextlib.closing(WithStandby(kvikio, PosixReader(1))) as reader:
         reader.read(selection.layout.file, [offset], [target.view(0, target.nbytes)])
     return True
 

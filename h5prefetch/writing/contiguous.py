@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import logging
 import os
 from typing import Any
 
@@ -20,6 +21,7 @@ _KVIKIO_THREADS = 2
 _ZEROS_BYTES = 4 << 20
 _ZERO_RANGE = 0x10
 
+_log = logging.getLogger("h5prefetch")
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
@@ -31,7 +33,7 @@ class ContiguousSink:
         self._file = file
         self._row_bytes = spec.row_bytes
         self._cufile: Any = None
-        self._tried_kvikio = False
+        self._tried_kvikio = self._refused = False
         nbytes = spec.row_bytes * (spec.length or 0)
         with file.transaction() as root:
             old_end = os.fstat(file.fd).st_size
@@ -54,20 +56,25 @@ class ContiguousSink:
             try:
                 kvikio = kvikio_library.load(_KVIKIO_THREADS)
                 self._cufile = kvikio_library.reopen(kvikio, self._file.fd, "r+", device=True)
-            except (Error, RuntimeError):
+            except Error:
                 return False
-        return self._cufile is not None
+            except RuntimeError as error:
+                self._give_up(error)
+        return self._cufile is not None and not self._refused
 
     def put_device(self, row: int, values: DeviceArray) -> None:
         """Write finished bytes. Only for a thread that no signal interrupts."""
+        place, size = self._place(row), values.nbytes
+        cause: object = "it wrote too few bytes"
         try:
-            count = self._cufile.pwrite(values, values.nbytes, self._place(row)).get()
-        except RuntimeError:
-            count = 0
-        if count != values.nbytes:
-            # cuFile refuses some memory and some file systems. If the disk is at fault, this
-            # fails too, and with the errno that kvikio leaves out.
-            write_all(self._file.fd, flat_bytes(values.to_host()), self._place(row))
+            if not self._refused and self._cufile.pwrite(values, size, place).get() == size:
+                return
+        except RuntimeError as error:
+            cause = str(error)
+        # cuFile refuses some memory and some file systems. If the disk is at fault, this fails
+        # too, and with the errno that kvikio leaves out.
+        write_all(self._file.fd, flat_bytes(values.to_host()), place)
+        self._give_up(cause)
 
     def flush(self) -> None:
         """Every row is already with the operating system."""
@@ -75,6 +82,12 @@ class ContiguousSink:
     def close(self) -> None:
         if self._cufile is not None:
             self._cufile.close()
+
+    def _give_up(self, cause: object) -> None:
+        if not self._refused:
+            self._refused = True
+            name = self._file.name
+            _log.warning("kvikio failed on %s (%s), so rows now go by way of the host", name, cause)
 
     def _place(self, row: int) -> int:
         return self._offset + row * self._row_bytes

@@ -1,13 +1,19 @@
+import logging.handlers
 import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from daemons import id_file
 from standin import Card, on_both, on_standin, until
+from standin.loops import WIDTH, check_epoch, ids, on_device, serve
 
+import h5prefetch
+from h5prefetch import machine
 from h5prefetch.errors import ChangedError, ConfigError, DamagedError
 from h5prefetch.hdf5.backend import choose
 from h5prefetch.hdf5.kvikio_reader import KvikioReader
@@ -15,6 +21,7 @@ from h5prefetch.layout import Stamp
 from h5prefetch.memory import driver
 from h5prefetch.memory.cuda import Gpu
 from h5prefetch.memory.device import DeviceSegment
+from h5prefetch.memory.device_array import DeviceArray
 
 pytestmark = pytest.mark.skipif(
     not any(Path(folder, "kvikio").is_dir() for folder in sys.path), reason="needs kvikio"
@@ -130,3 +137,72 @@ def test_without_a_driver_auto_is_posix_and_kvikio_is_a_bad_setting() -> None:
     with pytest.raises(ConfigError, match=r'install the driver.*"auto"'):
         choose("kvikio", 4, 2)
     assert "kvikio" not in sys.modules
+
+
+@on_standin
+def test_bounce_buffers_are_bounded_however_many_threads_read(card: Card, tmp_path: Path) -> None:
+    file, reader = stamped(tmp_path), choose("kvikio", 4, 32).device
+    views = [DeviceArray.empty(Gpu.find("cuda"), (3 << 20,), "u1") for _ in range(32)]
+    with ThreadPoolExecutor(1) as pool, card.hold():
+        reading = pool.submit(reader.read, file, range(32), views)
+        until(lambda: card.waiting() == 32)
+    reading.result()
+    assert card.pinned() >> 20 == 64
+    assert views[31].to_host().tobytes() == DATA[31 : 31 + (3 << 20)]
+
+
+@on_standin
+def test_read_takes_few_of_kvikios_threads_on_a_large_machine(tmp_path: Path) -> None:
+    import kvikio.defaults
+
+    machine.cores = lambda: 128
+    h5prefetch.read(id_file(tmp_path / "a.h5", 8, WIDTH), "x", device="cuda", output="dlpack")
+    assert (
+        kvikio.defaults.get("num_threads") * kvikio.defaults.get("bounce_buffer_size") == 64 << 20
+    )
+
+
+UNSUPPORTED = """
+import os, kvikio
+refusals = []
+def refusing(method):
+    def call(self, first, *rest):
+        on_gpu = hasattr(first, "__cuda_array_interface__")
+        if on_gpu or (isinstance(first, str) and os.readlink(first).endswith(".h5")):
+            refusals.append(method)
+            raise RuntimeError("cuFile error: GPUDirect Storage not supported on current file")
+        return method(self, first, *rest)
+    return call
+for name in {}:
+    setattr(kvikio.CuFile, name, refusing(getattr(kvikio.CuFile, name)))
+"""
+
+
+@pytest.mark.parametrize("methods", [["__init__"], ["pread", "pwrite"]], ids=str)
+@on_standin
+def test_where_cufile_is_not_supported_preadv_takes_over_once(tmp_path: Path, methods) -> None:
+    daemon = serve(tmp_path, backend="kvikio", prelude=UNSUPPORTED.format(methods))
+    file = id_file(tmp_path / "a.h5", 300, WIDTH)
+    data = h5prefetch.Dataset(file, ("x", h5prefetch.Index()))
+    check_epoch(on_device(data, shuffle=True), 300)
+    with h5prefetch.Loader(data, 8, shuffle=True) as loader:
+        check_epoch(loader, 300)
+    for said in (daemon.log, daemon.status()["backend_reason"]):
+        assert said.count("not supported on current file") == said.count("read with preadv") == 1
+
+    exec(UNSUPPORTED.format(methods), patched := {})
+    logging.getLogger("h5prefetch").addHandler(log := logging.handlers.BufferingHandler(99))
+    with h5prefetch.Writer(tmp_path / "out.h5", "x", length=900) as writer:
+        for _ in range(3):
+            writer.append(h5prefetch.read(file, "x", device="cuda", output="dlpack"))
+    assert ids(h5prefetch.read(tmp_path / "out.h5", "x")) == list(range(300)) * 3
+    assert len(patched["refusals"]) == len(log.buffer) == 2, "one for reads, and one for writes"
+
+
+@on_standin
+def test_a_damaged_file_is_still_an_error_and_not_held_against_kvikio(tmp_path: Path) -> None:
+    file, backend = stamped(tmp_path), choose("kvikio", 4, 2)
+    for buffer in (bytearray(8), DeviceArray.empty(Gpu.find("cuda"), (8,), "u1")):
+        with pytest.raises(DamagedError, match="ends before"):
+            backend.device.read(file, [len(DATA) - 4], [buffer])
+    assert backend.reason == "kvikio, as configured"

@@ -23,7 +23,7 @@ _SWITCHES = {
     "held_pid": 0,
     "held_stream": -1,
 }
-_FIGURES = ("contexts", "allocated", "mapped", "waiting")
+_FIGURES = ("contexts", "allocated", "mapped", "waiting", "pinned")
 
 
 @functools.cache
@@ -97,6 +97,10 @@ class Card:
     def waiting(self, pid: int | None = None) -> int:
         """Threads that are blocked on held work."""
         return self._total("waiting", pid)
+
+    def pinned(self, pid: int | None = None) -> int:
+        """Page-locked bytes that the driver has allocated, with the C library's rounding."""
+        return self._total("pinned", pid)
 
     def registered(self, pid: int | None = None) -> list[tuple[int, int]]:
         """The pointer and size of each page-locked range."""

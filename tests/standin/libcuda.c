@@ -8,6 +8,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -28,7 +29,7 @@ static volatile struct {
     int64_t devices, memory, exclusive, vmm, can_register, held_pid, held_stream;
 } *switches;
 static volatile struct {
-    int64_t contexts, allocated, mapped, waiting;
+    int64_t contexts, allocated, mapped, waiting, pinned;
     struct { u64 start, size; } registered[RANGES];
 } *figures;
 
@@ -366,10 +367,17 @@ int cuMemHostUnregister(u64 pointer) {
 
 int cuMemHostAlloc(void **pointer, size_t size, unsigned flags) {
     IN_CONTEXT;
-    return posix_memalign(pointer, 4096, size) ? NO_MEMORY : OK;
+    if (posix_memalign(pointer, 4096, size)) return NO_MEMORY;
+    figures->pinned += malloc_usable_size(*pointer);
+    return OK;
 }
 
-int cuMemFreeHost(void *pointer) { free(pointer); return OK; }
+int cuMemFreeHost(void *pointer) {
+    INITIALISED;
+    figures->pinned -= malloc_usable_size(pointer);
+    free(pointer);
+    return OK;
+}
 
 /* Device memory */
 
