@@ -4,11 +4,11 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import secrets
 import stat
 import struct
 import sys
 
+from h5prefetch import __version__
 from h5prefetch.errors import AccessError, ConfigError
 
 SYSTEM_SOCKET = "/run/h5prefetch/daemon.sock"
@@ -19,9 +19,6 @@ _LAUNCHERS = (
     ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE"),
     ("PMIX_NAMESPACE",),
 )
-
-PROCESS_JOB = secrets.token_hex(8)
-"""Names the job of a process that no launcher started. Forked children inherit it."""
 
 
 def side_socket(path: str) -> str:
@@ -95,15 +92,16 @@ def user_socket() -> str:
     return os.path.join(directory, "daemon.sock")
 
 
-def private_socket(process_job: str) -> str:
+def private_socket(process_job: str, launched: bool = True) -> str:
     """The same for all ranks of a launched job, and different for other jobs and settings."""
     job: list[str | None] = [process_job]
-    for names in _LAUNCHERS:
+    for names in _LAUNCHERS if launched else ():
         if all(name in os.environ for name in names):
             job = [os.environ[name] for name in names]
             break
     job += [os.environ.get(name) for name in ("H5PREFETCH_CONFIG", "H5PREFETCH_HOST_CACHE")]
-    digest = hashlib.blake2b(ascii((job, sys.prefix)).encode(), digest_size=8).hexdigest()
+    text = ascii((job, sys.prefix, __version__))
+    digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
     return os.path.join(private_directory(), f"job-{digest}.sock")
 
 

@@ -5,6 +5,7 @@ A client waits for this process to start, so each import is put off until it is 
 
 import argparse
 import asyncio
+import contextlib
 import functools
 import logging
 import os
@@ -20,6 +21,9 @@ _EXIT_SECONDS = 2.0
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
+    if args.cores:  # Before any thread starts, or the cores are counted.
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, args.cores)
     # Otherwise importing NumPy starts a spinning thread on every core, for algebra never done.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
@@ -88,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--check", action="store_true", help="print the resolved settings and exit")
     add("--version", action="store_true", help="print the version and exit")
     add("--private", metavar=("PID", "LOCK"), nargs=2, type=int, help=argparse.SUPPRESS)
+    add("--cores", nargs="+", type=int, help=argparse.SUPPRESS)
     return parser
 
 

@@ -29,6 +29,16 @@ class AbsentError(Exception):
     """Nothing listens at the address, or what did has gone. Never shown to users as it is."""
 
 
+class VersionError(DaemonError):
+    """A daemon that speaks another protocol."""
+
+
+class _Version(msgspec.Struct):
+    """The one part of a `Hello` that every release shares."""
+
+    version: int
+
+
 class Connection:
     """For one thread at a time, in the process that made it."""
 
@@ -129,7 +139,9 @@ class Connection:
             data = self._side.recv(1 << 16)
             if not data:
                 raise AbsentError
-            hello = msgspec.msgpack.decode(data, type=protocol.Hello)
+            version = msgspec.msgpack.decode(data, type=_Version).version
+            if version == protocol.VERSION:
+                hello = msgspec.msgpack.decode(data, type=protocol.Hello)
         except PermissionError:
             raise AccessError(
                 f"this user may not connect to {self.path}; ask for one of your groups to be "
@@ -139,8 +151,8 @@ class Connection:
             raise self._silent() from None
         except (OSError, msgspec.DecodeError):
             raise AbsentError from None
-        if hello.version != protocol.VERSION:
-            raise DaemonError(protocol.version_mismatch(protocol.VERSION, hello.version))
+        if version != protocol.VERSION:
+            raise VersionError(protocol.version_mismatch(protocol.VERSION, version))
         if hello.refusal:
             raise hello.refusal.error()
         return hello.token

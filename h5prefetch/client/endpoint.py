@@ -2,14 +2,18 @@
 
 import contextlib
 import glob
+import hashlib
+import multiprocessing
 import os
 import time
+import warnings
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from h5prefetch import addresses, protocol
-from h5prefetch.client.connection import AbsentError, Connection
+from h5prefetch.client import ranks
+from h5prefetch.client.connection import AbsentError, Connection, VersionError
 from h5prefetch.client.spawn import Spawned
 from h5prefetch.errors import AccessError, DaemonError, WaitError
 from h5prefetch.status import Status
@@ -20,6 +24,17 @@ PATIENCE_SECONDS = 30.0
 """How long a client waits for a daemon that has gone to come back."""
 _START_SECONDS = 120.0
 _RETRY_SECONDS = 0.05
+_passed_over: set[str] = set()
+"""Services of another version that the user has been told of."""
+
+
+def _process_job() -> str:
+    """Names the job of a process that no launcher has named."""
+    if multiprocessing.parent_process() is None and ranks.are_several():
+        return f"children of {os.getppid()}"
+    # Random, and handed down by fork, spawn and forkserver, even from a parent that never uses us.
+    family = multiprocessing.current_process().authkey
+    return hashlib.blake2b(family, digest_size=8, person=b"h5prefetch").hexdigest()
 
 
 @dataclass(frozen=True)
@@ -27,7 +42,9 @@ class Endpoint:
     """A service's path, or else this job's private daemon. It can be pickled."""
 
     path: str | None
-    process_job: str = addresses.PROCESS_JOB
+    process_job: str = field(default_factory=_process_job)
+    named: bool = True
+    """Whether the user chose `path`, so that no other daemon will do."""
 
     @classmethod
     def find(cls, socket: "str | os.PathLike[str] | None") -> "Endpoint":
@@ -36,9 +53,12 @@ class Endpoint:
             return cls(given)
         for path in _services():
             # A system service that does not admit this user is no reason to fail.
-            with contextlib.suppress(AbsentError, AccessError):
-                Connection(path).close()
-                return cls(path)
+            try:
+                with contextlib.suppress(AbsentError, AccessError):
+                    Connection(path).close()
+                    return cls(path, named=False)
+            except VersionError as error:
+                _pass_over(path, error)
         return cls(None)
 
     def connect(self, timeout: float | None = None) -> Connection:
@@ -58,12 +78,22 @@ class Endpoint:
         return connection
 
     def _attempts(self, timeout: float | None) -> Generator[Connection | None, None, None]:
-        if self.path is None:
-            yield from _private_attempts(addresses.private_socket(self.process_job), timeout)
-            return
-        while True:
-            yield _attempt(self.path, timeout)
+        while self.path is not None:
+            try:
+                yield _attempt(self.path, timeout)
+            except VersionError as error:  # It has been upgraded since it was found.
+                if self.named:
+                    raise
+                _pass_over(self.path, error)
+                break
             time.sleep(_RETRY_SECONDS)
+        addresses.make_private_directory()
+        path = addresses.private_socket(self.process_job)
+        family = addresses.private_socket(self.process_job, launched=False)
+        if path != family and multiprocessing.parent_process() is not None:
+            # Spawned ranks set a launcher's variables themselves, perhaps after a daemon is up.
+            yield _attempt(path, timeout) or _attempt(family, timeout)
+        yield from _private_attempts(path, timeout)
 
     def ask(self, questions: Callable[[Connection], T]) -> T:
         """Put questions on a new connection, and again if the daemon dies meanwhile."""
@@ -99,11 +129,18 @@ def fetch_status(socket: str | None) -> Status:
         try:
             with contextlib.suppress(AbsentError):
                 return ask(_connect_given(path) if given else Connection(path))
-        except AccessError as error:
+        except (AccessError, VersionError) as error:
             refusal = error
     raise refusal or DaemonError(
         "no daemon is running; start h5prefetchd, or name its socket with --socket"
     )
+
+
+def _pass_over(path: str, error: VersionError) -> None:
+    if path not in _passed_over:
+        _passed_over.add(path)
+        message = f"not using the service on {path}, so this job shares no cache with it: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def _given(socket: "str | os.PathLike[str] | None") -> str | None:
@@ -145,7 +182,6 @@ def _attempt(path: str, timeout: float | None) -> Connection | None:
 
 def _private_attempts(path: str, timeout: float | None) -> Generator[Connection | None, None, None]:
     """Several ranks may come at once. The one that gets the lock starts the daemon."""
-    addresses.make_private_directory()
     spawned = None
     with contextlib.ExitStack() as stack:
         while True:

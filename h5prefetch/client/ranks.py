@@ -2,7 +2,10 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from h5prefetch.client import arguments
 from h5prefetch.errors import UsageError
@@ -17,8 +20,7 @@ _SLURM_VARIABLES = (("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("SLURM_PROCID", "
 
 def detect() -> tuple[int, int] | None:
     """From `torch.distributed` if it is running, else from the launcher's variables."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    if distributed := torch_distributed():
         return distributed.get_rank(), distributed.get_world_size()
     # A batch script has Slurm's variables too, though without srun it is a single process.
     alone = "SLURM_JOB_NAME" in os.environ and "SLURM_STEP_ID" not in os.environ
@@ -31,8 +33,27 @@ def detect() -> tuple[int, int] | None:
     return None
 
 
+def are_several() -> bool:
+    try:
+        return (detect() or (0, 1))[1] > 1
+    except UsageError:
+        return False  # A variable such as RANK may mean something else to this program.
+
+
+def torch_distributed() -> Any:
+    """The module, if it is running."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+def parse(shard: Any) -> tuple[int, int] | bool:
+    if isinstance(shard, np.ndarray | np.bool_):
+        shard = shard.tolist()
+    return shard if isinstance(shard, bool) else checked(shard)
+
+
 def checked(shard: Any) -> tuple[int, int]:
-    if not isinstance(shard, tuple | list) or len(shard) != 2:
+    if not isinstance(shard, Sequence) or isinstance(shard, str | bytes) or len(shard) != 2:
         raise UsageError(f"shard must be True, False or (rank, world_size), not {shard!r}")
     rank, world_size = (
         arguments.integer(shard[0], "rank"),

@@ -9,6 +9,7 @@ import sys
 import threading
 
 from h5prefetch import addresses
+from h5prefetch.client import confinement
 from h5prefetch.errors import ConfigError, DaemonError
 
 log = logging.getLogger("h5prefetch")
@@ -36,12 +37,15 @@ class Spawned:
         # Where this process has closed its standard streams, the lock may have one's number.
         inherited = fcntl.fcntl(lock, fcntl.F_DUPFD_CLOEXEC, 3)
         arguments = ["h5prefetchd", "--socket", path, "--private", str(os.getpid()), str(inherited)]
+        if (cores := confinement.cores()) != os.sched_getaffinity(0):
+            arguments += ["--cores", *map(str, sorted(cores))]
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOTSTRAP, _HOME, *_module_path(), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._output,
+                env=confinement.environment(),
                 pass_fds=[inherited],
                 start_new_session=True,  # Ctrl-C in a notebook must not take the cache with it.
             )
