@@ -8,7 +8,7 @@ import numpy as np
 from h5prefetch import protocol
 from h5prefetch.arrays import Array
 from h5prefetch.client.binding import Binding
-from h5prefetch.client.columns import Shape, Stored
+from h5prefetch.client.columns import MakeArray, Shape, Stored
 from h5prefetch.client.connection import Connection
 from h5prefetch.client.draws import Contents, Draw
 from h5prefetch.client.leases import Leases
@@ -71,24 +71,25 @@ class Parcel:
 
     def next_batch(self) -> list[Any]:
         """The value of each field."""
-        edges, binding, convert = self.draw.edges, self._binding, self._delivery.convert
-        start, stop = edges[self.position], edges[self.position + 1]
-        contents = iter(self._contents)
+        batch, draw, convert = self.position, self.draw, self._delivery.convert
         self.position += 1
-        if self.position == len(edges) - 1:
-            self._contents = []
-        if self._failure and (self._failure[0] < stop or not self._ready.size):
+        try:
+            if self._failure and (self._failure[0] < draw.edges[batch + 1] or not self._ready.size):
+                raise self._failure[1]
+            return make_batch(self._binding, draw, batch, self._contents, self._make, convert)
+        finally:
+            if self.position == draw.batches:
+                self.close()
+
+    def contents(self) -> list[Contents]:
+        """Each stored field's values as they lie in the slot, in place of batches."""
+        if self._failure:
             raise self._failure[1]
-        batch, samples = [], None
-        for column in binding.columns:
-            if isinstance(column, Stored):
-                batch.append(column.batch(next(contents), start, stop, self._make, convert))
-                continue
-            if samples is None:
-                samples = self.draw.samples[start:stop].astype(np.int64)
-            value = column.batch(samples, binding.samples.rows(samples))
-            batch.append(convert(value) if isinstance(value, np.ndarray) else value)
-        return batch
+        return self._contents
+
+    def close(self) -> None:
+        """From here on, only views that were handed out hold the slot."""
+        self._contents, self._failure = [], None
 
     def _lease(self) -> list[Contents]:
         ready = self._ready
@@ -102,6 +103,28 @@ class Parcel:
 
     def _common_rows(self) -> Array:
         return self._binding.samples.rows(self.draw.samples)
+
+
+def make_batch(
+    binding: Binding,
+    draw: Draw,
+    batch: int,
+    contents: list[Contents],
+    make: MakeArray,
+    convert: Callable[[Array], Any],
+) -> list[Any]:
+    """The value of each field, for one of a draw's batches."""
+    start, stop = draw.edges[batch], draw.edges[batch + 1]
+    values, stored, samples = [], iter(contents), None
+    for column in binding.columns:
+        if isinstance(column, Stored):
+            values.append(column.batch(next(stored), start, stop, make, convert))
+            continue
+        if samples is None:
+            samples = draw.samples[start:stop].astype(np.int64)
+        value = column.batch(samples, binding.samples.rows(samples))
+        values.append(convert(value) if isinstance(value, np.ndarray) else value)
+    return values
 
 
 def choose(output: str | None, device: Any, pin_memory: bool) -> Delivery:

@@ -33,6 +33,12 @@ class Draw:
     def batches(self) -> int:
         return len(self.edges) - 1
 
+    def piece(self, start: int, stop: int) -> "Draw":
+        """These samples and their boxes, as one batch."""
+        at = slice(start, stop)
+        boxes = {key: (a[at], b[at], c[at]) for key, (a, b, c) in self.boxes.items()}
+        return Draw(self.samples[at], [0, len(self.samples[at])], boxes=boxes)
+
     def cut(self, batch: int, error: BaseException) -> None:
         """Keep the batches before `batch`, which fails."""
         self.edges = self.edges[: batch + 1]
