@@ -6,6 +6,25 @@ import msgspec
 
 Bottleneck = Literal["storage", "decoding", "budget", "trainer"]
 
+NOTICEABLE_WAIT = 0.05
+"""The share of its time that a loop must stand still for, before anything is blamed."""
+REMEDIES = {
+    "trainer": "Batches were ready as fast as this loop took them.",
+    "storage": "Reading takes most of the time. Faster or local storage would help most.",
+    "decoding": "Decoding and copying take most of the time. More cores would help most.",
+    "budget": (
+        "Each chunk is decoded several times, since the data does not fit the budget. "
+        'A larger budget or shuffle="chunks" would help most.'
+    ),
+    "transform": (
+        "The loop waits for transform. Raise num_workers if it releases the GIL; otherwise work "
+        "on whole batches, or on the GPU."
+    ),
+    "sampler": ("The loop waits for the sampler. Give its order as an array, or use shuffle=True."),
+    "boxes": "The loop waits for a boxes function. Compute all of a batch's boxes with NumPy.",
+}
+"""By bottleneck. The last three lie in the client, so only `Loader.stats` names them."""
+
 
 class Tally(msgspec.Struct):
     """Work done. A job fills in one of its own, and the daemon adds those up."""

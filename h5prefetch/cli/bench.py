@@ -9,15 +9,6 @@ from h5prefetch.errors import UsageError
 from h5prefetch.sizes import format_size
 
 _TELLING_SECONDS = 0.25
-_ADVICE = {
-    "storage": "Reading takes most of the time. Faster or local storage would help most.",
-    "decoding": "Decoding and copying take most of the time. More cores would help most.",
-    "budget": (
-        "Each chunk is decoded several times, since the data does not fit the budget. "
-        'A larger budget or shuffle="chunks" would help most.'
-    ),
-    "trainer": "Batches were ready as fast as this loop took them.",
-}
 
 
 def add_parser(subparsers: Any) -> None:
@@ -57,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
         f"The daemon read {format_size(stats['bytes_read'])}.",
         f"Chunks decoded: {stats['chunks_decoded']:,}, or {stats['decodes_per_chunk']:.1f} for "
         "each chunk and epoch.",
-        f"Bottleneck: {stats['bottleneck']}. {_ADVICE[stats['bottleneck']]}",
+        f"Bottleneck: {stats['bottleneck']}. {stats['remedy']}",
         sep="\n",
     )
     if result.samples / result.rate < _TELLING_SECONDS:

@@ -14,11 +14,13 @@ from h5prefetch.arrays import Array
 from h5prefetch.client.draws import Draw
 from h5prefetch.client.schedule import Schedule
 from h5prefetch.client.state import Position
+from h5prefetch.client.timing import Timing
 
 
 class Course:
-    def __init__(self, schedule: Schedule, position: Position) -> None:
+    def __init__(self, schedule: Schedule, position: Position, timing: Timing) -> None:
         self._schedule, self.epoch, self.ranks = schedule, position.epoch, schedule.ranks()
+        self.seed, self._timing = schedule.seed, timing
         self._drawer = schedule.drawer(position)
         self.draws: deque[Draw] = deque()
         self.planned = 0
@@ -45,11 +47,16 @@ class Course:
     def draw(self, batches: int) -> None:
         began = time.perf_counter()
         schedule, draw = self._schedule, self._drawer.draw(batches)
+        ordered = time.perf_counter()
+        if schedule.sampler is not None:
+            self._timing.sampler += ordered - began
         if schedule.indices is not None:
             draw.samples = schedule.indices[draw.samples]
         if schedule.binding.common_rows < 1 << 31:
             draw.samples = draw.samples.astype(np.int32)  # A long window holds millions.
         schedule.binding.prepare(draw, partial(schedule.rng, self.epoch, self.ranks[0]))
+        if draw.boxes:
+            self._timing.boxes += time.perf_counter() - ordered
         if schedule.sampler is not None or draw.boxes:
             self.batch_seconds = (time.perf_counter() - began) / batches
         if draw.batches:

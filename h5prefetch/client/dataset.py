@@ -2,17 +2,18 @@
 
 import contextlib
 import copy
+import inspect
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from h5prefetch import protocol
 from h5prefetch.arrays import Array
-from h5prefetch.client import arguments, structure
+from h5prefetch.client import arguments, picked, structure, tracebacks
 from h5prefetch.client import files as paths
 from h5prefetch.client.binding import Binding, Recipe
 from h5prefetch.client.by_index import IndexReader
@@ -67,7 +68,7 @@ class Dataset:
         self._refresh()
 
     def __len__(self) -> int:
-        return self._binding.samples.count if self._indices is None else len(self._indices)
+        return self._count
 
     def __repr__(self) -> str:
         return f"<h5prefetch.Dataset of {len(self)} samples: {self._build(self._recipe.leaves)}>"
@@ -78,10 +79,15 @@ class Dataset:
             raise UsageError("a Dataset takes one index or a list of them; use select= for axes")
         if isinstance(index, slice | list) or np.ndim(index):
             return self._build(self._read(index, each=False)[0])
-        return self.__getitems__([arguments.integer(index, "an index")])[0]
+        indices = [arguments.integer(index, "an index")]
+        if self._defers_to("__getitems__", "__getitem__"):
+            return self.__getitems__(indices)[0]
+        return self._build(self._read(indices, each=True)[0])
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """A list of samples from a single request, which is how torch's `DataLoader` asks."""
+        if self._defers_to("__getitem__", "__getitems__"):
+            return [self[index] for index in indices]
         return list(map(self._build, self._read(indices, each=True)))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -122,7 +128,7 @@ class Dataset:
         row_map = self._binding.row_maps.get(column.field)
         if row_map is None:
             raise UsageError(f"the samples of {column.field} lie wherever its boxes put them")
-        numbers = self._whole_numbers(arguments.samples(np.ravel(samples), len(self)))
+        numbers = self._whole_numbers(arguments.samples(np.ravel(samples), self._bound))
         rows = row_map(self._binding.samples.rows(numbers)).reshape(np.shape(samples))
         starts, _ = self._cut_parts(column)
         part = starts.searchsorted(rows, "right") - 1
@@ -130,9 +136,37 @@ class Dataset:
 
     def subset(self, indices: ArrayLike | slice) -> Self:
         """A dataset of these samples, in this order."""
+        if self._own_reader():
+            return cast(Self, picked.subset(self, arguments.samples(indices, len(self))))
         subset = copy.copy(self)
-        subset._indices = self._whole_numbers(arguments.samples(indices, len(self)))
+        subset._indices = self._whole_numbers(arguments.samples(indices, self._bound))
+        if len(subset) != subset._count:
+            raise UsageError(
+                f"{type(self).__name__} overrides __len__, so a subset of {subset._count} samples "
+                f"would claim {len(subset)}; use subset() in place of the override"
+            )
         return subset
+
+    @property
+    def _count(self) -> int:
+        """The samples that there are, whatever a subclass's `__len__` says."""
+        return self._binding.samples.count if self._indices is None else len(self._indices)
+
+    @property
+    def _bound(self) -> int:
+        """A subclass that reads by itself counts its own samples, and may ask for any of ours."""
+        return self._count if self._own_reader() else min(self._count, len(self))
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Dataset, method)
+
+    def _own_reader(self) -> str | None:
+        """The method with which a subclass reads samples, if it has one."""
+        return next(filter(self._overrides, ("__getitem__", "__getitems__")), None)
+
+    def _defers_to(self, theirs: str, ours: str) -> bool:
+        """An override of one method serves both, unless it is that override which is asking."""
+        return self._overrides(theirs) and not (self._overrides(ours) or _is_inside(self, theirs))
 
     def _whole_numbers(self, samples: Array) -> Array:
         return samples if self._indices is None else self._indices[samples]
@@ -149,13 +183,17 @@ class Dataset:
 
     def _read(self, indices: Any, each: bool) -> list[list[Any]]:
         self._used = True
-        with contextlib.suppress(ChangedError):
+        try:
+            with contextlib.suppress(ChangedError):
+                return self._read_once(indices, each)
+            self._refresh()
             return self._read_once(indices, each)
-        self._refresh()
-        return self._read_once(indices, each)
+        except BaseException as error:
+            tracebacks.let_go(error)
+            raise
 
     def _read_once(self, indices: Any, each: bool) -> list[list[Any]]:
-        samples = self._whole_numbers(arguments.samples(indices, len(self)))
+        samples = self._whole_numbers(arguments.samples(indices, self._bound))
         reader: IndexReader | None = getattr(self._local, "reader", None)
         if reader is None or not reader.serves(self._binding):
             reader = self._local.reader = IndexReader(self._endpoint, self._binding)
@@ -168,6 +206,17 @@ class Dataset:
 
     def _cut_parts(self, column: Stored) -> tuple[Array, Array]:
         return column.parts.cut_at(self._binding.episodes.get(column.field))
+
+
+def _is_inside(dataset: Dataset, method: str) -> bool:
+    """Whether that method has called us. No flag can tell, as we do not see an override start."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        receiver = code.co_name == method and code.co_argcount and code.co_varnames[0]
+        if receiver and frame.f_locals.get(receiver) is dataset:
+            return True
+    return False
 
 
 def _lookups(files: Files | None, leaves: list[Leaf]) -> dict[Field | Attr, protocol.Lookup]:

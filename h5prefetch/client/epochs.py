@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from h5prefetch.client import forks
+from h5prefetch.client import forks, tracebacks
 from h5prefetch.client.course import Course
 from h5prefetch.client.dataset import Dataset
 from h5prefetch.client.prefetch import Batch, Prefetcher
@@ -73,6 +73,9 @@ class Run:
         self._busy = True
         try:
             self._schedule.settle_ranks()
+            self._schedule.settle_seed()
+            self._schedule.notice_repeat()
+            self.source.timing.start()
             loop = self._open()
         except ChangedError:
             if self._schedule.is_committed:
@@ -121,6 +124,7 @@ class Run:
             if loop is not self._lasting:
                 loop.batches.close()
             if self.source.course is loop.course and not (loop.over or self._busy):
+                self.source.timing.stop()
                 self.source.let_go()
         finally:
             self.lock.release()
@@ -137,6 +141,7 @@ class Run:
 
     def _end_term(self) -> None:
         self.term += 1
+        self.source.timing.stop()
         for batches in list(self._stocked):
             batches.close()
 
@@ -172,6 +177,7 @@ class Run:
 
     def _complete(self, loop: Loop) -> None:
         loop.over = True
+        self.source.timing.stop()
         loop.batches.close()
         self._schedule.current = None
         if loop is self._lasting:
@@ -194,6 +200,14 @@ class Epoch:
         return self
 
     def __next__(self) -> Any:
+        try:
+            return self._next()
+        except BaseException as error:
+            tracebacks.let_go(error)
+            del self
+            raise
+
+    def _next(self) -> Any:
         run, term, loop = self._begun or self._begin()
         if loop.over or self._ended:
             raise StopIteration

@@ -1,18 +1,21 @@
 """`Loader`: batches of a dataset, in order and ahead of time."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, Self
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
-from h5prefetch.client import arguments, delivery, ranks, transforms
+from h5prefetch.client import arguments, delivery, habits, ranks, seeds, transforms
 from h5prefetch.client.dataset import Dataset
 from h5prefetch.client.endpoint import PATIENCE_SECONDS
 from h5prefetch.client.epochs import Epoch, Run
 from h5prefetch.client.prefetch import Prefetcher
 from h5prefetch.client.schedule import Schedule
 from h5prefetch.client.state import Kind, State
+from h5prefetch.client.timing import Timing
 from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.sizes import parse_size
 from h5prefetch.status import ClientStatus
@@ -20,6 +23,12 @@ from h5prefetch.status import ClientStatus
 _FAREWELL_SECONDS = 0.5
 _HELD_SLOTS = 3
 """The batch in hand, the one before it, and one that the user keeps."""
+_SHOWN = frozenset({"dataset", "batch_size", "sampler", "batch_sampler", "drop_last"})
+"""The arguments that are attributes too."""
+_NOT_SHOWN = habits.ARGUMENT_NAMES | {
+    *("shuffle", "seed", "shuffle_buffer", "lookahead", "shard", "even", "output", "device"),
+    *("pin_memory", "transform", "num_workers", "timeout"),
+}
 
 
 class Loader:
@@ -31,6 +40,7 @@ class Loader:
         shuffle: True for a full shuffle from `seed` and the epoch. "chunks" mixes shuffled blocks
             through `shuffle_buffer`, so that each chunk is read once.
         sampler, batch_sampler: Any iterable of indices, or of index lists. Its order is kept.
+        seed: Of the shuffle and of boxes. None draws one, which the ranks agree on.
         lookahead: The most batches to draw ahead, for samplers that adapt during training.
         shard: True takes this rank's share in a distributed run; `(rank, world_size)` names it.
         even: Whether ranks are padded with repeats, or trimmed under `drop_last`, to one length.
@@ -39,6 +49,7 @@ class Loader:
         pin_memory: Page-lock host batches, so that copies to a GPU are asynchronous.
         transform: A function on each batch, run on `num_workers` threads, or in the loop if 0.
         timeout: Seconds to wait for one batch. 0 is no limit.
+        torch_arguments: `DataLoader`'s others. Any but its default is refused with the remedy.
     """
 
     def __init__(
@@ -50,7 +61,7 @@ class Loader:
         batch_sampler: Iterable[Any] | None = None,
         *,
         drop_last: bool = False,
-        seed: int = 0,
+        seed: int | None = seeds.DEFAULT,
         shuffle_buffer: int | str = "1GiB",
         lookahead: int | None = None,
         shard: bool | tuple[int, int] = False,
@@ -61,19 +72,21 @@ class Loader:
         transform: Callable[[Any], Any] | None = None,
         num_workers: int = 0,
         timeout: float = 0,
+        **torch_arguments: Any,
     ) -> None:
-        if not isinstance(dataset, Dataset):
-            raise ArgumentTypeError(
-                f"dataset must be an h5prefetch.Dataset, not {type(dataset).__name__}; in place of "
-                "torch's Subset, use Dataset.subset()"
-            )
+        habits.check_dataset(dataset)
+        habits.check_arguments(torch_arguments)
+        habits.check_batch_size(batch_size)
+        if isinstance(sampler, OwnOrder):
+            sampler = None  # Another loader's, which was given none.
+        share = ranks.parse(shard)
         if transform is not None and not callable(transform):
             raise ArgumentTypeError(f"transform must be a function, not {transform!r}")
         if not isinstance(timeout, int | float) or not timeout >= 0:
             raise UsageError(f"timeout must be a number of seconds, or 0 for none, not {timeout!r}")
         size = arguments.integer(batch_size, "batch_size", least=1)
-        kind = _kind(shuffle, sampler, batch_sampler, bool(shard), size != 1 or drop_last)
-        self.dataset, self.sampler = dataset, sampler
+        kind = _kind(shuffle, sampler, batch_sampler, bool(share), size != 1 or drop_last)
+        self.dataset = dataset
         self.batch_size = None if batch_sampler is not None else size
         self.drop_last = drop_last
         self._lookahead = (
@@ -95,15 +108,32 @@ class Loader:
             sampler if batch_sampler is None else batch_sampler,
             size,
             bool(drop_last),
-            arguments.integer(seed, "seed"),
+            0 if seed is None else int(arguments.integer(seed, "seed")),
             _buffer_bytes(shuffle_buffer),
-            shard if isinstance(shard, bool) else ranks.checked(shard),
+            share,
             bool(even),
+            may_repeat=seed is seeds.DEFAULT,
         )
-        ours = self._schedule.sampler is None
-        self.batch_sampler = OwnOrder(self._schedule) if ours else batch_sampler
+        if seed is None:
+            self._schedule.draw_seed()
+        ours = OwnOrder(self._schedule) if self._schedule.sampler is None else None
+        self.sampler: Any = sampler if ours is None else ours
+        self.batch_sampler = batch_sampler if ours is None else OwnOrder(self._schedule, ours)
         self._run: Run | None = None
         self._last_stats: ClientStatus | None = None
+
+    if not TYPE_CHECKING:  # Or a type checker would allow any attribute.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            """A setting that is assigned later would be ignored in silence."""
+            fault = f"assigning {name} does not change a Loader; make a new one"
+            if name in _SHOWN and "_last_stats" in vars(self):
+                if not _is_same(getattr(self, name), value):
+                    raise FixedError(f"{fault}, and call set_epoch() or load_state_dict() on it")
+                return
+            if name in _NOT_SHOWN and type(self) is Loader:  # A subclass may have its own use.
+                warnings.warn(fault, stacklevel=2)
+            super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[Any]:
         return Epoch(self._start)
@@ -137,11 +167,13 @@ class Loader:
                 run.forget()
 
     def stats(self) -> dict[str, Any]:
-        """This loader's figures from the daemon, with its `bottleneck`."""
+        """This loader's figures, with its `bottleneck` and the `remedy` for that."""
         if run := self._own_run():
             with run.lock:
                 self._last_stats = run.source.stats(PATIENCE_SECONDS) or self._last_stats
-        return msgspec.structs.asdict(self._last_stats or ClientStatus(pid=os.getpid()))
+        status = self._last_stats or ClientStatus(pid=os.getpid())
+        timing = run.source.timing if run else Timing()
+        return msgspec.structs.asdict(status) | timing.figures(status.bottleneck)
 
     def close(self) -> None:
         """Give the window back. Batches stay valid, and a later loop opens a new one."""
@@ -166,22 +198,36 @@ class Loader:
         return self._run
 
 
+class FixedError(UsageError, AttributeError):
+    """An assignment to a loader's setting."""
+
+
 class OwnOrder:
-    """Stands where a `DataLoader` has its batch sampler, so that a framework can name the epoch.
+    """Stands where a `DataLoader` has its samplers, so that torch's habits can name the epoch.
 
     Lightning restores no loader's state from a checkpoint at an epoch's end. All it does is call
     `batch_sampler.sampler.set_epoch()`.
     """
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
+    def __init__(self, schedule: Schedule, sampler: "OwnOrder | None" = None) -> None:
+        """With a `sampler`, it is the batch sampler around that."""
+        self._schedule, self.sampler = schedule, sampler
 
-    @property
-    def sampler(self) -> Self:
-        return self
+    def __len__(self) -> int:
+        return self._schedule.length() if self.sampler is None else self._schedule.batches()
+
+    def __bool__(self) -> bool:
+        """`if loader.sampler` asks whether one was given."""
+        return self.sampler is not None
 
     def set_epoch(self, epoch: int) -> None:
         self._schedule.set_epoch(arguments.integer(epoch, "epoch", least=0))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, OwnOrder) and new is None:
+        return True
+    return old is new or (isinstance(old, int) and isinstance(new, Integral) and old == int(new))
 
 
 def _kind(shuffle: Any, sampler: Any, batch_sampler: Any, shard: bool, batching: bool) -> Kind:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from h5prefetch.arrays import Array
+from h5prefetch.client import tracebacks
 from h5prefetch.client.channel import Channel
 from h5prefetch.client.course import Course
 from h5prefetch.client.delivery import Delivery, Parcel
@@ -19,7 +20,8 @@ from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.progress import ProgressBar
 from h5prefetch.client.schedule import Schedule
 from h5prefetch.client.state import Position
-from h5prefetch.errors import Error, WaitError
+from h5prefetch.client.timing import Timing
+from h5prefetch.errors import WaitError
 from h5prefetch.status import ClientStatus
 
 P = ParamSpec("P")
@@ -70,6 +72,7 @@ class Prefetcher:
         self._slot_batches, self._batch_bytes = 1, 1.0
         self._left_at: float | None = None
         self._held_back = 0
+        self.timing = Timing()
         self.lock = threading.RLock()
         """Held in every public method, since a `Stocked` loop's thread calls `next` too."""
 
@@ -89,11 +92,12 @@ class Prefetcher:
     @_locked
     def course_from(self, position: Position) -> Course:
         """The sequel if it starts there, so that what has been prefetched is kept."""
-        sequel, start = self._sequel, (position.epoch, 0, self._schedule.ranks())
-        if sequel and (sequel.epoch, position.batches, sequel.ranks) == start:
+        schedule, sequel = self._schedule, self._sequel
+        start = position.epoch, 0, schedule.ranks(), schedule.seed
+        if sequel and (sequel.epoch, position.batches, sequel.ranks, sequel.seed) == start:
             position.world_size = sequel.ranks[1]
             return sequel
-        return Course(self._schedule, position)
+        return Course(schedule, position, self.timing)
 
     @_locked
     def begin(self, course: Course) -> None:
@@ -180,7 +184,9 @@ class Prefetcher:
             course.draw(1)
         try:
             return Batch(parcel.next_batch(), samples, course.is_over)
-        except Error as error:
+        except Exception as error:
+            parcel.close()
+            tracebacks.let_go(error)
             if self._parcel is not None:
                 self.let_go()  # A slot tells only of its first fault.
             return Batch(None, samples, course.is_over, error)
@@ -214,7 +220,11 @@ class Prefetcher:
                 now = time.monotonic()
                 left = max(0, began + self.timeout - now) if self.timeout else PATIENCE_SECONDS
                 more = self._fill(channel, course, now + _DRAWING_SECONDS)
-                if channel.wait(0 if more else min(left, _TICK_SECONDS), left):
+                drawn = time.monotonic()
+                ready = channel.wait(0 if more else min(left, _TICK_SECONDS), left)
+                if channel.wanted:  # The first batch's wait is start-up.
+                    self.timing.daemon += time.monotonic() - drawn
+                if ready:
                     channel.wait_seconds += time.monotonic() - began
                     return True
                 if not left:
@@ -258,7 +268,8 @@ class Prefetcher:
         if not self._runs_on(course):
             channel.ended = True
             return None
-        self._sequel = self._sequel or Course(self._schedule, Position(course.epoch + 1))
+        if self._sequel is None:
+            self._sequel = Course(self._schedule, Position(course.epoch + 1), self.timing)
         return None if self._sequel.all_planned else self._sequel
 
     def _runs_on(self, course: Course) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.arrays import Array
-from h5prefetch.client import ranks
+from h5prefetch.client import ranks, seeds
 from h5prefetch.client.binding import Binding
 from h5prefetch.client.blocks import find_blocks
 from h5prefetch.client.drawers import Drawer, FromBatchSampler, FromOrder, FromSampler
@@ -39,6 +39,10 @@ class Schedule:
     """How far the latest loop has come, until its epoch ends or the user names another."""
     told_epoch: int | None = None
     """The last that the sampler has been told through the loader."""
+    drawn_seed: seeds.Drawn | None = None
+    """For `seed=None`, until a loaded state brings a seed."""
+    may_repeat: bool = False
+    """Whether the user has named neither seed nor epoch, and no loop has begun."""
     _has_run: bool = False
     _ranks: tuple[int, int] | None = None
     _blocks: dict[int, Blocks] = field(default_factory=dict)
@@ -83,13 +87,28 @@ class Schedule:
             warnings.warn(
                 f"this is one of {found[1]} ranks, and all will get the same batches; give the "
                 "Loader shard=True or a DistributedSampler, or shard=(0, 1) if that is meant",
-                stacklevel=5,
+                stacklevel=6,
             )
+
+    def draw_seed(self) -> None:
+        self.drawn_seed = seeds.Drawn.for_next((self._identify(), self.kind, self.shard))
+
+    def settle_seed(self) -> None:
+        if self.drawn_seed is not None:
+            shuffled = self.kind in ("shuffle", "chunks")
+            self.seed = self.drawn_seed.seed(is_shared=shuffled and self.ranks()[1] > 1)
+
+    def notice_repeat(self) -> None:
+        """A new loader for each epoch would train on one order for ever."""
+        may_repeat, self.may_repeat = self.may_repeat, False
+        if may_repeat and self.kind in ("shuffle", "chunks"):
+            files = hash(tuple(parts.lookup.files for parts in self.binding.parts.values()))
+            seeds.warn_of_repeat((files, self._identify(), self.kind, self.ranks()))
 
     def batches(self) -> int:
         """In a whole epoch."""
         if self.sampler is None:
-            samples = self._length()
+            samples = self.length()
         elif not isinstance(self.sampler, Sized):
             raise ArgumentTypeError("this loader has no len(), because its sampler has none")
         elif self.kind == "batch_sampler":
@@ -97,6 +116,13 @@ class Schedule:
         else:
             samples = len(self.sampler)
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
+
+    def length(self) -> int:
+        """This rank's samples in an order of ours, which are as many in every epoch."""
+        shard = self.ranks()
+        if shard not in self._lengths:
+            self._lengths[shard] = self._order(0, ()).length
+        return self._lengths[shard]
 
     def window_options(self) -> dict[str, Any]:
         """What the daemon can use of the order, for `protocol.Open`."""
@@ -111,7 +137,7 @@ class Schedule:
         elif self.kind == "sequential" and not self.binding.boxed:
             ascending = self.indices is None or (np.diff(self.indices) >= 0).all()
             span = 0 if ascending else None
-        return {"epoch_samples": self._length(), "span": span}
+        return {"epoch_samples": self.length(), "span": span}
 
     def drawer(self, position: Position) -> Drawer:
         """For the rest of an epoch. It moves `position` to this run's world size."""
@@ -148,6 +174,7 @@ class Schedule:
             position.checksum = zlib.crc32(samples.astype("<i8").data, position.checksum)
 
     def set_epoch(self, epoch: int) -> None:
+        self.may_repeat = False
         if self.upcoming.epoch != epoch:
             self.upcoming = Position(epoch)
         if not self.one_shot:
@@ -155,6 +182,8 @@ class Schedule:
         self._tell_epoch(epoch)
 
     def save(self) -> dict[str, Any]:
+        if self.current is None:
+            self.settle_seed()
         known = (getattr(each, "epoch", None) for each in self._samplers())
         if self.kind == "chunks" and not self._blocks_digest:
             self._blocks_digest = digest_blocks(self._find_blocks(1))
@@ -178,6 +207,7 @@ class Schedule:
             if state.blocks != digest_blocks(blocks):
                 raise refusal("files chunked in another way, or samples of another size")
         self.seed, self.buffer_bytes = state.seed, state.shuffle_buffer
+        self.drawn_seed, self.may_repeat = None, False
         self._blocks, self._lengths, self._blocks_digest = {}, {}, state.blocks
         self.upcoming, self.current, self.told_epoch = state.position, None, None
         if state.sampler_epoch is not None:
@@ -197,13 +227,6 @@ class Schedule:
             if self.shard:
                 raise
             return None  # A variable such as RANK may mean something else to this program.
-
-    def _length(self) -> int:
-        """This rank's samples, which are as many in every epoch."""
-        shard = self.ranks()
-        if shard not in self._lengths:
-            self._lengths[shard] = self._order(0, ()).length
-        return self._lengths[shard]
 
     def _samplers(self) -> list[Any]:
         """The sampler, then the one inside it, as torch's `BatchSampler` has."""

@@ -19,6 +19,9 @@ _TICK_SECONDS = 0.5
 
 
 class InLoop:
+    _stops_loop = True
+    """Whether the loop stands still for as long as the function runs."""
+
     def __init__(
         self, source: Prefetcher, course: Course, build: Build, transform: Transform | None
     ) -> None:
@@ -41,15 +44,23 @@ class InLoop:
             return Batch(None, batch.samples, batch.last, error)
 
     def _apply(self, value: Any) -> Any:
+        if self._transform is None:
+            return value
+        began = time.perf_counter()
         try:
-            return value if self._transform is None else self._transform(value)
+            return self._transform(value)
         except StopIteration as error:
             # It would pass for the end of the epoch.
             raise RuntimeError("transform raised StopIteration") from error
+        finally:
+            if self._stops_loop:
+                self._source.timing.transform += time.perf_counter() - began
 
 
 class OnThreads(InLoop):
     """Only the loop's thread talks to the daemon. Workers just run the function."""
+
+    _stops_loop = False
 
     def __init__(
         self, source: Prefetcher, course: Course, build: Build, transform: Transform, workers: int
@@ -77,13 +88,23 @@ class OnThreads(InLoop):
                     f"transform did not finish a batch within timeout={timeout} seconds; raise "
                     "it, or give the Loader more num_workers"
                 )
-            wait([self._queue[0]], min(left, _LOOK_SECONDS) if self._has_room() else left)
+            self._wait(left)
             self._top_up()
         return self._queue.popleft().result()
 
     def close(self) -> None:
         self._queue.clear()
         self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _wait(self, seconds: float) -> None:
+        """While the queue has room, it is the daemon that holds the workers up."""
+        timing, began = self._source.timing, time.perf_counter()
+        if self._has_room():
+            wait([self._queue[0]], min(seconds, _LOOK_SECONDS))
+            timing.daemon += time.perf_counter() - began
+        else:
+            wait([self._queue[0]], seconds)
+            timing.transform += time.perf_counter() - began
 
     def _has_room(self) -> bool:
         return self._end is None and len(self._queue) < self._depth

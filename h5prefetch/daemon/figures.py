@@ -6,9 +6,8 @@ from typing import Literal
 
 from h5prefetch.daemon.feed import Feed
 from h5prefetch.daemon.listener import Peer
-from h5prefetch.status import Bottleneck, ClientStatus
+from h5prefetch.status import NOTICEABLE_WAIT, Bottleneck, ClientStatus
 
-_NOTICEABLE_WAIT = 0.05
 _WASTEFUL_DECODES = 1.5
 _LARGEST_COUNT = 1 << 62
 """Batches that were refused for their size count too, and a message holds 64 bits."""
@@ -84,7 +83,7 @@ def client_status(peer: Peer, feed: Feed) -> ClientStatus:
 
 def _bottleneck(feed: Feed, decodes: float) -> Bottleneck:
     tally = feed.tally
-    if feed.later_wait_seconds < _NOTICEABLE_WAIT * (feed.busy_seconds + feed.later_wait_seconds):
+    if feed.later_wait_seconds < NOTICEABLE_WAIT * (feed.busy_seconds + feed.later_wait_seconds):
         return "trainer"
     if decodes > _WASTEFUL_DECODES and any(lane.span for lane in feed.window.lanes):
         return "budget"
