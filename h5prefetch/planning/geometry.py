@@ -6,16 +6,16 @@ of work: a whole band, or a few columns of a large one. Contiguous data is cut i
 play the part of chunks.
 """
 
-from functools import cached_property, lru_cache
-from itertools import pairwise
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from h5prefetch import dtypes
-from h5prefetch.arrays import Array, group_order, run_edges
+from h5prefetch.arrays import Array
 from h5prefetch.layout import INFLATED_TOGETHER, Layout
+from h5prefetch.planning.touched import Indexer, touched_chunks
 from h5prefetch.selection import Cut, View, item_bytes, resolve
 
 UNIT_BYTES = 2 << 20
@@ -25,8 +25,8 @@ TEMPORARY_BYTES = 256 << 10
 OWN_READ_BYTES = 8 << 10
 """From this size on, a run of bytes is worth a read of its own."""
 _REMEMBERED_COLUMNS = 4096
-
-Indexer = slice | Array
+_MOST_PASS_CHUNKS = 1 << 14
+"""Each chunk takes some hundred bytes of bookkeeping, however small it is."""
 
 
 class Column(NamedTuple):
@@ -54,7 +54,7 @@ class Geometry:
         cut = self.cut = resolve(view.axes, view.select, shape, layout)
         self.stored = dtypes.decode(layout.dtype)
         self.dtype = np.dtype(object) if self.stored.hasobject else dtypes.decode(view.dtype)
-        self.cell = cut.cell
+        self.cell, self.row_elements = cut.cell, prod(cut.cell)
         self.contiguous = layout.storage == "contiguous"
 
         stored_bytes = item_bytes(self.stored, layout.element_bytes)
@@ -73,7 +73,8 @@ class Geometry:
         self.bands = prod(self.band_grid)
 
         self._touched = [
-            _split(pick, self.block[axis]) for axis, pick in zip(cut.rest, cut.picks, strict=True)
+            touched_chunks(pick, self.block[axis])
+            for axis, pick in zip(cut.rest, cut.picks, strict=True)
         ]
         self.columns = prod(len(touched) for touched in self._touched)
         self.unit_columns = max(1, min(self.columns, self._chunks_in(UNIT_BYTES)))
@@ -128,7 +129,7 @@ class Geometry:
 
     def _chunks_in(self, nbytes: int) -> int:
         """Compressed chunks come in whole sets where they can, even if that doubles them."""
-        count = nbytes // self.chunk_bytes
+        count = min(nbytes // self.chunk_bytes, _MOST_PASS_CHUNKS)
         sets = (count + INFLATED_TOGETHER // 2) // INFLATED_TOGETHER
         return sets * INFLATED_TOGETHER if sets and self._filtered else count
 
@@ -146,7 +147,7 @@ class Geometry:
             pairs, rest = [], number
             for touched in reversed(self._touched):
                 rest, index = divmod(rest, len(touched))
-                pairs.append(touched[index][1:])
+                pairs.append(touched.indexers(index))
             column = Column.of(pairs[::-1])
             if len(self._columns) < _REMEMBERED_COLUMNS:
                 self._columns[number] = column
@@ -166,16 +167,14 @@ class Geometry:
         """
         if self.stored != self.dtype or self.dtype.hasobject:
             return None
-        lines = []
+        lines: list[Array] = [np.empty((0, 5), np.int64)]
         steps = zip(self.cut.rest, _steps(self.cell, self.dtype.itemsize), strict=True)
         for (axis, step), touched in zip(steps, self._touched, strict=True):
-            for _, taken, placed in touched:
-                if not (isinstance(taken, slice) and isinstance(placed, slice)):
-                    return None
-                stored, count = self.chunk_steps[axis], len(range(placed.stop)[placed])
-                starts = taken.start * stored, placed.start * step
-                lines.append((*starts, count, taken.step * stored, placed.step * step))
-        return np.array(list(map(len, self._touched)), np.int64), np.array(lines, np.int64)
+            if (slices := touched.slices()) is None:
+                return None
+            stored = self.chunk_steps[axis]
+            lines.append(slices * (stored, step, 1, stored, step))
+        return np.array(list(map(len, self._touched)), np.int64), np.concatenate(lines)
 
     @cached_property
     def _grid_steps(self) -> list[int]:
@@ -185,8 +184,7 @@ class Geometry:
     def column_chunks(self) -> Array:
         numbers: Array = np.zeros(1, np.int64)
         for axis, touched in zip(self.cut.rest, self._touched, strict=True):
-            positions = np.array([position for position, _, _ in touched], np.int64)
-            numbers = np.add.outer(numbers, positions * self._grid_steps[axis]).ravel()
+            numbers = np.add.outer(numbers, touched.positions() * self._grid_steps[axis]).ravel()
         return numbers
 
 
@@ -212,35 +210,3 @@ def _block(
             break
         run *= block[axis]
     return tuple(block)
-
-
-@lru_cache(maxsize=256)
-def _split(pick: range | tuple[int, ...], step: int) -> list[tuple[int, Indexer, Indexer]]:
-    """For each chunk that `pick` touches along one axis: its position, source and destination."""
-    if isinstance(pick, range) and pick.step > 0:
-        return _split_range(pick, step)
-    if not pick:
-        return []
-    chunk, inside = np.divmod(np.array(pick, np.int64), step)
-    order = group_order(chunk)
-    groups = (order[a:b] for a, b in pairwise(run_edges(chunk[order]).tolist()))
-    return [(int(chunk[group[0]]), _tidy(inside[group]), _tidy(group)) for group in groups]
-
-
-def _split_range(pick: range, step: int) -> list[tuple[int, Any, Any]]:
-    touched, done = [], 0
-    while done < len(pick):
-        chunk, first = divmod(pick[done], step)
-        count = min(len(pick) - done, -(-(step - first) // pick.step))
-        taken = slice(first, first + (count - 1) * pick.step + 1, pick.step)
-        touched.append((chunk, taken, slice(done, done + count, 1)))
-        done += count
-    return touched
-
-
-def _tidy(positions: Array) -> Indexer:
-    """A slice where one will do, since NumPy copies those much faster."""
-    step = int(positions[1] - positions[0]) if len(positions) > 1 else 1
-    if step > 0 and (np.diff(positions) == step).all():
-        return slice(int(positions[0]), int(positions[-1]) + 1, step)
-    return positions

@@ -8,7 +8,8 @@ import numpy as np
 
 from h5prefetch.arrays import Array
 from h5prefetch.memory.host import Region
-from h5prefetch.planning.geometry import TEMPORARY_BYTES, Geometry, Indexer
+from h5prefetch.planning.geometry import TEMPORARY_BYTES, Geometry
+from h5prefetch.planning.touched import Indexer
 
 _ALL = slice(None)
 
