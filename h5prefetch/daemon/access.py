@@ -44,7 +44,7 @@ class Access:
         return bool(self._groups)
 
     def open_to_groups(self, path: str) -> None:
-        """Let the groups reach a socket of ours. ZeroMQ takes in messages before we see them."""
+        """Let the groups reach a socket of ours."""
         entries = [
             (_ACL_OWNER, 6, -1),
             (_ACL_OWN_GROUP, 0, -1),

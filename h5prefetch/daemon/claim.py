@@ -1,6 +1,6 @@
 """Exclusive use of a socket path.
 
-ZeroMQ binds over a live socket, and even over a regular file, without a word. So a daemon first
+A killed daemon leaves its sockets behind, and a live one's must not be removed. So a daemon first
 takes a lock beside the path. The kernel drops it with the process, so stale files block nothing.
 """
 

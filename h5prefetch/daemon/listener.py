@@ -1,8 +1,4 @@
-"""The daemon's two sockets, and the peers on them.
-
-The ZeroMQ socket is driven through its descriptor. That is edge-triggered, and a send can swallow
-an edge, so it is looked at again after every send.
-"""
+"""The daemon's two sockets, and the peers on them."""
 
 import asyncio
 import contextlib
@@ -15,18 +11,14 @@ import socket
 from collections.abc import Callable
 from typing import Protocol
 
-import zmq
-
 from h5prefetch import addresses, protocol
 from h5prefetch.daemon.access import Access, Credentials
+from h5prefetch.daemon.router import Receive, RouterConnection
 from h5prefetch.errors import ConfigError, DaemonError, Error, Failure
 
 log = logging.getLogger(__name__)
 
 _DESCRIPTORS_PER_CLIENT = 5
-_MESSAGES_PER_TURN = 32
-_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 class Receiver(Protocol):
@@ -46,6 +38,7 @@ class Peer:
         self.credentials, self.number = credentials, number
         self.token = b"c" + secrets.token_bytes(16)  # ZeroMQ reserves ids that start with zero.
         self._listener, self._connection = listener, connection
+        self.router: RouterConnection | None = None
         self._loop = asyncio.get_running_loop()
         self._closed = False
         # A client sends nothing here, so readable means closed.
@@ -54,14 +47,18 @@ class Peer:
         self._pidfd = watch_process(credentials.pid, self.close)
 
     def send(self, message: protocol.Reply) -> None:
-        if not self._closed and not self._listener.send(self.token, message):
-            self._loop.call_soon(self.close)
+        if not self._closed and not (self.router and self.router.send(message)):
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        """The client then connects again, finds its files anew, and goes on where it was."""
+        self._loop.call_soon(self.close)
 
     def send_descriptor(self, fd: int) -> None:
         try:
             socket.send_fds(self._connection, [b"d"], [fd], socket.MSG_NOSIGNAL)
         except OSError:
-            self._loop.call_soon(self.close)
+            self.hang_up()
 
     def close(self) -> None:
         if self._closed:
@@ -69,6 +66,8 @@ class Peer:
         self._closed = True
         self._loop.remove_reader(self._connection)
         self._connection.close()
+        if self.router:
+            self.router.close()
         if self._pidfd is not None:
             self._loop.remove_reader(self._pidfd)
             os.close(self._pidfd)
@@ -82,66 +81,69 @@ class Listener:
         self._access, self._admit = access, admit
         self._loop = asyncio.get_running_loop()
         self._count = 0
-        self._pump_scheduled = False
+        self._starting: set[asyncio.Task[object]] = set()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = min(protocol.MAX_CLIENTS, descriptors // 2 // _DESCRIPTORS_PER_CLIENT)
-
-        self._context = zmq.Context()
-        self._router = self._context.socket(zmq.ROUTER)
-        self._router.linger = 0
-        self._router.router_mandatory = True
-        self._router.maxmsgsize = protocol.MAX_MESSAGE_BYTES
-        self._router.rcvhwm = 4
-        self._router.backlog = protocol.MAX_CLIENTS
+        self._main = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         self._side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._side.setblocking(False)
         umask = os.umask(0o177)
         try:
-            self._router.bind(f"ipc://{path}")
+            self._main.bind(path)
             self._side.bind(addresses.side_socket(path))
             if access.shared:
                 access.open_to_groups(path)
                 os.chmod(addresses.side_socket(path), 0o666)  # So that a refusal can say why.
-            self._side.listen(protocol.MAX_CLIENTS)
-        except (OSError, zmq.ZMQError) as error:
+        except OSError as error:
+            self._main.close()
             self._side.close()
-            self._context.destroy()
             raise ConfigError(
                 f"cannot listen on {path}: {error}; choose another --socket"
             ) from None
         finally:
             os.umask(umask)
-        self._loop.add_reader(self._side, self._accept)
-        self._loop.add_reader(self._router.fileno(), self._pump)
-        self._schedule_pump()
-
-    def send(self, token: bytes, message: protocol.Reply) -> bool:
-        """False if the peer has gone, or has stopped reading."""
-        self._schedule_pump()
-        try:
-            self._router.send(token, _NOBLOCK | _MORE)
-            self._router.send(protocol.encode(message), _NOBLOCK)
-        except zmq.ZMQError:
-            return False
-        return True
+        for listening, welcome in ((self._main, self._route), (self._side, self._greet)):
+            listening.setblocking(False)
+            listening.listen(protocol.MAX_CLIENTS)
+            self._listen(listening, welcome)
 
     def close(self) -> None:
-        self._loop.remove_reader(self._side)
-        self._loop.remove_reader(self._router.fileno())
-        self._side.close()
+        for listening in (self._side, self._main):
+            self._loop.remove_reader(listening)
+            listening.close()
         for peer in list(self.peers.values()):
             peer.close()
-        self._context.destroy()
 
-    def _accept(self) -> None:
-        try:
-            connection, _ = self._side.accept()
-        except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
-                log.error("cannot accept a client: %s; raise the limit on open files", error)
-                self._loop.remove_reader(self._side)
-                self._loop.call_later(0.5, self._loop.add_reader, self._side, self._accept)
-            return
+    def _listen(self, listening: socket.socket, welcome: Callable[[socket.socket], None]) -> None:
+        def accept() -> None:
+            try:
+                connection, _ = listening.accept()
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    log.error("cannot accept a client: %s; raise the limit on open files", error)
+                    self._loop.remove_reader(listening)
+                    self._loop.call_later(0.5, self._listen, listening, welcome)
+            else:
+                welcome(connection)
+
+        self._loop.add_reader(listening, accept)
+
+    def _route(self, connection: socket.socket) -> None:
+        start = self._loop.connect_accepted_socket(
+            lambda: RouterConnection(self._identify), connection
+        )
+        task = asyncio.create_task(start)
+        self._starting.add(task)
+        task.add_done_callback(self._starting.discard)
+
+    def _identify(self, token: bytes, router: RouterConnection) -> Receive | None:
+        if (peer := self.peers.get(token)) is None:
+            return None
+        if peer.router:
+            peer.router.close()
+        peer.router = router
+        return peer.receiver.receive
+
+    def _greet(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         hello = protocol.Hello(protocol.VERSION)
         try:
@@ -167,25 +169,6 @@ class Listener:
         self.peers[peer.token] = peer
         peer.receiver = self._admit(peer)
         return peer.token
-
-    def _schedule_pump(self) -> None:
-        if not self._pump_scheduled:
-            self._pump_scheduled = True
-            self._loop.call_soon(self._pump)
-
-    def _pump(self) -> None:
-        self._pump_scheduled = False
-        for _ in range(_MESSAGES_PER_TURN):
-            if self._router.closed or not self._router.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-                return
-            token, *frames = self._router.recv_multipart(_NOBLOCK)
-            peer = self.peers.get(token)
-            if peer is not None and len(frames) == 1:
-                peer.receiver.receive(frames[0])
-            else:
-                error = DaemonError(f"this is not a client of protocol {protocol.VERSION}")
-                self.send(token, protocol.Failed(Failure.of(error)))
-        self._schedule_pump()
 
 
 def watch_process(pid: int, ended: Callable[[], None]) -> int | None:
