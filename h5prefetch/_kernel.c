@@ -33,40 +33,35 @@ static void release(Py_buffer *buffers, Py_ssize_t count) {
 
 /* ---- open ---- */
 
-typedef struct { uint64_t device, inode; } Identity;
-
-static int open_one(const char *path, Identity wanted) {
+static int open_one(const char *path) {
     /* Without O_NONBLOCK, a FIFO put in the file's place would hold this thread for ever. */
     int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
     struct stat now;
     if (fd < 0) return -1;
-    if (!fstat(fd, &now) && now.st_dev == wanted.device && now.st_ino == wanted.inode &&
-        !fcntl(fd, F_SETFL, 0))
-        return fd;
+    if (!fstat(fd, &now) && S_ISREG(now.st_mode) && !fcntl(fd, F_SETFL, 0)) return fd;
     close(fd);
     return -1;
 }
 
 static PyObject *kernel_open(PyObject *self, PyObject *args) {
-    Py_buffer b[3];
-    if (!PyArg_ParseTuple(args, "y*y*w*", b, b + 1, b + 2)) return NULL;
+    Py_buffer b[2];
+    if (!PyArg_ParseTuple(args, "y*w*", b, b + 1)) return NULL;
     const char *path = b[0].buf, *end = path + b[0].len;
-    const Identity *wanted = b[1].buf;
-    int64_t *fds = b[2].buf, known = b[1].len / sizeof(Identity);
+    int64_t *fds = b[1].buf;
     Py_BEGIN_ALLOW_THREADS
-    for (int64_t i = 0; i < count_of(&b[2]); i++) {
+    for (int64_t i = 0; i < count_of(&b[1]); i++) {
         const char *stop = memchr(path, 0, end - path);
-        fds[i] = stop && i < known ? open_one(path, wanted[i]) : -1;
+        fds[i] = stop ? open_one(path) : -1;
         path = stop ? stop + 1 : end;
     }
     Py_END_ALLOW_THREADS
-    release(b, 3);
+    release(b, 2);
     Py_RETURN_NONE;
 }
 
 /* ---- read ---- */
 
-typedef struct { int64_t fd, size, mtime_ns, reads; } File;
+typedef struct { int64_t fd, size, ctime_ns, reads; } File;
 
 /* A read that takes this much longer than 2 GB/s would did not come from the page cache. */
 #define STALL_NANOSECONDS 50000
@@ -84,7 +79,7 @@ static bool read_fully(int fd, char *to, int64_t length, int64_t offset) {
 static bool is_unchanged(const File *file) {
     struct stat now;
     return !fstat(file->fd, &now) && now.st_nlink && now.st_size == file->size &&
-           now.st_mtim.tv_sec * (int64_t)1000000000 + now.st_mtim.tv_nsec == file->mtime_ns;
+           now.st_ctim.tv_sec * (int64_t)1000000000 + now.st_ctim.tv_nsec == file->ctime_ns;
 }
 
 static int64_t nanoseconds(void) {
@@ -119,7 +114,8 @@ static bool read_all(const Py_buffer *b) {
             do {
                 if (!inside(&b[4], places[i], sizes[i])) return false;
                 size += sizes[i++];
-            } while (i < end && offsets[i] - size == offset && places[i] - size == place);
+            } while (i < end && offsets[i] >= size && offsets[i] - size == offset &&
+                     places[i] == place + size);
             if (!read_fully(file->fd, (char *)b[4].buf + place, size, offset)) return false;
             if (!announced && nanoseconds() - began > STALL_NANOSECONDS + size / 2) {
                 announce(b, i);
@@ -153,7 +149,12 @@ typedef struct {
     Axis axes[MAX_RANK];
 } Piece;
 
-static void describe(Piece *piece, int64_t column, const int64_t *lengths, int rank,
+/* Adds `count` steps to `sum`. False if that overflows. */
+static bool add(int64_t *sum, int64_t count, int64_t step) {
+    return !__builtin_mul_overflow(count, step, &step) && !__builtin_add_overflow(*sum, step, sum);
+}
+
+static bool describe(Piece *piece, int64_t column, const int64_t *lengths, int rank,
                      const Axis *end, int64_t size) {
     piece->from = piece->to = piece->rank = 0;
     piece->from_reach = piece->to_reach = piece->size = size;
@@ -161,14 +162,16 @@ static void describe(Piece *piece, int64_t column, const int64_t *lengths, int r
         end -= lengths[rank];
         Axis axis = end[column % lengths[rank]];
         column /= lengths[rank];
-        piece->from += axis.from, piece->to += axis.to;
-        piece->from_reach += (axis.count - 1) * axis.from_step;
-        piece->to_reach += (axis.count - 1) * axis.to_step;
+        if (!add(&piece->from, 1, axis.from) || !add(&piece->to, 1, axis.to) ||
+            !add(&piece->from_reach, axis.count - 1, axis.from_step) ||
+            !add(&piece->to_reach, axis.count - 1, axis.to_step))
+            return false;
         if (!piece->rank && axis.from_step == piece->size && axis.to_step == piece->size)
             piece->size *= axis.count;
         else if (axis.count > 1)
             piece->axes[piece->rank++] = axis;
     }
+    return true;
 }
 
 /* Calls `loop` with its size as a constant where it is a common one, so that memcpy is inlined. */
@@ -243,9 +246,10 @@ static bool scatter_all(const Py_buffer *b, int64_t size, int64_t first, int64_t
     if (b[3].len != b[1].len || size < 1 || first < 0 || !is_sound(&b[4], &b[5])) return false;
     for (int64_t column = 0; column < columns; column++) {
         Piece piece;
-        describe(&piece, first + column, b[4].buf, count_of(&b[4]), end, size);
-        piece.from += column * chunk_bytes;
-        if (!all_inside(&b[0], &b[1], piece.from, piece.from_reach) ||
+        if (column > INT64_MAX - first ||
+            !describe(&piece, first + column, b[4].buf, count_of(&b[4]), end, size) ||
+            !add(&piece.from, column, chunk_bytes) ||
+            !all_inside(&b[0], &b[1], piece.from, piece.from_reach) ||
             !all_inside(&b[2], &b[3], piece.to, piece.to_reach))
             return false;
         const char *from = (const char *)b[0].buf + piece.from;

@@ -51,6 +51,10 @@ class ChangedError(Error, OSError):
     """A file that changed after it was described."""
 
 
+class TouchedError(ChangedError):
+    """A file that has kept its size and modification time, and has to be described again."""
+
+
 class UnsupportedError(Error, TypeError, ValueError):
     """Data that cannot be a batch, such as object references."""
 

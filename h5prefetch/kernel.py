@@ -10,10 +10,10 @@ from h5prefetch.arrays import Array
 class Loops(Protocol):
     """Each holds no GIL while it runs. Offsets are in bytes, as C-contiguous int64 arrays."""
 
-    def open(self, paths: bytes, identities: Array, descriptors: Array, /) -> None:
-        """Fill in `descriptors`, with -1 for a file that does not open or has been replaced.
+    def open(self, paths: bytes, descriptors: Array, /) -> None:
+        """Fill in `descriptors`, with -1 for what does not open or is not a regular file.
 
-        Each path ends with a zero byte. `identities` has each one's device and inode, as uint64.
+        Each path ends with a zero byte.
         """
 
     def read(
@@ -21,7 +21,7 @@ class Loops(Protocol):
     ) -> bool:
         """False if a read fails or a file has changed.
 
-        Each line of `files` is a descriptor, the size and the modification time that it should
+        Each line of `files` is a descriptor, the size and the ctime that it should
         have, and how many of the reads are its own.
         """
 

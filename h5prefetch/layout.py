@@ -18,18 +18,29 @@ class Stamp(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     inode: int
     size: int
     mtime_ns: int
+    ctime_ns: int
+    """`cp -p` and `rsync -t` set the other time back, but nothing sets this one."""
 
     @classmethod
     def of(cls, path: bytes, stat: os.stat_result) -> "Stamp":
-        return cls(path, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        return cls(path, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+    @property
+    def outline(self) -> tuple[bytes, int, int]:
+        """What stays through a `chmod` or a new hard link. If it does, a loader may go on."""
+        return self.path, self.size, self.mtime_ns
 
     def matches(self, stat: os.stat_result) -> bool:
+        """The inode is left out, since network and FUSE mounts renumber theirs."""
         return (
-            stat.st_mtime_ns == self.mtime_ns
+            stat.st_ctime_ns == self.ctime_ns
+            and stat.st_mtime_ns == self.mtime_ns
             and stat.st_size == self.size
-            and stat.st_ino == self.inode
-            and stat.st_dev == self.device
         )
+
+    def is_like(self, other: "Stamp") -> bool:
+        """As `matches`."""
+        return self.outline == other.outline and self.ctime_ns == other.ctime_ns
 
 
 class Filter(msgspec.Struct, frozen=True, gc=False):
@@ -76,6 +87,8 @@ class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, cache_ha
     """The client's directory, when other files were found through it."""
     split_chunks: tuple[int, ...] | None = None
     """The stored chunks, where they are read in pieces and `chunks` is therefore None."""
+    streamed: bool = False
+    """Whether the file is marked as open in a SWMR writer, which holds no lock."""
 
     def __str__(self) -> str:
         return f"dataset {os.fsdecode(self.path)!r} of {os.fsdecode(self.file.path)}"

@@ -15,10 +15,11 @@ from h5prefetch.errors import Failure, UsageError
 from h5prefetch.selection import View
 from h5prefetch.status import ClientStatus, Status
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 128 << 20
 MAX_CLIENTS = 1024
 MAX_FIELDS = 1024
+MAX_PLANS = 4096
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1 << 62)]
@@ -73,12 +74,21 @@ class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     repeat_edges: bool = False
 
 
+class KnownAttribute(msgspec.Struct, frozen=True):
+    """One whose values the client holds. The daemon watches its files with the others."""
+
+    lookup: Lookup
+    name: bytes
+    digest: bytes
+
+
 class Open(Message):
     """Ask for a window. A connection has at most one."""
 
     files: Annotated[list[Names], _FOR_EACH_FIELD]
     cwd: bytes
     fields: Annotated[list[FieldSpec], _FOR_EACH_FIELD]
+    attributes: Annotated[list[KnownAttribute], _FOR_EACH_FIELD] = []
     planned: bool = True
     batch_samples: Annotated[int, msgspec.Meta(ge=1, le=1 << 40)] = 1
     epoch_samples: Count | None = None
@@ -121,7 +131,7 @@ class Step(Message):
 
     wanted: Count
     released: Annotated[list[Count], _FOR_EACH_SLOT] = []
-    slots: Annotated[list[SlotPlan], _FOR_EACH_SLOT] = []
+    slots: Annotated[list[SlotPlan], msgspec.Meta(max_length=MAX_PLANS)] = []
     ended: Count | None = None
     """The number of the first slot that the order does not have."""
     busy_seconds: Amount = 0.0
@@ -175,9 +185,11 @@ class Described(Message):
     kind: list[int]
     file: list[int]
     name: list[bytes]
+    warning: str = ""
 
 
 class Attributes(Message):
+    digest: bytes
     file: list[int]
     name: list[bytes]
     packed: list[bytes]

@@ -19,6 +19,7 @@ from h5prefetch.client.fields import Attr, Field, Index, Leaf, Mask, encode_name
 from h5prefetch.client.parts import Parts
 from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError, UsageError
 from h5prefetch.names import EXAMPLES
+from h5prefetch.warning import warn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Recipe:
 class Binding:
     def __init__(self, recipe: Recipe, connection: Connection) -> None:
         self.parts, found = _look_up(recipe, connection)
+        self._attributes = [
+            protocol.KnownAttribute(recipe.lookups[attr], encode_name(attr.name), each.digest)
+            for attr, each in found.items()
+        ]
         with_rows = [parts for parts in self.parts.values() if _has_rows(parts.field)]
         wholes: dict[Field | Attr, Array] = {
             field: parts.file for field, parts in self.parts.items() if _is_whole(field)
@@ -104,7 +109,7 @@ class Binding:
                 files.append(own)
             fields.append(column.describe(files.index(own), first))
         cwd = self.stored[0].parts.lookup.cwd if self.stored else b"/"
-        return protocol.Open(files, cwd, fields, **options)
+        return protocol.Open(files, cwd, fields, self._attributes, **options)
 
     def prepare(self, draw: Draw, rng: Callable[[int], np.random.Generator]) -> None:
         """Call the `boxes` functions, once for each batch. A fault waits for its batch."""
@@ -169,6 +174,8 @@ def _look_up(
             continue
         if lookup not in described:
             described[lookup] = connection.request(protocol.Describe(lookup), protocol.Described)
+            if described[lookup].warning:
+                warn(described[lookup].warning)
         parts[leaf] = Parts(leaf, lookup, described[lookup])
         _check_text(parts[leaf], connection)
     return parts, attributes

@@ -3,10 +3,8 @@
 Fields pair by position. Lengths and names are only evidence, so nothing is refused.
 """
 
-import inspect
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +14,7 @@ import numpy as np
 
 from h5prefetch.arrays import Array
 from h5prefetch.protocol import Lookup
+from h5prefetch.warning import warn
 
 Key = tuple[bytes, ...]
 """What tells one name from the others of its field: `7` for `run/x_07.h5`."""
@@ -86,7 +85,7 @@ def check(lineups: Iterable[Lineup], warned: set[str]) -> None:
                     "the same order. If that is meant, state it with rows= or filter this warning"
                 )
                 if message not in warned:
-                    _warn(message)
+                    warn(message)
                     warned.add(message)
                 return
         stars = lineup.starred if any(lineup.starred) else None
@@ -157,11 +156,3 @@ def _keys(names: Sequence[bytes]) -> list[Key]:
 
 def _levels(path: bytes) -> Key:
     return tuple(level for level in path.split(b"/") if level not in (b"", b"."))
-
-
-def _warn(message: str) -> None:
-    """At the user's line, however deep in this package the fields were bound."""
-    level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("h5prefetch."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)

@@ -3,10 +3,11 @@
 An exception in the planner stops the daemon, so one client's mistake must not get that far.
 """
 
-from h5prefetch import dtypes, protocol
-from h5prefetch.errors import UsageError
-from h5prefetch.planning.window import Lane
-from h5prefetch.selection import Span
+from h5prefetch import dtypes, limits, protocol
+from h5prefetch.errors import UnsupportedError, UsageError
+from h5prefetch.layout import Layout
+from h5prefetch.planning.table import Table
+from h5prefetch.selection import Span, View, resolve
 
 _MOST_SLOT_SAMPLES = 1 << 28
 _LAST_SLOT = 1 << 56
@@ -18,11 +19,40 @@ def check_open(request: protocol.Open) -> None:
             raise UsageError("a field selects a slice whose step is zero; give a nonzero step")
 
 
-def check_lanes(lanes: list[Lane]) -> None:
-    for table in (lane.table for lane in lanes):
-        for layout in {source.layout.dtype: source.layout for source in table.sources}.values():
-            if dtypes.decode(layout.dtype).hasobject != table.dtype.hasobject:
-                raise UsageError(f"{layout} cannot be cast to {table.dtype}; leave dtype out")
+def check_rows(layouts: list[Layout], view: View) -> None:
+    """Only a slice that runs backwards is spelled out in memory, position by position."""
+    if not any(isinstance(pick, Span) and (pick.step or 1) < 0 for pick in view.select):
+        return
+    for layout in {layout.shape: layout for layout in layouts}.values():
+        picks = resolve(view.axes, view.select, layout.shape, layout).picks
+        backwards = (pick for pick in picks if isinstance(pick, range) and pick.step < 0)
+        if max(map(len, backwards), default=0) > limits.REVERSED_LENGTH:
+            raise UnsupportedError(
+                f"select reverses more than {limits.REVERSED_LENGTH:,} positions of {layout}, "
+                "which is the limit; reverse it in a transform"
+            )
+
+
+def check_table(table: Table) -> None:
+    for layout in {source.layout.dtype: source.layout for source in table.sources}.values():
+        if dtypes.decode(layout.dtype).hasobject != table.dtype.hasobject:
+            raise UsageError(f"{layout} cannot be cast to {table.dtype}; leave dtype out")
+    for count, most, noun in (
+        (table.chunks, limits.FIELD_CHUNKS, "chunks"),
+        (table.units, limits.FIELD_UNITS, "groups of chunks that are decoded together"),
+    ):
+        if count > most:
+            source = max(table.sources, key=lambda source: source.geometry.units)
+            raise UnsupportedError(
+                f"the field of {source.layout} declares {count:,} {noun}, and the limit is "
+                f"{most:,}; resize it to what has been written, or store it in larger chunks"
+            )
+    if max(kind.columns for kind in table.geometries) > limits.ROW_CHUNKS:
+        source = max(table.sources, key=lambda source: source.geometry.columns)
+        raise UnsupportedError(
+            f"one sample of {source.layout} spans {source.geometry.columns:,} chunks, and the "
+            f"limit is {limits.ROW_CHUNKS:,}; select less of it, or choose another axis"
+        )
 
 
 def check_step(step: protocol.Step) -> None:

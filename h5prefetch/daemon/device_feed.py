@@ -34,7 +34,7 @@ class DeviceFeed(Feed):
     def __init__(
         self, engine: Engine, request: protocol.Open, lanes: list[Lane], peer: Peer
     ) -> None:
-        super().__init__(engine, request, lanes, peer.send)
+        super().__init__(engine, request, lanes, peer)
         self._peer, self._loop = peer, asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "h5prefetch-upload")
         self._started: Future[Uploader]

@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from itertools import cycle, islice
+from collections.abc import Iterator
 
 from h5prefetch import protocol
 from h5prefetch.arrays import distinct, round_up
 from h5prefetch.daemon.engine import Engine, Notice
-from h5prefetch.errors import UsageError
+from h5prefetch.daemon.listener import Peer
+from h5prefetch.errors import Failure, TouchedError, UsageError
 from h5prefetch.layout import Stamp
 from h5prefetch.memory.host import HostSegment
 from h5prefetch.planning import events
@@ -18,17 +18,13 @@ from h5prefetch.planning.window import Lane, Slot, Window
 from h5prefetch.status import Tally
 
 _IDLE_SECONDS = 2.0
-_VERIFIED_FILES = 256
-"""How many files are checked at the start of each epoch. Every read checks its own file too."""
-
-Send = Callable[[protocol.Reply], None]
 
 
 class Feed:
     def __init__(
-        self, engine: Engine, request: protocol.Open, lanes: list[Lane], send: Send
+        self, engine: Engine, request: protocol.Open, lanes: list[Lane], peer: Peer
     ) -> None:
-        self._engine, self._send = engine, send
+        self._engine, self._peer = engine, peer
         self._pinned = request.pinned
         self._freed: list[tuple[int, int]] = []
         self.tally = Tally()
@@ -53,8 +49,13 @@ class Feed:
             hold=request.hold,
             planned=request.planned,
         )
-        self._stamps = list({stamp: None for lane in lanes for stamp in _stamps(lane)})
-        self._next_stamps = cycle(self._stamps)
+        self._unread: set[Stamp] = set()
+        self.stamps = list({stamp: None for lane in lanes for stamp in _stamps(lane)})
+
+    def watch(self, stamps: list[Stamp]) -> None:
+        """Add files that the client has values from, and that no slot reads."""
+        self._unread = set(stamps).difference(self.stamps)
+        self.stamps += self._unread
 
     def open(self) -> None:
         try:
@@ -80,7 +81,14 @@ class Feed:
         lanes = self.window.lanes
         if any(len(plan.fields) != len(lanes) for plan in step.slots):
             raise UsageError(f"a plan must have items for each of the {len(lanes)} fields")
-        return [self._slot(plan, list(map(_demand, lanes, plan.fields))) for plan in step.slots]
+        slots: list[Slot] = []
+        nbytes = 0
+        for plan in step.slots:
+            slots.append(self._slot(plan, list(map(_demand, lanes, plan.fields))))
+            if nbytes > self.window.most_waiting_items:
+                break  # The planner sends this one back, and the rest with it.
+            nbytes += slots[-1].item_bytes
+        return slots
 
     def step(self, step: protocol.Step, slots: list[Slot]) -> None:
         window = self.window
@@ -105,14 +113,11 @@ class Feed:
     def restart(self, number: int) -> None:
         self._engine.handle(events.Restarted(self.window, number))
 
-    def some_stamps(self) -> list[Stamp]:
-        return list(islice(self._next_stamps, min(len(self._stamps), _VERIFIED_FILES)))
-
     def stamps_of(self, slots: list[Slot]) -> set[Stamp]:
         """The files that these slots read."""
-        if len(self._stamps) <= 4:
-            return set(self._stamps)
-        stamps = set()
+        if len(self.stamps) <= 4:
+            return set(self.stamps)
+        stamps = self._unread.copy()
         for demand in (demand for slot in slots for demand in slot.demands):
             table = demand.table
             for part in distinct(demand.part if table.boxes else table.part_of_row(demand.rows)):
@@ -140,6 +145,13 @@ class Feed:
             case events.Forget():
                 self.segment.close()
 
+    def _send(self, message: protocol.Reply) -> None:
+        failures = message.failures if isinstance(message, protocol.Ready) else ()
+        if any(failure.kind == TouchedError.__name__ for _, _, failure in failures):
+            self._peer.hang_up()
+        else:
+            self._peer.send(message)
+
     def _slot(self, plan: protocol.SlotPlan, demands: list[Demand]) -> Slot:
         return Slot(plan.number, demands, plan.samples, plan.batches)
 
@@ -154,7 +166,10 @@ class Feed:
         for index, demand in enumerate(slot.demands):
             if demand.table.dtype.hasobject and slot.size:
                 start = slot.offset + slot.starts[index]
-                ready.objects[index] = self.segment.objects(start, demand.nbytes)
+                objects = ready.objects[index] = self.segment.objects(start, demand.nbytes)
+                if len(objects) != demand.elements and index not in slot.failures:
+                    error = RuntimeError(f"{len(objects)} values came for {demand.elements}")
+                    ready.failures.append((index, 0, Failure.of(error)))
         self.segment.forget_objects(slot.offset, slot.size)
         ready.freed, self._freed = self._freed, []
         return ready

@@ -4,10 +4,14 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable
 
+import msgspec
+
 from h5prefetch import protocol
+from h5prefetch.daemon import checks
 from h5prefetch.errors import ChangedError, UsageError
 from h5prefetch.hdf5.catalog import Catalog, Match
-from h5prefetch.hdf5.stamps import is_current
+from h5prefetch.hdf5.stamps import changed, is_current
+from h5prefetch.hdf5.writers import unfinished
 from h5prefetch.layout import Stamp
 from h5prefetch.planning.geometry import BLOCK_BYTES
 from h5prefetch.planning.table import Table
@@ -29,14 +33,28 @@ class Lookups:
             kind = protocol.Kind(layout.shape, layout.dtype, layout.chunks, layout.element_bytes)
             numbers.append(kinds.setdefault(kind, len(kinds)))
         files, names = [match.file for match in matches], [match.name for match in matches]
-        return protocol.Described(_digest(matches), list(kinds), numbers, files, names)
+        warning = unfinished(match.layout for match in matches)
+        return protocol.Described(_digest(matches), list(kinds), numbers, files, names, warning)
 
     def attributes(self, lookup: protocol.Lookup, name: bytes) -> protocol.Attributes:
         _check_paths(lookup)
         found = self._catalog.attributes(lookup.files, lookup.patterns, name, lookup.cwd)
-        return protocol.Attributes(
-            [each[0] for each in found], [each[1] for each in found], [each[2] for each in found]
-        )
+        files, names, packed = map(list, zip(*found, strict=True))
+        digest = hashlib.blake2b(protocol.encode(found), digest_size=16).digest()
+        return protocol.Attributes(digest, files, names, packed)
+
+    def attribute_files(self, request: protocol.Open) -> list[Stamp]:
+        """Raises if the values are no longer those that the client has."""
+        stamps = []
+        for known in request.attributes:
+            lookup = known.lookup
+            _check_paths(lookup)
+            stamps += self._catalog.attribute_files(
+                lookup.files, lookup.patterns, known.name, lookup.cwd
+            )
+            if self.attributes(lookup, known.name).digest != known.digest:
+                raise _outdated(f"attribute {os.fsdecode(known.name)!r}")
+        return stamps
 
     def lanes(self, request: protocol.Open, progress: Progress) -> list[Lane]:
         lanes = []
@@ -46,9 +64,11 @@ class Lookups:
             lookup = protocol.Lookup(request.files[field.files], field.patterns, request.cwd)
             matches = self._find(lookup, progress)
             if _digest(matches) != field.digest:
-                raise changed(f"{matches[0].layout}, or another part of that field,")
+                raise _outdated(f"{matches[0].layout}, or another part of that field,")
             layouts = [match.layout for match in matches]
+            checks.check_rows(layouts, field.view)
             table = Table(layouts, field.view, field.boxes, self._block_bytes)
+            checks.check_table(table)
             lanes.append(
                 Lane(
                     table, field.sample_items, field.sample_bytes, field.reused, field.repeat_edges
@@ -64,17 +84,23 @@ class Lookups:
 def verify(stamps: Iterable[Stamp]) -> None:
     for stamp in stamps:
         if not is_current(stamp):
-            raise changed(os.fsdecode(stamp.path))
+            raise changed(stamp)
 
 
-def changed(name: str) -> ChangedError:
+def _outdated(name: str) -> ChangedError:
     return ChangedError(
         f"{name} has changed since this loader began; make a new Loader to read it anew"
     )
 
 
 def _digest(matches: list[Match]) -> bytes:
-    return hashlib.blake2b(protocol.encode(matches), digest_size=16).digest()
+    """It stays the same when a file is only touched, so that its loaders can open it again."""
+    digest = hashlib.blake2b(digest_size=16)
+    for file, name, layout in matches:
+        outlines = [stamp.outline for stamp in (layout.file, *layout.depends)]
+        unstamped = msgspec.structs.replace(layout, file=None, depends=())
+        digest.update(protocol.encode((file, name, outlines, unstamped)))
+    return digest.digest()
 
 
 def _check_paths(lookup: protocol.Lookup) -> None:

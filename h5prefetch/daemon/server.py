@@ -40,6 +40,8 @@ class Server:
         lifetime: Lifetime,
     ) -> None:
         self._config, self._path, self._lifetime = config, path, lifetime
+        self._workers = workers
+        workers.budget = config.host_cache
         self._began = time.monotonic()
         self._sessions: set[Session] = set()
         self._past = figures.Totals()
@@ -55,6 +57,7 @@ class Server:
 
     def resize(self, config: Config) -> None:
         self.engine.handle(Resized(config.host_cache))
+        self._workers.budget = config.host_cache
         self.devices.resize(config)
 
     def close(self) -> None:

@@ -12,7 +12,8 @@ from h5prefetch import protocol
 from h5prefetch.daemon import checks, figures, lookups
 from h5prefetch.daemon.feed import Feed
 from h5prefetch.daemon.listener import Peer
-from h5prefetch.errors import DaemonError, Error, Failure, UsageError
+from h5prefetch.errors import DaemonError, Error, Failure, TouchedError, UsageError
+from h5prefetch.layout import Stamp
 from h5prefetch.planning.window import Slot
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 _verify = aiofiles.ospath.wrap(lookups.verify)  # type: ignore[attr-defined]
 _PROGRESS_SECONDS = 0.2
+_CHECKING_THREADS, _FILES_A_THREAD = 16, 2048
 
 
 class Session:
@@ -103,7 +105,10 @@ class Session:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        self.peer.send(protocol.Failed(Failure.of(error)))
+        if isinstance(error, TouchedError):
+            self.peer.hang_up()
+        else:
+            self.peer.send(protocol.Failed(Failure.of(error)))
 
     async def _in_thread(self, function: Callable[..., T], *args: Any) -> T:
         # The engine's pool has a thread for every client, so a slow scan holds up no other.
@@ -113,13 +118,19 @@ class Session:
     async def _answer(self, function: Callable[..., protocol.Reply], *args: Any) -> None:
         self.peer.send(await self._in_thread(function, *args))
 
+    async def _check_files(self, stamps: list[Stamp]) -> None:
+        """On several threads, since on a network each file takes a round trip."""
+        threads = min(_CHECKING_THREADS, 1 + len(stamps) // _FILES_A_THREAD)
+        pool = self._server.engine.pool
+        await asyncio.gather(*(_verify(stamps[n::threads], executor=pool) for n in range(threads)))
+
     async def _verify(self, feed: Feed) -> None:
-        await _verify(feed.some_stamps(), executor=self._server.engine.pool)
+        await self._check_files(feed.stamps)
         self.peer.send(protocol.Done())
 
     async def _read_by_index(self, feed: Feed, step: protocol.Step, slots: list[Slot]) -> None:
         """The cache would go on answering for a file that has changed."""
-        await _verify(feed.stamps_of(slots), executor=self._server.engine.pool)
+        await self._check_files(list(feed.stamps_of(slots)))
         feed.step(step, slots)
 
     async def _open(self, request: protocol.Open) -> None:
@@ -128,11 +139,12 @@ class Session:
         server = self._server
         checks.check_open(request)
         lanes = await self._in_thread(server.lookups.lanes, request, self._reporter())
-        checks.check_lanes(lanes)
+        watched = await self._in_thread(server.lookups.attribute_files, request)
         if request.device is None:
-            feed = Feed(server.engine, request, lanes, self.peer.send)
+            feed = Feed(server.engine, request, lanes, self.peer)
         else:
             feed = await server.devices.feed(request, lanes, self.peer)
+        feed.watch(watched)
         feed.open()
         self.feed = feed
         fd = feed.segment.export()

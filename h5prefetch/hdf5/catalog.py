@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from h5prefetch.errors import TouchedError
 from h5prefetch.hdf5.requests import List, Listed, Workers
 from h5prefetch.hdf5.search import Findings, Progress, Query, Search
-from h5prefetch.hdf5.stamps import is_current
-from h5prefetch.layout import Layout
+from h5prefetch.hdf5.stamps import leads_to
+from h5prefetch.layout import Layout, Stamp
 
 __all__ = ["Catalog", "Listed", "Match"]
 
@@ -83,6 +84,13 @@ class Catalog:
             for _, path, value in findings.values
         ]
 
+    def attribute_files(
+        self, files: Sequence[bytes], patterns: Sequence[bytes], name: bytes, cwd: bytes
+    ) -> list[Stamp]:
+        """Those that `attributes` takes its values from."""
+        found = self._find(tuple(files), Query(tuple(patterns), name), cwd, None)
+        return [stamp for findings in found for stamp in findings.stamps]
+
     def listing(self, file: bytes, path: bytes | None, cwd: bytes) -> list[Listed]:
         """Every dataset at or under `path`."""
         frames = self._workers.call(List(file, path or b"/", cwd, self._roots))
@@ -100,6 +108,8 @@ class Catalog:
             return flight.result.result()
         try:
             try:
+                found = self._recall_or_search(files, query, cwd, flight.report)
+            except TouchedError:
                 found = self._recall_or_search(files, query, cwd, flight.report)
             finally:
                 with self._lock:
@@ -134,9 +144,9 @@ class Catalog:
         own, *others = findings.stamps
         if others and findings.cwd != cwd:
             return None
-        if file != own.path and not is_current(own, file):
+        if file != own.path and not leads_to(file, own):
             return None
-        return findings if all(map(is_current, findings.stamps)) else None
+        return findings if all(leads_to(each.path, each) for each in findings.stamps) else None
 
     def _remember(self, file: bytes, query: Query, findings: Findings) -> None:
         with self._lock:

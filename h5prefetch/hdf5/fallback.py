@@ -85,8 +85,9 @@ class FallbackLoad:
         for stamp in outcome.stamps:
             if stamp != layout.file and stamp not in layout.depends:
                 # Only a file that was described may be named: this one could be outside the roots.
-                known = [file for file in layout.depends if file.path == stamp.path]
-                raise changed(known[0]) if known else ChangedError(_NEW_SOURCE)
+                known = [file for file in (layout.file, *layout.depends) if file.path == stamp.path]
+                if not any(map(stamp.is_like, known)):
+                    raise changed(known[0]) if known else ChangedError(_NEW_SOURCE)
         # With thousands of sources, checking those that had no part would outlast the read.
         few = len(layout.depends) <= _FEW_FILES
         for stamp in {layout.file, *(layout.depends if few or outcome.growing else outcome.stamps)}:

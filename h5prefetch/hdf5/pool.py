@@ -17,8 +17,9 @@ import threading
 
 import msgspec
 
-from h5prefetch.errors import DaemonError, DamagedError, Failure
-from h5prefetch.hdf5.requests import HEADER, Frame, Request, subject
+from h5prefetch import limits
+from h5prefetch.errors import BudgetError, DaemonError, DamagedError, Failure
+from h5prefetch.hdf5.requests import HEADER, TOO_LARGE, Frame, Request, subject
 
 _ATTEMPTS = 3
 
@@ -53,16 +54,18 @@ class _Worker:
         self._input = self._socket.makefile("rb", buffering=1 << 16)
         self.reusable = False
 
-    def ask(self, message: bytes) -> tuple[list[bytes], bytes]:
+    def ask(self, message: bytes, most: int) -> tuple[list[bytes], bytes]:
         self.reusable = False
         self._socket.sendall(HEADER.pack(Frame.DATA, len(message)) + message, socket.MSG_NOSIGNAL)
-        return self.answer()
+        return self.answer(most)
 
-    def answer(self) -> tuple[list[bytes], bytes]:
+    def answer(self, most: int = 0) -> tuple[list[bytes], bytes]:
         """The frames of an answer, and the failure that ended it, if any."""
         frames: list[bytes] = []
         while True:
             kind, length = HEADER.unpack(self._receive(HEADER.size))
+            if (most := most - length) < 0:
+                raise BudgetError(TOO_LARGE)
             frame = self._receive(length)
             if kind != Frame.DATA:
                 self.reusable = kind == Frame.END
@@ -86,6 +89,8 @@ class WorkerPool:
 
     def __init__(self, processes: int) -> None:
         self.processes = processes
+        self.budget = 0
+        """The daemon's. A worker, and its answer, may take as much for one request."""
         self._changed = threading.Condition()
         self._keepers: set[threading.Thread] = set()
         self._live: set[_Worker] = set()
@@ -104,11 +109,12 @@ class WorkerPool:
 
     def call(self, request: Request) -> list[bytes]:
         """The frames of the answer. A worker that dies is replaced, and the request repeated."""
-        message = msgspec.msgpack.encode(request)
+        most = max(self.budget, limits.LEAST_WORKER_BYTES)
+        message = msgspec.msgpack.encode((most, request))
         for _ in range(_ATTEMPTS):
             worker = self._take()
             try:
-                frames, failure = worker.ask(message)
+                frames, failure = worker.ask(message, most)
             except OSError:
                 worker.process.kill()
                 if worker.process.wait() == -signal.SIGPROF:

@@ -15,6 +15,7 @@ from h5prefetch.hdf5.stamps import changed, is_current
 from h5prefetch.layout import Stamp
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
+_NOTHING: Array = np.empty(0, np.int64)
 
 
 class PosixReader:
@@ -41,7 +42,7 @@ class PosixReader:
                 f"cannot read {os.fsdecode(file.path)}: {error}. "
                 "Check the storage, or restore the file from a copy"
             ) from None
-        # A file that was removed or replaced keeps its stamp, but has no links left.
+        # Not every file system sets the times of a file that was removed or replaced.
         if not file.matches(stat) or not (stat.st_nlink or is_current(file)):
             raise changed(file)
 
@@ -67,7 +68,7 @@ class PosixReader:
                 if None in descriptors and not self._open_rest(kernel.loops, some, descriptors):
                     return False
                 each_file = zip(descriptors, some, pairwise(bounds), strict=True)
-                lines = [(fd, file.size, file.mtime_ns, b - a) for fd, file, (a, b) in each_file]
+                lines = [(fd, file.size, file.ctime_ns, b - a) for fd, file, (a, b) in each_file]
                 if not kernel.loops.read(np.array(lines, np.int64), offsets, sizes, places, memory):
                     return False
             except OverflowError:
@@ -85,13 +86,18 @@ class PosixReader:
     ) -> bool:
         """Acquire those with no descriptor yet, where `_open` would wait for the GIL thrice."""
         new = {at: files[at] for at, descriptor in enumerate(descriptors) if descriptor is None}
-        identities = np.array([(file.device, file.inode) for file in new.values()], np.uint64)
         opened = np.empty(len(new), np.int64)
-        loops.open(b"".join(file.path + b"\0" for file in new.values()), identities, opened)
-        for (at, file), descriptor in zip(new.items(), opened.tolist(), strict=True):
-            if descriptor >= 0:
-                descriptors[at] = self._files.adopt(file, descriptor)
-        return None not in descriptors
+        loops.open(b"".join(file.path + b"\0" for file in new.values()), opened)
+        pairs = list(zip(new.items(), opened.tolist(), strict=True))
+        # With no reads to do, this only checks that they are the right files.
+        lines = np.array([(fd, file.size, file.ctime_ns, 0) for (_, file), fd in pairs], np.int64)
+        if not loops.read(lines, _NOTHING, _NOTHING, _NOTHING, _NOTHING):
+            for descriptor in opened[opened >= 0].tolist():
+                os.close(descriptor)
+            return False
+        for (at, file), descriptor in pairs:
+            descriptors[at] = self._files.adopt(file, descriptor)
+        return True
 
 
 def _open(file: Stamp) -> int:

@@ -21,6 +21,12 @@ Emit = Callable[[Any], object]
 HEADER = struct.Struct("<BQ")
 """A frame's kind and length."""
 
+TOO_LARGE = (
+    "it declares more than h5py may hold for one read. If its values or chunks really are that "
+    "large, raise the budget with H5PREFETCH_HOST_CACHE, --host-cache or [cache] host; otherwise "
+    "the file is damaged"
+)
+
 
 class Frame(enum.IntEnum):
     DATA = 0

@@ -7,6 +7,7 @@ waiting to read, and its memory is pinned. Of the others, those that no open loa
 to go first, then those of data too large to keep, and the least recently used within each rank.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.arrays import Array, distinct, ranges, round_up, run_edges
-from h5prefetch.errors import Failure
+from h5prefetch.errors import BudgetError, Failure
 from h5prefetch.planning.extents import PAGE, Extents
 from h5prefetch.planning.table import Source, Table
 
@@ -25,6 +26,7 @@ ABSENT, FILLING = 0, -1
 LARGE_ROW_BYTES = 64 << 10
 """Rows of this size are copied one by one. Smaller ones are gathered by a single `np.take`."""
 _ENTRY_BYTES = 1024
+_NO_UNITS: Array = np.empty(0, np.int64)
 
 
 class Worth(IntEnum):
@@ -83,12 +85,39 @@ class Cache:
     def staying_bytes(self) -> int:
         return self.bytes - self.leaving_bytes
 
-    def register(self, table: Table) -> None:
-        """Number the table's units, sharing the numbers of parts that are known already."""
-        table.bind([self._share(source) for source in table.sources])
+    def register(self, tables: list[Table]) -> None:
+        """Number the tables' units, sharing the numbers of parts that are known already.
+
+        Nothing has changed if this raises.
+        """
+        for table in tables:
+            table.bind([self._share(source) for source in table.sources])
+        try:
+            self._fit_arrays()
+        except MemoryError:
+            for table in tables:
+                self._release(table.sources)
+            raise BudgetError(
+                f"the daemon has no address space to keep track of {tables[0].sources[0].layout} "
+                "and the fields beside it; lift its `ulimit -v`, or store them in larger chunks"
+            ) from None
 
     def unregister(self, table: Table) -> None:
         self._release(table.sources)
+        with contextlib.suppress(MemoryError):
+            self._fit_arrays()
+
+    def _fit_arrays(self) -> None:
+        """Follow the highest unit number in use, down as well as up."""
+        size = max(1024, self._unit_numbers.end)
+        if not size <= len(self.address) <= 4 * size:
+            known = np.concatenate([_NO_UNITS, *(each.units for each in self.entries.values())])
+            resized: list[Array] = [
+                np.zeros(size, old.dtype) for old in (self.address, self._entry_of)
+            ]
+            # Untouched pages take no memory, so only what is set is copied.
+            resized[0][known], resized[1][known] = self.address[known], self._entry_of[known]
+            self.address, self._entry_of = resized
 
     def pin(self, table: Table, units: Array) -> Array:
         """Keep the memory of these cached units until `unpin` is called with the result."""
@@ -121,10 +150,10 @@ class Cache:
             return None
         number = self._entry_numbers.take(1) or 0
         if number >= len(self._last_use):
-            self._last_use = _grown(self._last_use, number + 1)
-            self._last_table = _grown(self._last_table, number + 1)
-            self._pins = _grown(self._pins, number + 1)
-            self._evictable = _grown(self._evictable, number + 1)
+            self._last_use = _grown(self._last_use)
+            self._last_table = _grown(self._last_table)
+            self._pins = _grown(self._pins)
+            self._evictable = _grown(self._evictable)
         repeats, sources = table.band_units[part], [source for source, _, _ in runs]
         units, addresses = ranges(heads, repeats), _lay_out(runs, offset)[0].repeat(repeats)
         entry = self.entries[number] = Entry(number, offset, size, units, addresses, sources)
@@ -188,9 +217,6 @@ class Cache:
         shared = self._sources.setdefault(source.key, source)
         if not shared.users and (units := shared.geometry.units):
             shared.first_unit = self._unit_numbers.take(units) or 0
-            if shared.first_unit + units > len(self.address):
-                self.address = _grown(self.address, shared.first_unit + units)
-                self._entry_of = _grown(self._entry_of, shared.first_unit + units)
         shared.users += 1
         return shared
 
@@ -237,9 +263,5 @@ def charge(size: int) -> int:
     return size + _ENTRY_BYTES
 
 
-def _grown(array: Array, size: int) -> Array:
-    """Untouched pages of the result take no memory, so only what is set is copied."""
-    grown = np.zeros(max(size, 2 * len(array)), array.dtype)
-    used = array.nonzero()[0]
-    grown[used] = array[used]
-    return grown
+def _grown(array: Array) -> Array:
+    return np.concatenate([array, np.zeros_like(array)])

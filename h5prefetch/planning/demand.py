@@ -9,6 +9,7 @@ from h5prefetch.errors import OutOfRangeError, UsageError
 from h5prefetch.planning.table import Table
 
 _SEGMENT_BYTES = 25
+_DEMAND_BYTES = 512
 _FARTHEST = 1 << 62
 _NOTHING: Array = np.empty(0, np.int64)
 
@@ -65,6 +66,17 @@ class Demand:
         self._edges = None if sizes is None else offsets(sizes)
         self.nbytes = int(self.count * table.uniform_bytes if sizes is None else sizes.sum())
         self.plan_bytes = plan_bytes(table, pieces)
+        self.item_bytes = items.nbytes + _DEMAND_BYTES
+        """The memory that it holds itself, until it is split."""
+        self.elements = self._count_elements() if table.dtype.hasobject else 0
+
+    def _count_elements(self) -> int:
+        table = self.table
+        if table.boxes:
+            rows = np.diff(self.boxes, axis=1)[:, 0].prod(axis=1)
+            return int(rows @ table.row_elements[self.part])
+        each = table.row_elements[table.part_of_row(self.rows)]
+        return int(np.broadcast_to(each, self.count).sum())
 
     def _check_rows(self, items: Array) -> Array | None:
         table = self.table

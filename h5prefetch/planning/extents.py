@@ -13,6 +13,11 @@ class Extents:
         self._starts = [0]
         self._stops = [size]
 
+    @property
+    def end(self) -> int:
+        """Where the last free range starts."""
+        return self._starts[-1]
+
     def take(self, size: int) -> int | None:
         for index, start in enumerate(self._starts):
             if self._stops[index] - start > size:

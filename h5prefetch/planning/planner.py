@@ -91,8 +91,7 @@ class Planner:
 
     def _open(self, window: Window) -> None:
         self.budget.check_admission(window)
-        for lane in window.lanes:
-            self.cache.register(lane.table)
+        self.cache.register([lane.table for lane in window.lanes])
         self.budget.windows.append(window)
         self.budget.rebalance()
 
@@ -108,7 +107,7 @@ class Planner:
     def _plan(self, window: Window, slot: Slot) -> None:
         if slot.number != window.expected:
             return
-        if window.waiting_bytes > 2 * window.grant:
+        if window.is_flooded:
             self._commands.append(Rewind(window, slot.number))
             return
         window.expected += 1

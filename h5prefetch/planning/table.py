@@ -53,6 +53,7 @@ class Table:
         self.band_grid = column("band_grid").reshape(len(parts), self.rank)
         self.band_units, self.unit_bytes = column("band_units"), column("unit_bytes")
         self.row_bytes, self.direct = column("row_bytes"), column("direct").astype(bool)
+        self.row_elements = column("row_elements")
         self.chunks = int((column("bands") * column("columns"))[column("contiguous") == 0].sum())
         self.units, self.cached_bytes = (
             int(column("units").sum()),

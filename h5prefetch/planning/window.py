@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 FIELD_ALIGNMENT = 256
 UNHURRIED = 8
 _SLOT_OVERHEAD = 1024
+_SPARE_ITEM_BYTES = 16 << 20
 
 
 @dataclass(slots=True, eq=False)
@@ -56,6 +57,10 @@ class Slot:
     @property
     def cost(self) -> int:
         return self.size + self.plan_bytes
+
+    @property
+    def item_bytes(self) -> int:
+        return sum(demand.item_bytes for demand in self.demands)
 
     def fail(self, lane: int, place: int, failure: Failure) -> None:
         if lane not in self.failures or place < self.failures[lane][0]:
@@ -146,6 +151,7 @@ class Window:
         self.rows = self.hits = 0
 
         self.bytes = self.waiting_bytes = self.lent = self.grant = self.slot_bytes = 0
+        self._waiting_items = 0
         self.reserved = self.slot_cost(batch_samples)
         """Enough for its largest slot. With this much, it can always make progress."""
         self._space = Extents(capacity)
@@ -159,6 +165,15 @@ class Window:
     @property
     def keeps_spares(self) -> bool:
         return not (self.closed or self.idle or self.given_up or self._has_objects)
+
+    @property
+    def most_waiting_items(self) -> int:
+        return 2 * self.grant + _SPARE_ITEM_BYTES
+
+    @property
+    def is_flooded(self) -> bool:
+        """Whether the plans that wait for room ask too much, or are too large themselves."""
+        return self.waiting_bytes > 2 * self.grant or self._waiting_items > self.most_waiting_items
 
     @property
     def floor(self) -> int:
@@ -181,6 +196,8 @@ class Window:
 
     def find_spare(self, size: int) -> int | None:
         """The most recently released spare that fits without much waste."""
+        if self._has_objects:
+            return None  # It keeps its earlier slot's objects until it is freed.
         most = size + size // 8
         if self._uniform and self.bytes + size > self.grant:
             # Only the slot that ends an epoch is short, and it is not worth new pages.
@@ -193,6 +210,7 @@ class Window:
     def wait(self, slot: Slot) -> None:
         self.waiting.append(slot)
         self.waiting_bytes += slot.nbytes
+        self._waiting_items += slot.item_bytes
 
     def place(self, slot: Slot) -> bool:
         """Give the first waiting slot memory and take it into the window."""
@@ -222,10 +240,14 @@ class Window:
 
     def _admit(self) -> None:
         slot = self.waiting.popleft()
-        self.waiting_bytes -= slot.nbytes
+        self._end_wait(slot)
         self.admitted_samples += slot.samples
         slot.end_sample = self.admitted_samples
         self.slots[slot.number] = slot
+
+    def _end_wait(self, slot: Slot) -> None:
+        self.waiting_bytes -= slot.nbytes
+        self._waiting_items -= slot.item_bytes
 
     def retire(self, slot: Slot) -> None:
         """Turn a slot that nobody uses any more into a spare."""
@@ -242,7 +264,7 @@ class Window:
     def drop_from(self, number: int) -> None:
         """Forget the slots from `number` on that have not been announced."""
         while self.waiting and self.waiting[-1].number >= number:
-            self.waiting_bytes -= self.waiting.pop().nbytes
+            self._end_wait(self.waiting.pop())
         while self.slots and next(reversed(self.slots)) >= number:
             _, slot = self.slots.popitem()
             slot.dropped = True

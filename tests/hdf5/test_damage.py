@@ -140,7 +140,7 @@ def test_reads_survive_short_counts_and_the_limit_on_buffers(file, monkeypatch):
 
 
 def test_only_idle_files_are_closed_and_the_oldest_first():
-    a, b, c = (Stamp(name, 0, 0, 0, 0) for name in (b"a", b"b", b"c"))
+    a, b, c = (Stamp(name, 0, 0, 0, 0, 0) for name in (b"a", b"b", b"c"))
     closed = []
     files = OpenFiles(2, lambda stamp: stamp.path, closed.append)
     files.acquire(a)

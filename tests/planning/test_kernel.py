@@ -32,17 +32,13 @@ def test_a_copy_cannot_leave_its_buffers(start, place):
     assert not target.any()
 
 
-def test_only_the_very_files_that_were_named_are_opened(tmp_path):
-    paths = [tmp_path / name for name in ("missing", "replaced", "fifo", "sound")]
-    for path in paths:
-        path.write_bytes(b"old")
-    identities = np.array([(path.stat().st_dev, path.stat().st_ino) for path in paths], np.uint64)
-    for path in paths[:3]:
-        path.rename(path.with_suffix(".moved"))
-    paths[1].write_bytes(b"new")
+def test_only_regular_files_are_opened(tmp_path):
+    paths = [tmp_path / name for name in ("missing", "folder", "fifo", "sound")]
+    paths[1].mkdir()
     os.mkfifo(paths[2])
+    paths[3].write_bytes(b"old")
     before, descriptors = len(os.listdir("/proc/self/fd")), np.zeros(5, np.int64)
-    kernel.loops.open(b"".join(bytes(path) + b"\0" for path in paths), identities, descriptors)
+    kernel.loops.open(b"".join(bytes(path) + b"\0" for path in paths), descriptors)
     assert (descriptors >= 0).tolist() == [False, False, False, True, False]
     with open(descriptors[3], "rb") as file:
         assert os.get_blocking(file.fileno())
@@ -56,7 +52,7 @@ def test_a_read_says_when_it_cannot_be_trusted(tmp_path):
     path.write_bytes(bytes(range(16)))
 
     def read(offset=4, place=0, older=0):
-        files = np.array([[file.fileno(), 16, os.stat(file.fileno()).st_mtime_ns - older, 1]])
+        files = np.array([[file.fileno(), 16, os.stat(file.fileno()).st_ctime_ns - older, 1]])
         return kernel.loops.read(files, *np.array([[offset], [8], [place]]), memory)
 
     with open(path, "rb") as file:

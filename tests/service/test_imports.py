@@ -7,7 +7,16 @@ from service.processes import ids, shuffled
 import h5prefetch
 
 PACKAGE = Path(h5prefetch.__file__).parent
-PURE = {"bisect", "collections", "dataclasses", "enum", "functools", "heapq", "itertools"}
+PURE = {
+    "bisect",
+    "collections",
+    "contextlib",
+    "dataclasses",
+    "enum",
+    "functools",
+    "heapq",
+    "itertools",
+}
 PURE |= {"math", "mmap", "msgspec", "numpy", "operator", "typing"}
 SHARED = {"arrays", "dtypes", "errors", "layout", "planning", "selection", "sizes"}
 

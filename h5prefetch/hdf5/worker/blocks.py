@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from h5prefetch import values
 from h5prefetch.errors import Error, Failure
-from h5prefetch.hdf5.grid import Shape, as_bytes, cell_box, cell_counts, damage
+from h5prefetch.hdf5.grid import Shape, as_bytes, cell_box, cell_counts
 from h5prefetch.hdf5.requests import Emit, Outcome, Read
 from h5prefetch.hdf5.stamps import changed
 from h5prefetch.hdf5.worker import library
@@ -43,7 +43,7 @@ def read_cells(request: Read, sources: Sources, emit: Emit) -> None:
         except Error as error:
             failures[position] = Failure.of(error)
         except library.FAULTS as error:
-            failures[position] = Failure.of(damage(error))
+            failures[position] = Failure.of(library.explained(error))
         emit(frame)
     scope = sources.scope
     emit(msgspec.msgpack.encode(Outcome(failures, list(scope.stamps), scope.growing)))

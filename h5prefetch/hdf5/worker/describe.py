@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from h5py import h5, h5d, h5s
+from h5py import h5, h5d, h5f, h5s
 
-from h5prefetch import values
+from h5prefetch import limits, values
 from h5prefetch.errors import AccessError, UnsupportedError
 from h5prefetch.hdf5 import filters
-from h5prefetch.hdf5.grid import cell_box, cell_counts
+from h5prefetch.hdf5.grid import cell_box
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import library, stored_types
 from h5prefetch.hdf5.worker.blocks import read_box
@@ -24,6 +24,7 @@ from h5prefetch.hdf5.worker.sources import Source, Sources, Virtual
 from h5prefetch.hdf5.worker.stored_types import StoredType
 from h5prefetch.hdf5.worker.survey import survey
 from h5prefetch.layout import Layout
+from h5prefetch.sizes import format_size
 
 _SAMPLED_ELEMENTS = 16
 _GUESSED_ELEMENT_BYTES = 256
@@ -36,6 +37,13 @@ _replace = msgspec.structs.replace
 
 def describe(links: Links, node: Node) -> Layout | None:
     """None if the node is not a dataset."""
+    layout = _describe(links, node)
+    if layout is not None and links.files.file(node.file).get_intent() & h5f.ACC_SWMR_READ:
+        return _replace(layout, streamed=True)
+    return layout
+
+
+def _describe(links: Links, node: Node) -> Layout | None:
     dataset = links.files.object(node)
     if not isinstance(dataset, h5d.DatasetID):
         return None
@@ -59,6 +67,7 @@ def describe(links: Links, node: Node) -> Layout | None:
 def _fallback(node: Node, shape: tuple[int, ...] | None, stored: StoredType, why: str) -> Layout:
     if shape is None:
         raise UnsupportedError("it has a null dataspace, and so no values; name another dataset")
+    _check_size(shape, stored)
     return Layout(
         node.file,
         node.path,
@@ -71,6 +80,16 @@ def _fallback(node: Node, shape: tuple[int, ...] | None, stored: StoredType, why
     )
 
 
+def _check_size(shape: tuple[int, ...], stored: StoredType) -> None:
+    nbytes = math.prod(max(1, length) for length in shape) * stored.dtype.itemsize
+    if nbytes > limits.DATASET_BYTES or max(shape, default=0) > limits.AXIS_LENGTH:
+        raise UnsupportedError(
+            f"it declares the shape {shape}, and the limits are "
+            f"{format_size(limits.DATASET_BYTES)} and {limits.AXIS_LENGTH:,} along an axis; "
+            "resize it to what has been written"
+        )
+
+
 def _contiguous(node: Node, dataset: Id, stored: StoredType) -> Layout | None:
     """The commonest case, which needs no look at the creation properties."""
     offset = dataset.get_offset()
@@ -80,6 +99,7 @@ def _contiguous(node: Node, dataset: Id, stored: StoredType) -> Layout | None:
     # After a user block, data that was never written has an offset too, but no size.
     if not 0 < nbytes <= dataset.get_storage_size():
         return None
+    _check_size(shape, stored)
     return Layout(
         node.file,
         node.path,
@@ -120,8 +140,6 @@ def _chunk_obstacle(links: Links, layout: Layout, dataset: Id, creation: Id) -> 
             return f"only HDF5 can undo its filter {stage.id} ({stage.name or 'unnamed'})"
     if layout.filters and library.has_unfiltered_edges(creation):
         return "its edge chunks skip the filters"
-    if math.prod(cell_counts(layout.shape, layout.chunks or ())) >= 1 << 63:
-        raise UnsupportedError("it has too many chunks to number; store it with larger chunks")
     if not hasattr(dataset, "chunk_iter"):
         return "this version of HDF5 cannot list chunks quickly"
     if library.has_extensible_index(dataset):
@@ -189,7 +207,7 @@ def _element_bytes(sources: Sources, source: Source, shape: tuple[int, ...]) -> 
         start, _ = cell_box(shape, one, (2 * i + 1) * count // (2 * samples))
         try:
             element: Any = read_box(sources, source, start, one).flat[0]
-        except AccessError:
+        except (AccessError, UnsupportedError):
             raise
         except (*library.FAULTS, ImportError):
             continue  # The loop that needs this element will hear of it.

@@ -5,12 +5,16 @@ may be using it.
 """
 
 import ctypes
+import re
 from collections.abc import Callable
 from ctypes import byref, c_int, c_int64, c_size_t, c_ssize_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from h5py import h5i, h5p, h5s
 
+from h5prefetch.errors import BudgetError, Error
+from h5prefetch.hdf5.grid import damage
+from h5prefetch.hdf5.requests import TOO_LARGE
 from h5prefetch.layout import Filter
 
 Id = Any
@@ -47,6 +51,13 @@ _filter = _bind("H5Pget_filter2", c_int, _hid, c_uint, _out, _out, _out, c_size_
 _source_file = _bind("H5Pget_virtual_filename", c_ssize_t, _hid, c_size_t, _out, c_size_t)
 _source_path = _bind("H5Pget_virtual_dsetname", c_ssize_t, _hid, c_size_t, _out, c_size_t)
 _project = _bind("H5Sselect_project_intersection", _hid, _hid, _hid, _hid)
+
+
+def explained(error: Exception) -> Error:
+    """Our error for one of the `FAULTS` of a read."""
+    if isinstance(error, MemoryError) or re.search("allocat|memory", str(error)):
+        return BudgetError(TOO_LARGE)
+    return damage(error)
 
 
 def open_by_address(file: Id, address: int) -> Id:

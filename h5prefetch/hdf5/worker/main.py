@@ -5,6 +5,7 @@ import ctypes
 import gc
 import math
 import os
+import resource
 import signal
 from typing import Any, BinaryIO
 
@@ -41,12 +42,13 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
         answers.write(HEADER.pack(kind, len(frame)))
         answers.write(frame)
 
-    service, decoder = Service(), msgspec.msgpack.Decoder(Request)
+    service, decoder = Service(), msgspec.msgpack.Decoder(tuple[int, Request])
     limit = _private_bytes() + _GROWTH_BYTES
     send(b"", Frame.END)
     answers.flush()
     while header := requests.read(HEADER.size):
-        request = decoder.decode(requests.read(HEADER.unpack(header)[1]))
+        most, request = decoder.decode(requests.read(HEADER.unpack(header)[1]))
+        _limit_memory(most)
         _die_if_stuck(request)
         failure = service.answer(request, send)
         bloated = _private_bytes() > limit
@@ -59,6 +61,13 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
         answers.flush()
         if bloated:
             return
+
+
+def _limit_memory(nbytes: int) -> None:
+    """HDF5 allocates whatever a file declares."""
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    soft = nbytes if hard == resource.RLIM_INFINITY else min(nbytes, hard)
+    resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def _die_if_stuck(request: Request) -> None:

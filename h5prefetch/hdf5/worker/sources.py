@@ -16,6 +16,7 @@ import numpy as np
 from h5py import h5d, h5p, h5s, h5t, h5z
 from numpy.typing import NDArray
 
+from h5prefetch import limits
 from h5prefetch.errors import (
     AccessError,
     DamagedError,
@@ -180,7 +181,7 @@ class Sources:
         self._links = links
         self.files = links.files
         self._version = version
-        self._depth = 0
+        self._depth = self._nested = 0
 
     def open(self, node: Node) -> Source:
         self.scope.use(*node.links, node.file)
@@ -226,6 +227,13 @@ class Sources:
         if self._depth == _MAX_DEPTH:
             raise DamagedError(
                 f"the virtual dataset {origin} is among its own sources; make it again"
+            )
+        self._nested += self._depth > 0
+        if self._nested > limits.NESTED_SOURCES:
+            raise UnsupportedError(
+                f"virtual datasets such as {origin} nest with more than "
+                f"{limits.NESTED_SOURCES:,} sources for one read, which is the limit; map the "
+                "stored datasets directly"
             )
         self._depth += 1
         try:
