@@ -1,8 +1,9 @@
 """Kills clients and the daemon at random under load, and looks for wrong rows and for leaks.
 
-    python -m benchmarks.soak [--clients 16] [--kills 200] [--seed 0]
+    python -m benchmarks.soak [--clients 16] [--kills 200] [--seed 0] [--minutes 0]
 
 Every client checks every element of every batch, and that it comes in its sampler's order.
+Then the random programs of tests/differential run for so many minutes.
 """
 
 import argparse
@@ -220,24 +221,44 @@ def _peak_bytes(pid: int) -> int:
     return 0
 
 
+def kill_at_random(clients: int, kills: int, seed: int) -> bool:
+    with (
+        tempfile.TemporaryDirectory(prefix="h5p-soak-") as folder,
+        contextlib.closing(Soak(Path(folder), clients, seed)) as soak,
+    ):
+        try:
+            soak.run(kills)
+        except SoakError as error:
+            print(f"FAILED: {error}", file=sys.stderr)
+            return False
+    print(f"{clients} clients, {kills} kills ({soak.daemon_kills} of the daemon)")
+    print(f"{sum(soak.checked):,} rows checked, none wrong")
+    print(f"daemon and workers peaked at {soak.peak >> 20} MiB on a budget of {BUDGET >> 20} MiB")
+    print("no descriptor, process, window memory or socket left behind", flush=True)
+    return True
+
+
+def run_programs(minutes: float, seed: int) -> bool:
+    folder = Path(__file__).parents[1] / "tests" / "differential"
+    command = [sys.executable, str(folder), "--minutes", str(minutes), "--seed", str(seed)]
+    with subprocess.Popen(command) as process:
+        while True:
+            # Ctrl-C reaches it too, and it needs a moment to clean up and to print its counts.
+            with contextlib.suppress(KeyboardInterrupt):
+                return not process.wait()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=200, help="0 leaves this part out")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--minutes", type=float, default=0, help="of random programs")
     args = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory(prefix="h5p-soak-") as folder,
-        contextlib.closing(Soak(Path(folder), args.clients, args.seed)) as soak,
-    ):
-        try:
-            soak.run(args.kills)
-        except SoakError as error:
-            sys.exit(f"FAILED: {error}")
-    print(f"{args.clients} clients, {args.kills} kills ({soak.daemon_kills} of the daemon)")
-    print(f"{sum(soak.checked):,} rows checked, none wrong")
-    print(f"daemon and workers peaked at {soak.peak >> 20} MiB on a budget of {BUDGET >> 20} MiB")
-    print("no descriptor, process, window memory or socket left behind")
+    passed = not args.kills or kill_at_random(args.clients, args.kills, args.seed)
+    if args.minutes:
+        passed &= run_programs(args.minutes, args.seed)
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,68 @@
+"""A real daemon with random settings."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+from daemons import Daemon, until
+
+MIB = 1 << 20
+SETTINGS = {
+    "cache": {"host": [2 * MIB, 3 * MIB, 4 * MIB, 8 * MIB, 16 * MIB, 128 * MIB]},
+    "io": {"threads": [1, 2, 3, 8, 64], "reads": [1, 4, 32], "backend": ["posix", "posix", "auto"]},
+}
+"""The choices for each key of the settings file."""
+WITHOUT_A_COMPILER = "import sys; sys.modules['h5prefetch._kernel'] = None"
+
+
+class Service(Daemon):
+    def __init__(self, chance, scratch):
+        self._file = scratch / "settings.toml"
+        self.settings = {
+            section: {key: chance.choice(choices) for key, choices in keys.items()}
+            for section, keys in SETTINGS.items()
+        }
+        self.compiled = not chance.one_in(5)
+        self._save()
+        prelude = "" if self.compiled else WITHOUT_A_COMPILER
+        super().__init__(None, "--config", self._file, prelude=prelude)
+
+    def __str__(self):
+        return f"{self.settings}, {self.compiled=}"
+
+    @property
+    def budget(self):
+        return self.settings["cache"]["host"]
+
+    def resize(self, budget):
+        self.settings["cache"]["host"] = budget
+        self._save()
+        self.process.send_signal(signal.SIGHUP)
+        until(lambda: self.status()["host_bytes_limit"] == budget, "the new budget")
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    def check_all_is_back(self):
+        """For when no loader, dataset or batch is left."""
+
+        def is_idle():
+            status = self.status()
+            unused = not status["clients"] and not status["window_bytes"]
+            return unused and status["host_bytes_used"] <= self.budget
+
+        until(is_idle, "the daemon to take back every window", seconds=20)
+        until(lambda: not _segments(self.process.pid), "the daemon to unmap", seconds=20)
+        until(lambda: not _segments(os.getpid()), "the client to unmap", seconds=20)
+
+    def _save(self):
+        lines = []
+        for section, keys in self.settings.items():
+            lines += [f"[{section}]", *(f"{key} = {json.dumps(v)}" for key, v in keys.items())]
+        self._file.write_text("\n".join(lines))
+
+
+def _segments(pid):
+    return [line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "memfd:" in line]
