@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-gpu lint bench soak
+.PHONY: demo test test-gpu lint bench soak fuzz
 
 demo: $(VENV)/.base
 	$(BIN)/h5prefetch demo
@@ -17,7 +17,10 @@ test-gpu: $(VENV)/.test
 	$(BIN)/python -m benchmarks.gpu
 
 soak: $(VENV)/.test
-	$(BIN)/python -m benchmarks.soak $(ARGS)
+	$(BIN)/python -m benchmarks.soak --minutes 5 $(ARGS)
+
+fuzz: $(VENV)/.base
+	$(BIN)/python fuzz $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

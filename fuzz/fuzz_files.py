@@ -1,0 +1,92 @@
+"""`open` and `read`, against `os.open` and `os.pread`, on files in the scratch folder."""
+
+import contextlib
+import os
+from itertools import islice
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy as np
+from buffers import damage, exact, int64s, spoiled
+
+NAMES = [b"one", b"two", b"caf\xe9", b"missing", b"", b"one/below", b"long" * 2000]
+Line = list[int]
+
+
+def try_open(kernel: Any, chance: Random) -> str:
+    for name in NAMES[:3]:
+        Path(os.fsdecode(name)).touch()
+    paths = b"".join(name + b"\0" for name in chance.choices(NAMES, k=chance.randint(0, 6)))
+    size, sound = 8 * paths.count(0), chance.random() < 0.5
+    if not sound:
+        paths, size = paths[: chance.randint(0, len(paths))], chance.randint(0, size + 20)
+    before, out = len(os.listdir("/proc/self/fd")), exact(b"\x55" * size)
+    kernel.open(exact(paths), out)
+    whole = paths.split(b"\0")[:-1]
+    for at, descriptor in enumerate(np.frombuffer(out.raw, np.int64, size // 8).tolist()):
+        if at < len(whole) and os.path.exists(whole[at]):
+            assert os.path.samestat(os.fstat(descriptor), os.stat(whole[at]))
+            assert os.get_blocking(descriptor)
+            assert not os.get_inheritable(descriptor)
+            os.close(descriptor)
+        else:
+            assert descriptor == -1
+    assert len(os.listdir("/proc/self/fd")) == before, "a descriptor was left open"
+    return "equal" if sound else "equal though cut"
+
+
+def try_read(kernel: Any, chance: Random) -> str:
+    with contextlib.ExitStack() as stack:
+        files, (offsets, sizes, places) = [], ([], [], [])
+        end = 0
+        for name in NAMES[: chance.randint(0, 3)]:
+            file, size = stack.enter_context(open(name, "w+b", 0)), chance.randint(1, 500)
+            file.write(chance.randbytes(size))
+            reads, offset = chance.randint(0, 6), 0
+            files.append([file.fileno(), size, os.fstat(file.fileno()).st_ctime_ns, reads])
+            for _ in range(reads):
+                # Those that follow each other in the file and in memory are joined.
+                offset = chance.choice([offset, chance.randint(0, size)])
+                offsets.append(offset)
+                sizes.append(chance.randint(0, min(size - offset, 60)))
+                places.append(end + chance.choice([0, 0, 5]))
+                offset, end = offset + sizes[-1], places[-1] + sizes[-1]
+        sound = chance.random() < 0.4
+        if not sound and files and chance.random() < 0.3:
+            line, at = chance.choice(files), chance.randrange(4)
+            line[at] = spoiled(chance, line[at]) if at else -1  # Never another's descriptor.
+        elif not sound:
+            damage(chance, offsets, sizes, places)
+            end = chance.choice([end, end, max(0, end - 1)])
+        right, out = _read(files, offsets, sizes, places, end), exact(bytes(end))
+        lines = [number for line in files for number in line]
+        done = kernel.read(*map(int64s, (lines, offsets, sizes, places)), out)
+    assert right is not None or not sound
+    assert done == (right is not None), f"it said {done}"
+    assert not done or out.raw == right, "the bytes differ"
+    return "equal" if done else "refused"
+
+
+def _read(files: list[Line], offsets: Line, sizes: Line, places: Line, end: int) -> bytes | None:
+    counts = [line[3] for line in files]
+    if min(counts, default=0) < 0 or not sum(counts) == len(offsets) == len(sizes) == len(places):
+        return None
+    out, reads = bytearray(end), zip(offsets, sizes, places, strict=True)
+    try:
+        for descriptor, *stamp, count in files:
+            for offset, size, place in islice(reads, count):
+                if not 0 <= place <= place + size <= end:
+                    return None
+                if len(data := os.pread(descriptor, size, offset) if size else b"") < size:
+                    return None
+                out[place : place + size] = data
+            now = os.fstat(descriptor)
+            if stamp != [now.st_size, now.st_ctime_ns]:
+                return None
+    except OSError:
+        return None
+    return bytes(out)
+
+
+CASES = [try_open, try_read]
