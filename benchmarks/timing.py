@@ -9,8 +9,9 @@ import h5py
 import numpy as np
 
 from benchmarks.workloads import SEED, Array, Workload
+from h5prefetch import machine
 
-CORES = len(os.sched_getaffinity(0))
+CORES = machine.cores()
 _PAGE = 4096
 _CHECK_SECONDS = 0.3
 

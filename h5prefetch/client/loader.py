@@ -77,8 +77,6 @@ class Loader:
         habits.check_dataset(dataset)
         habits.check_arguments(torch_arguments)
         habits.check_batch_size(batch_size)
-        if isinstance(sampler, OwnOrder):
-            sampler = None  # Another loader's, which was given none.
         share = ranks.parse(shard)
         if transform is not None and not callable(transform):
             raise ArgumentTypeError(f"transform must be a function, not {transform!r}")
@@ -116,9 +114,9 @@ class Loader:
         )
         if seed is None:
             self._schedule.draw_seed()
-        ours = OwnOrder(self._schedule) if self._schedule.sampler is None else None
-        self.sampler: Any = sampler if ours is None else ours
-        self.batch_sampler = batch_sampler if ours is None else OwnOrder(self._schedule, ours)
+        self.sampler = sampler
+        ours = self._schedule.sampler is None
+        self.batch_sampler = OwnOrder(self._schedule) if ours else batch_sampler
         self._run: Run | None = None
         self._last_stats: ClientStatus | None = None
 
@@ -203,22 +201,21 @@ class FixedError(UsageError, AttributeError):
 
 
 class OwnOrder:
-    """Stands where a `DataLoader` has its samplers, so that torch's habits can name the epoch.
+    """Stands where a `DataLoader` has its batch sampler, so that a framework can name the epoch.
 
     Lightning restores no loader's state from a checkpoint at an epoch's end. All it does is call
     `batch_sampler.sampler.set_epoch()`.
     """
 
-    def __init__(self, schedule: Schedule, sampler: "OwnOrder | None" = None) -> None:
-        """With a `sampler`, it is the batch sampler around that."""
-        self._schedule, self.sampler = schedule, sampler
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
 
     def __len__(self) -> int:
-        return self._schedule.length() if self.sampler is None else self._schedule.batches()
+        return self._schedule.batches()
 
-    def __bool__(self) -> bool:
-        """`if loader.sampler` asks whether one was given."""
-        return self.sampler is not None
+    @property
+    def sampler(self) -> Self:
+        return self
 
     def set_epoch(self, epoch: int) -> None:
         self._schedule.set_epoch(arguments.integer(epoch, "epoch", least=0))

@@ -13,6 +13,7 @@ from h5prefetch.client.files import Path, working_directory
 from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.local import LocalWorker
+from h5prefetch.hdf5.writers import unfinished
 from h5prefetch.layout import Layout
 from h5prefetch.memory.arrays import is_instance, on_device
 from h5prefetch.memory.host import Region
@@ -20,6 +21,7 @@ from h5prefetch.outputs import host_converter, resolve
 from h5prefetch.reading.device import read_to_device
 from h5prefetch.reading.host import Selection
 from h5prefetch.selection import parse_select
+from h5prefetch.warning import warn
 
 
 def read(
@@ -64,6 +66,9 @@ def describe(file: Path, path: str | bytes) -> Layout:
     matches = Catalog(LocalWorker()).describe([absolute], [encode_name(path)], cwd)
     if len(matches) > 1:
         raise UsageError(f"{path!r} matches {len(matches)} datasets; name one, or use a Dataset")
+    # What this process has written with h5py has just been flushed.
+    if warning := unfinished([matches[0].layout], os.getpid()):
+        warn(warning)
     return matches[0].layout
 
 

@@ -11,7 +11,7 @@ import pytest
 from daemons import id_file, write
 from service.processes import Script
 
-from h5prefetch import Attr, Dataset, Loader
+from h5prefetch import Attr, Dataset, Loader, read
 
 STORAGE = pytest.mark.parametrize(
     "options", [{}, {"chunks": (4, 8192), "compression": "lzf"}, {"scaleoffset": 0}], ids=str
@@ -127,6 +127,8 @@ def test_a_file_that_is_being_written_is_named(daemon, file, kind):
         writer.line()
         with pytest.warns(UserWarning, match=f"{file} is open for writing"):
             Dataset(file, "x")
+        with pytest.warns(UserWarning, match=f"{file} is open for writing"):
+            read(file, "x")
         writer.go()
         writer.finish()
     with warnings.catch_warnings(action="error"):

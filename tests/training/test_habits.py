@@ -136,9 +136,9 @@ def test_assigning_a_setting_is_never_ignored_in_silence(data):
 def test_the_epoch_can_be_named_through_the_sampler(data):
     one, other = (Loader(data, 10, True, shard=(1, 2)) for _ in range(2))
     one.set_epoch(3)
-    other.sampler.set_epoch(3)
+    other.batch_sampler.sampler.set_epoch(3)
     assert flat(one) == flat(other)
-    assert (len(one.sampler), len(one.batch_sampler), bool(one.sampler)) == (50, 5, False)
+    assert (one.sampler, len(one.batch_sampler)) == (None, 5)
 
 
 @pytest.mark.parametrize("kind", [UserList, np.array, list])
