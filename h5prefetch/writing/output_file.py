@@ -10,6 +10,7 @@ from typing import Any
 
 import h5py
 
+from h5prefetch import in_use
 from h5prefetch.errors import (
     AccessError,
     DamagedError,
@@ -37,7 +38,7 @@ class OutputFile:
     def __init__(self, name: str, fd: int, key: tuple[int, int, int]) -> None:
         self.name = name
         self.fd = fd
-        self._key = key
+        self._key, self.inode = key, key[1:]
         self._lock = threading.RLock()
         self._claims: set[str] = set()
         self._disk = Disk(name, fd)
@@ -61,6 +62,10 @@ class OutputFile:
         with _open_lock:
             self._claims.remove(path)
             self._close_if_unclaimed()
+
+    def check_unread(self) -> None:
+        if in_use.is_read(self.inode):
+            raise _being_read(self.name)
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[Any]:
@@ -116,6 +121,9 @@ class OutputFile:
         fd = _open_descriptor(name)
         stat = os.fstat(fd)
         key = os.getpid(), stat.st_dev, stat.st_ino
+        if in_use.is_read(key[1:]):
+            os.close(fd)
+            raise _being_read(name)
         if key in _open:
             os.close(fd)
         else:
@@ -191,6 +199,13 @@ class OutputFile:
             os.close(self.fd)
         except OSError as error:  # NFS reports a full disk this late.
             raise self.failed(error) from error
+
+
+def _being_read(name: str) -> WriteError:
+    return WriteError(
+        f"cannot write {name}: a Loader is in a loop over it, which any change to the file would "
+        "end. Write to another file, or first finish the loop or close the loader"
+    )
 
 
 def _open_descriptor(name: str) -> int:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from h5prefetch import in_use
 from h5prefetch.errors import Error
 from h5prefetch.memory.cuda import Event
 from h5prefetch.memory.device_array import DeviceArray
@@ -28,6 +29,7 @@ from h5prefetch.writing.spec import Spec
 from h5prefetch.writing.staging import PIECE_BYTES, Staging
 
 _DROP_SECONDS = 10.0
+_LOOK_SECONDS = 0.05
 
 _log = logging.getLogger("h5prefetch")
 _running: set["Pipeline"] = set()
@@ -37,7 +39,7 @@ class Pipeline:
     """Owns a claim on one dataset, and gives it back when it is closed."""
 
     def __init__(self, file: OutputFile, path: str) -> None:
-        self.pid = os.getpid()
+        self.pid, self.inode = os.getpid(), file.inode
         self._file, self._path = file, path
         self._spec: Spec
         self._staging: Staging
@@ -49,6 +51,7 @@ class Pipeline:
         self._thread = threading.Thread(target=self._run, name="h5prefetch-write", daemon=True)
         self._thread.start()
         _running.add(self)
+        in_use.writers.add(self)
 
     @property
     def ended(self) -> bool:
@@ -56,10 +59,12 @@ class Pipeline:
 
     def create(self, spec: Spec) -> None:
         """Make the dataset, in place of any other at its path."""
+        self._file.check_unread()
         self._call(functools.partial(self._create, spec))
 
     def send(self, rows: Rows, batch: Batch) -> None:
         """Queue a copy of the batch, waiting while staging is full."""
+        self._file.check_unread()
         row_bytes = max(self._spec.row_bytes, batch.nbytes // max(1, len(batch)), 1)
         step = max(1, PIECE_BYTES // row_bytes)
         if isinstance(batch, DeviceArray) and row_bytes > self._staging.capacity:
@@ -77,6 +82,14 @@ class Pipeline:
     def flush(self, sync: bool) -> None:
         self._call(functools.partial(self._attempt, self._flush, sync))
         self.check()
+
+    def settle(self) -> None:
+        """Wait for the queued work, from any thread. The queue may have been closed."""
+        if self.pid == os.getpid():
+            reached = threading.Event()
+            self._jobs.put(reached.set)
+            while not (self.ended or reached.wait(_LOOK_SECONDS)):
+                pass
 
     def close(self) -> None:
         """Finish, and raise a failure that the caller has not yet been told of."""
