@@ -185,6 +185,8 @@ class Described(Message):
     kind: list[int]
     file: list[int]
     name: list[bytes]
+    inodes: list[tuple[int, int]]
+    """The device and inode of each file that the values come from, through links too."""
     warning: str = ""
 
 

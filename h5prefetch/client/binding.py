@@ -37,6 +37,7 @@ class Recipe:
 class Binding:
     def __init__(self, recipe: Recipe, connection: Connection) -> None:
         self.parts, found = _look_up(recipe, connection)
+        self.inodes = {inode for parts in self.parts.values() for inode in parts.inodes}
         self._attributes = [
             protocol.KnownAttribute(recipe.lookups[attr], encode_name(attr.name), each.digest)
             for attr, each in found.items()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from h5prefetch import protocol
+from h5prefetch import in_use, protocol
 from h5prefetch.arrays import Array
 from h5prefetch.client import arguments, picked, structure, tracebacks
 from h5prefetch.client import files as paths
@@ -183,6 +183,7 @@ class Dataset:
 
     def _read(self, indices: Any, each: bool) -> list[list[Any]]:
         self._used = True
+        in_use.settle(self._binding.inodes)
         try:
             with contextlib.suppress(ChangedError):
                 return self._read_once(indices, each)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from h5prefetch import in_use
 from h5prefetch.client import forks, tracebacks
 from h5prefetch.client.course import Course
 from h5prefetch.client.dataset import Dataset
@@ -68,10 +69,15 @@ class Run:
         if not sys.is_finalizing() and self.pid == os.getpid():
             between_messages(self.source.close)
 
+    @property
+    def inodes(self) -> set[in_use.Inode]:
+        return self._schedule.binding.inodes
+
     def begin(self) -> Loop:
         """Start the next epoch. If this raises, the epoch has not been used up."""
         self._busy = True
         try:
+            in_use.settle(self.inodes)
             self._schedule.settle_ranks()
             self._schedule.settle_seed()
             self._schedule.notice_repeat()
@@ -221,8 +227,15 @@ class Epoch:
                 raise LoopError(f"this loop has been ended by {cause}; start a new one")
             return run.next(loop)
 
+    def reads(self, inode: in_use.Inode) -> bool:
+        assert self._begun is not None
+        run, term, loop = self._begun
+        ended = loop.over or loop.broken or term != run.term or run.pid != os.getpid()
+        return not ended and inode in run.inodes
+
     def _begin(self) -> tuple[Run, int, Loop]:
         run = self._start()
         with run.lock:
             self._begun = run, run.term, run.begin()
+        in_use.loops.add(self)
         return self._begun

@@ -19,7 +19,7 @@ _DTYPE = "a dtype= to cast both to"
 class Parts:
     def __init__(self, field: Field, lookup: protocol.Lookup, found: protocol.Described) -> None:
         self.field, self.lookup, self.digest = field, lookup, found.digest
-        self.kinds, self.names = found.kinds, found.name
+        self.kinds, self.names, self.inodes = found.kinds, found.name, found.inodes
         self.kind, self.file = np.array(found.kind), np.array(found.file)
         examples = self.examples = np.unique(self.kind, return_index=True)[1].tolist()
         self.cuts = [

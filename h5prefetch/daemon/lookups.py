@@ -33,8 +33,12 @@ class Lookups:
             kind = protocol.Kind(layout.shape, layout.dtype, layout.chunks, layout.element_bytes)
             numbers.append(kinds.setdefault(kind, len(kinds)))
         files, names = [match.file for match in matches], [match.name for match in matches]
+        stamps = (stamp for _, _, layout in matches for stamp in (layout.file, *layout.depends))
+        inodes = list({(stamp.device, stamp.inode) for stamp in stamps})
         warning = unfinished(match.layout for match in matches)
-        return protocol.Described(_digest(matches), list(kinds), numbers, files, names, warning)
+        return protocol.Described(
+            _digest(matches), list(kinds), numbers, files, names, inodes, warning
+        )
 
     def attributes(self, lookup: protocol.Lookup, name: bytes) -> protocol.Attributes:
         _check_paths(lookup)
