@@ -30,7 +30,7 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(VENV)/.base: pyproject.toml setup.py $(wildcard h5prefetch/*.[ch])
+$(VENV)/.base: pyproject.toml setup.py $(wildcard h5prefetch/native/*.[ch])
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade "pip>=25.1"
 	$(PIP) --editable .

@@ -3,9 +3,9 @@
 from setuptools import Extension, setup
 
 kernel = Extension(
-    "h5prefetch._kernel",
-    ["h5prefetch/_kernel.c", "h5prefetch/_inflate.c"],
-    depends=["h5prefetch/_inflate.h"],
+    "h5prefetch.native._kernel",
+    ["h5prefetch/native/_kernel.c", "h5prefetch/native/_inflate.c"],
+    depends=["h5prefetch/native/_inflate.h"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     extra_compile_args=["-O3", "-fvisibility=hidden"],
     py_limited_api=True,

@@ -21,7 +21,7 @@ from benchmarks.workloads import Workload
 from h5prefetch import Index, Loader  # Now, since no peer is timed importing either.
 from h5prefetch.client.endpoint import fetch_status
 from h5prefetch.errors import DaemonError
-from h5prefetch.status import Status
+from h5prefetch.model.status import Status
 
 _START_SECONDS = 30
 _SAMPLE_SECONDS = 0.5

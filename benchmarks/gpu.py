@@ -20,8 +20,8 @@ import torch
 
 import h5prefetch
 from benchmarks import daemon
-from h5prefetch.memory.cuda import Gpu
-from h5prefetch.sizes import parse_size
+from h5prefetch.gpu.cuda import Gpu
+from h5prefetch.model.sizes import parse_size
 
 _IMAGE = (3, 256, 256)
 _IMAGE_BYTES = int(np.prod(_IMAGE))

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch import kernel
-from h5prefetch.arrays import Array
 from h5prefetch.cli.daemon import main
+from h5prefetch.model.arrays import Array
+from h5prefetch.native import kernel
 
 DELAY = 0.002
 

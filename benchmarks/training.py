@@ -20,7 +20,7 @@ from benchmarks.options import Options
 from benchmarks.report import Row
 from benchmarks.timing import consume
 from benchmarks.workloads import SEED, Workload, make_once, pairs
-from h5prefetch.addresses import SYSTEM_SOCKET
+from h5prefetch.wire.addresses import SYSTEM_SOCKET
 
 _SHORTEST_STEP = 0.01
 _CLASSES = 100

@@ -34,7 +34,7 @@ def build(library: Path) -> str:
     runtime = next(filter(os.path.isabs, found), None)
     if runtime is None:
         sys.exit(f"{compiler[0]} has no ASan runtime; install libasan, or clang's compiler-rt")
-    sources = sorted((ROOT / "h5prefetch").glob("*.c"))
+    sources = sorted((ROOT / "h5prefetch" / "native").glob("*.c"))
     flags = [*FLAGS, *["-shared-libasan"] * clang, f"-I{sysconfig.get_path('include')}"]
     subprocess.run([*compiler, *flags, *sources, "-o", library], check=True)
     return runtime

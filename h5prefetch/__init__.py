@@ -5,35 +5,46 @@ not load the client, and a training loop loads neither h5py nor CUDA.
 """
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from h5prefetch.client.dataset import Dataset
-    from h5prefetch.client.fields import Attr, Field, Index, Mask
-    from h5prefetch.client.loader import Loader
+    from h5prefetch.dataset.dataset import Dataset
+    from h5prefetch.dataset.fields import Attr, Field, Index, Mask
     from h5prefetch.errors import Error
-    from h5prefetch.reading.read import read
+    from h5prefetch.loader.loader import Loader
+    from h5prefetch.read import read
     from h5prefetch.writing.writer import Writer
 
 __version__ = "0.1.0"
 __all__ = ["Attr", "Dataset", "Error", "Field", "Index", "Loader", "Mask", "Writer", "read"]
 
 _HOMES = {
-    "Attr": "client.fields",
-    "Dataset": "client.dataset",
+    "Attr": "dataset.fields",
+    "Dataset": "dataset.dataset",
     "Error": "errors",
-    "Field": "client.fields",
-    "Index": "client.fields",
-    "Loader": "client.loader",
-    "Mask": "client.fields",
+    "Field": "dataset.fields",
+    "Index": "dataset.fields",
+    "Loader": "loader.loader",
+    "Mask": "dataset.fields",
     "Writer": "writing.writer",
-    "read": "reading.read",
+    "read": "read",
 }
 
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the module `read`, as unpickling does, must not hide the function.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
 
 if not TYPE_CHECKING:
 

@@ -1,9 +1,18 @@
 import contextlib
 import os
+import tempfile
+from pathlib import Path
 
+import numpy as np
 import pytest
-from daemons import Daemon
+from daemons import Daemon, id_file
 from hypothesis import HealthCheck, settings
+from processes import Script, gzip_file
+
+import h5prefetch
+from h5prefetch.model import dtypes
+
+pytest_plugins = ["stacks"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -39,3 +48,85 @@ def start_daemon(monkeypatch):
             return daemon
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def tight_daemon():
+    with contextlib.closing(Daemon("2MiB")) as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="session", params=["roomy", "tight"])
+def socket(request):
+    """Each daemon in turn. A few megabytes fit the first's cache, and pass the second's window."""
+    name = "_shared_daemon" if request.param == "roomy" else "tight_daemon"
+    return request.getfixturevalue(name).socket
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "data.h5"
+
+
+@pytest.fixture(scope="session")
+def same():
+    return _assert_same
+
+
+def _assert_same(actual, expected):
+    """Equal in structure, shape, type and value, with `actual` in native byte order."""
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        actual, expected = list(actual.values()), list(expected.values())
+    assert type(actual) is type(expected)
+    if isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            _assert_same(*pair)
+    elif isinstance(expected, np.ndarray | np.generic):
+        _assert_same_array(actual, expected)
+    else:
+        assert actual == expected
+
+
+def _assert_same_array(actual, expected):
+    assert actual.shape == expected.shape
+    assert actual.dtype == dtypes.native(expected.dtype)
+    if expected.dtype.names:
+        for name in expected.dtype.names:
+            _assert_same(actual[name], expected[name])
+    elif expected.dtype.hasobject:
+        _assert_same(list(actual.flat), list(expected.flat))
+    else:
+        assert np.array_equal(actual, expected, equal_nan=expected.dtype.kind in "fc")
+
+
+@pytest.fixture(scope="session")
+def id_path(tmp_path_factory):
+    return gzip_file(tmp_path_factory.mktemp("service") / "ids.h5")
+
+
+@pytest.fixture
+def folder():
+    """One whose path is short enough for sockets, and that other users can reach."""
+    with tempfile.TemporaryDirectory(prefix="h5p-") as name:
+        Path(name).chmod(0o755)
+        yield Path(name)
+
+
+@pytest.fixture
+def run_script():
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(
+            contextlib.closing(Script(*arguments, **options))
+        )
+
+
+@pytest.fixture
+def path(tmp_path):
+    return id_file(tmp_path / "ids.h5", 100, chunks=(8, 8), compression="gzip")
+
+
+@pytest.fixture
+def data(daemon, path):
+    """100 samples, each its own number."""
+    return h5prefetch.Dataset(path, "y")

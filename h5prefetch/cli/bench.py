@@ -6,7 +6,7 @@ from typing import Any
 
 from h5prefetch.cli.table import render
 from h5prefetch.errors import UsageError
-from h5prefetch.sizes import format_size
+from h5prefetch.model.sizes import format_size
 
 _TELLING_SECONDS = 0.25
 
@@ -25,7 +25,7 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from h5prefetch.cli.race import race
-    from h5prefetch.reading.read import describe
+    from h5prefetch.read import describe
 
     layout = describe(args.file, args.path)
     if not layout.shape:

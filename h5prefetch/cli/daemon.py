@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from h5prefetch import config
+from h5prefetch.daemon import config
 from h5prefetch.errors import ConfigError, Error
 
 _EXIT_SECONDS = 2.0

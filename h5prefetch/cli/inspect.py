@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from h5prefetch.cli.table import printable, render
 from h5prefetch.errors import DaemonError
-from h5prefetch.layout import Layout
-from h5prefetch.sizes import format_size
+from h5prefetch.model.layout import Layout
+from h5prefetch.model.sizes import format_size
 
 if TYPE_CHECKING:
     from h5prefetch.hdf5.requests import Listed
-    from h5prefetch.planning.geometry import Geometry
+    from h5prefetch.planner.geometry import Geometry
 
 _HEADER = ("dataset", "shape", "type", "size", "chunks", "filters", "path", "decodes")
 _NAMES_SHOWN = 3
@@ -34,7 +34,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from h5prefetch.client.files import working_directory
+    from h5prefetch.dataset.files import working_directory
     from h5prefetch.hdf5.catalog import Catalog
     from h5prefetch.hdf5.local import LocalWorker
 
@@ -87,8 +87,8 @@ def _report(listed: "Listed", axis: int, budget: int) -> tuple[list[str], list[s
 
 def _budget(socket: str | None) -> int:
     """That of the daemon which a loader would use."""
-    from h5prefetch import config
     from h5prefetch.client.endpoint import fetch_status
+    from h5prefetch.daemon import config
 
     try:
         status = fetch_status(socket)
@@ -102,9 +102,9 @@ def _budget(socket: str | None) -> int:
 
 
 def _geometry(layout: Layout, axis: int) -> "Geometry":
-    from h5prefetch import dtypes
-    from h5prefetch.planning.geometry import BLOCK_BYTES, Geometry
-    from h5prefetch.selection import View
+    from h5prefetch.model import dtypes
+    from h5prefetch.model.selection import View
+    from h5prefetch.planner.geometry import BLOCK_BYTES, Geometry
 
     axes = (axis,) if -len(layout.shape) <= axis < len(layout.shape) else ()
     dtype = dtypes.encode(dtypes.native(dtypes.decode(layout.dtype)))

@@ -12,8 +12,8 @@ import msgspec
 
 from h5prefetch.cli.table import printable, render
 from h5prefetch.errors import DaemonError
-from h5prefetch.sizes import format_size
-from h5prefetch.status import ClientStatus, DeviceStatus, Status
+from h5prefetch.model.sizes import format_size
+from h5prefetch.model.status import ClientStatus, DeviceStatus, Status
 
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"

@@ -1,1 +1,1 @@
-"""What runs in the training process. It loads neither h5py nor CUDA for host batches."""
+"""The connection: finding or starting a daemon, a window's client end, leases and forks."""

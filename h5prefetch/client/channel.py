@@ -10,16 +10,16 @@ import os
 import time
 from collections import deque
 
-from h5prefetch import protocol
-from h5prefetch.client.binding import Binding
-from h5prefetch.client.connection import AbsentError, Connection
 from h5prefetch.client.delivery import Delivery, Parcel
 from h5prefetch.client.draws import Draw
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.leases import Leases
+from h5prefetch.dataset.binding import Binding
 from h5prefetch.errors import WaitError
-from h5prefetch.memory.host import HostSegment
-from h5prefetch.status import ClientStatus
+from h5prefetch.model.memory import HostSegment
+from h5prefetch.model.status import ClientStatus
+from h5prefetch.wire import protocol
+from h5prefetch.wire.connection import AbsentError, Connection
 
 _MESSAGE_BYTES = 8 << 20
 _MESSAGE_PLANS = 4096

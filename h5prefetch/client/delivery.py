@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch import protocol
-from h5prefetch.arrays import Array
-from h5prefetch.client.binding import Binding
-from h5prefetch.client.columns import MakeArray, Shape, Stored
-from h5prefetch.client.connection import Connection
 from h5prefetch.client.draws import Contents, Draw
 from h5prefetch.client.leases import Leases
+from h5prefetch.dataset.binding import Binding
+from h5prefetch.dataset.columns import MakeArray, Shape, Stored
 from h5prefetch.errors import Error
-from h5prefetch.memory.host import HostSegment
-from h5prefetch.outputs import host_converter, resolve
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.memory import HostSegment
+from h5prefetch.model.outputs import host_converter, resolve
+from h5prefetch.wire import protocol
+from h5prefetch.wire.connection import Connection
 
 SMALL_BYTES = 32 << 10
 """Arrays up to this size are copied out, so that keeping labels holds no slot."""
@@ -132,6 +132,6 @@ def choose(output: str | None, device: Any, pin_memory: bool) -> Delivery:
     if not (on_gpu or pin_memory):
         return Delivery(name)
     # Imported only here, so that a loop over host batches never loads CUDA.
-    from h5prefetch.client import gpu
+    from h5prefetch.gpu.client import delivery
 
-    return gpu.OnDevice(name, device) if on_gpu else gpu.Pinned(name)
+    return delivery.OnDevice(name, device) if on_gpu else delivery.Pinned(name)

@@ -4,7 +4,7 @@ import mmap
 from dataclasses import dataclass, field
 from typing import Any
 
-from h5prefetch.arrays import Array
+from h5prefetch.model.arrays import Array
 
 
 @dataclass(slots=True)

@@ -11,12 +11,12 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from h5prefetch import addresses, protocol
 from h5prefetch.client import ranks
-from h5prefetch.client.connection import AbsentError, Connection, VersionError
 from h5prefetch.client.spawn import Spawned
 from h5prefetch.errors import AccessError, DaemonError, WaitError
-from h5prefetch.status import Status
+from h5prefetch.model.status import Status
+from h5prefetch.wire import addresses, protocol
+from h5prefetch.wire.connection import AbsentError, Connection, VersionError
 
 T = TypeVar("T")
 

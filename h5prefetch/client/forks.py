@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from h5prefetch.arrays import Array
+from h5prefetch.model.arrays import Array
 
 _MAP_FIXED = 0x10
 

@@ -11,10 +11,10 @@ from collections import deque
 
 import numpy as np
 
-from h5prefetch import protocol
-from h5prefetch.arrays import Array
 from h5prefetch.client import forks
-from h5prefetch.memory.host import HostSegment
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.memory import HostSegment
+from h5prefetch.wire import protocol
 
 _alive: set["_Reference"] = set()
 """A weak reference only calls back if it outlives its array, and batches outlive loaders."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.client import arguments
 from h5prefetch.errors import UsageError
+from h5prefetch.model import arguments
 
 _VARIABLES = (
     ("RANK", "WORLD_SIZE"),

@@ -8,9 +8,9 @@ import subprocess
 import sys
 import threading
 
-from h5prefetch import addresses
 from h5prefetch.client import confinement
 from h5prefetch.errors import ConfigError, DaemonError
+from h5prefetch.wire import addresses
 
 log = logging.getLogger("h5prefetch")
 

@@ -12,7 +12,7 @@ def let_go(error: BaseException) -> None:
     The traceback prints as before, and the user's own frames stay whole for a debugger.
     """
     for frame in _frames(error):
-        if frame.f_globals.get("__package__") == __package__:
+        if frame.f_globals.get("__name__", "").startswith("h5prefetch."):
             with contextlib.suppress(RuntimeError):  # It is still running.
                 frame.clear()
 

@@ -3,11 +3,12 @@
 An exception in the planner stops the daemon, so one client's mistake must not get that far.
 """
 
-from h5prefetch import dtypes, limits, protocol
 from h5prefetch.errors import UnsupportedError, UsageError
-from h5prefetch.layout import Layout
-from h5prefetch.planning.table import Table
-from h5prefetch.selection import Span, View, resolve
+from h5prefetch.model import dtypes, limits
+from h5prefetch.model.layout import Layout
+from h5prefetch.model.selection import Span, View, resolve
+from h5prefetch.planner.table import Table
+from h5prefetch.wire import protocol
 
 _MOST_SLOT_SAMPLES = 1 << 28
 _LAST_SLOT = 1 << 56

@@ -10,20 +10,20 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from h5prefetch import protocol
-from h5prefetch.config import Config
-from h5prefetch.daemon.crew import Crew
+from h5prefetch.daemon.config import Config
+from h5prefetch.daemon.job_threads import Crew
 from h5prefetch.errors import BudgetError, Failure
-from h5prefetch.hdf5.store import Store
-from h5prefetch.layout import Layout
-from h5prefetch.memory.host import HostSegment
-from h5prefetch.planning import events
-from h5prefetch.planning.jobs import Job
-from h5prefetch.planning.planner import Planner
-from h5prefetch.planning.shares import Machine
-from h5prefetch.planning.window import Window
-from h5prefetch.status import Tally
+from h5prefetch.model.layout import Layout
+from h5prefetch.model.memory import HostSegment
+from h5prefetch.model.status import Tally
+from h5prefetch.planner import events
+from h5prefetch.planner.jobs import Job
+from h5prefetch.planner.planner import Planner
+from h5prefetch.planner.shares import Machine
+from h5prefetch.planner.window import Window
 from h5prefetch.transfer.runner import Runner
+from h5prefetch.transfer.store import Store
+from h5prefetch.wire import protocol
 
 log = logging.getLogger(__name__)
 

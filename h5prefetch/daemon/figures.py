@@ -4,9 +4,9 @@ import time
 from dataclasses import astuple, dataclass
 from typing import Literal
 
-from h5prefetch.daemon.feed import Feed
 from h5prefetch.daemon.listener import Peer
-from h5prefetch.status import NOTICEABLE_WAIT, Bottleneck, ClientStatus
+from h5prefetch.daemon.served_window import Feed
+from h5prefetch.model.status import NOTICEABLE_WAIT, Bottleneck, ClientStatus
 
 _WASTEFUL_DECODES = 1.5
 _LARGEST_COUNT = 1 << 62

@@ -11,10 +11,10 @@ import socket
 from collections.abc import Callable
 from typing import Protocol
 
-from h5prefetch import addresses, protocol
 from h5prefetch.daemon.access import Access, Credentials
-from h5prefetch.daemon.router import Receive, RouterConnection
 from h5prefetch.errors import ConfigError, DaemonError, Error, Failure
+from h5prefetch.wire import addresses, protocol
+from h5prefetch.wire.router import Receive, RouterConnection
 
 log = logging.getLogger(__name__)
 

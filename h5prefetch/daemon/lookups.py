@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from h5prefetch import protocol
 from h5prefetch.daemon import checks
 from h5prefetch.errors import ChangedError, UsageError
 from h5prefetch.hdf5.catalog import Catalog, Match
-from h5prefetch.hdf5.stamps import changed, is_current
-from h5prefetch.hdf5.writers import unfinished
-from h5prefetch.layout import Stamp
-from h5prefetch.planning.geometry import BLOCK_BYTES
-from h5prefetch.planning.table import Table
-from h5prefetch.planning.window import Lane
+from h5prefetch.model.layout import Stamp
+from h5prefetch.planner.geometry import BLOCK_BYTES
+from h5prefetch.planner.table import Table
+from h5prefetch.planner.window import Lane
+from h5prefetch.storage.stamps import changed, is_current
+from h5prefetch.storage.writers import unfinished
+from h5prefetch.wire import protocol
 
 Progress = Callable[[int, int], None]
 

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from h5prefetch.errors import ConfigError
-from h5prefetch.status import Bottleneck, Status
+from h5prefetch.model.status import Bottleneck, Status
 
 # Each metric's name, the attribute that it reports and its help.
 _COUNTERS = (

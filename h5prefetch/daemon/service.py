@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from h5prefetch import addresses
-from h5prefetch.config import Config
 from h5prefetch.daemon.access import Access
-from h5prefetch.daemon.claim import Claim, sweep_private_sockets
+from h5prefetch.daemon.config import Config
 from h5prefetch.daemon.notify import Notifier
+from h5prefetch.daemon.socket_lock import Claim, sweep_private_sockets
 from h5prefetch.errors import DaemonError, Error
 from h5prefetch.hdf5.pool import WorkerPool
-from h5prefetch.sizes import format_size
-from h5prefetch.status import Status
+from h5prefetch.model.sizes import format_size
+from h5prefetch.model.status import Status
+from h5prefetch.wire import addresses
 
 if TYPE_CHECKING:
     from h5prefetch.daemon.server import Server

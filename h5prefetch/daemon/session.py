@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import aiofiles.ospath
 
-from h5prefetch import protocol
 from h5prefetch.daemon import checks, figures, lookups
-from h5prefetch.daemon.feed import Feed
 from h5prefetch.daemon.listener import Peer
+from h5prefetch.daemon.served_window import Feed
 from h5prefetch.errors import DaemonError, Error, Failure, TouchedError, UsageError
-from h5prefetch.layout import Stamp
-from h5prefetch.planning.window import Slot
+from h5prefetch.model.layout import Stamp
+from h5prefetch.planner.window import Slot
+from h5prefetch.wire import protocol
 
 if TYPE_CHECKING:
     from h5prefetch.daemon.server import Server

@@ -1,1 +1,1 @@
-"""HDF5 files: layouts, chunk indexes, filters, readers and the h5py fallback."""
+"""Asks h5py about files, in worker processes. Only `worker` and `local` import it."""

@@ -12,8 +12,8 @@ import msgspec
 from h5prefetch.errors import TouchedError
 from h5prefetch.hdf5.requests import List, Listed, Workers
 from h5prefetch.hdf5.search import Findings, Progress, Query, Search
-from h5prefetch.hdf5.stamps import leads_to
-from h5prefetch.layout import Layout, Stamp
+from h5prefetch.model.layout import Layout, Stamp
+from h5prefetch.storage.stamps import leads_to
 
 __all__ = ["Catalog", "Listed", "Match"]
 

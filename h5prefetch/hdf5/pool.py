@@ -17,9 +17,9 @@ import threading
 
 import msgspec
 
-from h5prefetch import limits
 from h5prefetch.errors import BudgetError, DaemonError, DamagedError, Failure
 from h5prefetch.hdf5.requests import HEADER, TOO_LARGE, Frame, Request, subject
+from h5prefetch.model import limits
 
 _ATTEMPTS = 3
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import msgspec
 
 from h5prefetch.errors import Failure
-from h5prefetch.layout import Layout, Stamp
+from h5prefetch.model.layout import Layout, Stamp
 
 Emit = Callable[[Any], object]
 """Sends one frame of an answer: any flat run of bytes."""

@@ -8,9 +8,9 @@ import msgspec
 
 from h5prefetch.errors import DamagedError, UsageError
 from h5prefetch.hdf5.requests import Branch, Explain, Find, Found, Workers
-from h5prefetch.hdf5.stamps import changed
-from h5prefetch.layout import Layout, Stamp
-from h5prefetch.names import natural_key
+from h5prefetch.model.layout import Layout, Stamp
+from h5prefetch.model.names import natural_key
+from h5prefetch.storage.stamps import changed
 
 Progress = Callable[[int, int], None]
 

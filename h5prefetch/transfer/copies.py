@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.arrays import Array
-from h5prefetch.memory.host import Region
-from h5prefetch.planning.geometry import TEMPORARY_BYTES, Geometry
-from h5prefetch.planning.touched import Indexer
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.memory import Region
+from h5prefetch.planner.geometry import TEMPORARY_BYTES, Geometry
+from h5prefetch.planner.touched import Indexer
 
 _ALL = slice(None)
 

@@ -5,15 +5,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from h5prefetch.arrays import Array, run_edges
 from h5prefetch.errors import Error, UsageError
-from h5prefetch.hdf5.store import Store
-from h5prefetch.memory.host import Region
-from h5prefetch.planning.table import Table
-from h5prefetch.status import Tally
+from h5prefetch.model.arrays import Array, run_edges
+from h5prefetch.model.memory import Region
+from h5prefetch.model.status import Tally
+from h5prefetch.planner.table import Table
 from h5prefetch.transfer import copies
 from h5prefetch.transfer.passes import Pass, Run
 from h5prefetch.transfer.spreading import Destination, spreader
+from h5prefetch.transfer.store import Store
 
 __all__ = ["Decoder", "Destination"]
 

@@ -6,15 +6,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from h5prefetch.arrays import Array, run_edges
 from h5prefetch.errors import Error
-from h5prefetch.hdf5.posix_reader import PosixReader
-from h5prefetch.hdf5.reader import Reader
-from h5prefetch.memory.host import Region
-from h5prefetch.planning.demand import Rows
-from h5prefetch.planning.geometry import OWN_READ_BYTES
-from h5prefetch.planning.table import Table
-from h5prefetch.status import Tally
+from h5prefetch.model.arrays import Array, run_edges
+from h5prefetch.model.memory import Region
+from h5prefetch.model.status import Tally
+from h5prefetch.planner.demand import Rows
+from h5prefetch.planner.geometry import OWN_READ_BYTES
+from h5prefetch.planner.table import Table
+from h5prefetch.storage.posix_reader import PosixReader
+from h5prefetch.storage.reader import Reader
 from h5prefetch.transfer.spreading import Destination
 
 

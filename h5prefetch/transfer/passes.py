@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from h5prefetch.arrays import Array
-from h5prefetch.planning.table import Source
+from h5prefetch.model.arrays import Array
+from h5prefetch.planner.table import Source
 
 
 class Pass(NamedTuple):

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch import kernel
-from h5prefetch.arrays import Array
 from h5prefetch.errors import Error, Failure
-from h5prefetch.hdf5.store import Store
-from h5prefetch.memory.host import Region
-from h5prefetch.planning.cache import LARGE_ROW_BYTES
-from h5prefetch.planning.demand import Rows
-from h5prefetch.planning.jobs import Clear, Fetch, Fill, Gather, Job, Visit
-from h5prefetch.planning.table import Table
-from h5prefetch.status import Tally
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.memory import Region
+from h5prefetch.model.status import Tally
+from h5prefetch.native import kernel
+from h5prefetch.planner.cache import LARGE_ROW_BYTES
+from h5prefetch.planner.demand import Rows
+from h5prefetch.planner.jobs import Clear, Fetch, Fill, Gather, Job, Visit
+from h5prefetch.planner.table import Table
 from h5prefetch.transfer import copies, fetching
 from h5prefetch.transfer.decoder import Decoder, Destination
+from h5prefetch.transfer.store import Store
 
 _WHOLE = (np.empty(0, np.int64), np.empty(0, np.int64))
 """The strides of a row that is one run of bytes."""

@@ -9,11 +9,11 @@ from math import prod
 
 import numpy as np
 
-from h5prefetch import kernel
-from h5prefetch.arrays import Array
-from h5prefetch.memory.host import Region
-from h5prefetch.planning.demand import Pieces
-from h5prefetch.planning.geometry import TEMPORARY_BYTES
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.memory import Region
+from h5prefetch.native import kernel
+from h5prefetch.planner.demand import Pieces
+from h5prefetch.planner.geometry import TEMPORARY_BYTES
 from h5prefetch.transfer import copies
 from h5prefetch.transfer.passes import Pass, Run
 

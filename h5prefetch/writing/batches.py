@@ -7,8 +7,8 @@ import numpy as np
 import numpy.typing as npt
 
 from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
-from h5prefetch.memory.arrays import device_view, is_instance, on_device
-from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.gpu.arrays import device_view, is_instance, on_device
+from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.writing.spec import Spec
 
 Batch = npt.NDArray[Any] | DeviceArray

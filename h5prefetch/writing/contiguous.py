@@ -10,8 +10,8 @@ import h5py
 import numpy.typing as npt
 
 from h5prefetch.errors import Error
-from h5prefetch.hdf5 import kvikio_library
-from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.storage import kvikio_library
 from h5prefetch.writing.batches import Rows, flat_bytes, runs
 from h5prefetch.writing.draft import write_all
 from h5prefetch.writing.output_file import OutputFile

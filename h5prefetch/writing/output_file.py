@@ -10,7 +10,6 @@ from typing import Any
 
 import h5py
 
-from h5prefetch import in_use
 from h5prefetch.errors import (
     AccessError,
     DamagedError,
@@ -20,6 +19,7 @@ from h5prefetch.errors import (
     UsageError,
     WriteError,
 )
+from h5prefetch.model import in_use
 from h5prefetch.writing.disk import Disk
 from h5prefetch.writing.draft import Draft
 

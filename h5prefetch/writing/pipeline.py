@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from h5prefetch import in_use
 from h5prefetch.errors import Error
-from h5prefetch.memory.cuda import Event
-from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.gpu.cuda import Event
+from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.model import in_use
 from h5prefetch.writing.batches import Batch, Rows
 from h5prefetch.writing.chunked import ChunkedSink
 from h5prefetch.writing.contiguous import ContiguousSink

@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from h5prefetch.errors import DeviceError
-from h5prefetch.memory.cuda import Gpu
-from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.gpu.cuda import Gpu
+from h5prefetch.gpu.device_array import DeviceArray
 
 PIECE_BYTES = 8 << 20
 """A batch is copied in pieces of this size, or of one row if that is larger."""

@@ -14,7 +14,7 @@ SETTINGS = {
     "io": {"threads": [1, 2, 3, 8, 64], "reads": [1, 4, 32], "backend": ["posix", "posix", "auto"]},
 }
 """The choices for each key of the settings file."""
-WITHOUT_A_COMPILER = "import sys; sys.modules['h5prefetch._kernel'] = None"
+WITHOUT_A_COMPILER = "import sys; sys.modules['h5prefetch.native._kernel'] = None"
 
 
 class Service(Daemon):

@@ -8,11 +8,11 @@ import pytest
 from standin import Card, on_both, on_standin
 
 from h5prefetch.errors import ArgumentTypeError, DeviceError, UnsupportedError, UsageError
-from h5prefetch.memory import frameworks
-from h5prefetch.memory.arrays import device_view, upload, wrap
-from h5prefetch.memory.cuda import Gpu
-from h5prefetch.memory.device import DeviceSegment
-from h5prefetch.memory.device_array import capsule
+from h5prefetch.gpu import frameworks
+from h5prefetch.gpu.arrays import device_view, upload, wrap
+from h5prefetch.gpu.cuda import Gpu
+from h5prefetch.gpu.device_array import capsule
+from h5prefetch.gpu.segment import DeviceSegment
 
 CPU = (1, 0)
 

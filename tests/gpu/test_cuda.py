@@ -8,10 +8,10 @@ import pytest
 from standin import Card, on_both, on_standin, spawn
 
 from h5prefetch.errors import DeviceError, MissingPackageError, UsageError
-from h5prefetch.memory import driver
-from h5prefetch.memory.cuda import Event, Gpu, Stream
-from h5prefetch.memory.device import DeviceSegment
-from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.gpu import driver
+from h5prefetch.gpu.cuda import Event, Gpu, Stream
+from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.gpu.segment import DeviceSegment
 
 
 @pytest.mark.skipif(driver.installed(), reason="this machine has a driver")
@@ -28,7 +28,7 @@ def test_a_device_that_is_no_name_of_a_gpu_is_refused(name: object) -> None:
 
 def test_importing_the_layer_loads_no_gpu_library() -> None:
     code = (
-        "import sys, h5prefetch.memory.arrays, h5prefetch.memory.device;"
+        "import sys, h5prefetch.gpu.arrays, h5prefetch.gpu.segment;"
         "assert not {'cuda', 'cupy', 'torch', 'jax', 'kvikio'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

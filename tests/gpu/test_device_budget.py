@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from h5prefetch.errors import BudgetError
-from h5prefetch.planning.device import SEGMENT_BYTES, DeviceBudget
+from h5prefetch.planner.device import SEGMENT_BYTES, DeviceBudget
 
 GRANULE = 2 << 20
 TABLES = {name: size << 20 for name, size in zip("abcde", (1, 7, 30, 90, 400), strict=True)}

@@ -16,8 +16,8 @@ from standin.loops import GZIP, WIDTH, check_epoch, ids, on_device, serve
 
 import h5prefetch
 from h5prefetch import Attr, Dataset, Field, Index, Loader, Mask
-from h5prefetch.memory.cuda import DEFAULT_STREAM, Gpu
-from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu
+from h5prefetch.gpu.device_array import DeviceArray
 
 MIB = 1 << 20
 

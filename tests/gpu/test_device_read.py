@@ -10,9 +10,9 @@ from standin import on_both, on_standin
 from standin.selections import STORAGE, expected, selections
 
 import h5prefetch
-from h5prefetch.memory.cuda import DEFAULT_STREAM, Gpu
-from h5prefetch.memory.device_array import DeviceArray
-from h5prefetch.reading import device as reading_device
+from h5prefetch.gpu import reading as reading_device
+from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu
+from h5prefetch.gpu.device_array import DeviceArray
 
 VALUES = np.arange(7 * 9 * 11, dtype="f4").reshape(7, 9, 11)
 

@@ -13,15 +13,15 @@ from standin import Card, on_both, on_standin, until
 from standin.loops import WIDTH, check_epoch, ids, on_device, serve
 
 import h5prefetch
-from h5prefetch import machine
 from h5prefetch.errors import ChangedError, ConfigError, DamagedError
-from h5prefetch.hdf5.backend import choose
-from h5prefetch.hdf5.kvikio_reader import KvikioReader
-from h5prefetch.layout import Stamp
-from h5prefetch.memory import driver
-from h5prefetch.memory.cuda import Gpu
-from h5prefetch.memory.device import DeviceSegment
-from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.gpu import driver
+from h5prefetch.gpu.cuda import Gpu
+from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.gpu.segment import DeviceSegment
+from h5prefetch.model import machine
+from h5prefetch.model.layout import Stamp
+from h5prefetch.storage.backend import choose
+from h5prefetch.storage.kvikio_reader import KvikioReader
 
 pytestmark = pytest.mark.skipif(
     not any(Path(folder, "kvikio").is_dir() for folder in sys.path), reason="needs kvikio"

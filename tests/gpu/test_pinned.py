@@ -12,9 +12,9 @@ from standin.loops import GZIP, WIDTH, check_epoch, ids, serve
 
 import h5prefetch
 from h5prefetch import Dataset, Index, Loader
-from h5prefetch.memory import driver
-from h5prefetch.memory.cuda import DEFAULT_STREAM, Gpu
-from h5prefetch.memory.device_array import DeviceArray
+from h5prefetch.gpu import driver
+from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu
+from h5prefetch.gpu.device_array import DeviceArray
 
 
 def is_pinned(card, array):

@@ -17,13 +17,13 @@ import numpy as np
 import pytest
 from standin import on_both, on_gpu, spawn, until
 
-from h5prefetch.hdf5.backend import choose
-from h5prefetch.memory import driver
-from h5prefetch.memory.arrays import current_stream, device_view, upload, wrap
-from h5prefetch.memory.cuda import Event, Gpu, Stream
-from h5prefetch.memory.device import DeviceSegment
-from h5prefetch.memory.device_array import DeviceArray
-from h5prefetch.memory.host import HostSegment
+from h5prefetch.gpu import driver
+from h5prefetch.gpu.arrays import current_stream, device_view, upload, wrap
+from h5prefetch.gpu.cuda import Event, Gpu, Stream
+from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.gpu.segment import DeviceSegment
+from h5prefetch.model.memory import HostSegment
+from h5prefetch.storage.backend import choose
 from h5prefetch.writing.writer import Writer
 
 each_framework = pytest.mark.parametrize("output", ["torch", "cupy", "jax"])

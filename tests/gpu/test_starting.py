@@ -11,7 +11,7 @@ from standin.loops import GZIP, WIDTH, check_epoch, ids, on_device, serve
 
 import h5prefetch
 from h5prefetch import Dataset, Index, Loader
-from h5prefetch.memory.cuda import Gpu
+from h5prefetch.gpu.cuda import Gpu
 
 
 @on_standin

@@ -8,10 +8,11 @@ import h5py
 import numpy as np
 import pytest
 
-from h5prefetch import errors, values
+from h5prefetch import errors
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.local import LocalWorker
 from h5prefetch.hdf5.worker.finder import Finder
+from h5prefetch.model import values
 
 
 def write(file, members):

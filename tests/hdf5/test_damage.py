@@ -8,11 +8,11 @@ import hdf5plugin
 import numpy as np
 import pytest
 
+from h5prefetch.chunks import filters
 from h5prefetch.errors import ChangedError, DamagedError
-from h5prefetch.hdf5 import filters
-from h5prefetch.hdf5.open_files import OpenFiles
-from h5prefetch.hdf5.posix_reader import PosixReader
-from h5prefetch.layout import Stamp
+from h5prefetch.model.layout import Stamp
+from h5prefetch.storage.open_files import OpenFiles
+from h5prefetch.storage.posix_reader import PosixReader
 
 DATA = np.arange(3000, dtype="i4") // 9
 CODECS = {

@@ -21,7 +21,7 @@ OWNER = """
 import os, sys
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.pool import WorkerPool
-import h5prefetch.hdf5.store
+import h5prefetch.transfer.store
 sys.path.insert(0, "")
 Catalog(WorkerPool(1)).describe([os.fsencode(sys.argv[1])], [b"x"], b"/")
 print("h5py" in sys.modules, flush=True)

@@ -72,7 +72,7 @@ def main() -> None:
 @functools.cache
 def why_no_gpu() -> str:
     """Empty if there is a real GPU. Another process looks, so that this one can still fork."""
-    look = "from h5prefetch.memory.cuda import Gpu; Gpu.at(0)"
+    look = "from h5prefetch.gpu.cuda import Gpu; Gpu.at(0)"
     result = subprocess.run([sys.executable, "-c", look], capture_output=True, text=True)
     return result.stderr.strip().rpartition("\n")[2] if result.returncode else ""
 

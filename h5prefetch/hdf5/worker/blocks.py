@@ -8,14 +8,14 @@ import numpy as np
 from h5py import h5s
 from numpy.typing import NDArray
 
-from h5prefetch import values
+from h5prefetch.chunks.grid import Shape, as_bytes, cell_box, cell_counts
 from h5prefetch.errors import Error, Failure
-from h5prefetch.hdf5.grid import Shape, as_bytes, cell_box, cell_counts
 from h5prefetch.hdf5.requests import Emit, Outcome, Read
-from h5prefetch.hdf5.stamps import changed
 from h5prefetch.hdf5.worker import library
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.sources import Source, Sources
+from h5prefetch.model import values
+from h5prefetch.storage.stamps import changed
 
 _CHUNKS_A_FRAME = 8192
 

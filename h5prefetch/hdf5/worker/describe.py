@@ -10,10 +10,9 @@ import msgspec
 import numpy as np
 from h5py import h5, h5d, h5f, h5s
 
-from h5prefetch import limits, values
+from h5prefetch.chunks import filters
+from h5prefetch.chunks.grid import cell_box
 from h5prefetch.errors import AccessError, UnsupportedError
-from h5prefetch.hdf5 import filters
-from h5prefetch.hdf5.grid import cell_box
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import library, stored_types
 from h5prefetch.hdf5.worker.blocks import read_box
@@ -23,8 +22,9 @@ from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.hdf5.worker.sources import Source, Sources, Virtual
 from h5prefetch.hdf5.worker.stored_types import StoredType
 from h5prefetch.hdf5.worker.survey import survey
-from h5prefetch.layout import Layout
-from h5prefetch.sizes import format_size
+from h5prefetch.model import limits, values
+from h5prefetch.model.layout import Layout
+from h5prefetch.model.sizes import format_size
 
 _SAMPLED_ELEMENTS = 16
 _GUESSED_ELEMENT_BYTES = 256

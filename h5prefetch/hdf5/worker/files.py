@@ -7,14 +7,14 @@ from typing import Any
 
 from h5py import h5f, h5g, h5p
 
-from h5prefetch import absences
 from h5prefetch.errors import DamagedError, Error, MissingFileError
 from h5prefetch.hdf5.requests import Node
-from h5prefetch.hdf5.stamps import changed, is_current
 from h5prefetch.hdf5.worker import formats, library
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.scope import Scope, refusal
-from h5prefetch.layout import Stamp
+from h5prefetch.model import absences
+from h5prefetch.model.layout import Stamp
+from h5prefetch.storage.stamps import changed, is_current
 
 ROOT = 0
 """Stands for the address of a root group. The superblock is there, so no object can be."""

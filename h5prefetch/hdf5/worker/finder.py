@@ -11,16 +11,16 @@ import msgspec
 import numpy as np
 from h5py import h5a
 
-from h5prefetch import values
+from h5prefetch.chunks.grid import cell_box
 from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError
-from h5prefetch.hdf5.grid import cell_box
 from h5prefetch.hdf5.requests import Branch, Emit, Find, Found, Link, Node
 from h5prefetch.hdf5.worker import matching
 from h5prefetch.hdf5.worker.blocks import read_box
 from h5prefetch.hdf5.worker.describe import describe
 from h5prefetch.hdf5.worker.links import Links, spellings
 from h5prefetch.hdf5.worker.sources import Sources
-from h5prefetch.names import EXAMPLES
+from h5prefetch.model import values
+from h5prefetch.model.names import EXAMPLES
 
 _MATCHES_A_FRAME = 512
 _LARGE_GROUP = 1024

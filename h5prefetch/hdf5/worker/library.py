@@ -12,10 +12,10 @@ from typing import Any
 
 from h5py import h5i, h5p, h5s
 
+from h5prefetch.chunks.grid import damage
 from h5prefetch.errors import BudgetError, Error
-from h5prefetch.hdf5.grid import damage
 from h5prefetch.hdf5.requests import TOO_LARGE
-from h5prefetch.layout import Filter
+from h5prefetch.model.layout import Filter
 
 Id = Any
 """One of h5py's low-level identifiers. It closes when the last reference to it goes."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from h5py import h5s
 
-from h5prefetch.hdf5.grid import Shape
+from h5prefetch.chunks.grid import Shape
 from h5prefetch.hdf5.worker import library
 from h5prefetch.hdf5.worker.library import Id
 

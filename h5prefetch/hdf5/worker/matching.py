@@ -13,7 +13,7 @@ from h5prefetch.errors import Error, MissingDatasetError
 from h5prefetch.hdf5.requests import Link, Node
 from h5prefetch.hdf5.worker import conventions, library
 from h5prefetch.hdf5.worker.links import Links, spellings, split
-from h5prefetch.names import natural_key
+from h5prefetch.model.names import natural_key
 
 Defer = Callable[[Node, bytes, list[Link], list[bytes]], bool]
 """Offered the members that a `*` matched, with the group, its name and the rest of the pattern.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from h5prefetch.errors import AccessError, DamagedError, Error, MissingFileError
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import formats
-from h5prefetch.layout import Stamp
+from h5prefetch.model.layout import Stamp
 
 
 class Scope:

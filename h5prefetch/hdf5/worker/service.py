@@ -8,7 +8,6 @@ import msgspec
 
 from h5prefetch.errors import DamagedError, Error, Failure
 from h5prefetch.hdf5.requests import Emit, Explain, Find, Index, List, Listed, Node, Read, Request
-from h5prefetch.hdf5.stamps import changed, is_current
 from h5prefetch.hdf5.worker import blocks, library, matching
 from h5prefetch.hdf5.worker.describe import describe
 from h5prefetch.hdf5.worker.files import Files
@@ -17,6 +16,7 @@ from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.hdf5.worker.sources import Sources
 from h5prefetch.hdf5.worker.twins import Twins
+from h5prefetch.storage.stamps import changed, is_current
 
 
 class Service:

@@ -16,7 +16,7 @@ import numpy as np
 from h5py import h5d, h5p, h5s, h5t, h5z
 from numpy.typing import NDArray
 
-from h5prefetch import limits
+from h5prefetch.chunks.grid import Shape
 from h5prefetch.errors import (
     AccessError,
     DamagedError,
@@ -25,14 +25,14 @@ from h5prefetch.errors import (
     MissingPackageError,
     UnsupportedError,
 )
-from h5prefetch.hdf5.grid import Shape
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import library, stored_types
 from h5prefetch.hdf5.worker.files import ROOT
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.mappings import Mapping, bounds, read_mappings
-from h5prefetch.layout import Stamp
+from h5prefetch.model import limits
+from h5prefetch.model.layout import Stamp
 
 _MAX_DEPTH = 16
 MISSING = (MissingFileError, MissingDatasetError)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from h5py import h5t
 
-from h5prefetch import dtypes
 from h5prefetch.errors import UnsupportedError
 from h5prefetch.hdf5.worker.library import Id
+from h5prefetch.model import dtypes
 
 _MAX_KNOWN = 256
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from h5py import h5d, h5s
 
+from h5prefetch.chunks.grid import Shape
 from h5prefetch.errors import DamagedError
-from h5prefetch.hdf5.grid import Shape
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.mappings import bounds
 from h5prefetch.hdf5.worker.sources import MISSING, Source, Sources, Virtual

@@ -14,7 +14,7 @@ from h5prefetch.hdf5.requests import Emit, Found
 from h5prefetch.hdf5.worker import library
 from h5prefetch.hdf5.worker.files import Files
 from h5prefetch.hdf5.worker.scope import Scope
-from h5prefetch.layout import Layout, Stamp
+from h5prefetch.model.layout import Layout, Stamp
 
 _MOST_OBJECTS = 64
 _MOST_METADATA_BYTES = 64 << 10

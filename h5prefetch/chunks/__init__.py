@@ -1,0 +1,1 @@
+"""Chunk grids, indexes and filters. No files, and no h5py."""

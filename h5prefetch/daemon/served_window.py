@@ -1,0 +1,207 @@
+"""One client's window, as the daemon runs it: plans in, announcements out."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+from h5prefetch.daemon.engine import Engine, Notice
+from h5prefetch.daemon.listener import Peer
+from h5prefetch.errors import Failure, TouchedError, UsageError
+from h5prefetch.model.arrays import distinct, round_up
+from h5prefetch.model.layout import Stamp
+from h5prefetch.model.memory import HostSegment
+from h5prefetch.model.status import Tally
+from h5prefetch.planner import events
+from h5prefetch.planner.demand import Demand
+from h5prefetch.planner.extents import PAGE
+from h5prefetch.planner.window import Lane, Slot, Window
+from h5prefetch.wire import protocol
+
+_IDLE_SECONDS = 2.0
+
+
+class Feed:
+    def __init__(
+        self, engine: Engine, request: protocol.Open, lanes: list[Lane], peer: Peer
+    ) -> None:
+        self._engine, self._peer = engine, peer
+        self._pinned = request.pinned
+        self._freed: list[tuple[int, int]] = []
+        self.tally = Tally()
+        self.batches = self.samples = self.bytes_delivered = 0
+        self.began: float | None = None
+        self.busy_seconds = self.wait_seconds = self.later_wait_seconds = 0.0
+        """`later_wait_seconds` leaves out the wait for the first batch."""
+        self._active = time.monotonic()
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self.device = "cpu"
+
+        # Address space is free, and with this much of it a window never has to be compacted.
+        capacity = round_up(4 * max(engine.planner.budget.asked, 16 << 20), PAGE)
+        self.segment = HostSegment.create(capacity)
+        self.window = Window(
+            lanes,
+            self.segment,
+            capacity,
+            batch_samples=request.batch_samples,
+            epoch_samples=_or_infinity(request.epoch_samples),
+            span=_or_infinity(request.span),
+            hold=request.hold,
+            planned=request.planned,
+        )
+        self._unread: set[Stamp] = set()
+        self.stamps = list({stamp: None for lane in lanes for stamp in _stamps(lane)})
+
+    def watch(self, stamps: list[Stamp]) -> None:
+        """Add files that the client has values from, and that no slot reads."""
+        self._unread = set(stamps).difference(self.stamps)
+        self.stamps += self._unread
+
+    def open(self) -> None:
+        try:
+            self._engine.open(self.window, self)
+        except BaseException:
+            self.segment.close()
+            raise
+        self._watch_for_idleness()
+
+    def close(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._engine.handle(events.Closed(self.window))
+
+    @property
+    def waiting(self) -> bool:
+        """Whether the client has asked for a slot that is not ready."""
+        window = self.window
+        return window.wanted == window.next_announced < window.expected
+
+    def parse(self, step: protocol.Step) -> list[Slot]:
+        """Check a step's plans. Nothing has changed if this raises."""
+        lanes = self.window.lanes
+        if any(len(plan.fields) != len(lanes) for plan in step.slots):
+            raise UsageError(f"a plan must have items for each of the {len(lanes)} fields")
+        slots: list[Slot] = []
+        nbytes = 0
+        for plan in step.slots:
+            slots.append(self._slot(plan, list(map(_demand, lanes, plan.fields))))
+            if nbytes > self.window.most_waiting_items:
+                break  # The planner sends this one back, and the rest with it.
+            nbytes += slots[-1].item_bytes
+        return slots
+
+    def step(self, step: protocol.Step, slots: list[Slot]) -> None:
+        window = self.window
+        self._active = time.monotonic()
+        if self.began is None:
+            self.began = self._active
+        self.count_time(step.busy_seconds, step.wait_seconds)
+        happened: list[events.Event] = [
+            events.Advanced(window, step.wanted, step.released, step.busy_seconds),
+            *(events.Planned(window, slot) for slot in slots),
+        ]
+        if step.ended is not None:
+            happened.append(events.Ended(window, step.ended))
+        self._engine.handle(*happened)
+        self._watch_for_idleness()
+
+    def count_time(self, busy_seconds: float, wait_seconds: float) -> None:
+        self.wait_seconds += wait_seconds
+        self.later_wait_seconds += wait_seconds if self.busy_seconds else 0.0
+        self.busy_seconds += busy_seconds
+
+    def restart(self, number: int) -> None:
+        self._engine.handle(events.Restarted(self.window, number))
+
+    def stamps_of(self, slots: list[Slot]) -> set[Stamp]:
+        """The files that these slots read."""
+        if len(self.stamps) <= 4:
+            return set(self.stamps)
+        stamps = self._unread.copy()
+        for demand in (demand for slot in slots for demand in slot.demands):
+            table = demand.table
+            for part in distinct(demand.part if table.boxes else table.part_of_row(demand.rows)):
+                layout = table.sources[part].layout
+                stamps |= {layout.file, *layout.depends}
+        return stamps
+
+    def notice(self, command: Notice) -> None:
+        match command:
+            case events.Announce(slot=slot):
+                self.batches += slot.batches
+                self.samples += slot.samples
+                self.bytes_delivered += sum(demand.nbytes for demand in slot.demands)
+                self._active = time.monotonic()
+                self._watch_for_idleness()
+                self._announce(slot)
+            case events.Grant(ahead_bytes=ahead, slot_bytes=size, stride=stride):
+                self._send(protocol.Grant(ahead, size, stride))
+            case events.Rewind(number=number):
+                self._send(protocol.Rewind(number))
+            case events.Free(offset=offset, size=size):
+                self.segment.free(offset, size)
+                if self._pinned:
+                    self._freed.append((offset, size))
+            case events.Forget():
+                self.segment.close()
+
+    def _send(self, message: protocol.Reply) -> None:
+        failures = message.failures if isinstance(message, protocol.Ready) else ()
+        if any(failure.kind == TouchedError.__name__ for _, _, failure in failures):
+            self._peer.hang_up()
+        else:
+            self._peer.send(message)
+
+    def _slot(self, plan: protocol.SlotPlan, demands: list[Demand]) -> Slot:
+        return Slot(plan.number, demands, plan.samples, plan.batches)
+
+    def _announce(self, slot: Slot) -> None:
+        self._send(self._ready(slot))
+
+    def _ready(self, slot: Slot) -> protocol.Ready:
+        ready = protocol.Ready(slot.number, slot.offset, slot.size, slot.starts, slot.lent)
+        for index, (place, failure) in slot.failures.items():
+            item = slot.demands[index].item_at(place) if slot.demands else 0
+            ready.failures.append((index, item, failure))
+        for index, demand in enumerate(slot.demands):
+            if demand.table.dtype.hasobject and slot.size:
+                start = slot.offset + slot.starts[index]
+                objects = ready.objects[index] = self.segment.objects(start, demand.nbytes)
+                if len(objects) != demand.elements and index not in slot.failures:
+                    error = RuntimeError(f"{len(objects)} values came for {demand.elements}")
+                    ready.failures.append((index, 0, Failure.of(error)))
+        self.segment.forget_objects(slot.offset, slot.size)
+        ready.freed, self._freed = self._freed, []
+        return ready
+
+    def _watch_for_idleness(self) -> None:
+        if self._idle_timer is None and not self.window.idle:
+            delay = max(_IDLE_SECONDS, 4 * self.window.stride * self.window.step_seconds)
+            delay -= time.monotonic() - self._active
+            if delay > 0:
+                self._idle_timer = asyncio.get_running_loop().call_later(delay, self._check_idle)
+            elif not self.waiting:
+                self._engine.handle(events.Idled(self.window))
+            else:
+                self._active = time.monotonic()
+                self._engine.handle(events.Stalled(self.window))
+                self._watch_for_idleness()
+
+    def _check_idle(self) -> None:
+        self._idle_timer = None
+        self._watch_for_idleness()
+
+
+def _demand(lane: Lane, items: protocol.Items) -> Demand:
+    table = lane.table
+    return Demand(table, items.array(1 + 2 * table.rank if table.boxes else 0))
+
+
+def _stamps(lane: Lane) -> Iterator[Stamp]:
+    yield from lane.table.files
+    for source in lane.table.sources:
+        yield from source.layout.depends
+
+
+def _or_infinity(count: int | None) -> float:
+    return float("inf") if count is None else count

@@ -1,0 +1,1 @@
+"""Fields to rows: `Dataset`, its fields, their parts and how they line up."""

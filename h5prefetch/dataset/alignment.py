@@ -1,0 +1,186 @@
+"""How fields line up row by row, and which rows are left as samples.
+
+*Common rows* are the count that all fields share. A `RowMap` takes them to one field's own rows,
+and `Samples` takes sample numbers to them.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from h5prefetch.dataset.fields import Field
+from h5prefetch.dataset.parts import Parts
+from h5prefetch.errors import OutOfRangeError, UsageError
+from h5prefetch.model.arrays import Array, distinct, offsets, ranges
+
+Runs = tuple[Array, Array]
+"""Sorted, disjoint ranges of rows: their starts and their stops."""
+
+
+@dataclass(frozen=True)
+class RowMap:
+    """With neither member, a field's rows are the common rows."""
+
+    rows: Array | None = None
+    part_starts: Array | None = None
+    """The field's row `i` stands beside the common rows from `part_starts[i]` on."""
+
+    def __call__(self, common: Array) -> Array:
+        if self.rows is not None:
+            return self.rows[common]
+        if self.part_starts is not None:
+            return self.part_starts.searchsorted(common, "right") - 1
+        return common
+
+    def first_common_rows(self, own: Array) -> Array:
+        """The first common row beside each of these rows or a later one."""
+        if self.rows is not None:
+            return np.maximum.accumulate(self.rows).searchsorted(own)
+        return own if self.part_starts is None else self.part_starts[own]
+
+    @property
+    def is_identity(self) -> bool:
+        return self.rows is None and self.part_starts is None
+
+
+class Samples:
+    """The common rows that no field has dropped, numbered from 0."""
+
+    def __init__(self, rows: int, kept: list[Runs]) -> None:
+        self._starts, stops = _intersect([(np.array([0]), np.array([rows])), *kept])
+        self._firsts = offsets(stops - self._starts)
+        self.count = int(self._firsts[-1])
+
+    def rows(self, samples: Array) -> Array:
+        if len(self._starts) <= 1:
+            return samples + self._starts[0] if self._starts.any() else samples
+        run = self._firsts.searchsorted(samples, "right") - 1
+        return samples - self._firsts[run] + self._starts[run]  # type: ignore[no-any-return]
+
+    def before(self, rows: Array) -> Array:
+        """How many samples lie before each of these common rows."""
+        if not self.count:
+            return np.zeros_like(rows)
+        run = (self._starts.searchsorted(rows, "right") - 1).clip(0)
+        inside = (rows - self._starts[run]).clip(0, np.diff(self._firsts)[run])
+        return self._firsts[run] + inside  # type: ignore[no-any-return]
+
+
+class Windows:
+    """A field's window, and the stretches of rows that it may not leave."""
+
+    def __init__(self, parts: Parts, episodes: Array | None) -> None:
+        assert parts.field.window is not None
+        self.offsets = parts.field.window
+        edges = parts.starts
+        if len(parts.field.axes) > 1:
+            shapes = parts.lead_shapes[parts.kind]
+            edges = offsets(np.repeat(shapes[:, -1], shapes[:, :-1].prod(axis=1)))
+        self._edges = distinct(edges) if episodes is None else distinct(edges, episodes)
+
+    def spread(self, rows: Array) -> tuple[Array, Array]:
+        """For each row, those of its window, moved inside the stretch; and which were inside."""
+        stretch = self._edges.searchsorted(rows, "right")
+        wanted = rows[:, None] + self.offsets
+        low, high = self._edges[stretch - 1, None], self._edges[stretch, None] - 1
+        inside = np.minimum(np.maximum(wanted, low), high)
+        return inside, inside == wanted
+
+    def whole(self, row_map: RowMap) -> Runs:
+        """The common rows whose windows need no filling."""
+        starts = self._edges[:-1] + max(0, -int(self.offsets.min()))
+        stops = self._edges[1:] - max(0, int(self.offsets.max()))
+        starts, stops = starts[starts < stops], stops[starts < stops]
+        if row_map.rows is None:
+            return starts, stops
+        rows = row_map.rows
+        kept = starts.searchsorted(rows, "right") > stops.searchsorted(rows, "right")
+        changes = np.flatnonzero(np.diff(kept, prepend=False, append=False))
+        return changes[::2], changes[1::2]
+
+
+def common_rows(fields: list[Parts], wholes: list[tuple[str, int]], length: int | None) -> int:
+    """The number of common rows. `wholes` gives the part counts of fields that repeat."""
+    lengths = {}
+    for parts in fields:
+        rows = parts.field.rows
+        if rows is None:
+            lengths[f"{parts} has {parts.rows} rows"] = parts.rows
+            continue
+        if len(rows) and not (rows.min() >= 0 and rows.max() < parts.rows):
+            bad = rows.min() if rows.min() < 0 else rows.max()
+            raise OutOfRangeError(
+                f"rows= of {parts.field} holds {bad}, but that field has {parts.rows} rows; keep "
+                f"it within 0 to {parts.rows - 1}"
+            )
+        lengths[f"rows= of {parts.field} has {len(rows)} entries"] = len(rows)
+    if not fields:
+        lengths = {f"{name} has {count} parts": count for name, count in wholes if count > 1}
+    if length is not None:
+        lengths[f"length is {length}"] = length
+    if not lengths and not wholes:
+        raise UsageError("no field says how many samples there are; give the Dataset a length=")
+    first = next(iter(lengths), "")
+    for other, count in lengths.items():
+        if count != lengths[first]:
+            raise UsageError(
+                f"fields must line up row by row, but {first} and {other}; check each field's "
+                "axis and files, or say how they line up with rows="
+            )
+    return lengths.get(first, 1)
+
+
+def repeat_map(
+    name: str,
+    files: tuple[bytes, ...],
+    file: Array,
+    fields: list[Parts],
+    rows: int,
+    episodes: dict[Field, Array],
+) -> RowMap:
+    """Line up a field whose parts are single values. `file` holds the file of each part."""
+    count = len(file)
+    if count == 1:
+        return RowMap(part_starts=np.zeros(1, np.int64))
+    plain = [parts for parts in fields if parts.field.rows is None]
+    for parts in plain:
+        for starts in (parts.starts, parts.cut_at(episodes.get(parts.field))[0]):
+            if len(starts) - 1 == count:
+                return RowMap(part_starts=starts[:-1])
+    for parts in plain:
+        if parts.lookup.files == files and np.array_equal(file, np.arange(len(files))):
+            return RowMap(part_starts=parts.starts[parts.file.searchsorted(file)])
+    if count == rows:
+        return RowMap()
+    for parts in fields:
+        if parts.field.rows is not None and len(parts) == count:
+            return RowMap(rows=parts.part_of(parts.field.rows))
+    raise UsageError(
+        f"{name} has {count} parts, but {fields[0].field} has {len(fields[0])} parts and {rows} "
+        "rows; it needs one part, or one for each part, episode, file or row of that field"
+    )
+
+
+def checked_episodes(episodes: Array, rows: int) -> Array:
+    if (np.diff(episodes) < 0).any() or ((episodes < 0) | (episodes > rows)).any():
+        raise UsageError(
+            f"episodes must be the first row of each episode: ascending, and from 0 to {rows}; "
+            "from lengths, make it with np.cumsum"
+        )
+    return episodes
+
+
+def block_starts(starts: Array, sizes: Array) -> Array:
+    """Cut the stretches between `starts` into blocks of each one's size."""
+    counts = -(-np.diff(starts) // sizes)
+    serial = ranges(np.zeros_like(counts), counts)
+    return serial * sizes.repeat(counts) + starts[:-1].repeat(counts)  # type: ignore[no-any-return]
+
+
+def _intersect(all_runs: list[Runs]) -> Runs:
+    edges = np.concatenate([each for runs in all_runs for each in runs])
+    steps = np.concatenate([np.full(len(a), step) for a, _ in all_runs for step in (1, -1)])
+    order = np.lexsort((steps, edges))
+    edges, depth = edges[order], steps[order].cumsum()
+    inside = np.flatnonzero(depth[:-1] == len(all_runs))
+    return edges[inside], edges[inside + 1]

@@ -1,0 +1,234 @@
+"""A dataset's fields, bound to the files as they were at one moment. It never changes."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from h5prefetch.client.draws import Draw
+from h5prefetch.dataset import alignment, casts, pairing
+from h5prefetch.dataset.alignment import RowMap, Samples, Windows
+from h5prefetch.dataset.boxes import Boxed, same_function
+from h5prefetch.dataset.columns import Rows, Stored
+from h5prefetch.dataset.derived import Attributes, Derived, Numbers, RealRows
+from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask, encode_name
+from h5prefetch.dataset.parts import Parts
+from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError, UsageError
+from h5prefetch.model import values
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.names import EXAMPLES
+from h5prefetch.model.warning import warn
+from h5prefetch.wire import protocol
+from h5prefetch.wire.connection import Connection
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that a user gave to `Dataset`, with globs expanded."""
+
+    leaves: list[Leaf]
+    lookups: dict[Field | Attr, protocol.Lookup]
+    episodes: Array | None
+    length: int | None
+    warned: set[str] = dataclasses.field(default_factory=set, compare=False)
+    """So that binding the fields again does not repeat a warning."""
+
+
+class Binding:
+    def __init__(self, recipe: Recipe, connection: Connection) -> None:
+        self.parts, found = _look_up(recipe, connection)
+        self.inodes = {inode for parts in self.parts.values() for inode in parts.inodes}
+        self._attributes = [
+            protocol.KnownAttribute(recipe.lookups[attr], encode_name(attr.name), each.digest)
+            for attr, each in found.items()
+        ]
+        with_rows = [parts for parts in self.parts.values() if _has_rows(parts.field)]
+        wholes: dict[Field | Attr, Array] = {
+            field: parts.file for field, parts in self.parts.items() if _is_whole(field)
+        }
+        wholes |= {attr: np.array(each.file) for attr, each in found.items()}
+        counts = [(repr(leaf), len(file)) for leaf, file in wholes.items()]
+        rows = self.common_rows = alignment.common_rows(with_rows, counts, recipe.length)
+
+        self.row_maps: dict[Field | Attr, RowMap] = {
+            parts.field: RowMap(parts.field.rows) for parts in with_rows
+        }
+        boxed = [p for f, p in self.parts.items() if f.boxes is not None and len(f.axes) == 1]
+        self.episodes = _episodes(recipe.episodes, with_rows, boxed)
+        for leaf, file in wholes.items():
+            self.row_maps[leaf] = alignment.repeat_map(
+                repr(leaf), recipe.lookups[leaf].files, file, with_rows, rows, self.episodes
+            )
+        self._windows = {
+            field: Windows(parts, self.episodes.get(field))
+            for field, parts in self.parts.items()
+            if field.window is not None
+        }
+        dropping = [(f, each) for f, each in self._windows.items() if f.edge == "drop"]
+        self.samples = Samples(rows, [each.whole(self.row_maps[f]) for f, each in dropping])
+
+        self.columns = [self._column(leaf, found) for leaf in recipe.leaves]
+        self.stored = [column for column in self.columns if isinstance(column, Stored)]
+        self.boxed = [column for column in self.stored if isinstance(column, Boxed)]
+        if len(self.stored) > protocol.MAX_FIELDS:
+            raise UsageError(
+                f"there are {len(self.stored)} fields, and the limit is {protocol.MAX_FIELDS}; "
+                "datasets that hold further rows of one field go in that field's path"
+            )
+
+        pairing.check(self._lineups(recipe, found), recipe.warned)
+        for function in {column.function for column in self.boxed}:
+            shared = (column.parts for column in self.boxed if column.function == function)
+            pairing.check((_lineup(p, np.arange(len(p) + 1)) for p in shared), recipe.warned)
+
+    def _lineups(
+        self, recipe: Recipe, found: dict[Attr, protocol.Attributes]
+    ) -> Iterator[pairing.Lineup]:
+        """The fields that pair by position. `rows=` says outright how a field pairs."""
+        for leaf, row_map in self.row_maps.items():
+            if row_map.rows is not None:
+                continue
+            if row_map.part_starts is not None:
+                starts = np.append(row_map.part_starts, self.common_rows)
+            elif isinstance(leaf, Attr):
+                starts = np.arange(self.common_rows + 1)
+            else:
+                starts = self.parts[leaf].starts
+            if isinstance(leaf, Attr):
+                file, names = np.array(found[leaf].file), found[leaf].name
+                yield pairing.Lineup(repr(leaf), recipe.lookups[leaf], file, names, starts)
+            else:
+                yield _lineup(self.parts[leaf], starts)
+
+    def open_request(self, first: Draw | None, **options: Any) -> protocol.Open:
+        """`first` is a prepared draw, from which the size of boxes is judged."""
+        files: list[tuple[bytes, ...]] = []
+        fields = []
+        for column in self.stored:
+            own = column.parts.lookup.files
+            if own not in files:
+                files.append(own)
+            fields.append(column.describe(files.index(own), first))
+        cwd = self.stored[0].parts.lookup.cwd if self.stored else b"/"
+        return protocol.Open(files, cwd, fields, self._attributes, **options)
+
+    def prepare(self, draw: Draw, rng: Callable[[int], np.random.Generator]) -> None:
+        """Call the `boxes` functions, once for each batch. A fault waits for its batch."""
+        if not self.boxed:
+            return
+        results: dict[int, list[tuple[Array, Array, Array]]] = {c.function: [] for c in self.boxed}
+        for batch in range(draw.batches):
+            samples = draw.samples[draw.edges[batch] : draw.edges[batch + 1]]
+            try:
+                drawn = self._call_boxes(samples, rng(draw.first_batch + batch))
+            except Exception as error:
+                draw.cut(batch, error)
+                break
+            for function, result in drawn.items():
+                results[function].append(result)
+        for column in self.boxed:
+            nothing = np.empty((0, len(column.field.axes)), np.int64)
+            found = results[column.function] or [(nothing[:, 0], nothing, nothing)]
+            part, start, stop = map(np.concatenate, zip(*found, strict=True))
+            draw.boxes[column.function] = part, start, stop
+
+    def plan(self, number: int, draw: Draw) -> protocol.SlotPlan:
+        """Also sets the draw's size."""
+        common = self.samples.rows(draw.samples)
+        requests = [column.items(draw, common) for column in self.stored]
+        draw.value_bytes = sum(nbytes for _, nbytes in requests)
+        items = [items for items, _ in requests]
+        return protocol.SlotPlan(number, len(draw.samples), draw.batches, items)
+
+    def _call_boxes(self, samples: Array, rng: np.random.Generator) -> dict[int, Any]:
+        samples = samples.astype(np.int64)
+        drawn = {}
+        for column in self.boxed:
+            if column.function not in drawn:
+                drawn[column.function] = column.call(samples.copy(), rng)
+            column.check(samples, *drawn[column.function])
+        return drawn
+
+    def _column(self, leaf: Leaf, found: dict[Attr, protocol.Attributes]) -> Stored | Derived:
+        match leaf:
+            case Index():
+                return Numbers()
+            case Mask(field=field):
+                return RealRows(self.row_maps[field], self._windows[field])
+            case Attr():
+                return Attributes(self.row_maps[leaf], list(map(values.unpack, found[leaf].packed)))
+            case Field(boxes=None):
+                return Rows(self.parts[leaf], self.row_maps[leaf], self._windows.get(leaf))
+        function = [same_function(leaf.boxes, each.boxes) for each in self.parts].index(True)
+        return Boxed(self.parts[leaf], function, self.episodes.get(leaf))
+
+
+def _look_up(
+    recipe: Recipe, connection: Connection
+) -> tuple[dict[Field, Parts], dict[Attr, protocol.Attributes]]:
+    described: dict[protocol.Lookup, protocol.Described] = {}
+    parts, attributes = {}, {}
+    for leaf, lookup in recipe.lookups.items():
+        if isinstance(leaf, Attr):
+            request = protocol.GetAttributes(lookup, encode_name(leaf.name))
+            attributes[leaf] = connection.request(request, protocol.Attributes)
+            continue
+        if lookup not in described:
+            described[lookup] = connection.request(protocol.Describe(lookup), protocol.Described)
+            if described[lookup].warning:
+                warn(described[lookup].warning)
+        parts[leaf] = Parts(leaf, lookup, described[lookup])
+        _check_text(parts[leaf], connection)
+    return parts, attributes
+
+
+def _check_text(parts: Parts, connection: Connection) -> None:
+    """Refuse to read text as numbers if none of a few values is one."""
+    # A selection may take just the numbers from a table of text.
+    if (wanted := parts.field.dtype) is None or parts.field.select:
+        return
+    kinds = zip(parts.stored, parts.examples, strict=True)
+    if (text := next((kind for kind in kinds if casts.parses(kind[0], wanted)), None)) is None:
+        return
+    stored, part = text
+    file = parts.lookup.files[parts.file[part]]
+    first = protocol.Lookup((file,), (parts.names[part],), parts.lookup.cwd)
+    try:
+        found = connection.request(protocol.GetAttributes(first, EXAMPLES), protocol.Attributes)
+    except (MissingDatasetError, DamagedError, UnsupportedError):
+        return  # The batch that needs these values will tell.
+    why = ""
+    for example in values.unpack(found.packed[0]):
+        try:
+            casts.cast(example, wanted)
+        except casts.FAULTS as error:
+            why = why or f"{error!s:.200}"
+        else:
+            return
+    if why:
+        raise casts.refusal(parts.name(part), stored, wanted, why)
+
+
+def _lineup(parts: Parts, starts: Array) -> pairing.Lineup:
+    return pairing.Lineup(repr(parts.field), parts.lookup, parts.file, parts.names, starts)
+
+
+def _has_rows(field: Field) -> bool:
+    return field.boxes is None and not _is_whole(field)
+
+
+def _is_whole(field: Field) -> bool:
+    return not field.axes and field.rows is None
+
+
+def _episodes(
+    episodes: Array | None, with_rows: list[Parts], boxed: list[Parts]
+) -> dict[Field, Array]:
+    """Episodes cut the fields whose own rows they count."""
+    fields = with_rows + boxed
+    if episodes is None or not fields:
+        return {}
+    counted = next((parts for parts in with_rows if parts.field.rows is None), fields[0])
+    episodes = alignment.checked_episodes(episodes, counted.rows)
+    return {parts.field: episodes for parts in fields if parts.rows == counted.rows}

@@ -1,0 +1,259 @@
+"""Fields that are bound to their data: what each asks of the daemon, and how it makes a batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5prefetch.client.draws import Contents, Draw
+from h5prefetch.dataset import casts
+from h5prefetch.dataset.alignment import RowMap, Windows
+from h5prefetch.dataset.parts import Parts
+from h5prefetch.errors import UsageError
+from h5prefetch.model import values
+from h5prefetch.model.arrays import Array, offsets
+from h5prefetch.wire import protocol
+
+Shape = tuple[int, ...]
+MakeArray = Callable[[Contents, int, Shape, np.dtype[Any]], Any]
+"""Gives the array that starts at a byte offset within a field's contents."""
+
+
+class Spec(NamedTuple):
+    """One sample of a field. An axis whose length varies is None."""
+
+    shape: tuple[int | None, ...]
+    dtype: np.dtype[Any]
+
+
+class Stored(ABC):
+    """A field whose values the daemon reads."""
+
+    sample_items = 1
+    fixed_shape: Shape | None = None
+    """The shape of every sample, if there is just one."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.field, self.dtype = parts, parts.field, parts.dtype
+        self._element = _element(parts) if self.field.ragged else None
+        """Of variable-length arrays that are to take the forms of other ragged fields."""
+
+    @property
+    def _is_single(self) -> bool:
+        """Whether a sample is one element."""
+        return False
+
+    @property
+    @abstractmethod
+    def spec(self) -> Spec: ...
+
+    @abstractmethod
+    def describe(self, files: int, draw: Draw | None) -> protocol.FieldSpec:
+        """`draw` is a first batch, for fields whose size is not known without one."""
+
+    @abstractmethod
+    def items(self, draw: Draw, common: Array) -> tuple[protocol.Items, int]:
+        """What to ask for these common rows, and its size in bytes."""
+
+    @abstractmethod
+    def kinds(self, draw: Draw, common: Array) -> Array:
+        """The kind of each sample's part."""
+
+    @abstractmethod
+    def shapes(self, draw: Draw, common: Array) -> list[Shape]: ...
+
+    def measure(self, contents: Contents, draw: Draw, common: Callable[[], Array]) -> None:
+        """Work out where samples of differing shapes lie."""
+        if self.fixed_shape is not None:
+            return
+        rows = common()
+        shapes = contents.shapes = self.shapes(draw, rows)
+        contents.edges = offsets([prod(shape) for shape in shapes]).tolist()
+        if self.parts.widths is not None:
+            # The bytes of an element count as a last axis.
+            widths = self.parts.widths[self.kinds(draw, rows)].tolist()
+            contents.shapes = [(*shape, n) for shape, n in zip(shapes, widths, strict=True)]
+
+    def batch(
+        self, contents: Contents, start: int, stop: int, make: MakeArray, keep: Callable[..., Any]
+    ) -> Any:
+        """Samples `start` to `stop` of a slot. `keep` converts an array that is not in the slot."""
+        if self.parts.widths is not None:
+            return self._trimmed(contents, start, stop, make, keep)
+        if self.parts.cast is None or self.dtype.hasobject:
+            return self._batch(contents, start, stop, make, keep)
+        return self._batch(contents, start, stop, lambda *at: keep(self._cast(make(*at))), keep)
+
+    def _batch(
+        self, contents: Contents, start: int, stop: int, make: MakeArray, keep: Callable[..., Any]
+    ) -> Any:
+        dtype, shape, ragged = self.dtype, self.fixed_shape, self.field.ragged
+        if shape is not None:
+            first = start * prod(shape)
+            if not (ragged or dtype.hasobject):
+                return make(contents, first * dtype.itemsize, (stop - start, *shape), dtype)
+            shapes = [shape] * (stop - start)
+            firsts = [first + index * prod(shape) for index in range(len(shapes) + 1)]
+        else:
+            assert contents.shapes is not None
+            shapes, firsts = contents.shapes[start:stop], contents.edges[start : stop + 1]
+        pairs = zip(firsts, shapes, strict=False)
+        if dtype.hasobject:
+            samples = [self._unpack(contents.objects[at : at + prod(s)], s) for at, s in pairs]
+            if self._element is None or not self._is_single:
+                return samples
+            return self._ragged(samples, self._element, keep)
+        if ragged == "concat":
+            lengths = [each[0] if each else 1 for each in shapes]
+            joined = (sum(lengths), *self._one_shape([each[1:] for each in shapes], 1))
+            return make(contents, firsts[0] * dtype.itemsize, joined, dtype), keep(offsets(lengths))
+        if ragged:
+            return [make(contents, at * dtype.itemsize, each, dtype) for at, each in pairs]
+        stacked = (len(shapes), *self._one_shape(shapes, 0))
+        return make(contents, firsts[0] * dtype.itemsize, stacked, dtype)
+
+    def _trimmed(
+        self, contents: Contents, start: int, stop: int, make: MakeArray, keep: Callable[..., Any]
+    ) -> Any:
+        """The daemon pads elements to the widest part's size, and each is cut back to its own."""
+        assert contents.shapes is not None
+        dtype, samples = self.dtype, []
+        places = zip(contents.edges[start:stop], contents.shapes[start:stop], strict=True)
+        for at, (*shape, width) in places:
+            padded = make(contents, at * dtype.itemsize, tuple(shape), dtype)
+            samples.append(padded.astype(f"{dtype.kind}{width}"))
+        if self.field.ragged != "concat":
+            return samples
+        uint8 = np.dtype(np.uint8)
+        return self._ragged([each.reshape(-1).view(uint8) for each in samples], uint8, keep)
+
+    def _ragged(self, samples: list[Array], dtype: casts.Type, keep: Callable[..., Any]) -> Any:
+        if self.field.ragged != "concat":
+            return [keep(each.astype(dtype, copy=False)) for each in samples]
+        joined = np.concatenate(samples, dtype=dtype) if samples else np.empty(0, dtype)
+        return keep(joined), keep(offsets([len(each) for each in samples]))
+
+    def _cast(self, stored: Any) -> Any:
+        if (wanted := self.parts.cast) is None:
+            return stored
+        try:
+            return casts.cast(stored, wanted)
+        except casts.FAULTS as error:
+            parts = self.parts
+            name = parts.name(0) if len(parts) == 1 else f"a part of {parts}"
+            raise casts.refusal(name, self.dtype, wanted, f"{error!s:.200}") from None
+
+    def _spec(self, shape: tuple[int | None, ...]) -> Spec:
+        if self._element is not None and self._is_single:
+            return Spec((None,), self._element)
+        if self.parts.cast is None or self.dtype.hasobject:
+            return Spec(shape, self.dtype)
+        return Spec(shape, self.parts.cast)
+
+    def _one_shape(self, shapes: list[Shape], skipped: int) -> Shape:
+        if not shapes:
+            return tuple(n or 0 for n in self.spec.shape[skipped:])
+        for shape in shapes:
+            if shape != shapes[0]:
+                where = " after their first axis" if skipped else ""
+                raise UsageError(
+                    f"a batch of {self.field} mixes shapes {shapes[0]} and {shape}{where}; "
+                    "give the field ragged=True for a list, or select= to crop them alike"
+                )
+        return shapes[0]
+
+    def _unpack(self, packed: list[bytes | None], shape: Shape) -> Any:
+        elements = [each or values.pack(_zero(self.dtype)) for each in packed]
+        if shape:
+            sample = values.unpack_array(elements, self.dtype, shape)
+        else:
+            sample = values.unpack(elements[0])
+        return self._cast(sample)
+
+    def _field_spec(self, files: int, sample_bytes: float, reused: bool) -> protocol.FieldSpec:
+        parts, field = self.parts, self.field
+        return protocol.FieldSpec(
+            *(files, field.patterns, parts.digest, parts.view, self.sample_items, sample_bytes),
+            boxes=field.boxes is not None,
+            reused=reused,
+            repeat_edges=field.edge == "repeat",
+        )
+
+
+class Rows(Stored):
+    """Each sample is one row, or a window of them."""
+
+    def __init__(self, parts: Parts, row_map: RowMap, windows: Windows | None) -> None:
+        super().__init__(parts)
+        self.row_map, self.windows = row_map, windows
+        self._window_shape = () if windows is None else windows.offsets.shape
+        self.sample_items = prod(self._window_shape)
+        if parts.uniform and parts.widths is None:
+            self.fixed_shape = self._window_shape + parts.row_shapes[0]
+        rows = np.diff(parts.starts)
+        total = float(parts.row_bytes[parts.kind] @ rows.astype(float))
+        self.sample_bytes = self.sample_items * total / max(1, parts.rows)
+
+    @property
+    def _is_single(self) -> bool:
+        return self.windows is None and not any(self.parts.row_shapes)
+
+    @property
+    def spec(self) -> Spec:
+        return self._spec(self._window_shape + common_shape(self.parts.row_shapes))
+
+    def describe(self, files: int, draw: Draw | None) -> protocol.FieldSpec:
+        reused = self.sample_items > 1 or not self.row_map.is_identity
+        return self._field_spec(files, self.sample_bytes, reused)
+
+    def items(self, draw: Draw, common: Array) -> tuple[protocol.Items, int]:
+        parts, rows = self.parts, self.row_map(common)
+        if parts.uniform:
+            nbytes = len(rows) * int(parts.row_bytes[0])
+        else:
+            nbytes = int(parts.row_bytes[parts.kind[parts.part_of(rows)]].sum())
+        if self.windows is not None:
+            rows, real = self.windows.spread(rows)
+            if self.field.edge == "zero":
+                rows = np.where(real, rows, ~rows)
+        return protocol.Items.of(rows, parts.rows), nbytes * self.sample_items
+
+    def kinds(self, draw: Draw, common: Array) -> Array:
+        return self.parts.kind[self.parts.part_of(self.row_map(common))]
+
+    def shapes(self, draw: Draw, common: Array) -> list[Shape]:
+        kinds = self.kinds(draw, common).tolist()
+        return [self._window_shape + self.parts.row_shapes[kind] for kind in kinds]
+
+
+def common_shape(shapes: list[Any]) -> tuple[int | None, ...]:
+    if len(set(map(len, shapes))) > 1:
+        return (None,) * max(map(len, shapes))
+    return tuple(each[0] if len(set(each)) == 1 else None for each in zip(*shapes, strict=True))
+
+
+def _zero(dtype: np.dtype[Any]) -> Any:
+    """What `edge="zero"` puts in place of a variable-length value."""
+    if dtype.names:
+        zero = np.zeros((), dtype)
+        for name in dtype.names:
+            if dtype[name].hasobject:
+                zero[name].fill(_zero(dtype[name].base))
+        return zero[()]
+    element = dtype.metadata.get("vlen", bytes) if dtype.metadata else bytes
+    return b"" if element in (bytes, str) else np.empty(0, element)
+
+
+def _element(parts: Parts) -> casts.Type | None:
+    """The one type of the elements, if every part holds variable-length arrays."""
+    found = [each for each in map(casts.element, parts.stored) if each is not None]
+    if len(found) < len(parts.stored) or any(each.hasobject for each in found):
+        return None
+    if parts.cast is not None:
+        return parts.cast if parts.cast.itemsize else None
+    try:
+        return np.result_type(*set(found))
+    except TypeError:
+        return None

@@ -1,0 +1,242 @@
+"""`Dataset`: files and fields, as numbered samples."""
+
+import contextlib
+import copy
+import inspect
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from h5prefetch.client import tracebacks
+from h5prefetch.client.endpoint import Endpoint
+from h5prefetch.dataset import files as paths
+from h5prefetch.dataset import picked, structure
+from h5prefetch.dataset.binding import Binding, Recipe
+from h5prefetch.dataset.by_index import IndexReader
+from h5prefetch.dataset.columns import Stored
+from h5prefetch.dataset.fields import Attr, Field, Leaf, Mask
+from h5prefetch.dataset.files import Files
+from h5prefetch.errors import ChangedError, UsageError
+from h5prefetch.model import arguments, in_use
+from h5prefetch.model.arrays import Array
+from h5prefetch.wire import protocol
+
+
+class Part(NamedTuple):
+    """One HDF5 dataset, or one episode of it."""
+
+    file: str
+    path: str
+    first_sample: int
+    shape: tuple[int, ...]
+
+
+class Dataset:
+    """Samples from HDF5 files. It holds no open file, so it pickles and survives `fork`.
+
+    Args:
+        files: A path, a glob or a list of either. A glob sorts naturally; a list keeps its order.
+        fields: One field, or tuples and dicts of them. A batch has the same structure.
+        episodes: The first row of each episode. Windows stay inside their episode.
+        length: The number of samples, where no field sets it.
+        socket: The daemon to use. By default, a running service or one that starts by itself.
+    """
+
+    def __init__(
+        self,
+        files: Files | None,
+        fields: Any,
+        *,
+        episodes: ArrayLike | None = None,
+        length: int | None = None,
+        socket: str | os.PathLike[str] | None = None,
+    ) -> None:
+        leaves, self._build = structure.flatten(fields)
+        self._recipe = Recipe(
+            leaves,
+            _lookups(files, leaves),
+            None if episodes is None else arguments.integers(episodes, "episodes"),
+            None if length is None else arguments.integer(length, "length", least=0),
+        )
+        self._endpoint = Endpoint.find(socket)
+        self._indices: Array | None = None
+        """For a subset, its samples' numbers in the whole."""
+        self._used = False
+        self._local = threading.local()
+        self._refresh()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __repr__(self) -> str:
+        return f"<h5prefetch.Dataset of {len(self)} samples: {self._build(self._recipe.leaves)}>"
+
+    def __getitem__(self, index: Any) -> Any:
+        """One sample with no batch axis, or a batch for a list, an array, a slice or a mask."""
+        if isinstance(index, tuple):
+            raise UsageError("a Dataset takes one index or a list of them; use select= for axes")
+        if isinstance(index, slice | list) or np.ndim(index):
+            return self._build(self._read(index, each=False)[0])
+        indices = [arguments.integer(index, "an index")]
+        if self._defers_to("__getitems__", "__getitem__"):
+            return self.__getitems__(indices)[0]
+        return self._build(self._read(indices, each=True)[0])
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """A list of samples from a single request, which is how torch's `DataLoader` asks."""
+        if self._defers_to("__getitem__", "__getitems__"):
+            return [self[index] for index in indices]
+        return list(map(self._build, self._read(indices, each=True)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_local"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _local=threading.local())
+
+    @property
+    def spec(self) -> Any:
+        """Each field's sample `shape` and `dtype`, in the structure of the fields."""
+        return self._build([column.spec for column in self._binding.columns])
+
+    @property
+    def parts(self) -> list[Part]:
+        """The first stored field's parts. In a subset they are those of the whole."""
+        binding, column = self._binding, self._first_stored()
+        parts, (starts, owners) = column.parts, self._cut_parts(column)
+        row_map = binding.row_maps.get(column.field)
+        if row_map is None:
+            firsts = np.zeros_like(owners)
+        else:
+            firsts = binding.samples.before(row_map.first_common_rows(starts[:-1]))
+        result = []
+        for part, first, rows in zip(
+            owners.tolist(), firsts.tolist(), np.diff(starts), strict=True
+        ):
+            kind = parts.kind[part]
+            shape, axes = list(parts.kinds[kind].shape), parts.cuts[kind].axes
+            if len(axes) == 1:
+                shape[axes[0]] = int(rows)
+            result.append(Part(parts.file_name(part), parts.path(part), first, tuple(shape)))
+        return result
+
+    def locate(self, samples: ArrayLike) -> tuple[Array, Array]:
+        """For each sample: its place in `parts`, and its row within that part."""
+        column = self._first_stored()
+        row_map = self._binding.row_maps.get(column.field)
+        if row_map is None:
+            raise UsageError(f"the samples of {column.field} lie wherever its boxes put them")
+        numbers = self._whole_numbers(arguments.samples(np.ravel(samples), self._bound))
+        rows = row_map(self._binding.samples.rows(numbers)).reshape(np.shape(samples))
+        starts, _ = self._cut_parts(column)
+        part = starts.searchsorted(rows, "right") - 1
+        return part, rows - starts[part]
+
+    def subset(self, indices: ArrayLike | slice) -> Self:
+        """A dataset of these samples, in this order."""
+        if self._own_reader():
+            return cast(Self, picked.subset(self, arguments.samples(indices, len(self))))
+        subset = copy.copy(self)
+        subset._indices = self._whole_numbers(arguments.samples(indices, self._bound))
+        if len(subset) != subset._count:
+            raise UsageError(
+                f"{type(self).__name__} overrides __len__, so a subset of {subset._count} samples "
+                f"would claim {len(subset)}; use subset() in place of the override"
+            )
+        return subset
+
+    @property
+    def _count(self) -> int:
+        """The samples that there are, whatever a subclass's `__len__` says."""
+        return self._binding.samples.count if self._indices is None else len(self._indices)
+
+    @property
+    def _bound(self) -> int:
+        """A subclass that reads by itself counts its own samples, and may ask for any of ours."""
+        return self._count if self._own_reader() else min(self._count, len(self))
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Dataset, method)
+
+    def _own_reader(self) -> str | None:
+        """The method with which a subclass reads samples, if it has one."""
+        return next(filter(self._overrides, ("__getitem__", "__getitems__")), None)
+
+    def _defers_to(self, theirs: str, ours: str) -> bool:
+        """An override of one method serves both, unless it is that override which is asking."""
+        return self._overrides(theirs) and not (self._overrides(ours) or _is_inside(self, theirs))
+
+    def _whole_numbers(self, samples: Array) -> Array:
+        return samples if self._indices is None else self._indices[samples]
+
+    def _refresh(self) -> None:
+        """Bind the fields to the files as they are now."""
+        binding = self._endpoint.ask(lambda connection: Binding(self._recipe, connection))
+        if self._indices is not None and self._indices.max(initial=-1) >= binding.samples.count:
+            raise ChangedError(
+                f"the files have changed, and now hold {binding.samples.count} samples, too few "
+                "for this subset; make a new Dataset"
+            )
+        self._binding = binding
+
+    def _read(self, indices: Any, each: bool) -> list[list[Any]]:
+        self._used = True
+        in_use.settle(self._binding.inodes)
+        try:
+            with contextlib.suppress(ChangedError):
+                return self._read_once(indices, each)
+            self._refresh()
+            return self._read_once(indices, each)
+        except BaseException as error:
+            tracebacks.let_go(error)
+            raise
+
+    def _read_once(self, indices: Any, each: bool) -> list[list[Any]]:
+        samples = self._whole_numbers(arguments.samples(indices, self._bound))
+        reader: IndexReader | None = getattr(self._local, "reader", None)
+        if reader is None or not reader.serves(self._binding):
+            reader = self._local.reader = IndexReader(self._endpoint, self._binding)
+        return reader.read(samples, each)
+
+    def _first_stored(self) -> Stored:
+        if not self._binding.stored:
+            raise UsageError("this Dataset has no field that reads an HDF5 dataset")
+        return self._binding.stored[0]
+
+    def _cut_parts(self, column: Stored) -> tuple[Array, Array]:
+        return column.parts.cut_at(self._binding.episodes.get(column.field))
+
+
+def _is_inside(dataset: Dataset, method: str) -> bool:
+    """Whether that method has called us. No flag can tell, as we do not see an override start."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        receiver = code.co_name == method and code.co_argcount and code.co_varnames[0]
+        if receiver and frame.f_locals.get(receiver) is dataset:
+            return True
+    return False
+
+
+def _lookups(files: Files | None, leaves: list[Leaf]) -> dict[Field | Attr, protocol.Lookup]:
+    cwd = paths.working_directory()
+    shared = None
+    expanded: dict[tuple[bytes, ...], tuple[bytes, ...]] = {}
+    lookups = {}
+    for each in leaves:
+        leaf = each.field if isinstance(each, Mask) else each
+        if not isinstance(leaf, Field | Attr):
+            continue
+        if leaf.files is None and shared is None:
+            if files is None:
+                raise UsageError(f"{leaf} has no files; give them to it or to the Dataset")
+            shared = paths.as_paths(files)
+        given = leaf.files or shared or ()
+        if given not in expanded:
+            expanded[given] = paths.expand(given, cwd)
+        lookups[leaf] = protocol.Lookup(expanded[given], leaf.patterns, cwd)
+    return lookups

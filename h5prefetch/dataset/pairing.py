@@ -1,0 +1,158 @@
+"""Warns of fields that have equally many rows, but whose parts seem not to belong together.
+
+Fields pair by position. Lengths and names are only evidence, so nothing is refused.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+
+import numpy as np
+
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.warning import warn
+from h5prefetch.wire.protocol import Lookup
+
+Key = tuple[bytes, ...]
+"""What tells one name from the others of its field: `7` for `run/x_07.h5`."""
+
+_WORDS = re.compile(rb"0*(\d+)|([A-Za-z\x80-\xff]+)")
+_LAST_WORD = re.compile(rb"[0-9A-Za-z\x80-\xff]*\Z")
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """One field's parts, in order."""
+
+    label: str
+    lookup: Lookup
+    file: Array
+    names: Sequence[bytes]
+    starts: Array
+    """The first common row of each part, then the number of rows."""
+
+    @cached_property
+    def file_firsts(self) -> Array:
+        """The first part of each file, then the number of parts."""
+        return self.file.searchsorted(np.arange(len(self.lookup.files) + 1))
+
+    @cached_property
+    def file_keys(self) -> list[Key]:
+        return _keys(self.lookup.files)
+
+    @cached_property
+    def part_keys(self) -> list[Key]:
+        names = list(set(self.names))
+        keys, files = dict(zip(names, _keys(names), strict=True)), self.file_keys
+        pairs = zip(self.file.tolist(), self.names, strict=True)
+        return [files[file] + keys[name] for file, name in pairs]
+
+    @cached_property
+    def starred(self) -> tuple[Key, ...]:
+        """Each pattern's levels, up to the last that has a `*`."""
+        each = map(_levels, self.lookup.patterns)
+        return tuple(
+            levels[: max((n for n, level in enumerate(levels, 1) if b"*" in level), default=0)]
+            for levels in each
+        )
+
+    @cached_property
+    def groups(self) -> list[tuple[int, Key]]:
+        """For each part of a field with one pattern: its file, and what the stars matched."""
+        depth, pairs = len(self.starred[0]), zip(self.file.tolist(), self.names, strict=True)
+        return [(file, _levels(name)[:depth]) for file, name in pairs]
+
+    def shown(self, part: int) -> str:
+        if part >= len(self.names):
+            return f"no further part of {self.label}"
+        file = os.fsdecode(self.lookup.files[self.file[part]])
+        return f"{os.fsdecode(self.names[part])!r} of {file}"
+
+
+def check(lineups: Iterable[Lineup], warned: set[str]) -> None:
+    """One warning at most, which shows the first pair that differs, unless it is in `warned`."""
+    # Fields of one form that agree with the first of them agree with each other.
+    models: dict[object, Lineup] = {}
+    for lineup in lineups:
+        for model in models.values():
+            if (doubt := next(_doubts(model, lineup), None)) is not None:
+                message = (
+                    f"parts may be paired wrongly: {model.label} and {lineup.label} line up by "
+                    f"position, but {doubt}. Check that both match the same files and groups, in "
+                    "the same order. If that is meant, state it with rows= or filter this warning"
+                )
+                if message not in warned:
+                    warn(message)
+                    warned.add(message)
+                return
+        stars = lineup.starred if any(lineup.starred) else None
+        models.setdefault((len(lineup.names), len(lineup.lookup.files), stars), lineup)
+
+
+def _doubts(a: Lineup, b: Lineup) -> Iterator[str]:
+    def pair(one: int, other: int) -> str:
+        return f"{a.shown(one)} stands beside {b.shown(other)}"
+
+    same_files = a.lookup.files == b.lookup.files
+    one_star = len(a.starred) == 1 and a.starred[0] and a.starred == b.starred
+    if same_files and one_star and (at := _first_difference(a.groups, b.groups)) is not None:
+        yield pair(at, at)
+    if len(a.names) == len(b.names) > 1:
+        # With one part in each file, the files say all that there is to say.
+        by_name = not one_star or not same_files
+        if by_name and len(a.names) > min(len(a.lookup.files), len(b.lookup.files)):
+            yield from (pair(at, at) for at in _misplaced(a.part_keys, b.part_keys))
+        for at, rows in _unequal(a.starts, b.starts):
+            yield f"{pair(at, at)}, and they {rows}"
+    counts = len(a.lookup.files), len(b.lookup.files)
+    if min(counts) == 1:
+        return
+    if counts[0] == counts[1] and not same_files:
+        for at in _misplaced(a.file_keys, b.file_keys):
+            yield pair(a.file_firsts[at], b.file_firsts[at])
+    # Labels may be cut into fewer files of their own, anywhere.
+    if counts[0] == counts[1] or not set(a.lookup.files).isdisjoint(b.lookup.files):
+        for at, rows in _unequal(a.starts[a.file_firsts], b.starts[b.file_firsts]):
+            yield f"{pair(a.file_firsts[at], b.file_firsts[at])}, and in those files they {rows}"
+
+
+def _unequal(one: Array, other: Array) -> Iterator[tuple[int, str]]:
+    """The first stretch whose length differs, given where each starts."""
+    count = min(len(one), len(other))
+    one, other = np.diff(one[:count]), np.diff(other[:count])
+    for at in np.flatnonzero(one != other)[:1].tolist():
+        yield at, f"have {one[at]} and {other[at]} rows"
+
+
+def _misplaced(one: list[Key], other: list[Key]) -> Iterator[int]:
+    """Names with nothing in common are no evidence, and a name that repeats is there by design."""
+    if one != other and len(set(one)) == len(set(other)) == len(one) and set(one) & set(other):
+        yield _first_difference(one, other) or 0
+
+
+def _first_difference(one: Sequence[object], other: Sequence[object]) -> int | None:
+    return next((at for at, (a, b) in enumerate(zip_longest(one, other)) if a != b), None)
+
+
+def _shared(sequences: Sequence[bytes] | Sequence[Key]) -> int:
+    """How many items all of them start with."""
+    at = _first_difference(min(sequences), max(sequences))
+    return len(sequences[0]) if at is None else at
+
+
+def _keys(names: Sequence[bytes]) -> list[Key]:
+    """Each name's words and numbers, without those that all have in the same place."""
+    shared = len(_LAST_WORD.sub(b"", names[0][: _shared(names)]))
+    words = [tuple(a or b for a, b in _WORDS.findall(name, shared)) for name in names]
+    if len(set(map(len, words))) == 1:
+        columns = [column for column in zip(*words, strict=True) if len(set(column)) > 1]
+        return list(zip(*columns, strict=True)) or [()] * len(names)
+    tail = _shared([each[::-1] for each in words])
+    return [each[: len(each) - tail] for each in words]
+
+
+def _levels(path: bytes) -> Key:
+    return tuple(level for level in path.split(b"/") if level not in (b"", b"."))

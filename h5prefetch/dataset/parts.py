@@ -1,0 +1,132 @@
+"""What the daemon has said of a field's parts, resolved against that field."""
+
+import os
+from math import prod
+
+import numpy as np
+
+from h5prefetch.dataset import casts
+from h5prefetch.dataset.fields import Field
+from h5prefetch.errors import UsageError
+from h5prefetch.model import dtypes
+from h5prefetch.model.arrays import Array, offsets
+from h5prefetch.model.selection import View, resolve
+from h5prefetch.wire import protocol
+
+_RAGGED = "ragged=True to get each sample's own bytes"
+_DTYPE = "a dtype= to cast both to"
+
+
+class Parts:
+    def __init__(self, field: Field, lookup: protocol.Lookup, found: protocol.Described) -> None:
+        self.field, self.lookup, self.digest = field, lookup, found.digest
+        self.kinds, self.names, self.inodes = found.kinds, found.name, found.inodes
+        self.kind, self.file = np.array(found.kind), np.array(found.file)
+        examples = self.examples = np.unique(self.kind, return_index=True)[1].tolist()
+        self.cuts = [
+            resolve(field.axes, field.select, kind.shape, self.name(part))
+            for kind, part in zip(self.kinds, examples, strict=True)
+        ]
+        self.stored = [dtypes.native(dtypes.decode(kind.dtype)) for kind in self.kinds]
+        self.cast: casts.Type | None = None
+        """What the client casts to, where the daemon does not."""
+        self.widths: Array | None = None
+        """By kind: the bytes of an element, where each sample is cut back to its own."""
+        self.dtype = self._own_dtype() if field.dtype is None else self._cast_dtype(field.dtype)
+        """The type in which the daemon delivers."""
+        pairs = list(zip(self.kinds, self.cuts, strict=True))
+        self.lead_shapes = np.array(
+            [[kind.shape[axis] for axis in cut.axes] for kind, cut in pairs], np.int64
+        ).reshape(len(pairs), len(field.axes))
+        """By kind, as are `row_shapes` and `row_bytes`."""
+        self.row_shapes = [cut.row_shape for cut in self.cuts]
+        self.row_bytes = np.array([cut.row_bytes(self.dtype, k.element_bytes) for k, cut in pairs])
+        self.starts = offsets(self.lead_shapes.prod(axis=1)[self.kind])
+        self.rows = int(self.starts[-1])
+        self.uniform = len(set(zip(self.row_shapes, self.row_bytes.tolist(), strict=True))) == 1
+
+    def __len__(self) -> int:
+        return len(self.kind)
+
+    def __str__(self) -> str:
+        """Two fields can differ in their files alone."""
+        more = " and on" if len(self.lookup.files) > 1 else ""
+        return f"{self.field} of {self.file_name(0)}{more}"
+
+    @property
+    def view(self) -> View:
+        return View(self.field.axes, self.field.select, dtypes.encode(self.dtype))
+
+    def name(self, part: int) -> str:
+        return f"dataset {self.path(part)!r} of {self.file_name(part)}"
+
+    def path(self, part: int) -> str:
+        return self.names[part].decode(errors="surrogateescape")
+
+    def file_name(self, part: int) -> str:
+        return os.fsdecode(self.lookup.files[self.file[part]])
+
+    def part_of(self, rows: Array) -> Array:
+        return self.starts.searchsorted(rows, "right") - 1
+
+    def cut_at(self, episodes: Array | None) -> tuple[Array, Array]:
+        """Where parts start once episodes have cut them, and which uncut part each comes from."""
+        owners = np.arange(len(self))
+        if episodes is None:
+            return self.starts, owners
+        cuts = np.setdiff1d(episodes, self.starts)
+        at = self.starts.searchsorted(cuts)
+        return np.insert(self.starts, at, cuts), np.insert(owners, at, at - 1)
+
+    def spread(self, kind: int) -> int | None:
+        """How many consecutive rows it takes to use up the chunks of one, if it has chunks."""
+        described, axes = self.kinds[kind], self.cuts[kind].axes
+        if not axes or described.chunks is None:
+            return None
+        if prod(described.chunks[axis] for axis in axes) == 1:
+            return 1
+        return max(1, described.chunks[axes[0]] * prod(described.shape[a] for a in axes[1:]))
+
+    def _own_dtype(self) -> casts.Type:
+        first, ragged = self.stored[0], self.field.ragged
+        text = all(dtype.kind == "S" for dtype in self.stored)
+        opaque = all(map(casts.is_opaque, self.stored))
+        if text or (opaque and ragged):
+            widths = np.array([dtype.itemsize for dtype in self.stored])
+            if np.ptp(widths) and ragged and (opaque or ragged != "concat"):
+                self.widths = widths
+            return self.stored[widths.argmax()]
+        self._check_alike("give the field " + (_RAGGED if opaque else _DTYPE))
+        return first
+
+    def _check_alike(self, remedy: str) -> None:
+        first = self.stored[0]
+        for dtype, part in zip(self.stored, self.examples, strict=True):
+            if dtype != first:
+                if dtype.hasobject or first.hasobject:
+                    remedy = "no dtype joins those, so read them with separate Datasets"
+                raise UsageError(
+                    f"{self.name(0)} is {casts.type_name(first)}, but {self.name(part)} is "
+                    f"{casts.type_name(dtype)}; {remedy}"
+                )
+
+    def _cast_dtype(self, wanted: casts.Type) -> casts.Type:
+        for dtype, part in zip(self.stored, self.examples, strict=True):
+            if not casts.is_possible(dtype, wanted):
+                raise casts.refusal(self.name(part), dtype, wanted)
+        if any(dtype.hasobject for dtype in self.stored):
+            self._check_alike("")
+            self.cast = wanted
+            return self.stored[0]
+        text = [dtype.kind == "S" for dtype in self.stored]
+        if (all(text) and casts.parses(self.stored[0], wanted)) or (
+            any(text) and wanted.kind == "U"
+        ):
+            self.cast = self._sized(wanted)
+            return self._sized(np.dtype(bytes))
+        return self._sized(wanted)
+
+    def _sized(self, wanted: casts.Type) -> casts.Type:
+        """A type such as `str` takes its length from what is cast."""
+        cast = (np.empty(0, dtype).astype(wanted).dtype for dtype in self.stored)
+        return wanted if wanted.itemsize else max(cast, key=lambda dtype: dtype.itemsize)

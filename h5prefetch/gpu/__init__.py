@@ -1,0 +1,1 @@
+"""Everything that knows CUDA. Host batches load none of it."""

@@ -1,0 +1,1 @@
+"""Pinned and device batches, in the training process."""

@@ -1,0 +1,1 @@
+"""GPU memory in the daemon, and the uploads that fill it."""

@@ -1,0 +1,116 @@
+"""GPU memory that processes share by file descriptor, through CUDA virtual memory management.
+
+The memory lives until the last process has unmapped it and closed its descriptors, so a client's
+batches outlive the daemon.
+"""
+
+import contextlib
+import os
+from typing import Any
+
+import numpy as np
+
+from h5prefetch.errors import UsageError
+from h5prefetch.gpu import driver
+from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, on_collection
+from h5prefetch.gpu.device_array import DeviceArray
+
+
+class DeviceSegment:
+    """One shared allocation. Here it stays mapped until it is closed and its last view is gone."""
+
+    def __init__(self, gpu: Gpu, handle: Any, size: int) -> None:
+        """Map an allocation, taking over its handle even on failure."""
+        self.gpu = gpu
+        self.size = size
+        """What was asked for, rounded up to the GPU's granularity (usually 2 MiB)."""
+        self._mapping: _Mapping | None = None
+        self._mapping = _Mapping(gpu, handle, size)
+        self.pointer = self._mapping.pointer
+
+    @classmethod
+    def create(cls, gpu: Gpu, size: int) -> "DeviceSegment":
+        """New memory, filled with zeros so that no client sees what another left in it."""
+        gpu.check_shareable()
+        size = rounded(gpu, size)
+        segment = cls(gpu, gpu.call("cuMemCreate", size, _properties(gpu), 0), size)
+        gpu.call("cuMemsetD8", segment.pointer, 0, size)
+        gpu.synchronize(DEFAULT_STREAM)
+        return segment
+
+    @classmethod
+    def attach(cls, gpu: Gpu, fd: int, size: int) -> "DeviceSegment":
+        """Map the whole of an exported segment. The caller still owns `fd`, and may close it."""
+        size = rounded(gpu, size)
+        return cls(gpu, gpu.call("cuMemImportFromShareableHandle", fd, _descriptor_type()), size)
+
+    def export(self) -> int:
+        """A new descriptor, which the caller owns."""
+        handle = self._open().handle
+        fd = int(self.gpu.call("cuMemExportToShareableHandle", handle, _descriptor_type(), 0))
+        os.set_inheritable(fd, False)
+        return fd
+
+    def view(self, offset: int, nbytes: int) -> DeviceArray:
+        """A flat run of bytes, which keeps the memory mapped."""
+        whole = DeviceArray(self.pointer, (self.size,), np.dtype(np.uint8), self.gpu, self._open())
+        return whole.view(offset, nbytes)
+
+    def close(self) -> None:
+        """Let go. Unmapping first waits for all of this process's work on the GPU."""
+        self._mapping = None
+
+    def _open(self) -> "_Mapping":
+        if self._mapping is None:
+            raise UsageError("the segment is closed")
+        return self._mapping
+
+
+def rounded(gpu: Gpu, size: int) -> int:
+    """The memory that a segment of `size` bytes really takes."""
+    minimum = driver.api().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    step = int(gpu.call("cuMemGetAllocationGranularity", _properties(gpu), minimum))
+    return max(1, -(-size // step)) * step
+
+
+class _Mapping:
+    def __init__(self, gpu: Gpu, handle: Any, size: int) -> None:
+        self.handle = handle
+        with contextlib.ExitStack() as undo:
+            undo.callback(gpu.call, "cuMemRelease", handle)
+            self.pointer = int(gpu.call("cuMemAddressReserve", size, 0, 0, 0))
+            undo.callback(gpu.call, "cuMemAddressFree", self.pointer, size)
+            gpu.call("cuMemMap", self.pointer, size, 0, handle, 0)
+            undo.callback(gpu.call, "cuMemUnmap", self.pointer, size)
+            gpu.call("cuMemSetAccess", self.pointer, size, [_read_write(gpu)], 1)
+            # Unmapping need not wait, and a kernel that lost its memory would ruin the context.
+            undo.callback(gpu.synchronize)
+            on_collection(self, undo.pop_all().close)
+
+
+def _descriptor_type() -> Any:
+    return driver.api().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+def _properties(gpu: Gpu) -> Any:
+    api = driver.api()
+    properties = api.CUmemAllocationProp()
+    properties.type = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.requestedHandleTypes = _descriptor_type()
+    _locate(properties.location, gpu)
+    # GPUDirect Storage can write only into memory that was created with this flag.
+    direct = gpu.attribute("GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED")
+    properties.allocFlags.gpuDirectRDMACapable = direct
+    return properties
+
+
+def _read_write(gpu: Gpu) -> Any:
+    access = driver.api().CUmemAccessDesc()
+    access.flags = driver.api().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    _locate(access.location, gpu)
+    return access
+
+
+def _locate(location: Any, gpu: Gpu) -> None:
+    location.type = driver.api().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    location.id = gpu.index

@@ -1,0 +1,1 @@
+"""`Loader`: sends plans, takes slots, makes batches and runs transforms."""

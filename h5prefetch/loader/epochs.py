@@ -1,0 +1,241 @@
+"""What a `for` loop over a loader means: when an epoch begins, ends, and is given up.
+
+Loops over one loader share its window. The one that asks for a batch has it, and the others keep
+their place. A loop over an iterator outlives its `for`, since the next one goes on from there.
+"""
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from h5prefetch.client import forks, tracebacks
+from h5prefetch.dataset.dataset import Dataset
+from h5prefetch.errors import ChangedError, UsageError
+from h5prefetch.loader.prefetch import Batch, Prefetcher
+from h5prefetch.loader.stock import Stocked, between_messages
+from h5prefetch.loader.transforms import InLoop, OnThreads, Transform
+from h5prefetch.model import in_use
+from h5prefetch.order.course import Course
+from h5prefetch.order.schedule import Schedule
+from h5prefetch.order.state import Position
+
+
+class LoopError(UsageError, RuntimeError):
+    """An iterator that cannot go on."""
+
+
+@dataclass(slots=True)
+class Loop:
+    position: Position
+    course: Course
+    batches: InLoop
+    failed: Batch | None = None
+    """A batch that raised. It counts once the loop goes on past it."""
+    over: bool = False
+    broken: bool = False
+    """Whether its order has raised, or it has been interrupted at an unknown place."""
+
+
+class Run:
+    """A loader's window and loops, in one process."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        schedule: Schedule,
+        source: Prefetcher,
+        transform: Transform | None,
+        workers: int,
+    ) -> None:
+        self._dataset, self._schedule, self.source = dataset, schedule, source
+        self._transform, self._workers = transform, workers
+        self.pid = os.getpid()
+        self.lock = threading.RLock()
+        """Re-entrant, because a transform may ask for `stats()`."""
+        self.term = 0
+        """Iterators from an earlier term have been ended."""
+        self._busy = False
+        self._lasting: Loop | None = None
+        """The unfinished loop over a sampler that is an iterator."""
+        self._stocked: weakref.WeakSet[Stocked] = weakref.WeakSet()
+
+    def __del__(self) -> None:
+        # Not `weakref.finalize`, which would keep alive a loader that its transform refers to.
+        if not sys.is_finalizing() and self.pid == os.getpid():
+            between_messages(self.source.close)
+
+    @property
+    def inodes(self) -> set[in_use.Inode]:
+        return self._schedule.binding.inodes
+
+    def begin(self) -> Loop:
+        """Start the next epoch. If this raises, the epoch has not been used up."""
+        self._busy = True
+        try:
+            in_use.settle(self.inodes)
+            self._schedule.settle_ranks()
+            self._schedule.settle_seed()
+            self._schedule.notice_repeat()
+            self.source.timing.start()
+            loop = self._open()
+        except ChangedError:
+            if self._schedule.is_committed:
+                raise
+            self._dataset._refresh()
+            self._schedule.rebind(self._dataset._binding)
+            loop = self._open()
+        finally:
+            self._busy = False
+        self._schedule.start(loop.position)
+        return loop
+
+    def next(self, loop: Loop) -> Any:
+        if loop.failed is not None:
+            self._count(loop, loop.failed)
+            loop.failed = None
+        if loop.over:
+            raise StopIteration
+        self._busy = True
+        try:
+            batch = loop.batches.next()
+        except StopIteration:
+            self._complete(loop)
+            raise
+        except BaseException as error:
+            loop.broken = error is loop.course.error or not isinstance(error, Exception)
+            if error is loop.course.error:
+                self._lasting = None
+            raise
+        finally:
+            self._busy = False
+        if batch.error is not None:
+            loop.failed = batch._replace(error=None)
+            raise batch.error
+        self._count(loop, batch)
+        return batch.value
+
+    def leave(self, loop: Loop) -> None:
+        """An iterator has been dropped. This can run on any thread, at any moment."""
+        between_messages(partial(self._leave, loop))
+
+    def _leave(self, loop: Loop) -> None:
+        if self.pid != os.getpid() or not self.lock.acquire(blocking=False):
+            return
+        try:
+            if loop is not self._lasting:
+                loop.batches.close()
+            if self.source.course is loop.course and not (loop.over or self._busy):
+                self.source.timing.stop()
+                self.source.let_go()
+        finally:
+            self.lock.release()
+
+    def forget(self) -> None:
+        """End every loop, and drop what has been drawn."""
+        self._end_term()
+        self._lasting = None
+        self.source.let_go()
+
+    def close(self) -> None:
+        self._end_term()
+        self.source.close()
+
+    def _end_term(self) -> None:
+        self.term += 1
+        self.source.timing.stop()
+        for batches in list(self._stocked):
+            batches.close()
+
+    def _open(self) -> Loop:
+        loop = self._lasting or self._new_loop(self._schedule.upcoming)
+        loop.broken = False
+        if self._schedule.one_shot:
+            self._lasting = loop
+        self.source.begin(loop.course)
+        return loop
+
+    def _new_loop(self, position: Position) -> Loop:
+        course = self.source.course_from(position)
+        if position.batches and self._schedule.sampler is not None and not self._schedule.one_shot:
+            if not course.drawn:
+                course.draw(1)
+            if course.is_over:  # It was saved after the last batch, before that was known.
+                return self._new_loop(Position(position.epoch + 1))
+        source, build, transform = self.source, self._dataset._build, self._transform
+        if transform is not None and self._workers:
+            batches: InLoop = OnThreads(source, course, build, transform, self._workers)
+        elif source.is_self_contained:
+            batches = Stocked(source, course, build, transform)
+            self._stocked.add(batches)
+        else:
+            batches = InLoop(source, course, build, transform)
+        return Loop(position, course, batches)
+
+    def _count(self, loop: Loop, batch: Batch) -> None:
+        self._schedule.count(loop.position, batch.samples)
+        if batch.last:
+            self._complete(loop)
+
+    def _complete(self, loop: Loop) -> None:
+        loop.over = True
+        self.source.timing.stop()
+        loop.batches.close()
+        self._schedule.current = None
+        if loop is self._lasting:
+            self._lasting = None
+
+
+class Epoch:
+    """The iterator of one `for` loop."""
+
+    def __init__(self, start: Callable[[], Run]) -> None:
+        self._start = start
+        self._begun: tuple[Run, int, Loop] | None = None
+        self._ended = False
+
+    def __del__(self) -> None:
+        if self._begun is not None and not sys.is_finalizing():
+            self._begun[0].leave(self._begun[2])
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self._next()
+        except BaseException as error:
+            tracebacks.let_go(error)
+            del self
+            raise
+
+    def _next(self) -> Any:
+        run, term, loop = self._begun or self._begin()
+        if loop.over or self._ended:
+            raise StopIteration
+        if run.pid != forks.pid and run.pid != os.getpid():
+            raise LoopError("this loop began before the fork; start a new one in this process")
+        with run.lock:
+            if loop.broken or term != run.term:
+                cause = "an earlier error" if loop.broken else "close() or load_state_dict()"
+                # It says so only once, or code that skips failed batches would never finish.
+                self._ended = True
+                raise LoopError(f"this loop has been ended by {cause}; start a new one")
+            return run.next(loop)
+
+    def reads(self, inode: in_use.Inode) -> bool:
+        assert self._begun is not None
+        run, term, loop = self._begun
+        ended = loop.over or loop.broken or term != run.term or run.pid != os.getpid()
+        return not ended and inode in run.inodes
+
+    def _begin(self) -> tuple[Run, int, Loop]:
+        run = self._start()
+        with run.lock:
+            self._begun = run, run.term, run.begin()
+        in_use.loops.add(self)
+        return self._begun

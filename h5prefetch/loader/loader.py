@@ -1,0 +1,263 @@
+"""`Loader`: batches of a dataset, in order and ahead of time."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import msgspec
+
+from h5prefetch.client import delivery, ranks
+from h5prefetch.client.endpoint import PATIENCE_SECONDS
+from h5prefetch.dataset.dataset import Dataset
+from h5prefetch.errors import ArgumentTypeError, UsageError
+from h5prefetch.loader import habits, transforms
+from h5prefetch.loader.epochs import Epoch, Run
+from h5prefetch.loader.prefetch import Prefetcher
+from h5prefetch.loader.timing import Timing
+from h5prefetch.model import arguments
+from h5prefetch.model.sizes import parse_size
+from h5prefetch.model.status import ClientStatus
+from h5prefetch.order import seeds
+from h5prefetch.order.schedule import Schedule
+from h5prefetch.order.state import Kind, State
+
+_FAREWELL_SECONDS = 0.5
+_HELD_SLOTS = 3
+"""The batch in hand, the one before it, and one that the user keeps."""
+_SHOWN = frozenset({"dataset", "batch_size", "sampler", "batch_sampler", "drop_last"})
+"""The arguments that are attributes too."""
+_NOT_SHOWN = habits.ARGUMENT_NAMES | {
+    *("shuffle", "seed", "shuffle_buffer", "lookahead", "shard", "even", "output", "device"),
+    *("pin_memory", "transform", "num_workers", "timeout"),
+}
+
+
+class Loader:
+    """Iterates over batches. Each `for` loop is the next epoch.
+
+    A batch is the user's for as long as any view of it lives: writable, and never overwritten.
+
+    Args:
+        shuffle: True for a full shuffle from `seed` and the epoch. "chunks" mixes shuffled blocks
+            through `shuffle_buffer`, so that each chunk is read once.
+        sampler, batch_sampler: Any iterable of indices, or of index lists. Its order is kept.
+        seed: Of the shuffle and of boxes. None draws one, which the ranks agree on.
+        lookahead: The most batches to draw ahead, for samplers that adapt during training.
+        shard: True takes this rank's share in a distributed run; `(rank, world_size)` names it.
+        even: Whether ranks are padded with repeats, or trimmed under `drop_last`, to one length.
+        output: "numpy", "torch", "cupy" or "jax". By default NumPy, or CuPy on a GPU.
+        device: "cuda" or "cuda:N" delivers into GPU memory.
+        pin_memory: Page-lock host batches, so that copies to a GPU are asynchronous.
+        transform: A function on each batch, run on `num_workers` threads, or in the loop if 0.
+        timeout: Seconds to wait for one batch. 0 is no limit.
+        torch_arguments: `DataLoader`'s others. Any but its default is refused with the remedy.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int = 1,
+        shuffle: bool | Literal["chunks"] | None = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        *,
+        drop_last: bool = False,
+        seed: int | None = seeds.DEFAULT,
+        shuffle_buffer: int | str = "1GiB",
+        lookahead: int | None = None,
+        shard: bool | tuple[int, int] = False,
+        even: bool = True,
+        output: Literal["numpy", "torch", "cupy", "jax", "dlpack"] | None = None,
+        device: Any = "cpu",
+        pin_memory: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+        num_workers: int = 0,
+        timeout: float = 0,
+        **torch_arguments: Any,
+    ) -> None:
+        habits.check_dataset(dataset)
+        habits.check_arguments(torch_arguments)
+        habits.check_batch_size(batch_size)
+        share = ranks.parse(shard)
+        if transform is not None and not callable(transform):
+            raise ArgumentTypeError(f"transform must be a function, not {transform!r}")
+        if not isinstance(timeout, int | float) or not timeout >= 0:
+            raise UsageError(f"timeout must be a number of seconds, or 0 for none, not {timeout!r}")
+        size = arguments.integer(batch_size, "batch_size", least=1)
+        kind = _kind(shuffle, sampler, batch_sampler, bool(share), size != 1 or drop_last)
+        self.dataset = dataset
+        self.batch_size = None if batch_sampler is not None else size
+        self.drop_last = drop_last
+        self._lookahead = (
+            None if lookahead is None else arguments.integer(lookahead, "lookahead", 0)
+        )
+        workers = arguments.integer(num_workers, "num_workers", least=0)
+        self._workers = 0 if transform is None else workers
+        self._transform, self._timeout = transform, timeout
+        self._target = output, device, pin_memory
+        self._delivery: delivery.Delivery | None = delivery.choose(*self._target)
+
+        if dataset._used:
+            dataset._refresh()
+        dataset._used = True
+        self._schedule = Schedule(
+            dataset._binding,
+            dataset._indices,
+            kind,
+            sampler if batch_sampler is None else batch_sampler,
+            size,
+            bool(drop_last),
+            0 if seed is None else int(arguments.integer(seed, "seed")),
+            _buffer_bytes(shuffle_buffer),
+            share,
+            bool(even),
+            may_repeat=seed is seeds.DEFAULT,
+        )
+        if seed is None:
+            self._schedule.draw_seed()
+        self.sampler = sampler
+        ours = self._schedule.sampler is None
+        self.batch_sampler = OwnOrder(self._schedule) if ours else batch_sampler
+        self._run: Run | None = None
+        self._last_stats: ClientStatus | None = None
+
+    if not TYPE_CHECKING:  # Or a type checker would allow any attribute.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            """A setting that is assigned later would be ignored in silence."""
+            fault = f"assigning {name} does not change a Loader; make a new one"
+            if name in _SHOWN and "_last_stats" in vars(self):
+                if not _is_same(getattr(self, name), value):
+                    raise FixedError(f"{fault}, and call set_epoch() or load_state_dict() on it")
+                return
+            if name in _NOT_SHOWN and type(self) is Loader:  # A subclass may have its own use.
+                warnings.warn(fault, stacklevel=2)
+            super().__setattr__(name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return Epoch(self._start)
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch, on this rank."""
+        return self._schedule.batches()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None, "_delivery": None}
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next loop this epoch, and tell the sampler. A loaded place in it is kept."""
+        self._schedule.set_epoch(arguments.integer(epoch, "epoch", least=0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last delivered batch, as plain JSON values."""
+        return self._schedule.save()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next loop go on from a saved position. Skipped data is not read."""
+        self._schedule.load(State.parse(state_dict))
+        if run := self._own_run():
+            with run.lock:
+                run.forget()
+
+    def stats(self) -> dict[str, Any]:
+        """This loader's figures, with its `bottleneck` and the `remedy` for that."""
+        if run := self._own_run():
+            with run.lock:
+                self._last_stats = run.source.stats(PATIENCE_SECONDS) or self._last_stats
+        status = self._last_stats or ClientStatus(pid=os.getpid())
+        timing = run.source.timing if run else Timing()
+        return msgspec.structs.asdict(status) | timing.figures(status.bottleneck)
+
+    def close(self) -> None:
+        """Give the window back. Batches stay valid, and a later loop opens a new one."""
+        if run := self._own_run():
+            with run.lock:
+                self._last_stats = run.source.stats(_FAREWELL_SECONDS) or self._last_stats
+                run.close()
+
+    def _own_run(self) -> Run | None:
+        return self._run if self._run and self._run.pid == os.getpid() else None
+
+    def _start(self) -> Run:
+        if run := self._own_run():
+            return run
+        dataset, transform, workers = self.dataset, self._transform, self._workers
+        self._delivery = self._delivery or delivery.choose(*self._target)
+        hold = _HELD_SLOTS + transforms.depth(workers)
+        source = Prefetcher(
+            dataset._endpoint, self._schedule, self._delivery, hold, self._lookahead, self._timeout
+        )
+        self._run = Run(dataset, self._schedule, source, transform, workers)
+        return self._run
+
+
+class FixedError(UsageError, AttributeError):
+    """An assignment to a loader's setting."""
+
+
+class OwnOrder:
+    """Stands where a `DataLoader` has its batch sampler, so that a framework can name the epoch.
+
+    Lightning restores no loader's state from a checkpoint at an epoch's end. All it does is call
+    `batch_sampler.sampler.set_epoch()`.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+
+    def __len__(self) -> int:
+        return self._schedule.batches()
+
+    @property
+    def sampler(self) -> Self:
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        self._schedule.set_epoch(arguments.integer(epoch, "epoch", least=0))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, OwnOrder) and new is None:
+        return True
+    return old is new or (isinstance(old, int) and isinstance(new, Integral) and old == int(new))
+
+
+def _kind(shuffle: Any, sampler: Any, batch_sampler: Any, shard: bool, batching: bool) -> Kind:
+    if shuffle not in (None, False, True, "chunks"):
+        raise UsageError(f'shuffle must be False, True or "chunks", not {shuffle!r}')
+    if sampler is None and batch_sampler is None:
+        return "chunks" if shuffle == "chunks" else "shuffle" if shuffle else "sequential"
+    name: Kind = "sampler" if batch_sampler is None else "batch_sampler"
+    given = sampler if batch_sampler is None else batch_sampler
+    if not isinstance(given, Iterable) and not hasattr(given, "__getitem__"):
+        raise ArgumentTypeError(f"{name} must be an iterable of indices, not {given!r}")
+    if shuffle or shard:
+        raise UsageError(
+            f"{name} decides the order, so it cannot go with {'shuffle' if shuffle else 'shard'}; "
+            "leave one of them out"
+        )
+    if batch_sampler is not None and (sampler is not None or batching):
+        raise UsageError(
+            "batch_sampler makes the batches, so it cannot go with batch_size, sampler or "
+            "drop_last; leave those out"
+        )
+    return name
+
+
+def _buffer_bytes(size: int | str) -> int:
+    if isinstance(size, str) and "%" in size:
+        raise UsageError(
+            f"shuffle_buffer={size!r} would make the order depend on the machine; give a size such "
+            'as "1GiB"'
+        )
+    return max(
+        1, parse_size(size if isinstance(size, str) else arguments.integer(size, "shuffle_buffer"))
+    )

@@ -1,1 +1,0 @@
-"""Host and CUDA memory, and the handles that share it between processes."""

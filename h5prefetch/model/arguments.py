@@ -1,0 +1,73 @@
+"""Checks for the numbers and index arrays that users pass."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
+from h5prefetch.model import containers
+from h5prefetch.model.arrays import Array
+
+
+def integer(value: Any, name: str, least: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise UsageError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def integers(values: Any, name: str, ndim: int | None = 1) -> Array:
+    """A new int64 array. NumPy would silently round floats and read a mask as 0s and 1s."""
+    array = _array(values, name)
+    if array.dtype.kind == "O" and all(isinstance(each, int) for each in array.flat):
+        array = array.clip(-(1 << 62), 1 << 62).astype(np.int64)
+    if array.size and array.dtype.kind not in "iu":
+        raise ArgumentTypeError(
+            f"{name} must be integers, not {array.dtype} such as {array.flat[0]!r}"
+        )
+    if ndim is not None and array.ndim != ndim:
+        raise ArgumentTypeError(
+            f"{name} must be a flat list of integers, not of shape {array.shape}"
+        )
+    return (array.clip(0, 1 << 62) if array.dtype == np.uint64 else array).astype(np.int64)
+
+
+def first_outside(indices: Array, length: int) -> int | None:
+    """Make negative indices count from the end, in place, and find the first that is no sample."""
+    if not len(indices) or (indices.min() >= 0 and indices.max() < length):
+        return None
+    outside = (indices < -length) | (indices >= length)
+    indices[(indices < 0) & ~outside] += length
+    return int(outside.argmax()) if outside.any() else None
+
+
+def out_of_range(index: int, length: int) -> OutOfRangeError:
+    return OutOfRangeError(
+        f"index {index} is out of range for a dataset of {length} samples; use indices below "
+        "len(dataset)"
+    )
+
+
+def samples(values: Any, length: int) -> Array:
+    """Sample numbers from a list, an array, a slice or a mask."""
+    if isinstance(values, slice):
+        return np.arange(*values.indices(length))
+    mask = _array(values, "indices")
+    if mask.dtype == np.bool_ and mask.ndim == 1:
+        if len(mask) != length:
+            raise OutOfRangeError(f"a mask of {len(mask)} does not fit {length} samples")
+        return np.flatnonzero(mask)
+    indices = integers(mask, "indices")
+    if (position := first_outside(indices, length)) is not None:
+        raise out_of_range(indices[position], length)
+    return indices
+
+
+def _array(values: Any, name: str) -> Array:
+    try:
+        return np.asarray(containers.for_numpy(values))
+    except (ValueError, TypeError) as error:
+        raise ArgumentTypeError(f"{name} must be an array of integers: {error}") from None

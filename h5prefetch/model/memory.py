@@ -1,0 +1,129 @@
+"""Host memory: sparse mappings in which only the pages in use count.
+
+A shared segment is a `memfd`. It has no name, so nothing is left behind after `kill -9`, the size
+of /dev/shm is no matter, and a client's mapping outlives the daemon.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+from typing import Any, Self
+
+import numpy as np
+
+from h5prefetch.errors import BudgetError
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.sizes import format_size
+
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+_NOTHING = np.empty(0, np.uint8)
+
+
+class Region:
+    """Bytes that values are copied into and out of, by offset.
+
+    Variable-length values cannot lie in bytes. They are held beside them, as object arrays under
+    the offset that they stand for, so that they take part in the same accounting.
+    """
+
+    def __init__(self, data: Array) -> None:
+        self.bytes = data
+        self._objects: dict[int, dict[int, Array]] = {}
+
+    def view(self, offset: int, nbytes: int) -> Array:
+        return self.bytes[offset : offset + nbytes]
+
+    def array(self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        if not dtype.hasobject:
+            return np.ndarray(shape, dtype, self.bytes, offset)
+        # setdefault, since several threads may fill columns of one row.
+        page = self._objects.setdefault(offset // mmap.PAGESIZE, {})
+        return page[offset] if offset in page else page.setdefault(offset, np.empty(shape, object))
+
+    def objects(self, offset: int, nbytes: int) -> list[Any]:
+        """The elements of all object arrays in a range, in order."""
+        pages = (self._objects.get(page, {}) for page in _pages(offset, nbytes))
+        arrays = (
+            page[at] for page in pages for at in sorted(page) if offset <= at < offset + nbytes
+        )
+        return [element for array in arrays for element in array.flat]
+
+    def forget_objects(self, offset: int, nbytes: int) -> None:
+        if self._objects:
+            for page in _pages(offset, nbytes):
+                self._objects.pop(page, None)
+
+
+class HostSegment(Region):
+    """A mapping. Its pages last until they are freed, or until the last array over it is gone."""
+
+    def __init__(self, mapping: mmap.mmap, fd: int | None, advice: int) -> None:
+        super().__init__(np.frombuffer(mapping, np.uint8))
+        mapping.madvise(mmap.MADV_DONTDUMP)  # A core dump would fill in every hole.
+        self.size = len(mapping)
+        self.pointer: int = self.bytes.ctypes.data
+        self._mapping: mmap.mmap | None = mapping
+        self._fd, self._advice = fd, advice
+
+    @classmethod
+    def private(cls, size: int) -> Self:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        return cls(_map(-1, size, flags), None, mmap.MADV_DONTNEED)
+
+    @classmethod
+    def create(cls, size: int) -> Self:
+        fd = os.memfd_create("h5prefetch", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(fd, size)
+            # A client that could shrink the file could kill the daemon with SIGBUS.
+            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+            return cls(_map(fd, size, mmap.MAP_SHARED), fd, mmap.MADV_REMOVE)
+        except BaseException:
+            os.close(fd)
+            raise
+
+    @classmethod
+    def attach(cls, fd: int, size: int) -> Self:
+        """Map another process's segment. The caller still owns `fd`."""
+        return cls(_map(fd, size, mmap.MAP_SHARED), None, mmap.MADV_REMOVE)
+
+    def export(self) -> int:
+        """A new descriptor for `attach`, which the caller closes."""
+        assert self._fd is not None, "only an open segment from create() can be exported"
+        return os.dup(self._fd)
+
+    def base(self, offset: int, nbytes: int) -> Array:
+        """An array that every view made from it keeps alive, so that it can carry a lease."""
+        return np.frombuffer(self.bytes.data[offset : offset + nbytes], np.uint8)
+
+    def free(self, offset: int, nbytes: int) -> None:
+        """Give whole pages back to the system. They read as zeros afterwards, in every process."""
+        self.forget_objects(offset, nbytes)
+        if self._mapping is not None and nbytes:
+            self._mapping.madvise(self._advice, offset, nbytes)
+
+    def close(self) -> None:
+        mapping, self._mapping, self.bytes = self._mapping, None, _NOTHING
+        self._objects.clear()
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+        if mapping is not None:
+            with contextlib.suppress(BufferError):  # The last array over it will unmap it.
+                mapping.close()
+
+
+def _map(fd: int, size: int, flags: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(fd, size, flags)
+    except (OSError, OverflowError) as error:
+        raise BudgetError(
+            f"cannot reserve {format_size(size)} of address space ({error}); lift `ulimit -v`, "
+            "or lower the budget with H5PREFETCH_HOST_CACHE, --host-cache or [cache] host"
+        ) from None
+
+
+def _pages(offset: int, nbytes: int) -> range:
+    return range(offset // mmap.PAGESIZE, -(-(offset + nbytes) // mmap.PAGESIZE))

@@ -1,0 +1,63 @@
+"""The compiled loops of `_kernel.c`. Where there was no compiler to build them, `loops` is None."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from h5prefetch.model.arrays import Array
+
+
+class Loops(Protocol):
+    """Each holds no GIL while it runs. Offsets are in bytes, as C-contiguous int64 arrays."""
+
+    def open(self, paths: bytes, descriptors: Array, /) -> None:
+        """Fill in `descriptors`, with -1 for what does not open or is not a regular file.
+
+        Each path ends with a zero byte.
+        """
+
+    def read(
+        self, files: Array, offsets: Array, sizes: Array, places: Array, memory: Array, /
+    ) -> bool:
+        """False if a read fails or a file has changed.
+
+        Each line of `files` is a descriptor, the size and the ctime that it should
+        have, and how many of the reads are its own.
+        """
+
+    def scatter(
+        self,
+        chunks: Array,
+        starts: Array,
+        memory: Array,
+        places: Array,
+        lengths: Array,
+        table: Array,
+        item_bytes: int,
+        first_column: int,
+        columns: int,
+        chunk_bytes: int,
+        /,
+    ) -> None:
+        """Copy each row's piece of each column. `lengths` and `table` are `Geometry.strides`."""
+
+    def unshuffle(self, planes: Array, out: Array, chunk_bytes: int, item_bytes: int, /) -> None:
+        """Undo HDF5's shuffle filter on chunks that lie end to end."""
+
+    def inflate(
+        self, streams: Sequence[Any], outs: Sequence[Any], few_matches: bool, /
+    ) -> list[bool]:
+        """Inflate those zlib streams that suit `_inflate.c`, and say which they were.
+
+        Each has then filled its buffer exactly. The other buffers hold anything.
+        """
+
+
+def _load() -> Loops | None:
+    try:
+        return importlib.import_module("h5prefetch.native._kernel")
+    except ImportError:
+        return None
+
+
+loops = _load()

@@ -1,0 +1,267 @@
+"""Accounting for the shared cache of decoded bands. It sees addresses, never values.
+
+Bands are kept sample-major, so a cached row is one copy however it was chunked. An *entry* is the
+bands that one job decoded, and is evicted as a whole. A cached row is copied to its slot as soon
+as any window is known to need it, so an entry whose next use is known is one that a copy is
+waiting to read, and its memory is pinned. Of the others, those that no open loader will come back
+to go first, then those of data too large to keep, and the least recently used within each rank.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from h5prefetch.errors import BudgetError, Failure
+from h5prefetch.model.arrays import Array, distinct, ranges, round_up, run_edges
+from h5prefetch.planner.extents import PAGE, Extents
+from h5prefetch.planner.table import Source, Table
+
+ABSENT, FILLING = 0, -1
+LARGE_ROW_BYTES = 64 << 10
+"""Rows of this size are copied one by one. Smaller ones are gathered by a single `np.take`."""
+_ENTRY_BYTES = 1024
+_NO_UNITS: Array = np.empty(0, np.int64)
+
+
+class Worth(IntEnum):
+    """How sure it is that an entry will be used again."""
+
+    UNUSED = 0
+    REVISITED = 1
+    RESIDENT = 2
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    number: int
+    offset: int
+    size: int
+    units: Array
+    addresses: Array
+    """For each unit, where its band starts."""
+    sources: list[Source]
+    jobs: int = 0
+    abandoned: bool = False
+    failed: dict[int, Failure] = field(default_factory=dict)
+
+    def failures_by_band(self) -> dict[int, Failure]:
+        """`failed`, extended to the other units of the same bands."""
+        failures: dict[int, Failure] = {}
+        for unit, failure in self.failed.items():
+            if unit not in failures:
+                address = self.addresses[self.units.searchsorted(unit)]
+                failures |= dict.fromkeys(self.units[self.addresses == address].tolist(), failure)
+        return failures
+
+
+class Cache:
+    def __init__(self, capacity: int) -> None:
+        self.bytes = self.leaving_bytes = 0
+        self.address = np.zeros(1024, np.int64)
+        """For each unit: where its band starts, or ABSENT, or FILLING."""
+        self.worth: dict[int, Worth] = {}
+        """By table key. A key that is missing is UNUSED."""
+        self.entries: dict[int, Entry] = {}
+        self._entry_of = np.zeros(1024, np.int32)
+        self._sources: dict[Any, Source] = {}
+        self._unit_numbers = Extents(1 << 62)
+        self._entry_numbers = Extents(1 << 31)
+        self._space = Extents(capacity)
+        self._space.take(PAGE)  # No band may start at ABSENT.
+        self._last_use = np.zeros(64, np.int64)
+        self._last_table = np.zeros(64, np.int64)
+        self._evictable = np.zeros(64, bool)
+        self._tick = 0
+        self._pins = np.zeros(64, np.int32)
+        self._leaving: list[Entry] = []
+
+    @property
+    def staying_bytes(self) -> int:
+        return self.bytes - self.leaving_bytes
+
+    def register(self, tables: list[Table]) -> None:
+        """Number the tables' units, sharing the numbers of parts that are known already.
+
+        Nothing has changed if this raises.
+        """
+        for table in tables:
+            table.bind([self._share(source) for source in table.sources])
+        try:
+            self._fit_arrays()
+        except MemoryError:
+            for table in tables:
+                self._release(table.sources)
+            raise BudgetError(
+                f"the daemon has no address space to keep track of {tables[0].sources[0].layout} "
+                "and the fields beside it; lift its `ulimit -v`, or store them in larger chunks"
+            ) from None
+
+    def unregister(self, table: Table) -> None:
+        self._release(table.sources)
+        with contextlib.suppress(MemoryError):
+            self._fit_arrays()
+
+    def _fit_arrays(self) -> None:
+        """Follow the highest unit number in use, down as well as up."""
+        size = max(1024, self._unit_numbers.end)
+        if not size <= len(self.address) <= 4 * size:
+            known = np.concatenate([_NO_UNITS, *(each.units for each in self.entries.values())])
+            resized: list[Array] = [
+                np.zeros(size, old.dtype) for old in (self.address, self._entry_of)
+            ]
+            # Untouched pages take no memory, so only what is set is copied.
+            resized[0][known], resized[1][known] = self.address[known], self._entry_of[known]
+            self.address, self._entry_of = resized
+
+    def pin(self, table: Table, units: Array) -> Array:
+        """Keep the memory of these cached units until `unpin` is called with the result."""
+        entries: Array = self._entry_of.take(units)
+        dense = len(entries) > len(self._pins) // 4
+        entries = np.bincount(entries).nonzero()[0] if dense else distinct(entries)
+        self._tick += 1
+        self._last_use[entries] = self._tick
+        self._last_table[entries] = table.key
+        self._pins[entries] += 1
+        return entries
+
+    def unpin(self, entries: Array) -> list[Entry]:
+        """Returns the evicted entries that were only waiting for this, and are now gone."""
+        self._pins[entries] -= 1
+        gone = [entry for entry in self._leaving if not self._pins[entry.number]]
+        for entry in gone:
+            self._leaving.remove(entry)
+            self.leaving_bytes -= charge(entry.size)
+            self.remove(entry)
+        return gone
+
+    def add(self, table: Table, heads: Array, make_room: Callable[[int], bool]) -> Entry | None:
+        """Begin an entry for the bands with these sorted first units, if there is room."""
+        part = table.part_of_unit(heads)
+        runs = list(_runs(table, heads, part))
+        size = _lay_out(runs, 0, worst=True)[1]
+        offset = self._space.take(size) if make_room(charge(size)) else None
+        if offset is None:
+            return None
+        number = self._entry_numbers.take(1) or 0
+        if number >= len(self._last_use):
+            self._last_use = _grown(self._last_use)
+            self._last_table = _grown(self._last_table)
+            self._pins = _grown(self._pins)
+            self._evictable = _grown(self._evictable)
+        repeats, sources = table.band_units[part], [source for source, _, _ in runs]
+        units, addresses = ranges(heads, repeats), _lay_out(runs, offset)[0].repeat(repeats)
+        entry = self.entries[number] = Entry(number, offset, size, units, addresses, sources)
+        for source in sources:
+            source.users += 1
+        self.bytes += charge(size)
+        self.address[units] = FILLING
+        self._entry_of[units] = number
+        self._last_table[number] = table.key
+        return entry
+
+    def publish(self, entry: Entry, failed: Array | list[int]) -> None:
+        """Make a filled entry readable, but for the `failed` units."""
+        good = np.isin(entry.units, failed, invert=True) if len(failed) else entry.units >= 0
+        self.address[entry.units] = np.where(good, entry.addresses, ABSENT)
+        entry.units = entry.units[good]
+        entry.addresses = entry.addresses[:0].copy()
+        self._tick += 1
+        self._last_use[entry.number] = self._tick
+        self._evictable[entry.number] = True
+
+    def evict(self, nbytes: int, most: Worth, pinned_too: bool) -> list[Entry]:
+        """Evict entries worth at most `most`, until `nbytes` will be free or none is left.
+
+        Returns those that are gone. A pinned one takes no new readers, and goes with its last.
+        """
+        numbers = (self._evictable & (pinned_too | (self._pins == 0))).nonzero()[0]
+        worth = np.zeros(len(numbers), np.int8)
+        tables = self._last_table[numbers]
+        for key, value in self.worth.items():
+            worth[tables == key] = value
+        numbers, worth = numbers[worth <= most], worth[worth <= most]
+        goal, gone = self.staying_bytes - nbytes, []
+        for number in numbers[np.lexsort((self._last_use[numbers], worth))]:
+            if self.staying_bytes <= goal:
+                break
+            entry = self.entries[number]
+            if self._pins[number]:
+                self._hide(entry)
+                self._leaving.append(entry)
+                self.leaving_bytes += charge(entry.size)
+            else:
+                self.remove(entry)
+                gone.append(entry)
+        return gone
+
+    def remove(self, entry: Entry) -> None:
+        del self.entries[entry.number]
+        self._hide(entry)
+        self._entry_numbers.give(entry.number, 1)
+        self._space.give(entry.offset, entry.size)
+        self.bytes -= charge(entry.size)
+        self._release(entry.sources)
+
+    def _hide(self, entry: Entry) -> None:
+        self.address[entry.units] = ABSENT
+        entry.units = entry.units[:0]
+        self._evictable[entry.number] = False
+
+    def _share(self, source: Source) -> Source:
+        shared = self._sources.setdefault(source.key, source)
+        if not shared.users and (units := shared.geometry.units):
+            shared.first_unit = self._unit_numbers.take(units) or 0
+        shared.users += 1
+        return shared
+
+    def _release(self, sources: list[Source]) -> None:
+        for source in sources:
+            source.users -= 1
+            if not source.users:
+                del self._sources[source.key]
+                if source.geometry.units:
+                    self._unit_numbers.give(source.first_unit, source.geometry.units)
+
+
+def _runs(table: Table, heads: Array, part: Array) -> Iterator[tuple[Source, int, int]]:
+    """For each source among these bands: how many it has, and their bytes."""
+    for a, b in pairwise(run_edges(part).tolist()):
+        source = table.sources[part[a]]
+        geometry = source.geometry
+        last = (int(heads[b - 1]) - source.first_unit) // geometry.band_units
+        rows = (b - a - 1) * geometry.band_rows + prod(geometry.cached_band_shape(last))
+        yield source, b - a, rows * geometry.row_bytes
+
+
+def _lay_out(
+    runs: list[tuple[Source, int, int]], offset: int, worst: bool = False
+) -> tuple[Array, int]:
+    """The bands' addresses and where they end. `worst` pads as much as any offset could need.
+
+    Small rows lie at multiples of their size, so that the whole cache is one array of them.
+    """
+    addresses: list[int] = []
+    aligned = 0
+    for source, bands, nbytes in runs:
+        geometry = source.geometry
+        multiple = geometry.row_bytes if geometry.row_bytes < LARGE_ROW_BYTES else 64
+        if multiple != aligned or multiple != geometry.row_bytes:
+            offset = offset + multiple if worst else round_up(offset, multiple)
+        step = geometry.band_rows * geometry.row_bytes
+        addresses += range(offset, offset + bands * step, step)
+        offset, aligned = offset + nbytes, multiple
+    return np.array(addresses), round_up(offset, PAGE)
+
+
+def charge(size: int) -> int:
+    return size + _ENTRY_BYTES
+
+
+def _grown(array: Array) -> Array:
+    return np.concatenate([array, np.zeros_like(array)])

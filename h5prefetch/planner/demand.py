@@ -1,0 +1,166 @@
+"""What a slot asks of one field: rows or boxes, and where in the slot each one goes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from h5prefetch.errors import OutOfRangeError, UsageError
+from h5prefetch.model.arrays import Array, index_type, offsets
+from h5prefetch.planner.table import Table
+
+_SEGMENT_BYTES = 25
+_DEMAND_BYTES = 512
+_FARTHEST = 1 << 62
+_NOTHING: Array = np.empty(0, np.int64)
+
+
+@dataclass(slots=True)
+class Pieces:
+    """Reads from single bands: the one form that rows, windows and boxes all take."""
+
+    unit: Array
+    """The band's first unit, or once claimed, the very unit that serves this piece."""
+    source: Array
+    """A row's number within the band, or a whole box as `[start, stop]` within the part."""
+    place: Array
+    """The byte offset of the row or the box."""
+
+    def __len__(self) -> int:
+        return len(self.unit)
+
+    def __getitem__(self, index: Array | slice) -> "Pieces":
+        return Pieces(self.unit[index], self.source[index], self.place[index])
+
+
+@dataclass(slots=True)
+class Rows:
+    """Whole rows that need no chunk: zeros, or bytes that are read straight from the file."""
+
+    part: Array
+    row: Array
+    place: Array
+
+
+_NO_PIECES = Pieces(_NOTHING, _NOTHING, _NOTHING)
+
+
+class Demand:
+    """One field's items in one slot. They lie end to end, in the order given.
+
+    `items` holds rows, counted through the table's parts, where `~row` asks for zeros in that
+    row's shape. For a table of boxes, each of its lines is a part, a start and a stop.
+    """
+
+    def __init__(self, table: Table, items: Array) -> None:
+        self.table = table
+        self.count = len(items)
+        self.rows = self.part = self.boxes = _NOTHING
+        self.zero: Array | None = None
+        self.skip: Array | None = None
+        """Marks rows that something other than the planner fills."""
+        sizes: Array | None
+        if table.boxes:
+            sizes, pieces = self._check_boxes(items)
+        else:
+            sizes, pieces = self._check_rows(items), self.count
+        self._edges = None if sizes is None else offsets(sizes)
+        self.nbytes = int(self.count * table.uniform_bytes if sizes is None else sizes.sum())
+        self.plan_bytes = plan_bytes(table, pieces)
+        self.item_bytes = items.nbytes + _DEMAND_BYTES
+        """The memory that it holds itself, until it is split."""
+        self.elements = self._count_elements() if table.dtype.hasobject else 0
+
+    def _count_elements(self) -> int:
+        table = self.table
+        if table.boxes:
+            rows = np.diff(self.boxes, axis=1)[:, 0].prod(axis=1)
+            return int(rows @ table.row_elements[self.part])
+        each = table.row_elements[table.part_of_row(self.rows)]
+        return int(np.broadcast_to(each, self.count).sum())
+
+    def _check_rows(self, items: Array) -> Array | None:
+        table = self.table
+        self.rows = items
+        if self.count and items.min() < 0:
+            self.zero = items < 0
+            self.rows = np.maximum(~items, items)
+        if self.count and self.rows.max() >= table.starts[-1]:
+            raise OutOfRangeError(
+                f"row {self.rows.max()} is past the {table.starts[-1]} rows of the field that "
+                f"starts with {table.sources[0].layout}"
+            )
+        if table.uniform_bytes:
+            return None
+        return np.broadcast_to(table.row_bytes[table.part_of_row(self.rows)], self.count)
+
+    def _check_boxes(self, items: Array) -> tuple[Array, int]:
+        table = self.table
+        items = items.astype(np.int64, copy=False)
+        self.part, self.boxes = items[:, 0], items[:, 1:].reshape(self.count, 2, table.rank)
+        if ((self.part < 0) | (self.part >= len(table.sources))).any():
+            raise OutOfRangeError(f"a box names a part past the field's {len(table.sources)}")
+        extents = np.diff(self.boxes.astype(float), axis=1)[:, 0]
+        sizes = extents.prod(axis=1) * table.row_bytes[self.part]
+        if (extents < 0).any() or sizes.sum() > 1 << 52 or (abs(items / _FARTHEST) > 1).any():
+            raise UsageError("a box ends before it starts, or is larger than any memory")
+        if ((sizes > 0) & (table.lead_shape[self.part] == 0).any(axis=1)).any():
+            raise OutOfRangeError("a box lies in a part that is empty; ask for an empty box there")
+        pieces = table.band_ranges(self.part, self.boxes)[1].prod(axis=1, dtype=float).sum()
+        return sizes.astype(np.int64), int(pieces)
+
+    def forget_items(self) -> None:
+        """Once split, only `item_at` is needed."""
+        self.rows = self.part = self.boxes = _NOTHING
+        self.zero = self.skip = None
+
+    def item_at(self, place: int) -> int:
+        if self._edges is None:
+            return place // self.table.uniform_bytes
+        return max(0, int(self._edges[:-1].searchsorted(place, "right")) - 1)
+
+    @property
+    def places(self) -> Array:
+        """Each item's byte offset from the first."""
+        if self._edges is not None:
+            return self._edges[:-1]
+        return np.arange(0, self.nbytes, self.table.uniform_bytes)
+
+    def split(self) -> tuple[Pieces, Rows | None, Rows | None]:
+        """The pieces that come from bands, the rows read directly, and the rows of zeros."""
+        table, places = self.table, self.places
+        if table.boxes:
+            unit, box = table.locate_boxes(self.part, self.boxes)
+            return Pieces(unit, self.boxes[box], places[box]), None, None
+        rows = self.rows.astype(np.int64, copy=False)
+        part = table.part_of_row(rows)
+        alike = self.zero is None and self.skip is None and not table.has_empty
+        if alike and not table.has_direct:
+            return Pieces(*table.locate(part, rows), places), None, None
+        parts = np.zeros(self.count, np.int64) if isinstance(part, int) else part
+        if alike and self.count and not table.units:
+            return _NO_PIECES, Rows(parts, rows - table.starts[part], places), None
+
+        wanted = table.row_bytes[parts] > 0
+        if self.skip is not None:
+            wanted &= ~self.skip
+        zero = wanted & (False if self.zero is None else self.zero)
+        direct = wanted & ~zero & table.direct[parts]
+        banded = wanted & ~zero & ~direct
+
+        def whole(mask: Array) -> Rows | None:
+            chosen = parts[mask]
+            if not len(chosen):
+                return None
+            return Rows(chosen, rows[mask] - table.starts[chosen], places[mask])
+
+        pieces = Pieces(*table.locate(parts[banded], rows[banded]), places[banded])
+        return pieces, whole(direct), whole(zero)
+
+
+def plan_bytes(table: Table, pieces: int) -> int:
+    """The most memory that the plan for so many pieces takes while they wait."""
+    if not table.units:
+        return 0
+    each = 16 * table.rank if table.boxes else index_type(table.most_band_rows).itemsize
+    each += index_type(pieces).itemsize if table.uniform_bytes else 8
+    return pieces * each + min(pieces * table.most_band_units, table.units) * _SEGMENT_BYTES

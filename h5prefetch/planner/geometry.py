@@ -1,0 +1,212 @@
+"""How a part's rows lie in its chunks.
+
+The chunks that hold the same rows form a *band*, and a chunk's place within its band is its
+*column*. Only columns that the selection touches exist. A *unit* is the planner's smallest piece
+of work: a whole band, or a few columns of a large one. Contiguous data is cut into blocks that
+play the part of chunks.
+"""
+
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5prefetch.model import dtypes
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.layout import INFLATED_TOGETHER, Layout
+from h5prefetch.model.selection import Cut, View, item_bytes, resolve
+from h5prefetch.planner.touched import Indexer, touched_chunks
+
+UNIT_BYTES = 2 << 20
+BLOCK_BYTES = 256 << 10
+TEMPORARY_BYTES = 256 << 10
+"""The most that a copy holds on its way, where it cannot go straight to its place."""
+OWN_READ_BYTES = 8 << 10
+"""From this size on, a run of bytes is worth a read of its own."""
+_REMEMBERED_COLUMNS = 4096
+_MOST_PASS_CHUNKS = 1 << 14
+"""Each chunk takes some hundred bytes of bookkeeping, however small it is."""
+
+
+class Column(NamedTuple):
+    """What to take from a column's chunks along each axis, and where that goes in a row."""
+
+    taken: tuple[Indexer, ...]
+    placed: tuple[Indexer, ...]
+    squeezed: tuple[tuple[slice | int, ...], tuple[slice | int, ...]] | None
+    """Both again if all are slices, without the axes of length 1, which slow NumPy's loops."""
+
+    @classmethod
+    def of(cls, pairs: list[tuple[Any, Any]]) -> "Column":
+        taken, placed = tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
+        if not all(isinstance(each, slice) for each in taken + placed):
+            return cls(taken, placed, None)
+        short = [(a.start, b.start) if b.stop - b.start == 1 else (a, b) for a, b in pairs]
+        return cls(taken, placed, (tuple(a for a, _ in short), tuple(b for _, b in short)))
+
+
+class Geometry:
+    """The chunk grid of every part with one shape, type, storage and view."""
+
+    def __init__(self, layout: Layout, view: View, boxes: bool, block_bytes: int) -> None:
+        shape = self.shape = layout.shape
+        cut = self.cut = resolve(view.axes, view.select, shape, layout)
+        self.stored = dtypes.decode(layout.dtype)
+        self.dtype = np.dtype(object) if self.stored.hasobject else dtypes.decode(view.dtype)
+        self.cell, self.row_elements = cut.cell, prod(cut.cell)
+        self.contiguous = layout.storage == "contiguous"
+
+        stored_bytes = item_bytes(self.stored, layout.element_bytes)
+        self.row_bytes = cut.row_bytes(self.dtype, layout.element_bytes)
+
+        self.block = layout.chunks or _block(shape, cut, stored_bytes, boxes, block_bytes)
+        self.chunk_bytes = prod(self.block) * stored_bytes
+        # Beside the decoded chunk lie its stored bytes, and the output of any filter in between.
+        self.buffer_factor = 1 if self.contiguous else 2 + (len(layout.filters) > 1)
+        self._filtered = bool(layout.filters)
+        self.grid = tuple(-(-n // step) for n, step in zip(shape, self.block, strict=True))
+        self.lead_shape = tuple(shape[axis] for axis in cut.axes)
+        self.band_shape = tuple(max(1, min(self.block[axis], shape[axis])) for axis in cut.axes)
+        self.band_grid = tuple(self.grid[axis] for axis in cut.axes)
+        self.rows, self.band_rows = prod(self.lead_shape), prod(self.band_shape)
+        self.bands = prod(self.band_grid)
+
+        self._touched = [
+            touched_chunks(pick, self.block[axis])
+            for axis, pick in zip(cut.rest, cut.picks, strict=True)
+        ]
+        self.columns = prod(len(touched) for touched in self._touched)
+        self.unit_columns = max(1, min(self.columns, self._chunks_in(UNIT_BYTES)))
+        self.band_units = -(-self.columns // self.unit_columns)
+        self.unit_bytes = self.unit_columns * self.chunk_bytes
+        self.piece_bytes = min(self.row_bytes, self.chunk_bytes // self.band_rows)
+        """About how much of a row one chunk holds."""
+        self._columns: dict[int, Column] = {}
+
+        whole = cut.picks == tuple(range(shape[axis]) for axis in cut.rest)
+        self.verbatim = whole and self.stored == self.dtype and not self.stored.hasobject
+        """Whether a row is the stored values with nothing selected or converted."""
+        in_order = self.verbatim and cut.axes == tuple(range(len(cut.axes)))
+        self.plain = in_order and self.block == self.band_shape + self.cell
+        """Whether a decoded chunk is a band of finished rows."""
+        self.direct = (
+            in_order and self.contiguous and not boxes and self.row_bytes >= OWN_READ_BYTES
+        )
+        """Whether rows are read straight into slots. The page cache already holds them."""
+
+    @property
+    def units(self) -> int:
+        return 0 if self.direct else self.bands * self.band_units
+
+    @property
+    def spread(self) -> int:
+        """How many consecutive rows it takes to use all of a band."""
+        return self.band_shape[0] * prod(self.lead_shape[1:]) if self.band_rows > 1 else 1
+
+    @property
+    def cached_bytes(self) -> int:
+        rows = self.rows if len(self.band_shape) == 1 else self.bands * self.band_rows
+        return 0 if self.direct else rows * self.row_bytes
+
+    def cached_band_shape(self, band: int) -> tuple[int, ...]:
+        """A band's extent in the cache. The last along a single sample axis is not padded."""
+        if len(self.band_shape) == 1:
+            return (min(self.band_rows, self.rows - band * self.band_rows),)
+        return self.band_shape
+
+    def band_origin(self, band: int) -> list[int]:
+        origin = []
+        for count, step in zip(self.band_grid[::-1], self.band_shape[::-1], strict=True):
+            band, position = divmod(band, count)
+            origin.append(position * step)
+        return origin[::-1]
+
+    def pass_chunks(self, nbytes: int) -> int:
+        """A contiguous pass needs no room for stored bytes, and is over much sooner."""
+        nbytes = max(nbytes, min(4 * nbytes, UNIT_BYTES)) if self.contiguous else nbytes
+        return max(1, self._chunks_in(nbytes))
+
+    def _chunks_in(self, nbytes: int) -> int:
+        """Compressed chunks come in whole sets where they can, even if that doubles them."""
+        count = min(nbytes // self.chunk_bytes, _MOST_PASS_CHUNKS)
+        sets = (count + INFLATED_TOGETHER // 2) // INFLATED_TOGETHER
+        return sets * INFLATED_TOGETHER if sets and self._filtered else count
+
+    def first_chunks(self, bands: Array) -> Array:
+        """Row-major numbers in the chunk grid, to which `column_chunks` are added."""
+        firsts: Any = 0
+        for axis in self.cut.axes[:0:-1]:
+            bands, position = np.divmod(bands, self.grid[axis])
+            firsts += position * self._grid_steps[axis]
+        return firsts + bands * self._grid_steps[self.cut.axes[0]] if self.cut.axes else bands
+
+    def column(self, number: int) -> Column:
+        column = self._columns.get(number)
+        if column is None:
+            pairs, rest = [], number
+            for touched in reversed(self._touched):
+                rest, index = divmod(rest, len(touched))
+                pairs.append(touched.indexers(index))
+            column = Column.of(pairs[::-1])
+            if len(self._columns) < _REMEMBERED_COLUMNS:
+                self._columns[number] = column
+        return column
+
+    @cached_property
+    def chunk_steps(self) -> list[int]:
+        """The bytes from one element of a decoded chunk to the next, along each axis."""
+        return _steps(self.block, self.stored.itemsize)
+
+    @cached_property
+    def strides(self) -> tuple[Array, Array] | None:
+        """All columns as numbers, if values are copied unchanged and every indexer is a slice.
+
+        First, how many chunks each axis touches. Then a line for each of those: where its piece
+        starts in the chunk and in the row, its length, and its step in both, in bytes.
+        """
+        if self.stored != self.dtype or self.dtype.hasobject:
+            return None
+        lines: list[Array] = [np.empty((0, 5), np.int64)]
+        steps = zip(self.cut.rest, _steps(self.cell, self.dtype.itemsize), strict=True)
+        for (axis, step), touched in zip(steps, self._touched, strict=True):
+            if (slices := touched.slices()) is None:
+                return None
+            stored = self.chunk_steps[axis]
+            lines.append(slices * (stored, step, 1, stored, step))
+        return np.array(list(map(len, self._touched)), np.int64), np.concatenate(lines)
+
+    @cached_property
+    def _grid_steps(self) -> list[int]:
+        return _steps(self.grid, 1)
+
+    @cached_property
+    def column_chunks(self) -> Array:
+        numbers: Array = np.zeros(1, np.int64)
+        for axis, touched in zip(self.cut.rest, self._touched, strict=True):
+            numbers = np.add.outer(numbers, touched.positions() * self._grid_steps[axis]).ravel()
+        return numbers
+
+
+def _steps(shape: tuple[int, ...], size: int) -> list[int]:
+    return [size * prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _block(
+    shape: tuple[int, ...], cut: Cut, item_bytes: int, boxes: bool, block_bytes: int
+) -> tuple[int, ...]:
+    """A block that is one run of bytes, and that holds little which a row does not need."""
+    narrowed = {
+        axis for axis, pick in zip(cut.rest, cut.picks, strict=True) if len(pick) < shape[axis]
+    }
+    if not boxes:
+        narrowed.update(cut.axes)
+    block, run = [1] * len(shape), item_bytes
+    for axis in reversed(range(len(shape))):
+        if axis in narrowed and run >= OWN_READ_BYTES:
+            break
+        block[axis] = max(1, min(shape[axis], block_bytes // run))
+        if block[axis] < shape[axis]:
+            break
+        run *= block[axis]
+    return tuple(block)

@@ -1,0 +1,84 @@
+"""What holds after every event, recomputed from scratch. Tests call it through `Planner.check`."""
+
+from collections import Counter
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from h5prefetch.planner.cache import ABSENT, FILLING, charge
+from h5prefetch.planner.jobs import Fill, Gather, Job, Visit
+from h5prefetch.planner.window import Window
+
+if TYPE_CHECKING:
+    from h5prefetch.planner.planner import Planner
+
+
+def check(planner: "Planner") -> None:
+    windows = planner.budget.windows
+    jobs = [*planner.running, *(job for window in windows for _, _, job in window.queue)]
+    _check_bytes(planner)
+    _check_cache(planner, jobs)
+    for window in windows:
+        _check_slots(window, jobs)
+    _check_progress(planner)
+
+
+def _check_bytes(planner: "Planner") -> None:
+    budget = planner.budget
+    assert budget.used <= budget.ceiling
+    assert budget.buffer_bytes == sum(job.buffer_bytes for job in planner.running)
+    assert planner.cache.bytes == sum(charge(e.size) for e in planner.cache.entries.values())
+    grants = sum(window.grant for window in budget.open_windows)
+    assert grants + budget.buffer_limit + budget.cache_limit <= budget.limit
+    assert all(window.floor <= window.grant for window in budget.open_windows)
+
+
+def _check_cache(planner: "Planner", jobs: list[Job]) -> None:
+    cache = planner.cache
+    _check_apart([(entry.offset, entry.size) for entry in cache.entries.values()])
+    assert np.count_nonzero(cache.address) == sum(len(e.units) for e in cache.entries.values())
+    fills = Counter(job.entry for job in jobs if isinstance(job, Fill))
+    for entry in cache.entries.values():
+        assert entry.jobs == fills[entry]
+        addresses = cache.address[entry.units]
+        inside = (entry.offset <= addresses) & (addresses < entry.offset + entry.size)
+        assert (addresses == FILLING).all() if entry.jobs else inside.all()
+    for job in jobs:
+        if isinstance(job, Gather):
+            pinned = [cache.entries[number] for number in job.pinned]
+            for address in set(job.addresses.tolist()):
+                assert any(0 <= address - entry.offset < entry.size for entry in pinned)
+    for window in planner.budget.windows:
+        for lane in window.lanes:
+            assert (cache.address[lane.backlog.segments.unit] <= ABSENT).all()
+            queued = (job for _, _, job in window.queue if isinstance(job, Visit | Fill))
+            assert lane.queued == sum(job.lane is lane for job in queued)
+
+
+def _check_slots(window: Window, jobs: list[Job]) -> None:
+    slots = [*window.slots.values(), *window.announced.values(), *window.draining]
+    assert window.bytes == sum(slot.cost for slot in slots) + window.spare_bytes
+    assert window.lent == sum(slot.size for slot in window.announced.values() if slot.lent)
+    _check_apart([(slot.offset, slot.size) for slot in slots if slot.size] + window.spares)
+    writers = Counter(slot for job in jobs for lane, slot in job.slots if lane.window is window)
+    assert writers == Counter({slot: slot.jobs for slot in slots})
+    assert not any(slot.jobs for slot in window.announced.values()), "announced while written"
+    numbers = [*window.slots, *(slot.number for slot in window.waiting)]
+    assert window.closed or numbers == list(range(window.next_announced, window.expected))
+    for lane in window.lanes:
+        assert set(lane.backlog.segments.slot.tolist()) <= set(window.slots)
+
+
+def _check_progress(planner: "Planner") -> None:
+    """If nothing runs, no client waits for anything that is not its own to give."""
+    if planner.running or planner.budget.unsettled:
+        return
+    for window in planner.budget.windows:
+        assert not window.closed
+        if window.wanted == window.next_announced < window.expected:
+            assert any(not slot.lent for slot in window.announced.values()), "a client is stuck"
+
+
+def _check_apart(extents: list[tuple[int, int]]) -> None:
+    assert all(a + size <= b for (a, size), (b, _) in pairwise(sorted(extents)))

@@ -1,0 +1,324 @@
+"""The planner: events in, commands out.
+
+It owns every decision about memory and order of work, and knows nothing of files, sockets, threads
+or the time. Each event changes a little state. `_advance` then does whatever has become possible:
+it gives memory back, admits slots, starts jobs and announces what is ready.
+
+Progress rests on reservations. Every open window has room for its largest slot beside whatever it
+has lent, and there is always room for one decoding buffer. All other memory can be taken back
+without the help of a client.
+"""
+
+import heapq
+
+import numpy as np
+
+from h5prefetch.errors import Failure
+from h5prefetch.model.arrays import Array
+from h5prefetch.planner import events, invariants
+from h5prefetch.planner.budget import Budget
+from h5prefetch.planner.cache import Cache
+from h5prefetch.planner.events import Announce, Command, Event, Finished, Forget, Free, Rewind
+from h5prefetch.planner.jobs import Fetch, Fill, Gather, Job, Visit
+from h5prefetch.planner.rounds import Rounds
+from h5prefetch.planner.shares import Machine
+from h5prefetch.planner.window import UNHURRIED, Lane, Slot, Window
+
+_SLOW_AFTER = 24
+"""For how many jobs in a row reads must stall. A few do whenever the machine is busy."""
+
+
+class Planner:
+    def __init__(self, limit: int, machine: Machine, cache_capacity: int) -> None:
+        self.machine = machine
+        self.cache = Cache(cache_capacity)
+        self._commands: list[Command] = []
+        self.budget = Budget(limit, machine, self.cache, self._commands.append)
+        self.running: set[Job] = set()
+        self._rounds = Rounds(self.cache, machine, self.budget.make_cache_room)
+        self._turn = self._deep = 0
+
+    def handle(self, *happened: Event) -> list[Command]:
+        """Only `Opened` can raise, and then nothing has changed. Pass it alone."""
+        for event in happened:
+            self._apply(event)
+        self._advance()
+        commands = self._commands.copy()
+        self._commands.clear()
+        return commands
+
+    def set_depth(self, depth: int) -> None:
+        """Say how many jobs may be out at once. Any commands come with the next `handle`."""
+        self._rounds.depth = depth
+        self._deep = self._deep + 1 if self.machine.is_deep(depth) else 0
+        if self._deep == _SLOW_AFTER and not self.budget.slow_storage:
+            self.budget.slow_storage = True
+            self.budget.rebalance()
+
+    def check(self) -> None:
+        """Assert the invariants: bytes, pins, slot owners and progress. It is slow."""
+        invariants.check(self)
+
+    def _apply(self, event: Event) -> None:
+        match event:
+            case Finished():
+                self._finish(event)
+            case events.Resized(limit):
+                self.budget.asked = limit
+                self.budget.rebalance()
+            case _ if event.window.closed:
+                pass
+            case events.Advanced():
+                self._step(event)
+            case events.Planned(window, slot):
+                self._plan(window, slot)
+            case events.Ended(window, number):
+                window.ended = number == window.expected
+                window.stir()
+            case events.Restarted(window, number) if number >= window.next_announced:
+                window.given_up |= number > window.wanted + 1
+                window.drop_from(0)
+                window.expected = window.wanted = window.next_announced = number
+            case events.Idled(window) if not window.idle:
+                window.rest()
+                self.budget.rebalance()
+            case events.Stalled(window) if not window.running:
+                self.budget.hung = set(self.running)
+            case events.Opened(window):
+                self._open(window)
+            case events.Closed(window):
+                self._close(window)
+
+    def _open(self, window: Window) -> None:
+        self.budget.check_admission(window)
+        self.cache.register([lane.table for lane in window.lanes])
+        self.budget.windows.append(window)
+        self.budget.rebalance()
+
+    def _close(self, window: Window) -> None:
+        window.drop_from(0)
+        window.closed = True
+        # Announced slots are the client's own from here on, and go when it unmaps them.
+        window.bytes -= sum(slot.size for slot in window.announced.values())
+        window.announced.clear()
+        window.lent = 0
+        self.budget.rebalance()
+
+    def _plan(self, window: Window, slot: Slot) -> None:
+        if slot.number != window.expected:
+            return
+        if window.is_flooded:
+            self._commands.append(Rewind(window, slot.number))
+            return
+        window.expected += 1
+        window.ended = window.given_up = False
+        window.wait(slot)
+
+    def _step(self, event: events.Advanced) -> None:
+        window = event.window
+        for number in event.released:
+            if slot := window.announced.pop(number, None):
+                window.lent -= slot.size * slot.lent
+                window.retire(slot)
+        if event.wanted > window.wanted:
+            seconds = event.busy_seconds / (event.wanted - window.wanted)
+            window.step_seconds = _smooth(window.step_seconds, seconds)
+            window.wanted = min(event.wanted, window.next_announced)
+            window.stir()
+            if window.unhurried < UNHURRIED:
+                in_hand = window.wanted + 1 < window.next_announced
+                window.unhurried = window.unhurried + 1 if in_hand else 0
+                if window.unhurried == UNHURRIED:
+                    self.budget.rebalance()
+        if window.idle or (self.budget.uneven and event.released):
+            window.idle = False
+            self.budget.rebalance()
+
+    def _finish(self, event: Finished) -> None:
+        job, window = event.job, event.job.lane.window
+        self.running.remove(job)
+        self.budget.hung.discard(job)
+        window.running -= 1
+        window.buffer_bytes -= job.buffer_bytes
+        self.budget.buffer_bytes -= job.buffer_bytes
+        failures = event.failures
+        if isinstance(job, Visit | Fill):
+            job.lane.unit_seconds = _smooth(
+                job.lane.unit_seconds, event.seconds / len(job.units), weight=0.03
+            )
+            if event.broken:
+                failures = dict.fromkeys(job.units.tolist(), event.broken)
+        elif event.broken:
+            for lane, slot in job.slots:
+                slot.fail(lane.index, 0, event.broken)
+        if isinstance(job, Fill):
+            job.entry.failed.update(failures)
+        elif isinstance(job, Visit) and failures:
+            for lane, claim in job.deliveries:
+                pieces = claim.pieces()
+                slots = [slot for owner, slot in job.slots if owner is lane]
+                _blame(lane, slots, pieces.unit, pieces.place, failures)
+        elif isinstance(job, Fetch) and failures:
+            positions = np.arange(len(job.rows.place))
+            _blame(job.lane, [job.slots[0][1]], positions, job.rows.place, failures)
+        self._let_go(job)
+
+    def _let_go(self, job: Job) -> None:
+        """Release what a job held, whether it has run or never will."""
+        if isinstance(job, Gather):
+            gone = self.cache.unpin(job.pinned)
+            self._commands += [Free(None, entry.offset, entry.size) for entry in gone]
+        elif isinstance(job, Fill):
+            job.entry.jobs -= 1
+            if not job.entry.jobs:
+                self._publish(job)
+        for lane, slot in job.slots:
+            slot.jobs -= 1
+            if slot.dropped and not slot.jobs:
+                lane.window.draining.remove(slot)
+                lane.window.retire(slot)
+
+    def _publish(self, job: Fill) -> None:
+        entry = job.entry
+        lanes = [lane for lane in self._lanes() if lane.table.may_share_units(job.lane.table)]
+        failures = entry.failures_by_band()
+        self.cache.publish(entry, entry.units if entry.abandoned else list(failures))
+        if not len(entry.units):
+            self.cache.remove(entry)
+            self._commands.append(Free(None, entry.offset, entry.size))
+        for lane in lanes:
+            if failures and (claim := lane.backlog.claim(np.array(list(failures)))[0]).plans:
+                pieces, slots = claim.pieces(), [lane.window.slots[n] for n in claim.slots()]
+                _blame(lane, slots, pieces.unit, pieces.place, failures)
+            if entry.abandoned:
+                lane.changed, lane.wake = True, 0
+            self._rounds.gather_filled(lane)
+
+    def _advance(self) -> None:
+        budget = self.budget
+        for window in budget.windows:
+            self._cancel(window)
+        budget.settle()
+        for window in budget.open_windows:
+            self._admit(window)
+        self._dispatch()
+        for window in list(budget.windows):
+            if not window.closed:
+                self._announce(window)
+            elif not (window.bytes or window.running or window.queue):
+                self._forget(window)
+
+    def _cancel(self, window: Window) -> None:
+        """Take out a closed window's queued jobs, and those that only serve dropped slots."""
+        if not (window.closed or window.draining):
+            return
+        queue, window.queue = window.queue, []
+        for item in queue:
+            job = item[2]
+            useful = isinstance(job, Fill) or not all(slot.dropped for _, slot in job.slots)
+            if useful and not window.closed:
+                heapq.heappush(window.queue, item)
+                continue
+            job.lane.queued -= isinstance(job, Visit | Fill)
+            if isinstance(job, Fill):
+                job.entry.abandoned = True
+            elif isinstance(job, Visit):
+                self._rounds.hand_over(job)
+            self._let_go(job)
+
+    def _admit(self, window: Window) -> None:
+        while window.waiting:
+            slot = window.waiting[0]
+            if not self.budget.reserve(window, slot.cost):
+                if slot.number > window.wanted:
+                    return  # The client may yet release something.
+                error = self.budget.too_large(window, slot.cost)
+                slot.fail(0, 0, Failure.of(error))
+                window.admit_empty(slot)
+            elif not window.waiting or window.waiting[0] is not slot:
+                return  # Making the reservation has rewound this window.
+            elif self.budget.place(window, slot):
+                for lane, demand in zip(window.lanes, slot.demands, strict=True):
+                    self._rounds.admit(lane, slot, demand)
+                    demand.forget_items()
+            else:
+                return
+            window.stir()
+
+    def _dispatch(self) -> None:
+        """Start jobs, a window at a time. Every window may run one, whatever the depth."""
+        windows = self.budget.windows
+        buffers_free, passed = True, 0
+        while passed < len(windows):
+            window = windows[(self._turn + passed) % len(windows)]
+            passed += 1
+            if window.running and len(self.running) >= self._rounds.depth:
+                continue
+            if buffers_free and self.budget.may_buffer(window, 1):
+                self._start_rounds(window)
+            if not window.queue:
+                continue
+            job = window.queue[0][2]
+            if job.buffer_bytes and not (
+                buffers_free and self.budget.may_buffer(window, job.buffer_bytes)
+            ):
+                # Smaller jobs must not keep taking the buffers that this one waits for.
+                coming = self.budget.buffer_bytes and not self.budget.hung
+                buffers_free &= window.buffer_bytes > 0 or not coming
+                continue
+            self._run(window)
+            if job.buffer_bytes or buffers_free:
+                self._turn, passed = (self._turn + passed) % len(windows), 0
+            else:
+                passed -= 1
+
+    def _start_rounds(self, window: Window) -> None:
+        for lane in window.lanes:
+            if lane.changed and lane.backlog and not lane.queued:
+                active = sum(other.planned and not other.idle for other in self.budget.windows)
+                self._rounds.start(lane, self._lanes(), max(1, active))
+
+    def _run(self, window: Window) -> None:
+        job = heapq.heappop(window.queue)[2]
+        job.lane.queued -= isinstance(job, Visit | Fill)
+        self.running.add(job)
+        window.running += 1
+        window.buffer_bytes += job.buffer_bytes
+        self.budget.take_buffer(job.buffer_bytes)
+        self._commands.append(job)
+
+    def _announce(self, window: Window) -> None:
+        while (slot := window.slots.get(window.next_announced)) and window.is_ready(slot):
+            slot.lent = self.budget.may_lend(window, slot)
+            borrowing = any(not other.lent for other in window.announced.values())
+            if not slot.lent and (slot.number > window.wanted or borrowing):
+                return
+            window.announce(slot)
+            self._commands.append(Announce(window, slot))
+
+    def _forget(self, window: Window) -> None:
+        self.budget.windows.remove(window)
+        for lane in window.lanes:
+            self.cache.unregister(lane.table)
+        self._commands.append(Forget(window))
+
+    def _lanes(self) -> list[Lane]:
+        return [lane for window in self.budget.windows for lane in window.lanes if lane.backlog]
+
+
+def _blame(
+    lane: Lane, slots: list[Slot], keys: Array, places: Array, failures: dict[int, Failure]
+) -> None:
+    """Record in each slot the first of its items whose key has failed."""
+    bad = np.isin(keys, list(failures))
+    keys, places = keys[bad], places[bad]
+    for slot in slots:
+        inside = np.flatnonzero((places >= slot.offset) & (places < slot.offset + slot.size))
+        if len(inside):
+            first = inside[places[inside].argmin()]
+            place = int(places[first]) - slot.offset - slot.starts[lane.index]
+            slot.fail(lane.index, place, failures[int(keys[first])])
+
+
+def _smooth(average: float, value: float, weight: float = 0.3) -> float:
+    return average + weight * (value - average) if average else value

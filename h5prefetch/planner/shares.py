@@ -1,0 +1,188 @@
+"""How the budget is divided between decoding buffers, resident fields and windows.
+
+A field that fits is kept whole, and its window stays short. For one that does not, a longer
+window takes more rows from each decoded chunk, so such windows share what is left equally. Memory
+that nobody has a use for is left to the cache.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from h5prefetch.planner.extents import PAGE
+from h5prefetch.planner.geometry import TEMPORARY_BYTES, UNIT_BYTES
+from h5prefetch.planner.table import Table
+from h5prefetch.planner.window import UNHURRIED, Window
+
+_SLOT_BYTES = 8 << 20
+_SHORT_SLOT_BYTES = 16 << 20
+"""For a window that gains nothing from length, where the cost of each slot is what counts."""
+_COPIED_FACTOR = 2
+"""Where nothing is decoded, that cost is a large part of all, and slots are larger again."""
+_SLOT_SAMPLES = 1 << 16
+_SLOT_BATCHES = 256
+_STRIDE = 3
+_SHORT_PASS_BYTES = 512 << 10
+_SLOW_JOB_BYTES = 3 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    """The sizes that depend on the daemon's settings rather than on its clients."""
+
+    threads: int
+    reads: int
+    pass_bytes: int
+    """How much a job decodes at a time."""
+
+    @classmethod
+    def of(cls, limit: int, threads: int, reads: int) -> "Machine":
+        # A pass has a fixed cost under the GIL, but what buffers take, the window loses.
+        ample = min(UNIT_BYTES, limit // (48 * (threads + 1)))
+        pass_bytes = max(PAGE, min(_SHORT_PASS_BYTES, limit // 256), ample)
+        return cls(threads, max(reads, threads + 1), pass_bytes)
+
+    def is_deep(self, depth: int) -> bool:
+        """Whether so many jobs are only out because reads are slow."""
+        return depth > 3 * self.threads
+
+    def at_depth(self, depth: int) -> "Machine":
+        """Slow storage gains more from many small buffers than from a few large ones."""
+        if self.is_deep(depth):
+            return replace(self, pass_bytes=min(self.pass_bytes, _SHORT_PASS_BYTES))
+        return self
+
+    def buffer_bytes(self, table: Table) -> int:
+        """The memory that one job for this table needs while it runs."""
+        sizes = (
+            kind.buffer_factor * kind.pass_chunks(self.pass_bytes) * kind.chunk_bytes
+            + min(self.pass_bytes // 2, TEMPORARY_BYTES)
+            for kind in table.geometries
+            if kind.units
+        )
+        return max(sizes, default=0)
+
+
+@dataclass(slots=True)
+class Shares:
+    buffers: int
+    resident: set[int]
+    """The keys of the tables that are kept whole."""
+    resident_bytes: int
+    grants: dict[Window, int]
+    cache: int
+
+
+def one_buffer(windows: Sequence[Window], machine: Machine) -> int:
+    lanes = (lane for window in windows for lane in window.lanes)
+    return max((machine.buffer_bytes(lane.table) for lane in lanes), default=0)
+
+
+def least_bytes(windows: Sequence[Window], machine: Machine) -> int:
+    """The budget below which one of these windows could not go on."""
+    return one_buffer(windows, machine) + sum(window.floor for window in windows)
+
+
+def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage: bool) -> Shares:
+    """Also marks the resident lanes. `limit` is at least `least_bytes`."""
+    one = one_buffer(windows, machine)
+    free = limit - least_bytes(windows, machine)
+    usual = max(min((machine.threads + 1) * one, limit // 4), min(machine.reads * one, limit // 48))
+    buffers = one + max(0, min(usual - one, free // 2))
+    free -= buffers - one
+
+    resident, size = _choose_resident(windows, free)
+    free -= size
+    for window in windows:
+        for lane in window.lanes:
+            lane.resident = lane.table.key in resident
+
+    grants = {window: window.floor for window in windows}
+    in_flight = max(machine.threads * _SLOT_BYTES, slow_storage * machine.reads * _SLOW_JOB_BYTES)
+    active = {window: _wish(window, in_flight) for window in windows if not window.idle}
+    free = _fill_evenly(grants, active, free)
+    free = _fill_evenly(grants, {window: window.grant for window in windows if window.idle}, free)
+    # More jobs in flight keep slow storage busy.
+    deeper = max(0, min(free, min(machine.reads * one, limit // 8) - buffers))
+    return Shares(buffers + deeper, resident, size, grants, free - deeper + size)
+
+
+def slot_bytes(window: Window, grant: int, pool: int) -> int:
+    """Slots large enough to spread the cost of a message, and small enough for a smooth roll.
+
+    A slot is reserved for good, so it is also a small part of the `pool` that windows share.
+    """
+    if not any(lane.span for lane in window.lanes):
+        most = min(grant / 5, pool / 12 * _factor(window))
+        return int(min(most, _short_slot_samples(window) * window.sample_bytes))
+    return int(min(_SLOT_BYTES, grant / 32, max(_SLOT_SAMPLES * window.sample_bytes, grant / 128)))
+
+
+def stride(window: Window, grant: int, size: int) -> int:
+    """A message costs a trainer more than all else in `next()`, so one may cover a few slots.
+
+    That takes slots from the window, so it is only for a window with some to spare.
+    """
+    slots = grant // max(window.reserved, size)
+    spare = slots >= (64 if any(lane.span for lane in window.lanes) else 3 * _STRIDE)
+    return _STRIDE if spare and window.unhurried == UNHURRIED else 1
+
+
+def _factor(window: Window) -> int:
+    copied = all(lane.resident or not lane.table.units for lane in window.lanes)
+    return _COPIED_FACTOR if copied else 1
+
+
+def _short_slot_samples(window: Window) -> float:
+    nbytes = _SHORT_SLOT_BYTES * _factor(window)
+    samples = min(nbytes / window.sample_bytes, _SLOT_SAMPLES, window.epoch_samples)
+    return max(1, min(samples // window.batch_samples, _SLOT_BATCHES)) * window.batch_samples
+
+
+def _choose_resident(windows: Sequence[Window], free: int) -> tuple[set[int], int]:
+    """Every field if all fit. Otherwise small ones, so long as windows keep half the room."""
+    sizes: dict[int, tuple[bool, int]] = {}
+    for window in sorted(windows, key=lambda window: not window.idle):
+        for table in (lane.table for lane in window.lanes):
+            if window.planned and table.units:
+                padding = table.cached_bytes // 32 + min(table.units, 64) * 2 * PAGE
+                sizes[table.key] = (window.idle, table.cached_bytes + padding)
+    # With a single slot, a loop could not overlap with its own reading.
+    active = (window for window in windows if window.planned and not window.idle)
+    room = free - sum(max(0, 2 * w.slot_cost(w.batch_samples) - w.floor) for w in active)
+    if sum(size for idle, size in sizes.values() if not idle) > room:
+        room //= 2
+    chosen, total = set(), 0
+    for key, (_, size) in sorted(sizes.items(), key=lambda item: item[1]):
+        if total + size <= room:
+            chosen.add(key)
+            total += size
+    return chosen, total
+
+
+def _wish(window: Window, in_flight: int) -> float:
+    """`in_flight` is how many bytes keep all threads at work."""
+    if not window.planned:
+        return 2 * window.reserved
+    samples = _short_slot_samples(window)
+    cost = max(window.slot_cost(samples), window.reserved)
+    slots = window.hold + (2 * _STRIDE + 1 if window.unhurried == UNHURRIED else 2)
+    short = max(slots * cost, in_flight * min(1, cost / _SLOT_BYTES))
+    span = max((lane.span for lane in window.lanes), default=0)
+    # Twice the span lets the next chunks be decoded while the present ones are delivered.
+    return min(short + 2 * span * cost / samples, window.capacity / 2)
+
+
+def _fill_evenly(grants: dict[Window, int], wishes: dict[Window, float], free: int) -> int:
+    """Raise the lowest grants first, none past its wish. Returns what is left of `free`."""
+
+    def raised(level: int) -> dict[Window, int]:
+        return {w: max(grants[w], int(min(wish, level))) for w, wish in wishes.items()}
+
+    room = free + sum(grants[window] for window in wishes)
+    low, high = 0, room
+    while high - low > PAGE // 4:
+        level = (low + high + 1) // 2
+        low, high = (level, high) if sum(raised(level).values()) <= room else (low, level - 1)
+    result = raised(low)
+    grants.update(result)
+    return room - sum(result.values())

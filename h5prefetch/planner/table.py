@@ -1,0 +1,164 @@
+"""A field's parts as arrays, so that rows and boxes become units without a loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from h5prefetch.errors import UsageError
+from h5prefetch.model.arrays import Array, offsets, ranges
+from h5prefetch.model.layout import Layout, Stamp
+from h5prefetch.model.selection import View
+from h5prefetch.planner.geometry import BLOCK_BYTES, Geometry
+
+
+@dataclass(slots=True, eq=False)
+class Source:
+    """One part seen through one view. Tables and cache entries share it."""
+
+    layout: Layout
+    geometry: Geometry
+    key: Any
+    first_unit: int = 0
+    """Its units are numbered from here, in a space that all clients share."""
+    users: int = 0
+
+
+class Table:
+    """The parts of one field, in order. It does not change once `bind` has been called."""
+
+    def __init__(
+        self,
+        layouts: Sequence[Layout],
+        view: View,
+        boxes: bool = False,
+        block_bytes: int = BLOCK_BYTES,
+    ) -> None:
+        self.boxes = boxes
+        self.sources = _sources(layouts, view, boxes, block_bytes)
+        parts = [source.geometry for source in self.sources]
+        kinds = self.geometries = list({id(part): part for part in parts}.values())
+        self.rank = len(view.axes)
+        self.dtype = kinds[0].dtype
+        if any(kind.dtype != self.dtype for kind in kinds):
+            raise UsageError(f"{layouts[0]} shares a field with parts of another kind of type")
+
+        def column(name: str) -> Array:
+            return np.array([getattr(part, name) for part in parts], np.int64)
+
+        self.starts = offsets(column("rows"))
+        self.lead_shape = column("lead_shape").reshape(len(parts), self.rank)
+        self.band_shape = column("band_shape").reshape(len(parts), self.rank)
+        self.band_grid = column("band_grid").reshape(len(parts), self.rank)
+        self.band_units, self.unit_bytes = column("band_units"), column("unit_bytes")
+        self.row_bytes, self.direct = column("row_bytes"), column("direct").astype(bool)
+        self.row_elements = column("row_elements")
+        self.chunks = int((column("bands") * column("columns"))[column("contiguous") == 0].sum())
+        self.units, self.cached_bytes = (
+            int(column("units").sum()),
+            int(column("cached_bytes").sum()),
+        )
+
+        files: dict[Stamp, int] = {}
+        self.file = np.array([files.setdefault(each.file, len(files)) for each in layouts])
+        self.files = list(files)
+        self.offset = np.array([each.offset for each in layouts], np.int64)
+
+        self.uniform_bytes = kinds[0].row_bytes
+        """The size of every row, or 0 where they differ."""
+        if boxes or any(kind.row_bytes != self.uniform_bytes for kind in kinds):
+            self.uniform_bytes = 0
+        planned = [kind for kind in kinds if kind.units]
+        self.has_direct = any(kind.direct for kind in kinds)
+        self.has_empty = not all(kind.row_bytes for kind in kinds)
+        self.contiguous = all(kind.contiguous for kind in kinds)
+        self.most_band_rows = max((kind.band_rows for kind in planned), default=0)
+        self.most_band_units = max((kind.band_units for kind in planned), default=0)
+        self.spread = max((kind.spread for kind in planned), default=0)
+
+    def bind(self, sources: list[Source]) -> None:
+        """Adopt the shared, numbered twins of this table's sources."""
+        self.sources = sources
+        self.first_unit = np.array([source.first_unit for source in sources], np.int64)
+        self.key = hash(tuple(map(id, sources)))
+        numbered = np.flatnonzero([source.geometry.units for source in sources])
+        self._by_unit = numbered[self.first_unit[numbered].argsort()]
+        self._sorted_firsts = self.first_unit[self._by_unit]
+
+    def may_share_units(self, other: "Table") -> bool:
+        mine, theirs = self._sorted_firsts, other._sorted_firsts
+        return bool(mine[0] <= theirs[-1] and theirs[0] <= mine[-1])
+
+    def part_of_unit(self, units: Array) -> Array:
+        return self._by_unit.take(self._sorted_firsts.searchsorted(units, "right") - 1)
+
+    def part_of_row(self, rows: Array) -> Array | int:
+        """An array, or a plain 0 for a single part: NumPy divides much faster by a scalar."""
+        return 0 if len(self.sources) == 1 else self.starts.searchsorted(rows, "right") - 1
+
+    def locate(self, part: Array | int, rows: Array) -> tuple[Array, Array]:
+        """The first unit of each row's band, and the row's number within that band."""
+        local = rows - self.starts[part]
+        if self.rank == 1:
+            step = self.band_shape[part, 0]
+            band = local // step
+            local -= band * step
+            return self._first_units(part, band), local
+        band, inside = np.zeros_like(local), np.zeros_like(local)
+        band_stride: Any = 1
+        inside_stride: Any = 1
+        for axis in reversed(range(self.rank)):
+            local, position = np.divmod(local, self.lead_shape[part, axis])
+            outer, inner = np.divmod(position, self.band_shape[part, axis])
+            band += outer * band_stride
+            inside += inner * inside_stride
+            band_stride = band_stride * self.band_grid[part, axis]
+            inside_stride = inside_stride * self.band_shape[part, axis]
+        return self._first_units(part, band), inside
+
+    def band_ranges(self, part: Array, boxes: Array) -> tuple[Array, Array]:
+        """Along each sample axis: the first band that each box touches, and how many.
+
+        What lies outside a part belongs to the band at that edge.
+        """
+        last, step = self.lead_shape[part] - 1, self.band_shape[part]
+        first = boxes[:, 0].clip(0, last) // step
+        counts = (boxes[:, 1] - 1).clip(0, last) // step - first + 1
+        counts[(boxes[:, 1] <= boxes[:, 0]).any(axis=1) | (self.row_bytes[part] == 0)] = 0
+        return first, counts
+
+    def locate_boxes(self, part: Array, boxes: Array) -> tuple[Array, Array]:
+        """For every pair of a box and a band that it touches: the band's first unit, the box."""
+        first, counts = self.band_ranges(part, boxes)
+        totals = counts.prod(axis=1)
+        box = np.repeat(np.arange(len(boxes)), totals)
+        serial = ranges(np.zeros_like(totals), totals)
+        band, stride = np.zeros_like(serial), np.ones_like(serial)
+        for axis in reversed(range(self.rank)):
+            serial, position = np.divmod(serial, counts[box, axis])
+            band += (first[box, axis] + position) * stride
+            stride *= self.band_grid[part[box], axis]
+        return self._first_units(part[box], band), box
+
+    def _first_units(self, part: Array | int, band: Array) -> Array:
+        if self.most_band_units > 1:
+            band *= self.band_units[part]
+        band += self.first_unit[part]
+        return band
+
+
+def _sources(layouts: Sequence[Layout], view: View, boxes: bool, block_bytes: int) -> list[Source]:
+    geometries: dict[Any, Geometry] = {}
+    sources = []
+    for layout in layouts:
+        kind = (
+            *(layout.shape, layout.dtype, layout.storage, layout.chunks),
+            *(len(layout.filters), layout.element_bytes),
+        )
+        if kind not in geometries:
+            geometries[kind] = Geometry(layout, view, boxes, block_bytes)
+        geometry = geometries[kind]
+        key = (layout, geometry.cut.axes, view.select, view.dtype, geometry.block, geometry.direct)
+        sources.append(Source(layout, geometry, key))
+    return sources

@@ -1,0 +1,290 @@
+"""One client's look-ahead: its slots, the memory under them, and a lane for each field."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from h5prefetch.errors import Failure
+from h5prefetch.model.arrays import round_up
+from h5prefetch.planner.backlog import Backlog
+from h5prefetch.planner.demand import Demand, plan_bytes
+from h5prefetch.planner.extents import PAGE, Extents
+from h5prefetch.planner.table import Table
+
+if TYPE_CHECKING:
+    from h5prefetch.planner.jobs import Job
+
+FIELD_ALIGNMENT = 256
+UNHURRIED = 8
+_SLOT_OVERHEAD = 1024
+_SPARE_ITEM_BYTES = 16 << 20
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """Memory for one batch, or for several small ones."""
+
+    number: int
+    demands: list[Demand]
+    samples: int
+    batches: int = 1
+    starts: list[int] = field(init=False)
+    """Each field's offset within the slot."""
+    nbytes: int = field(init=False)
+    """What it counts for against the client's grant."""
+    size: int = field(init=False)
+    plan_bytes: int = field(init=False)
+    offset: int = 0
+    end_sample: int = 0
+    """How many samples the window had admitted, with these."""
+    jobs: int = 0
+    """Jobs that will still write here. The memory cannot move until they have ended."""
+    dropped: bool = False
+    lent: bool = False
+    """Whether the client may keep views of it. Otherwise it copies the values out at once."""
+    failures: dict[int, tuple[int, Failure]] = field(default_factory=dict)
+    """By field: the offset of its first item that could not be read, and why."""
+
+    def __post_init__(self) -> None:
+        self.starts, end = [], 0
+        for demand in self.demands:
+            self.starts.append(end)
+            end = round_up(end + demand.nbytes, FIELD_ALIGNMENT)
+        self.nbytes = max(PAGE, sum(demand.nbytes for demand in self.demands))
+        self.size = round_up(max(end, 1), PAGE)
+        self.plan_bytes = _SLOT_OVERHEAD + sum(demand.plan_bytes for demand in self.demands)
+
+    @property
+    def cost(self) -> int:
+        return self.size + self.plan_bytes
+
+    @property
+    def item_bytes(self) -> int:
+        return sum(demand.item_bytes for demand in self.demands)
+
+    def fail(self, lane: int, place: int, failure: Failure) -> None:
+        if lane not in self.failures or place < self.failures[lane][0]:
+            self.failures[lane] = (place, failure)
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    """One field of one window."""
+
+    table: Table
+    sample_items: float = 1.0
+    """How many rows or boxes a sample takes."""
+    sample_bytes: float = 0.0
+    reused: bool = False
+    """Whether several samples may take the same row."""
+    repeat_edges: bool = False
+    """Whether a box that leaves its part repeats the edge. Otherwise it has zeros there."""
+
+    window: "Window" = field(init=False)
+    index: int = field(init=False)
+    backlog: Backlog = field(init=False)
+    resident: bool = False
+    """Whether the budget holds all of this field, so that every decoded band is kept."""
+    cache_full: bool = False
+    changed: bool = False
+    """Whether something has happened that may have made units due."""
+    wake: int = 0
+    queued: int = 0
+    unit_seconds: float = 0.0
+
+    @property
+    def span(self) -> float:
+        """Over how many consecutive samples the uses of one band are spread."""
+        table, window = self.table, self.window
+        if self.resident or not (table.most_band_rows > 1 or (table.units and self.reused)):
+            return 0
+        return min(window.span + table.spread, window.epoch_samples)
+
+    def slot_cost(self, samples: float) -> int:
+        items = int(samples * self.sample_items)
+        return int(samples * self.sample_bytes) + FIELD_ALIGNMENT + plan_bytes(self.table, items)
+
+
+class Window:
+    """Slots are numbered by the client, and move from `waiting` to `slots` to `announced`."""
+
+    def __init__(
+        self,
+        lanes: list[Lane],
+        memory: Any,
+        capacity: int,
+        *,
+        batch_samples: int = 1,
+        epoch_samples: float = float("inf"),
+        span: float = float("inf"),
+        hold: int = 2,
+        planned: bool = True,
+    ) -> None:
+        self.lanes = lanes
+        for index, lane in enumerate(lanes):
+            lane.window, lane.index, lane.backlog = self, index, Backlog(lane.table)
+        self.memory = memory
+        """Stands for the client's segment. The planner only passes it on."""
+        self.capacity = capacity
+        self.batch_samples, self.epoch_samples, self.span = batch_samples, epoch_samples, span
+        self.hold = hold
+        """How many slots the client may have views of."""
+        self.planned = planned
+        """False for reads by index, whose future is unknown."""
+        self.sample_bytes = max(1.0, sum(lane.sample_bytes for lane in lanes))
+
+        self.waiting: deque[Slot] = deque()
+        self.slots: dict[int, Slot] = {}
+        self.announced: dict[int, Slot] = {}
+        self.draining: set[Slot] = set()
+        """Dropped slots that jobs still write to."""
+        self.queue: list[tuple[int, int, Job]] = []
+        self.running = self.buffer_bytes = 0
+        self.expected = self.wanted = self.next_announced = self.admitted_samples = 0
+        self.ended = self.idle = self.closed = False
+        self.step_seconds = 0.0
+        """How long the trainer takes over a slot, when it does not have to wait."""
+        self.unhurried = 0
+        """How many slots in a row were ready when the client asked, up to `UNHURRIED`."""
+        self.stride = 1
+        """How many slots the client may take before it has to report."""
+        self.rows = self.hits = 0
+
+        self.bytes = self.waiting_bytes = self.lent = self.grant = self.slot_bytes = 0
+        self._waiting_items = 0
+        self.reserved = self.slot_cost(batch_samples)
+        """Enough for its largest slot. With this much, it can always make progress."""
+        self._space = Extents(capacity)
+        self.spares: list[tuple[int, int]] = []
+        """Released extents that are still resident. Reusing one saves its page faults."""
+        self.given_up = False
+        """Whether the client has dropped its plan, as `break` does, and not made another."""
+        self._uniform = all(lane.table.uniform_bytes for lane in lanes)
+        self._has_objects = any(lane.table.dtype.hasobject for lane in lanes)
+
+    @property
+    def keeps_spares(self) -> bool:
+        return not (self.closed or self.idle or self.given_up or self._has_objects)
+
+    @property
+    def most_waiting_items(self) -> int:
+        return 2 * self.grant + _SPARE_ITEM_BYTES
+
+    @property
+    def is_flooded(self) -> bool:
+        """Whether the plans that wait for room ask too much, or are too large themselves."""
+        return self.waiting_bytes > 2 * self.grant or self._waiting_items > self.most_waiting_items
+
+    @property
+    def floor(self) -> int:
+        return self.reserved + self.lent
+
+    @property
+    def surplus(self) -> int:
+        """What is reserved only for large slots that have come and gone."""
+        costs = (slot.cost for slot in self.slots.values())
+        sizes = (slot.size for slot in self.announced.values())
+        return max(0, self.reserved - max(self.slot_cost(self.batch_samples), 0, *costs, *sizes))
+
+    @property
+    def spare_bytes(self) -> int:
+        return sum(size for _, size in self.spares)
+
+    def slot_cost(self, samples: float) -> int:
+        costs = sum(lane.slot_cost(samples) for lane in self.lanes)
+        return costs + PAGE + _SLOT_OVERHEAD
+
+    def find_spare(self, size: int) -> int | None:
+        """The most recently released spare that fits without much waste."""
+        if self._has_objects:
+            return None  # It keeps its earlier slot's objects until it is freed.
+        most = size + size // 8
+        if self._uniform and self.bytes + size > self.grant:
+            # Only the slot that ends an epoch is short, and it is not worth new pages.
+            most = max(most, min(self.reserved, self.grant // 4))
+        for index in reversed(range(len(self.spares))):
+            if size <= self.spares[index][1] <= most:
+                return index
+        return None
+
+    def wait(self, slot: Slot) -> None:
+        self.waiting.append(slot)
+        self.waiting_bytes += slot.nbytes
+        self._waiting_items += slot.item_bytes
+
+    def place(self, slot: Slot) -> bool:
+        """Give the first waiting slot memory and take it into the window."""
+        spare = self.find_spare(slot.size)
+        if spare is not None:
+            slot.offset, slot.size = self.spares.pop(spare)
+            self.bytes -= slot.size
+        elif (offset := self._space.take(slot.size)) is not None:
+            slot.offset = offset
+        else:
+            return False
+        self.bytes += slot.cost
+        self._admit()
+        return True
+
+    def admit_empty(self, slot: Slot) -> None:
+        """Take in a slot that has failed already, and so needs no memory."""
+        self._admit()
+        slot.size = slot.plan_bytes = 0
+
+    def announce(self, slot: Slot) -> None:
+        self.announced[slot.number] = self.slots.pop(slot.number)
+        self.next_announced += 1
+        self.lent += slot.size * slot.lent
+        self.bytes -= slot.plan_bytes
+        slot.plan_bytes = 0
+
+    def _admit(self) -> None:
+        slot = self.waiting.popleft()
+        self._end_wait(slot)
+        self.admitted_samples += slot.samples
+        slot.end_sample = self.admitted_samples
+        self.slots[slot.number] = slot
+
+    def _end_wait(self, slot: Slot) -> None:
+        self.waiting_bytes -= slot.nbytes
+        self._waiting_items -= slot.item_bytes
+
+    def retire(self, slot: Slot) -> None:
+        """Turn a slot that nobody uses any more into a spare."""
+        self.bytes -= slot.plan_bytes
+        if slot.size:
+            self.spares.append((slot.offset, slot.size))
+
+    def free_spare(self) -> tuple[int, int]:
+        offset, size = self.spares.pop(0)
+        self._space.give(offset, size)
+        self.bytes -= size
+        return offset, size
+
+    def drop_from(self, number: int) -> None:
+        """Forget the slots from `number` on that have not been announced."""
+        while self.waiting and self.waiting[-1].number >= number:
+            self._end_wait(self.waiting.pop())
+        while self.slots and next(reversed(self.slots)) >= number:
+            _, slot = self.slots.popitem()
+            slot.dropped = True
+            self.admitted_samples -= slot.samples
+            if slot.jobs:
+                self.draining.add(slot)
+            else:
+                self.retire(slot)
+        for lane in self.lanes:
+            lane.backlog.drop_from(number)
+            lane.wake = 0
+        self.ended = False
+
+    def rest(self) -> None:
+        self.idle = True
+        self.reserved -= self.surplus
+
+    def is_ready(self, slot: Slot) -> bool:
+        return not slot.jobs and not any(slot.number in lane.backlog for lane in self.lanes)
+
+    def stir(self) -> None:
+        for lane in self.lanes:
+            lane.changed = True

@@ -1,0 +1,101 @@
+"""A whole dataset, or a selection of it, in one array."""
+
+import contextlib
+import os
+from typing import Any
+
+import numpy as np
+
+from h5prefetch.dataset.fields import encode_name
+from h5prefetch.dataset.files import Path, working_directory
+from h5prefetch.errors import ArgumentTypeError, UsageError
+from h5prefetch.gpu.arrays import is_instance, on_device
+from h5prefetch.gpu.reading import read_to_device
+from h5prefetch.hdf5.catalog import Catalog
+from h5prefetch.hdf5.local import LocalWorker
+from h5prefetch.model import values
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.layout import Layout
+from h5prefetch.model.memory import Region
+from h5prefetch.model.outputs import host_converter, resolve
+from h5prefetch.model.selection import parse_select
+from h5prefetch.model.warning import warn
+from h5prefetch.storage.writers import unfinished
+from h5prefetch.transfer.selection import Selection
+
+
+def read(
+    file: Path,
+    path: str | bytes,
+    select: Any = None,
+    *,
+    device: Any = "cpu",
+    output: str | None = None,
+    out: Any = None,
+) -> Any:
+    """Read and decode a dataset in parallel.
+
+    Args:
+        select: A slice, integer or index list for each axis. Each list acts on its own axis.
+        device: "cuda" or "cuda:N" reads into GPU memory.
+        output: "numpy", "torch", "cupy" or "jax". By default NumPy, or CuPy on a GPU.
+        out: An array of the result's shape and type to read into, which is then returned. It may
+            be on the host or on a GPU.
+    """
+    if str(device) == "cpu" and on_device(out):
+        device = "cuda"
+    name, on_gpu = resolve(output, device)
+    with contextlib.closing(Selection(describe(file, path), parse_select(select))) as selection:
+        if on_gpu:
+            return read_to_device(selection, device, name, out)
+        if out is not None:
+            _fill(selection, _host_view(out, selection))
+            return out
+        convert, array = host_converter(name), np.empty(selection.shape, selection.dtype)
+        _fill(selection, array)
+        return convert(array)
+
+
+def describe(file: Path, path: str | bytes) -> Layout:
+    if not isinstance(file, str | bytes | os.PathLike):
+        raise ArgumentTypeError(f"file must be a path, not {type(file).__name__}")
+    if not isinstance(path, str | bytes):
+        raise ArgumentTypeError(f"path must name one dataset, and {path!r} does not")
+    cwd = working_directory()
+    absolute = os.path.join(cwd, os.path.expanduser(os.fsencode(file)))
+    matches = Catalog(LocalWorker()).describe([absolute], [encode_name(path)], cwd)
+    if len(matches) > 1:
+        raise UsageError(f"{path!r} matches {len(matches)} datasets; name one, or use a Dataset")
+    # What this process has written with h5py has just been flushed.
+    if warning := unfinished([matches[0].layout], os.getpid()):
+        warn(warning)
+    return matches[0].layout
+
+
+def _fill(selection: Selection, array: Array) -> None:
+    if not array.nbytes:
+        return
+    if not array.dtype.hasobject:
+        selection.fill(Region(array.reshape(-1).view(np.uint8)))
+        return
+    memory = Region(np.empty(0, np.uint8))
+    selection.fill(memory)
+    packed = memory.array(0, selection.geometry.cell, np.dtype(object)).ravel().tolist()
+    array[...] = values.unpack_array(packed, array.dtype, array.shape)
+
+
+def _host_view(out: Any, selection: Selection) -> Array:
+    if is_instance(out, "torch", "Tensor"):
+        try:
+            out = out.detach().numpy()
+        except (RuntimeError, TypeError) as error:
+            raise UsageError(f"out cannot be written to: {error}") from None
+    # Other kinds may give NumPy a copy, and the values would be lost with it.
+    if not isinstance(out, np.ndarray):
+        raise ArgumentTypeError(
+            f"out must be a NumPy, torch or CuPy array, not {type(out).__name__}"
+        )
+    selection.check_out(out.shape, out.dtype)
+    if not (out.flags.c_contiguous and out.flags.writeable):
+        raise UsageError("out must be writable and C-contiguous")
+    return np.asarray(out)

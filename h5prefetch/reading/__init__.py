@@ -1,1 +1,0 @@
-"""`read`, which runs in the caller's process and needs no daemon."""

@@ -1,0 +1,1 @@
+"""Where bytes come from. Nothing above this knows a descriptor or an inode."""

@@ -1,0 +1,67 @@
+"""Imports kvikio where that is safe, and opens files with it."""
+
+import importlib.util
+import mmap
+import os
+import threading
+from typing import Any
+
+from h5prefetch.errors import DeviceError, MissingPackageError
+from h5prefetch.gpu import driver
+
+BOUNCE_BYTES = 64 << 20
+"""The bound on the page-locked buffers of kvikio's threads, each of which takes one."""
+GUEST_THREADS = BOUNCE_BYTES // (16 << 20)
+"""The most to ask for in a user's process, where the buffers keep their default size."""
+
+_lock = threading.Lock()
+_loaded_in: int | None = None
+
+
+def absence() -> str:
+    """Why kvikio cannot work here, as far as that shows without importing it. Otherwise empty."""
+    if importlib.util.find_spec("kvikio") is None:
+        return f"kvikio is not installed: {driver.INSTALL}"
+    # Even host reads ask the driver about their buffer, and without one cuFile may hang.
+    if not driver.installed():
+        return f"{driver.NO_DRIVER}, and kvikio needs it for every read: install the driver"
+    return ""
+
+
+def load(threads: int) -> Any:
+    """The module, with at least `threads` in its pool, which the whole process shares."""
+    global _loaded_in
+    if _loaded_in not in (None, os.getpid()):
+        raise DeviceError("kvikio's threads do not survive a fork. Use the 'spawn' start method")
+    if reason := absence():
+        raise MissingPackageError(reason)
+    try:
+        import kvikio
+        import kvikio.defaults
+    except (ImportError, OSError, RuntimeError) as error:  # The last is a missing libcufile.
+        raise MissingPackageError(f"kvikio does not import ({error}): {driver.INSTALL}") from error
+    _loaded_in = os.getpid()
+    with _lock:
+        if kvikio.defaults.get("num_threads") < threads:
+            kvikio.defaults.set("num_threads", threads)
+    return kvikio
+
+
+def shrink_bounce_buffers() -> None:
+    """Fit the buffers of all threads within the bound.
+
+    Only for the daemon: other uses of kvikio than ours fail if a buffer is smaller than a task.
+    """
+    defaults = load(1).defaults
+    pages = max(1, BOUNCE_BYTES // defaults.get("num_threads") // mmap.PAGESIZE)
+    if pages * mmap.PAGESIZE < defaults.get("bounce_buffer_size"):
+        defaults.set("bounce_buffer_size", pages * mmap.PAGESIZE)
+
+
+def reopen(kvikio: Any, fd: int, flags: str, *, device: bool) -> Any:
+    """A `CuFile` of the very file that `fd` is, whatever its name. The caller still owns `fd`."""
+    # A file for host memory stays clear of cuFile, which would start CUDA to no purpose, and
+    # needs no second descriptor.
+    host = {"compat_mode": kvikio.CompatMode.ON, "auto_direct_io_write": False}
+    with _lock, kvikio.defaults.set({} if device else host):
+        return kvikio.CuFile(f"/proc/self/fd/{fd}", flags)

@@ -1,0 +1,150 @@
+"""Reads with `preadv`."""
+
+import os
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from h5prefetch.errors import DamagedError
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.layout import Stamp
+from h5prefetch.native import kernel
+from h5prefetch.storage.open_files import OpenFiles
+from h5prefetch.storage.stamps import changed, is_current
+
+_IOV_MAX = os.sysconf("SC_IOV_MAX")
+_NOTHING: Array = np.empty(0, np.int64)
+
+
+class PosixReader:
+    """A `Reader` that makes one system call of buffers that follow each other in the file."""
+
+    name = "posix"
+
+    def __init__(self, max_open: int) -> None:
+        self._files = OpenFiles(max_open, _open, os.close)
+        self._at_once = 1 + max_open // 64
+
+    def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
+        try:
+            descriptor = self._files.acquire(file)
+            try:
+                _read_runs(descriptor, offsets, buffers)
+                stat = os.fstat(descriptor)
+            finally:
+                self._files.release(file)
+        except (OSError, EOFError, OverflowError) as error:
+            if not is_current(file):
+                raise changed(file) from None
+            raise DamagedError(
+                f"cannot read {os.fsdecode(file.path)}: {error}. "
+                "Check the storage, or restore the file from a copy"
+            ) from None
+        # Not every file system sets the times of a file that was removed or replaced.
+        if not file.matches(stat) or not (stat.st_nlink or is_current(file)):
+            raise changed(file)
+
+    def read_many(
+        self,
+        files: Sequence[Stamp],
+        edges: list[int],
+        reads: Array | Sequence[Array],
+        memory: Array,
+    ) -> bool:
+        """Do many reads for each turn at the GIL. If this says False, `read` tells what is wrong.
+
+        `reads` are offsets, sizes and places in `memory`; those of a file lie between its `edges`.
+        """
+        if kernel.loops is None:
+            return False
+        for first in range(0, len(files), self._at_once):
+            some = files[first : first + self._at_once]
+            bounds = edges[first : first + len(some) + 1]
+            offsets, sizes, places = (each[bounds[0] : bounds[-1]] for each in reads)
+            descriptors = self._files.acquire_open(some)
+            try:
+                if None in descriptors and not self._open_rest(kernel.loops, some, descriptors):
+                    return False
+                each_file = zip(descriptors, some, pairwise(bounds), strict=True)
+                lines = [(fd, file.size, file.ctime_ns, b - a) for fd, file, (a, b) in each_file]
+                if not kernel.loops.read(np.array(lines, np.int64), offsets, sizes, places, memory):
+                    return False
+            except OverflowError:
+                return False
+            finally:
+                held = zip(some, descriptors, strict=True)
+                self._files.release(*[file for file, fd in held if fd is not None])
+        return True
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _open_rest(
+        self, loops: kernel.Loops, files: Sequence[Stamp], descriptors: list[int | None]
+    ) -> bool:
+        """Acquire those with no descriptor yet, where `_open` would wait for the GIL thrice."""
+        new = {at: files[at] for at, descriptor in enumerate(descriptors) if descriptor is None}
+        opened = np.empty(len(new), np.int64)
+        loops.open(b"".join(file.path + b"\0" for file in new.values()), opened)
+        pairs = list(zip(new.items(), opened.tolist(), strict=True))
+        # With no reads to do, this only checks that they are the right files.
+        lines = np.array([(fd, file.size, file.ctime_ns, 0) for (_, file), fd in pairs], np.int64)
+        if not loops.read(lines, _NOTHING, _NOTHING, _NOTHING, _NOTHING):
+            for descriptor in opened[opened >= 0].tolist():
+                os.close(descriptor)
+            return False
+        for (at, file), descriptor in pairs:
+            descriptors[at] = self._files.adopt(file, descriptor)
+        return True
+
+
+def _open(file: Stamp) -> int:
+    # Without O_NONBLOCK, a FIFO put in the file's place would hold this thread for ever.
+    descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        if not file.matches(os.fstat(descriptor)):
+            raise changed(file)
+        os.set_blocking(descriptor, True)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _read_runs(descriptor: int, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
+    run: list[Any] = []
+    start = end = 0
+    for offset, buffer in zip(offsets, buffers, strict=True):
+        if offset != end or len(run) == _IOV_MAX:
+            if end > start:
+                _read_run(descriptor, run, start, end)
+            run = []
+            start = end = offset
+        run.append(buffer)
+        try:
+            end += buffer.nbytes
+        except AttributeError:
+            end += len(buffer)
+    if end > start:
+        _read_run(descriptor, run, start, end)
+
+
+def _read_run(descriptor: int, run: list[Any], start: int, end: int) -> None:
+    while (count := os.preadv(descriptor, run, start)) < end - start:
+        if not count:
+            raise EOFError(f"it ends before byte {end}")
+        start += count
+        run = _after(run, count)
+
+
+def _after(run: list[Any], count: int) -> list[Any]:
+    """What is left of the buffers once `count` bytes are filled."""
+    rest = []
+    for buffer in run:
+        view = memoryview(buffer)
+        if count < view.nbytes:
+            rest.append(view.cast("B")[count:])
+        count = max(count - view.nbytes, 0)
+    return rest

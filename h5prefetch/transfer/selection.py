@@ -1,0 +1,99 @@
+"""One selection of one dataset, read and decoded into host memory on this process's threads."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from h5prefetch.errors import UsageError
+from h5prefetch.hdf5.local import LocalWorker
+from h5prefetch.model import dtypes, machine
+from h5prefetch.model.layout import Layout
+from h5prefetch.model.memory import Region
+from h5prefetch.model.running_work import Gate
+from h5prefetch.model.selection import Pick, View
+from h5prefetch.model.status import Tally
+from h5prefetch.planner.demand import Pieces
+from h5prefetch.planner.geometry import Geometry
+from h5prefetch.planner.table import Table
+from h5prefetch.storage.posix_reader import PosixReader
+from h5prefetch.transfer.decoder import Decoder, Destination
+from h5prefetch.transfer.store import Store
+
+_PASS_BYTES = 1 << 20
+_READ_BYTES = 4 << 20
+
+
+class Selection:
+    def __init__(self, layout: Layout, select: tuple[Pick, ...]) -> None:
+        self.layout = layout
+        self.dtype = dtypes.native(dtypes.decode(layout.dtype))
+        self._whole = self._table(select)
+        self.geometry = self._whole.geometries[0]
+        self.shape = self.geometry.cut.row_shape
+        self.threads = machine.cores()
+        self._reader = PosixReader(max_open=1)
+        self._store = Store(LocalWorker(), self._reader, self.threads)
+        self._pool = ThreadPoolExecutor(2 * self.threads, "h5prefetch-read")
+        self._gate = Gate()
+
+    def fill(self, memory: Region, select: tuple[Pick, ...] | None = None) -> None:
+        """Read the selection into `memory`, or else another one of the same dataset."""
+        table = self._whole if select is None else self._table(select)
+        geometry = table.geometries[0]
+        nbytes, offset = geometry.row_bytes, self.file_offset(geometry)
+
+        def read_bytes(start: int) -> None:
+            assert offset is not None
+            view = memory.view(start, min(_READ_BYTES, nbytes - start))
+            self._reader.read(self.layout.file, [offset + start], [view])
+
+        def decode(unit: int) -> None:
+            decoder = Decoder(self._store, _PASS_BYTES, Tally())
+            pieces = Pieces(np.array([unit]), np.array([0]), np.array([0]))
+            decoder.visit(table, pieces.unit, [Destination(pieces, memory)])
+            for error in decoder.errors.values():
+                raise error
+
+        if offset is None:
+            self._in_parallel(decode, range(geometry.units))
+        else:
+            self._in_parallel(read_bytes, range(0, nbytes, _READ_BYTES))
+
+    def file_offset(self, geometry: Geometry) -> int | None:
+        """Where the values start, if the file holds them as one run of finished bytes."""
+        if not geometry.contiguous or geometry.stored != self.dtype or self.dtype.hasobject:
+            return None
+        first, spread = 0, False
+        for pick, length in zip(geometry.cut.picks, geometry.shape, strict=True):
+            run = len(pick) == 1 or (len(pick) > 1 and isinstance(pick, range) and pick.step == 1)
+            if not run or (spread and len(pick) < length):
+                return None
+            first, spread = first * length + pick[0], spread or len(pick) > 1
+        return self.layout.offset + first * self.dtype.itemsize
+
+    def check_out(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        if (shape, dtype) != (self.shape, self.dtype):
+            raise UsageError(
+                f"out is {dtype} of shape {shape}; it must be {self.dtype} of shape {self.shape}"
+            )
+
+    def close(self) -> None:
+        """Nothing writes to the caller's memory once this returns."""
+        self._gate.close()
+        self._pool.shutdown(cancel_futures=True)
+        self._reader.close()
+
+    def _table(self, select: tuple[Pick, ...]) -> Table:
+        """The selection as the single row of a table, so that it takes a loader's own path."""
+        table = Table([self.layout], View((), select, dtypes.encode(self.dtype)))
+        table.bind(table.sources)
+        return table
+
+    def _in_parallel(self, work: Callable[[int], None], numbers: range) -> None:
+        if len(numbers) == 1:
+            work(numbers[0])
+        else:
+            list(self._pool.map(partial(self._gate.run, work), numbers))

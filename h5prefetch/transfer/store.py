@@ -1,0 +1,74 @@
+"""Turns cells of a dataset into values, by whichever path its layout allows."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5prefetch.chunks.grid import Out, Shape, cell_error
+from h5prefetch.errors import Error
+from h5prefetch.hdf5.indexes import ChunkIndexes
+from h5prefetch.hdf5.requests import Workers
+from h5prefetch.model.layout import Layout
+from h5prefetch.model.status import Tally
+from h5prefetch.storage.reader import Reader
+from h5prefetch.transfer.direct import DirectLoad, Turns
+from h5prefetch.transfer.fallback import FallbackLoad
+
+
+class Store:
+    """Blocking, and safe to call from many threads.
+
+    At most `decoders` of them decode at once. The others can still read, which keeps slow storage
+    busy.
+    """
+
+    def __init__(self, workers: Workers, reader: Reader, decoders: int) -> None:
+        self.reader = reader
+        self._workers = workers
+        self._decoders = Turns()
+        for _ in range(decoders):
+            self._decoders.put(None)
+        self._indexes = ChunkIndexes(workers)
+
+    def load(
+        self, layout: Layout, block: Shape, numbers: NDArray[np.int64], out: Out, tally: Tally
+    ) -> dict[int, Error]:
+        """Write cells into `out`, and give the errors of those that failed, by position.
+
+        Args:
+            block: The shape of a cell: `layout.chunks` if there are any, and otherwise one run of
+                elements, `(1, ..., 1, k, whole, ..., whole)`.
+            numbers: Distinct row-major cell numbers.
+            out: C-contiguous, in the stored byte order. A variable-length type takes an object
+                array, and gets packed elements. Parts outside the dataset hold anything.
+        """
+        try:
+            causes = self._load(layout, block, numbers, out, tally)
+        except Error as error:
+            causes = dict.fromkeys(range(len(numbers)), error)
+        return {
+            position: cell_error(layout, block, int(numbers[position]), cause)
+            for position, cause in causes.items()
+        }
+
+    def forget(self, layouts: Iterable[Layout]) -> None:
+        """Let these layouts' chunk indexes be dropped. A later load holds its index again."""
+        self._indexes.forget(layouts)
+
+    def _load(
+        self, layout: Layout, block: Shape, numbers: NDArray[np.int64], out: Out, tally: Tally
+    ) -> dict[int, Error]:
+        if not len(numbers):
+            return {}
+        if layout.storage == "contiguous":
+            direct = DirectLoad(self.reader, layout, block, out, tally)
+            direct.contiguous(numbers)
+            return direct.errors
+        if layout.storage == "chunked" and (index := self._indexes.get(layout)) is not None:
+            direct = DirectLoad(self.reader, layout, block, out, tally)
+            direct.chunked(index, numbers, self._decoders)
+            return direct.errors
+        fallback = FallbackLoad(self._workers, layout, block, out, tally)
+        fallback.run(numbers.tolist())
+        return fallback.errors

@@ -1,0 +1,1 @@
+"""Messages, addresses and framing. Nothing else knows ZeroMQ's habits."""

@@ -1,0 +1,197 @@
+"""A client's two sockets to a daemon."""
+
+import contextlib
+import os
+import select
+import socket
+import time
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+import zmq
+
+from h5prefetch.errors import AccessError, DaemonError, UsageError, WaitError
+from h5prefetch.model.progress import ProgressBar
+from h5prefetch.model.sizes import format_size
+from h5prefetch.wire import addresses, protocol
+
+T = TypeVar("T", bound=protocol.Message)
+
+HANDSHAKE_SECONDS = 30.0
+# Plain integers, since arithmetic on flags is slow.
+_NOBLOCK, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
+_open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+class AbsentError(Exception):
+    """Nothing listens at the address, or what did has gone. Never shown to users as it is."""
+
+
+class VersionError(DaemonError):
+    """A daemon that speaks another protocol."""
+
+
+class _Version(msgspec.Struct):
+    """The one part of a `Hello` that every release shares."""
+
+    version: int
+
+
+class Connection:
+    """For one thread at a time, in the process that made it."""
+
+    def __init__(self, path: str, timeout: float | None = None) -> None:
+        self.path = path
+        self._handshake_seconds = min(timeout or HANDSHAKE_SECONDS, HANDSHAKE_SECONDS)
+        self._pid = os.getpid()
+        self._dealer: zmq.Socket[bytes] | None = None
+        self._side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        _open.add(self)
+        try:
+            self._attach(self._greet())
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def inherited(self) -> bool:
+        return self._pid != os.getpid()
+
+    def send(self, message: protocol.Request) -> None:
+        data = protocol.encode(message)
+        if len(data) > protocol.MAX_MESSAGE_BYTES:
+            raise UsageError(
+                f"a request of {format_size(len(data))} is past the limit of "
+                f"{format_size(protocol.MAX_MESSAGE_BYTES)}; use smaller batches or fewer files"
+            )
+        assert self._dealer is not None
+        self._dealer.send(data, _NOBLOCK)
+
+    def receive(self, timeout: float | None) -> protocol.Reply | None:
+        """The next message, or None after `timeout` seconds."""
+        dealer = self._dealer
+        assert dealer is not None
+        deadline = time.monotonic() + timeout if timeout else None
+        while not dealer.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            if timeout == 0:
+                return None
+            left = None if deadline is None else max(0.0, deadline - time.monotonic()) * 1000
+            ready = self._poll.poll(left)
+            if not ready:
+                return None
+            if self._has_hung_up(ready):
+                raise AbsentError
+        reply = protocol.decode_reply(dealer.recv(_NOBLOCK))
+        # ZeroMQ reconnects by itself, so this may be a restarted daemon that does not know us.
+        if isinstance(reply, protocol.Failed) and self._has_hung_up(self._poll.poll(0)):
+            raise AbsentError
+        return reply
+
+    def request(
+        self,
+        message: protocol.Request,
+        kind: type[T],
+        other: Callable[[protocol.Reply], None] | None = None,
+        timeout: float | None = None,
+    ) -> T:
+        """Send a message and wait for its answer. `other` gets whatever else comes meanwhile."""
+        self.send(message)
+        with contextlib.closing(ProgressBar("h5prefetch: indexing")) as bar:
+            while not isinstance(reply := self.receive(timeout), kind):
+                if reply is None:
+                    raise self._silent()
+                if isinstance(reply, protocol.Failed):
+                    raise reply.failure.error()
+                if isinstance(reply, protocol.Progress):
+                    bar.update(reply.done, reply.total)
+                elif other:
+                    other(reply)
+        return reply
+
+    def receive_descriptor(self) -> int:
+        """The descriptor that the daemon sent before the message just received."""
+        try:
+            data, fds, _, _ = socket.recv_fds(self._side, 1, 1)
+        except ConnectionError:
+            raise AbsentError from None
+        if not data:
+            raise AbsentError
+        if not fds:
+            raise DaemonError("this process has too many open files; raise `ulimit -n`")
+        os.set_inheritable(fds[0], False)
+        return fds[0]
+
+    def close(self) -> None:
+        self._side.close()
+        dealer, self._dealer = self._dealer, None
+        if dealer is not None and not self.inherited:
+            dealer.close()
+
+    def _has_hung_up(self, ready: list[tuple[int, int]]) -> bool:
+        return any(fd == self._side.fileno() for fd, _ in ready)
+
+    def _greet(self) -> bytes:
+        self._side.settimeout(self._handshake_seconds)
+        try:
+            self._side.connect(addresses.side_socket(self.path))
+            data = self._side.recv(1 << 16)
+            if not data:
+                raise AbsentError
+            version = msgspec.msgpack.decode(data, type=_Version).version
+            if version == protocol.VERSION:
+                hello = msgspec.msgpack.decode(data, type=protocol.Hello)
+        except PermissionError:
+            raise AccessError(
+                f"this user may not connect to {self.path}; ask for one of your groups to be "
+                "added to [server] allow_groups, or run a daemon of your own"
+            ) from None
+        except TimeoutError:
+            raise self._silent() from None
+        except (OSError, msgspec.DecodeError):
+            raise AbsentError from None
+        if version != protocol.VERSION:
+            raise VersionError(protocol.version_mismatch(protocol.VERSION, version))
+        if hello.refusal:
+            raise hello.refusal.error()
+        return hello.token
+
+    def _attach(self, token: bytes) -> None:
+        try:
+            dealer = self._dealer = _context().socket(zmq.DEALER)
+        except zmq.ZMQError as error:
+            raise DaemonError(f"cannot make a socket: {error}; raise `ulimit -n`") from None
+        dealer.routing_id, dealer.linger, dealer.sndhwm = token, 0, 0
+        dealer.connect(f"ipc://{self.path}")
+        self._poll = select.poll()
+        self._poll.register(dealer.fileno(), select.POLLIN)
+        self._poll.register(self._side, select.POLLRDHUP)
+        self.request(
+            protocol.Attach(protocol.VERSION), protocol.Done, None, self._handshake_seconds
+        )
+
+    def _silent(self) -> WaitError:
+        return WaitError(
+            f"the daemon on {self.path} does not answer; see that it is not stopped, or restart it"
+        )
+
+
+_contexts: "dict[int, zmq.Context[zmq.Socket[bytes]]]" = {}
+
+
+def _context() -> "zmq.Context[zmq.Socket[bytes]]":
+    """One for each process, apart from any that the user's own code may terminate."""
+    pid = os.getpid()
+    if pid not in _contexts:
+        _contexts[pid] = zmq.Context()
+    return _contexts[pid]
+
+
+def _after_fork() -> None:
+    # The daemon learns that a loader has closed from this socket, so no child may hold it open.
+    for connection in list(_open):
+        connection._side.close()
+
+
+os.register_at_fork(after_in_child=_after_fork)

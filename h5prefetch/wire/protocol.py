@@ -1,0 +1,291 @@
+"""The messages between clients and the daemon: msgpack with named fields, never pickle.
+
+A client first connects to the small Unix socket beside the ZeroMQ one. There the daemon checks who
+it is and answers with `Hello`, whose token becomes the client's ZeroMQ routing id. That socket then
+carries descriptors, and its end tells either side that the other has gone.
+"""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from h5prefetch.errors import Failure, UsageError
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.selection import View
+from h5prefetch.model.status import ClientStatus, Status
+
+VERSION = 2
+MAX_MESSAGE_BYTES = 128 << 20
+MAX_CLIENTS = 1024
+MAX_FIELDS = 1024
+MAX_PLANS = 4096
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1 << 62)]
+# Lists in requests have bounds, since one of tiny items decodes to many times its size.
+Names = Annotated[tuple[bytes, ...], msgspec.Meta(min_length=1, max_length=1 << 22)]
+_FOR_EACH_FIELD = msgspec.Meta(max_length=MAX_FIELDS)
+_FOR_EACH_SLOT = msgspec.Meta(max_length=1 << 16)
+
+
+class Hello(msgspec.Struct):
+    version: int
+    token: bytes = b""
+    refusal: Failure | None = None
+
+
+class Message(msgspec.Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class Lookup(msgspec.Struct, frozen=True):
+    """Which datasets to find. All paths are absolute, and globs have been expanded."""
+
+    files: Names
+    patterns: Names
+    cwd: bytes
+
+
+class Attach(Message):
+    version: int
+
+
+class Describe(Message):
+    lookup: Lookup
+
+
+class GetAttributes(Message):
+    lookup: Lookup
+    name: bytes
+
+
+class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    files: Count
+    """A position in `Open.files`, since fields mostly share one long list."""
+    patterns: Names
+    digest: bytes
+    """From `Described`. If the files are no longer the same, the daemon refuses."""
+    view: View
+    sample_items: Annotated[int, msgspec.Meta(ge=1, le=1 << 32)]
+    sample_bytes: Amount
+    boxes: bool = False
+    reused: bool = False
+    repeat_edges: bool = False
+
+
+class KnownAttribute(msgspec.Struct, frozen=True):
+    """One whose values the client holds. The daemon watches its files with the others."""
+
+    lookup: Lookup
+    name: bytes
+    digest: bytes
+
+
+class Open(Message):
+    """Ask for a window. A connection has at most one."""
+
+    files: Annotated[list[Names], _FOR_EACH_FIELD]
+    cwd: bytes
+    fields: Annotated[list[FieldSpec], _FOR_EACH_FIELD]
+    attributes: Annotated[list[KnownAttribute], _FOR_EACH_FIELD] = []
+    planned: bool = True
+    batch_samples: Annotated[int, msgspec.Meta(ge=1, le=1 << 40)] = 1
+    epoch_samples: Count | None = None
+    span: Count | None = None
+    """Within how many samples the order uses up a chunk, if it keeps chunks together."""
+    hold: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 2
+    pinned: bool = False
+    device: str | None = None
+    """The UUID of the GPU to deliver to."""
+
+
+class Items(msgspec.Struct):
+    """An integer array: rows, or for boxes a part, a start and a stop on each line."""
+
+    width: Literal[4, 8]
+    data: bytes
+
+    @classmethod
+    def of(cls, array: Array, bound: int) -> "Items":
+        if bound < 1 << 31:
+            return cls(4, array.astype(np.int32, copy=False).tobytes())
+        return cls(8, array.astype(np.int64, copy=False).tobytes())
+
+    def array(self, line: int = 0) -> Array:
+        if len(self.data) % (self.width * max(1, line)):
+            raise UsageError("a plan does not hold a whole number of items")
+        array = np.frombuffer(self.data, f"i{self.width}")
+        return array.reshape(-1, line) if line else array
+
+
+class SlotPlan(msgspec.Struct):
+    number: Count
+    samples: Count
+    batches: Count
+    fields: Annotated[list[Items], _FOR_EACH_FIELD]
+
+
+class Step(Message):
+    """The one message that a running loop sends."""
+
+    wanted: Count
+    released: Annotated[list[Count], _FOR_EACH_SLOT] = []
+    slots: Annotated[list[SlotPlan], msgspec.Meta(max_length=MAX_PLANS)] = []
+    ended: Count | None = None
+    """The number of the first slot that the order does not have."""
+    busy_seconds: Amount = 0.0
+    wait_seconds: Amount = 0.0
+
+
+class Restart(Message):
+    number: Count
+
+
+class Verify(Message):
+    """Ask whether the window's files are still the same."""
+
+
+class GetStatus(Message):
+    pass
+
+
+class GetStats(Message):
+    busy_seconds: Amount = 0.0
+    wait_seconds: Amount = 0.0
+
+
+class Done(Message):
+    pass
+
+
+class Failed(Message):
+    failure: Failure
+
+
+class Progress(Message):
+    done: int
+    total: int
+
+
+class Kind(msgspec.Struct, frozen=True):
+    """What a client needs to know of a part. Many parts are of one kind."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    chunks: tuple[int, ...] | None
+    element_bytes: int
+
+
+class Described(Message):
+    """The matching parts, as columns."""
+
+    digest: bytes
+    kinds: list[Kind]
+    kind: list[int]
+    file: list[int]
+    name: list[bytes]
+    inodes: list[tuple[int, int]]
+    """The device and inode of each file that the values come from, through links too."""
+    warning: str = ""
+
+
+class Attributes(Message):
+    digest: bytes
+    file: list[int]
+    name: list[bytes]
+    packed: list[bytes]
+
+
+class Opened(Message):
+    """The segment's descriptor has been sent on the other socket."""
+
+    size: int
+
+
+class Grant(Message):
+    ahead_bytes: int
+    slot_bytes: int
+    stride: int = 1
+    """How many slots the client may take for each `Step`."""
+
+
+class Rewind(Message):
+    number: int
+
+
+class DevicePlace(msgspec.Struct):
+    """Where a slot's numeric fields lie in GPU memory."""
+
+    segment: int
+    """A number that is new to the client comes with a descriptor on the other socket."""
+    size: int
+    starts: dict[int, int]
+    """By field."""
+    slots: int
+    """How many the ring has. A client that kept views of all of them would wait for ever."""
+
+
+class Ready(Message):
+    number: int
+    offset: int
+    size: int
+    starts: list[int]
+    lent: bool
+    failures: list[tuple[int, int, Failure]] = []
+    """A field, its first item that could not be read, and why."""
+    objects: dict[int, list[bytes | None]] = {}
+    """The packed elements of variable-length fields. None stands for zero."""
+    freed: list[tuple[int, int]] = []
+    """Ranges whose pages were replaced, so that a client that pinned them must let go."""
+    device: DevicePlace | None = None
+    retired: list[int] = []
+    """Device segments that the daemon will not use again."""
+
+
+class Report(Message):
+    status: Status
+
+
+class Stats(Message):
+    status: ClientStatus
+
+
+Request = Attach | Describe | GetAttributes | Open | Step | Restart | Verify | GetStatus | GetStats
+Reply = (
+    Done
+    | Failed
+    | Progress
+    | Described
+    | Attributes
+    | Opened
+    | Grant
+    | Rewind
+    | Ready
+    | Report
+    | Stats
+)
+
+_requests = msgspec.msgpack.Decoder(Request)
+_replies = msgspec.msgpack.Decoder(Reply)
+encode = msgspec.msgpack.encode
+
+
+def decode_request(data: Any) -> Request:
+    try:
+        request: Request = _requests.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError) as error:
+        raise UsageError(f"the daemon cannot read this message: {error}") from None
+    return request
+
+
+def decode_reply(data: bytes) -> Reply:
+    reply: Reply = _replies.decode(data)
+    return reply
+
+
+def version_mismatch(client: int, daemon: int) -> str:
+    return (
+        f"this client speaks protocol {client} and the daemon {daemon}; install the same "
+        "h5prefetch release for both, then restart the daemon"
+    )

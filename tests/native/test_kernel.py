@@ -1,0 +1,65 @@
+"""The compiled loops on their own. `test_equivalence.py` compares them with NumPy's."""
+
+import os
+
+import numpy as np
+import pytest
+
+from h5prefetch.chunks import filters
+from h5prefetch.native import kernel
+
+NONE = np.empty(0, np.int64)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 8, 16, 24])
+def test_unshuffle_equals_numpy(monkeypatch, size):
+    planes = np.random.default_rng(size).integers(0, 256, (3, 601 * size), np.uint8)
+    compiled, plain = np.empty_like(planes), np.empty_like(planes)
+    assert kernel.loops, "the tests need a C compiler"
+    filters.unshuffle(planes, compiled, size)
+    monkeypatch.setattr(kernel, "loops", None)
+    filters.unshuffle(planes, plain, size)
+    np.testing.assert_array_equal(compiled, plain)
+
+
+@pytest.mark.parametrize(("start", "place"), [(-1, 0), (0, -1), (9, 0), (0, 9), (1 << 62, 0)])
+def test_a_copy_cannot_leave_its_buffers(start, place):
+    source, target = np.ones(16, np.uint8), np.zeros(16, np.uint8)
+    with pytest.raises(ValueError, match="leave its buffer"):
+        kernel.loops.scatter(
+            source, np.array([start]), target, np.array([place]), NONE, NONE, 8, 0, 1, 0
+        )
+    assert not target.any()
+
+
+def test_only_regular_files_are_opened(tmp_path):
+    paths = [tmp_path / name for name in ("missing", "folder", "fifo", "sound")]
+    paths[1].mkdir()
+    os.mkfifo(paths[2])
+    paths[3].write_bytes(b"old")
+    before, descriptors = len(os.listdir("/proc/self/fd")), np.zeros(5, np.int64)
+    kernel.loops.open(b"".join(bytes(path) + b"\0" for path in paths), descriptors)
+    assert (descriptors >= 0).tolist() == [False, False, False, True, False]
+    with open(descriptors[3], "rb") as file:
+        assert os.get_blocking(file.fileno())
+        assert not os.get_inheritable(file.fileno())
+        assert file.read() == b"old"
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_a_read_says_when_it_cannot_be_trusted(tmp_path):
+    path, memory = tmp_path / "bytes", np.zeros(8, np.uint8)
+    path.write_bytes(bytes(range(16)))
+
+    def read(offset=4, place=0, older=0):
+        files = np.array([[file.fileno(), 16, os.stat(file.fileno()).st_ctime_ns - older, 1]])
+        return kernel.loops.read(files, *np.array([[offset], [8], [place]]), memory)
+
+    with open(path, "rb") as file:
+        assert read()
+        assert memory.tolist() == list(range(4, 12))
+        assert not read(offset=12)
+        assert not read(place=1)
+        assert not read(older=1)
+        path.unlink()
+        assert not read()

@@ -1,0 +1,190 @@
+"""The planner and the real copies, with arrays for files and a model of the client.
+
+Jobs end in an order that the test chooses, and freed memory is overwritten, so a slot or a cache
+entry that is reused too early shows as a wrong value.
+"""
+
+import numpy as np
+
+from h5prefetch.errors import BudgetError, DamagedError
+from h5prefetch.model import dtypes
+from h5prefetch.model.layout import Layout, Stamp
+from h5prefetch.model.memory import HostSegment
+from h5prefetch.model.selection import View
+from h5prefetch.model.status import Tally
+from h5prefetch.planner import events
+from h5prefetch.planner.demand import Demand
+from h5prefetch.planner.jobs import Job
+from h5prefetch.planner.planner import Planner
+from h5prefetch.planner.shares import Machine
+from h5prefetch.planner.table import Table
+from h5prefetch.planner.window import Lane, Slot, Window
+from h5prefetch.transfer.runner import Runner
+
+
+class Arrays:
+    """Stands where the `Store` does."""
+
+    def __init__(self):
+        self.values, self.bad, self.decodes = {}, {}, 0
+        self.reader = self
+
+    def add(self, values, chunks, bad_rows=()):
+        """Chunks that hold one of `bad_rows` fail. Returns the layout and the rows that do."""
+        stamp = Stamp(b"/%d" % len(self.values), 0, len(self.values), values.nbytes, 0, 0)
+        storage = "chunked" if chunks else "contiguous"
+        layout = Layout(stamp, b"x", values.shape, dtypes.encode(values.dtype), storage, chunks)
+        self.values[stamp] = values
+        self.bad[stamp] = {row // chunks[0] for row in bad_rows} if chunks else set()
+        bands = np.arange(len(values)) // (chunks[0] if chunks else 1)
+        return layout, np.isin(bands, list(self.bad[stamp]))
+
+    def load(self, layout, block, numbers, out, tally):
+        values, errors = self.values[layout.file], {}
+        grid = [-(-n // step) for n, step in zip(values.shape, block, strict=True)]
+        self.decodes += len(numbers)
+        for position, number in enumerate(numbers):
+            at = np.unravel_index(number, grid)
+            piece = values[tuple(slice(i * n, (i + 1) * n) for i, n in zip(at, block, strict=True))]
+            out[position][tuple(map(slice, piece.shape))] = piece
+            if at[0] in self.bad[layout.file] and at[-1] == grid[-1] - 1:
+                errors[position] = DamagedError("bad chunk")
+        return errors
+
+    def read(self, file, offsets, buffers):
+        data = self.values[file].reshape(-1).view(np.uint8)
+        for offset, buffer in zip(offsets, buffers, strict=True):
+            buffer[:] = data[offset : offset + len(buffer)]
+
+
+class Client:
+    """`fields` are (layout, values, which rows fail), and `batches` are arrays of rows."""
+
+    def __init__(self, world, fields, batches, hold=2, planned=True, step_seconds=0.0):
+        self.world, self.fields, self.batches = world, fields, batches
+        self.step_seconds = step_seconds
+        lanes = []
+        for layout, values, _ in fields:
+            view = View((0,), (), layout.dtype)
+            table = Table([layout], view, block_bytes=world.planner.machine.pass_bytes)
+            lanes.append(Lane(table, 1, values[0].nbytes))
+        capacity = 64 * world.planner.budget.asked // 4096 * 4096
+        self.window = Window(
+            *(lanes, HostSegment.private(capacity), capacity),
+            batch_samples=max(1, len(batches[0])),
+            hold=hold,
+            planned=planned,
+        )
+        self.wanted = self.sent = self.ahead = self.failures = 0
+        self.ready, self.held, self.released, self.inbox = {}, {}, [], []
+
+    @property
+    def done(self):
+        return self.window.closed or self.wanted == len(self.batches)
+
+    def act(self):
+        """Read the mail, ask for the wanted slot and take it if it has come."""
+        for command in self.inbox:
+            match command:
+                case events.Announce(slot=slot) if slot.number >= self.wanted:
+                    self.ready[slot.number] = slot
+                case events.Announce(slot=slot):
+                    self.released.append(slot.number)
+                case events.Grant(ahead_bytes=ahead):
+                    self.ahead = ahead
+                case events.Rewind(number=number):
+                    self.sent = min(self.sent, max(number, self.wanted))
+        self.inbox = []
+        happened = [events.Advanced(self.window, self.wanted, self.released, self.step_seconds)]
+        self.released = []
+        while self.sent < len(self.batches) and self._has_room():
+            rows = self.batches[self.sent]
+            demands = [Demand(lane.table, rows) for lane in self.window.lanes]
+            happened.append(events.Planned(self.window, Slot(self.sent, demands, len(rows))))
+            self.sent += 1
+        if self.sent == len(self.batches):
+            happened.append(events.Ended(self.window, self.sent))
+        self.world.handle(*happened)
+        if self.wanted in self.ready:
+            self._take(self.ready.pop(self.wanted))
+            return True
+        return False
+
+    def let_go(self, keep):
+        while len(self.held) > keep:
+            slot = self.held.pop(next(iter(self.held)))
+            self.verify(slot)
+            self.released.append(slot.number)
+
+    def skip_ahead(self):
+        """As `break` does."""
+        self.wanted = self.sent = max(self.sent, self.wanted, self.window.expected)
+        self.released += self.ready
+        self.ready = {}
+        self.world.handle(events.Restarted(self.window, self.wanted))
+
+    def verify(self, slot):
+        rows = self.batches[slot.number]
+        if not slot.size:
+            assert slot.failures[0][1].kind == "BudgetError"
+            return
+        for index, (_, values, bad) in enumerate(self.fields):
+            good = int(bad[rows].argmax()) if bad[rows].any() else len(rows)
+            failed_at = (
+                slot.failures[index][0] // values[0].nbytes if index in slot.failures else None
+            )
+            assert failed_at == (good if good < len(rows) else None)
+            shape = (good, *values.shape[1:])
+            found = self.window.memory.array(slot.offset + slot.starts[index], shape, values.dtype)
+            np.testing.assert_array_equal(found, values[rows[:good]])
+
+    def _has_room(self):
+        row_bytes = self.window.sample_bytes
+        planned = self.batches[self.wanted : self.sent]
+        return not planned or sum(max(4096, len(b) * row_bytes) for b in planned) < self.ahead
+
+    def _take(self, slot):
+        self.verify(slot)
+        self.failures += bool(slot.failures)
+        self.wanted += 1
+        if slot.lent and len(self.held) < self.window.hold:
+            self.held[slot.number] = slot
+        else:
+            self.released.append(slot.number)
+
+
+class World:
+    def __init__(self, budget, threads=2, check=True):
+        machine = Machine.of(budget, threads, 4)
+        self.store = Arrays()
+        self.cache = HostSegment.private(64 * budget // 4096 * 4096)
+        self.planner = Planner(budget, machine, self.cache.size)
+        self._runner = Runner(self.store, self.cache)
+        self._check = check
+        self.jobs, self.clients = [], {}
+
+    def open(self, client):
+        self.clients[client.window] = client
+        try:
+            self.handle(events.Opened(client.window))
+        except BudgetError:
+            del self.clients[client.window]
+            return False
+        return True
+
+    def handle(self, *happened):
+        for command in self.planner.handle(*happened):
+            match command:
+                case Job():
+                    self.jobs.append(command)
+                case events.Free(memory, offset, size):
+                    (memory or self.cache).view(offset, size)[:] = 0xEE
+                case _:
+                    self.clients[command.window].inbox.append(command)
+        if self._check:
+            self.planner.check()
+
+    def finish(self, index=0, unit_seconds=0.0):
+        job = self.jobs.pop(index)
+        seconds = unit_seconds * len(getattr(job, "units", ()))
+        self.handle(events.Finished(job, self._runner.run(job, Tally()), seconds=seconds))

@@ -1,0 +1,213 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from planner.simulation import Client, World
+
+from h5prefetch.planner import events, geometry, rounds
+from h5prefetch.planner.extents import Extents
+
+
+@pytest.fixture(autouse=True)
+def _small_work(monkeypatch):
+    """So that small data has bands of many units, and rounds of many jobs."""
+    monkeypatch.setattr(geometry, "UNIT_BYTES", 4096)
+    monkeypatch.setattr(rounds, "MOST_JOB_BYTES", 32 << 10)
+    monkeypatch.setattr(rounds, "MOST_COPY_BYTES", 32 << 10)
+    monkeypatch.setattr(rounds, "LEAST_JOB_BYTES", 8 << 10)
+
+
+def add_field(world, rng, rows, width, chunks, bad_rows=()):
+    values = rng.integers(0, 1 << 30, (rows, width), np.int32)
+    layout, bad = world.store.add(values, chunks, bad_rows)
+    return layout, values, bad
+
+
+def random_field(world, rng, rows):
+    width = int(rng.choice([1, 30, 300, 2100]))
+    chunks = (int(rng.choice([1, 3, 16])), int(rng.integers(-(-width // 4), width + 1)))
+    bad_rows = rng.integers(0, rows, int(rng.random() < 0.3))
+    return add_field(world, rng, rows, width, chunks if rng.random() < 0.8 else None, bad_rows)
+
+
+def random_client(world, rng, fields, rows):
+    size = int(rng.choice([1, 3, 8]))
+    sizes = np.full(25, size) if rng.random() < 0.7 else rng.integers(0, 4 * size, 25)
+    chosen = [fields[i] for i in rng.integers(0, len(fields), rng.integers(1, 3))]
+    return Client(
+        *(world, chosen, [rng.integers(0, rows, n) for n in sizes]),
+        hold=int(rng.integers(1, 4)),
+        planned=rng.random() < 0.85,
+        step_seconds=float(rng.choice([0, 0.01])),
+    )
+
+
+def run_to_the_end(world, clients, **timing):
+    """Fails if a client is left waiting while nothing can change."""
+    quiet = 0
+    while waiting := [client for client in clients if not client.done]:
+        moved = [client.act() for client in waiting]
+        for client in waiting:
+            client.let_go(keep=1)
+        quiet = 0 if any(moved) or world.jobs else quiet + 1
+        assert quiet < 4
+        if world.jobs and not any(moved):
+            world.finish(**timing)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_values_are_right_and_all_finish_whatever_happens(seed):
+    rng = np.random.default_rng(seed)
+    budget, rows = int(rng.choice([150, 400, 1500, 6000])) << 10, 100
+    world = World(budget, threads=int(rng.integers(1, 4)))
+    fields = [random_field(world, rng, rows) for _ in range(3)]
+    clients = []
+    for _ in range(200):
+        live = [client for client in clients if not client.done]
+        client, roll = live[rng.integers(len(live))] if live else None, rng.random()
+        if client is None or roll < 0.03:
+            if world.open(client := random_client(world, rng, fields, rows)):
+                clients.append(client)
+        elif roll < 0.045:
+            client.let_go(keep=0)
+            world.handle(events.Closed(client.window))
+        elif roll < 0.06:
+            client.skip_ahead()
+        elif roll < 0.065:
+            world.handle(events.Stalled(client.window))
+        elif roll < 0.08:
+            world.handle(events.Idled(client.window))
+        elif roll < 0.1:
+            world.handle(events.Resized(int(budget * rng.choice([0.1, 0.5, 1, 2]))))
+        elif roll < 0.2:
+            client.let_go(keep=int(rng.integers(2)))
+        elif roll < 0.6 and world.jobs:
+            world.finish(int(rng.integers(len(world.jobs))), unit_seconds=0.001)
+        else:
+            client.act()
+    run_to_the_end(world, clients)
+
+    for client in clients:
+        client.let_go(keep=0)
+        world.handle(events.Closed(client.window))
+    while world.jobs:
+        world.finish()
+    budget = world.planner.budget
+    assert not budget.windows
+    assert budget.used == world.planner.cache.bytes <= budget.asked
+
+
+def shuffled(rng, rows, batch, epochs):
+    return list(np.concatenate([rng.permutation(rows) for _ in range(epochs)]).reshape(-1, batch))
+
+
+@pytest.mark.parametrize(("step_seconds", "most"), [(0, 5), (0.2, 5.6)])
+def test_a_quarter_of_the_data_takes_few_decodes(step_seconds, most):
+    rng = np.random.default_rng(0)
+    world = World(1280 * 4096 // 4 * 4, check=False)
+    field = add_field(world, rng, 1280, 4096, (320, 16))
+    client = Client(world, [field], shuffled(rng, 1280, 16, 2), step_seconds=step_seconds)
+    assert world.open(client)
+    run_to_the_end(world, [client], unit_seconds=0.0015)
+    assert 4 <= world.store.decodes / (4 * 256) / 2 <= most
+
+
+def test_data_that_fits_is_decoded_once_for_all_clients():
+    rng = np.random.default_rng(0)
+    world = World(2 << 20)
+    field = add_field(world, rng, 256, 1024, (16, 256))
+    clients = [Client(world, [field], shuffled(rng, 256, 8, 2)) for _ in range(4)]
+    assert all(map(world.open, clients))
+    run_to_the_end(world, clients)
+    assert world.store.decodes == 16 * 4
+
+
+def test_four_jobs_decode_little_more_than_one_with_a_quarter_of_their_budget():
+    def decodes(budget, jobs):
+        rng, world = np.random.default_rng(0), World(budget, check=False)
+        field = add_field(world, rng, 640, 4096, (160, 64))
+        clients = [Client(world, [field], shuffled(rng, 640, 8, 1)) for _ in range(jobs)]
+        assert all(map(world.open, clients))
+        run_to_the_end(world, clients)
+        return world.store.decodes
+
+    assert decodes(2560 << 10, jobs=4) <= 1.25 * decodes(640 << 10, jobs=1)
+
+
+def test_all_threads_share_the_wanted_slot_and_the_next_but_no_later_one(monkeypatch):
+    monkeypatch.setattr(rounds, "MOST_JOB_BYTES", 4 << 20)
+    monkeypatch.setattr(rounds, "MOST_COPY_BYTES", 4 << 20)
+    rng = np.random.default_rng(0)
+    world = World(32 << 20, check=False)
+    field = add_field(world, rng, 48, 256 << 10, None)
+    client = Client(world, [field], shuffled(rng, 48, 4, 1))
+    assert world.open(client)
+    client.act()
+    assert [client.window.slots[number].jobs for number in range(3)] == [2, 2, 1]
+
+
+def test_a_shuffle_does_not_push_its_own_rows_out_of_the_cache():
+    rng = np.random.default_rng(0)
+    world = World(32 << 20, check=False)
+    field = add_field(world, rng, 512, 32768, (1, 32768))
+    client = Client(world, [field], shuffled(rng, 512, 4, 2), planned=True)
+    client.window.epoch_samples = 16  # A short window, which leaves the rest to the cache.
+    assert world.open(client)
+    run_to_the_end(world, [client])
+    assert world.store.decodes < 2 * 512 - 100
+
+
+def test_a_cache_in_constant_use_still_makes_way_for_a_newcomer():
+    rng = np.random.default_rng(0)
+    world = World(2 << 20)
+    hot = add_field(world, rng, 320, 1024, (320, 1024 // 16))
+    reader = Client(world, [hot], shuffled(rng, 320, 2, 20))
+    assert world.open(reader)
+    while reader.wanted < 20:
+        if not reader.act():
+            world.finish()
+        reader.let_go(keep=0)
+    large = add_field(world, rng, 256, 4096, (16, 256))
+    newcomer = Client(world, [large], shuffled(rng, 256, 64, 1))
+    assert world.open(newcomer)
+    while not newcomer.act():
+        assert not reader.done
+        reader.act()
+        reader.let_go(keep=0)
+        if world.jobs:
+            world.finish()
+
+
+def test_the_least_recently_used_band_goes_first():
+    rng = np.random.default_rng(0)
+    world = World(1 << 20)
+    field = add_field(world, rng, 64, 4096, (8, 4096))  # The cache has room for four bands.
+
+    def decodes(*bands):
+        before = world.store.decodes
+        for band in bands:
+            client = Client(world, [field], [np.array([8 * band])], planned=False)
+            assert world.open(client)
+            run_to_the_end(world, [client])
+            world.handle(events.Closed(client.window))
+        return world.store.decodes - before
+
+    assert decodes(0, 1, 2, 3) == 4
+    assert decodes(0, 1, 2, 3, 0) == 0
+    assert decodes(5) == 1
+    assert decodes(0, 2, 3, 5) == 0
+    assert decodes(1) == 1
+
+
+@given(st.lists(st.integers(-8, 8)))
+def test_extents_never_overlap_and_join_again(steps):
+    extents, taken = Extents(32), []
+    for step in steps:
+        if step > 0 and (start := extents.take(step)) is not None:
+            assert all(start + step <= other or other + size <= start for other, size in taken)
+            taken.append((start, step))
+        elif step <= 0 and taken:
+            extents.give(*taken.pop(step % len(taken)))
+    for extent in taken:
+        extents.give(*extent)
+    assert extents.take(32) == 0
