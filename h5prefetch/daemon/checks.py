@@ -35,7 +35,7 @@ def check_rows(layouts: list[Layout], view: View) -> None:
 
 
 def check_table(table: Table) -> None:
-    for layout in {source.layout.dtype: source.layout for source in table.sources}.values():
+    for layout in {part.layout.dtype: part.layout for part in table.parts}.values():
         if dtypes.decode(layout.dtype).hasobject != table.dtype.hasobject:
             raise UsageError(f"{layout} cannot be cast to {table.dtype}; leave dtype out")
     for count, most, noun in (
@@ -43,15 +43,15 @@ def check_table(table: Table) -> None:
         (table.units, limits.FIELD_UNITS, "groups of chunks that are decoded together"),
     ):
         if count > most:
-            source = max(table.sources, key=lambda source: source.geometry.units)
+            part = max(table.parts, key=lambda part: part.geometry.units)
             raise UnsupportedError(
-                f"the field of {source.layout} declares {count:,} {noun}, and the limit is "
+                f"the field of {part.layout} declares {count:,} {noun}, and the limit is "
                 f"{most:,}; resize it to what has been written, or store it in larger chunks"
             )
     if max(kind.columns for kind in table.geometries) > limits.ROW_CHUNKS:
-        source = max(table.sources, key=lambda source: source.geometry.columns)
+        part = max(table.parts, key=lambda part: part.geometry.columns)
         raise UnsupportedError(
-            f"one sample of {source.layout} spans {source.geometry.columns:,} chunks, and the "
+            f"one sample of {part.layout} spans {part.geometry.columns:,} chunks, and the "
             f"limit is {limits.ROW_CHUNKS:,}; select less of it, or choose another axis"
         )
 

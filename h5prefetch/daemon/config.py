@@ -19,7 +19,7 @@ DEFAULT_DEVICE_CACHE = "10%"
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
-    """Checked settings. Only the device cache waits for more: it needs the card."""
+    """Checked settings. Only the device cache waits for more: it needs the GPU."""
 
     host_cache: int
     device_cache: str | dict[str, str] = DEFAULT_DEVICE_CACHE
@@ -35,7 +35,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     metrics: tuple[str, int] | None = None
 
     def device_budget(self, index: int, uuid: str, total: int) -> int:
-        """The bytes that the daemon may use on a card of `total` bytes. A UUID beats an index."""
+        """The bytes that the daemon may use on a GPU of `total` bytes. A UUID beats an index."""
         if isinstance(self.device_cache, str):
             return min(total, parse_size(self.device_cache, total))
         sizes = {settings.gpu_key(key): size for key, size in self.device_cache.items()}

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from h5prefetch.daemon.config import Config
-from h5prefetch.daemon.job_threads import Crew
+from h5prefetch.daemon.job_threads import JobThreads
 from h5prefetch.errors import BudgetError, Failure
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.memory import HostSegment
@@ -48,7 +48,7 @@ class Engine:
         self.pool = ThreadPoolExecutor(
             machine.reads + protocol.MAX_CLIENTS, "h5prefetch-job", _stop_preempting
         )
-        self._crew = Crew(self.pool, self._work, machine.threads, machine.reads)
+        self._threads = JobThreads(self.pool, self._work, machine.threads, machine.reads)
         self.planner.set_depth(2 * machine.threads)
         self._runner = Runner(store, self._cache)
         self._loop = asyncio.get_running_loop()
@@ -66,7 +66,7 @@ class Engine:
         self._carry_out(self.planner.handle(*happened))
 
     def close(self) -> None:
-        self._crew.close()
+        self._threads.close()
         self.pool.shutdown(wait=False, cancel_futures=True)
 
     def _carry_out(self, commands: list[events.Command]) -> None:
@@ -87,7 +87,7 @@ class Engine:
                     self._runner.store.forget(_layouts([window]) - in_use)
                 case _:
                     self._owners[command.window.memory].notice(command)
-        self._crew.submit(jobs)
+        self._threads.submit(jobs)
 
     def _work(self, job: Job) -> None:
         began, tally, event = time.perf_counter(), Tally(), events.Finished(job)
@@ -113,11 +113,11 @@ class Engine:
             event.seconds = max(0.0, ended - max(began, self._last_finish))
             self._last_finish = max(ended, self._last_finish)
             self.tally.add(tally)
-            self._crew.observe(tally, faults)
+            self._threads.observe(tally, faults)
             self._owners[event.job.lane.window.memory].tally.add(tally)
             happened.append(event)
         # Each thread has a job waiting for it.
-        self.planner.set_depth(self._crew.width + self.planner.machine.threads)
+        self.planner.set_depth(self._threads.width + self.planner.machine.threads)
         if happened or self.planner.budget.unsettled:
             self.handle(*happened)
 
@@ -135,7 +135,7 @@ def _page_faults() -> int:
 
 def _layouts(windows: list[Window]) -> set[Layout]:
     tables = (lane.table for window in windows for lane in window.lanes if lane.table.chunks)
-    return {source.layout for table in tables for source in table.sources}
+    return {part.layout for table in tables for part in table.parts}
 
 
 def _cache_segment(budget: int) -> HostSegment:

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from typing import Literal
 
 from h5prefetch.daemon.listener import Peer
-from h5prefetch.daemon.served_window import Feed
+from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.model.status import NOTICEABLE_WAIT, Bottleneck, ClientStatus
 
 _WASTEFUL_DECODES = 1.5
@@ -29,15 +29,15 @@ class Totals:
         self.bytes_delivered = min(self.bytes_delivered, _LARGEST_COUNT)
 
     @classmethod
-    def of(cls, feed: Feed) -> "Totals":
-        window = feed.window
+    def of(cls, served: ServedWindow) -> "Totals":
+        window = served.window
         tables = {lane.table.key: lane.table for lane in window.lanes}.values()
         rows = max((int(table.starts[-1]) for table in tables), default=1)
         epoch = window.epoch_samples if window.epoch_samples < float("inf") else rows
-        passes = max(1.0, feed.samples / max(1, epoch)) if feed.samples else 0.0
+        passes = max(1.0, served.samples / max(1, epoch)) if served.samples else 0.0
         chunks = passes * sum(table.chunks for table in tables)
         return cls(
-            feed.batches, feed.samples, feed.bytes_delivered, window.rows, window.hits, chunks
+            served.batches, served.samples, served.bytes_delivered, window.rows, window.hits, chunks
         )
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -51,24 +51,24 @@ class Totals:
         return decoded / self.chunk_passes if self.chunk_passes else 0.0
 
 
-def client_status(peer: Peer, feed: Feed) -> ClientStatus:
-    window, tally, totals = feed.window, feed.tally, Totals.of(feed)
-    seconds = 0.0 if feed.began is None else time.monotonic() - feed.began
+def client_status(peer: Peer, served: ServedWindow) -> ClientStatus:
+    window, tally, totals = served.window, served.tally, Totals.of(served)
+    seconds = 0.0 if served.began is None else time.monotonic() - served.began
     decodes = totals.decodes_per_chunk(tally.chunks_decoded)
     state: Literal["waiting", "training", "idle"] = "idle" if window.idle else "training"
     return ClientStatus(
         id=peer.number,
         pid=peer.credentials.pid,
         uid=peer.credentials.uid,
-        name=_name(feed),
-        device=feed.device,
-        state="waiting" if feed.waiting else state,
-        bottleneck=_bottleneck(feed, decodes),
-        batches=feed.batches,
-        samples=feed.samples,
+        name=_name(served),
+        device=served.device,
+        state="waiting" if served.waiting else state,
+        bottleneck=_bottleneck(served, decodes),
+        batches=served.batches,
+        samples=served.samples,
         bytes_delivered=totals.bytes_delivered,
         seconds=seconds,
-        wait_seconds=feed.wait_seconds,
+        wait_seconds=served.wait_seconds,
         window_bytes=window.bytes,
         window_limit=window.grant,
         hit_rate=totals.hit_rate,
@@ -81,19 +81,21 @@ def client_status(peer: Peer, feed: Feed) -> ClientStatus:
     )
 
 
-def _bottleneck(feed: Feed, decodes: float) -> Bottleneck:
-    tally = feed.tally
-    if feed.later_wait_seconds < NOTICEABLE_WAIT * (feed.busy_seconds + feed.later_wait_seconds):
+def _bottleneck(served: ServedWindow, decodes: float) -> Bottleneck:
+    tally = served.tally
+    if served.later_wait_seconds < NOTICEABLE_WAIT * (
+        served.busy_seconds + served.later_wait_seconds
+    ):
         return "trainer"
-    if decodes > _WASTEFUL_DECODES and any(lane.span for lane in feed.window.lanes):
+    if decodes > _WASTEFUL_DECODES and any(lane.span for lane in served.window.lanes):
         return "budget"
     return (
         "storage" if tally.read_seconds >= tally.decode_seconds + tally.copy_seconds else "decoding"
     )
 
 
-def _name(feed: Feed) -> str:
-    if not feed.window.lanes:
+def _name(served: ServedWindow) -> str:
+    if not served.window.lanes:
         return "(no stored field)"
-    layout = feed.window.lanes[0].table.sources[0].layout
+    layout = served.window.lanes[0].table.parts[0].layout
     return (layout.file.path + b":" + layout.path).decode(errors="backslashreplace")

@@ -23,7 +23,7 @@ _FAULT_SECONDS = 20e-6
 _MEMORY = 0.8
 
 
-class Crew:
+class JobThreads:
     def __init__(self, pool: Executor, work: Callable[[Job], None], cores: int, most: int) -> None:
         self.width = cores
         """How many jobs run at once. A window that has none running may always start one."""

@@ -20,7 +20,7 @@ from h5prefetch.wire import protocol
 _IDLE_SECONDS = 2.0
 
 
-class Feed:
+class ServedWindow:
     def __init__(
         self, engine: Engine, request: protocol.Open, lanes: list[Lane], peer: Peer
     ) -> None:
@@ -121,7 +121,7 @@ class Feed:
         for demand in (demand for slot in slots for demand in slot.demands):
             table = demand.table
             for part in distinct(demand.part if table.boxes else table.part_of_row(demand.rows)):
-                layout = table.sources[part].layout
+                layout = table.parts[part].layout
                 stamps |= {layout.file, *layout.depends}
         return stamps
 
@@ -199,8 +199,8 @@ def _demand(lane: Lane, items: protocol.Items) -> Demand:
 
 def _stamps(lane: Lane) -> Iterator[Stamp]:
     yield from lane.table.files
-    for source in lane.table.sources:
-        yield from source.layout.depends
+    for part in lane.table.parts:
+        yield from part.layout.depends
 
 
 def _or_infinity(count: int | None) -> float:

@@ -12,7 +12,7 @@ from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.lifetime import Lifetime
 from h5prefetch.daemon.listener import Listener, Peer
 from h5prefetch.daemon.lookups import Lookups
-from h5prefetch.daemon.served_window import Feed
+from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.daemon.session import Session
 from h5prefetch.gpu.daemon.devices import Devices
 from h5prefetch.hdf5.catalog import Catalog
@@ -66,21 +66,21 @@ class Server:
 
     def leave(self, session: Session) -> None:
         self._sessions.remove(session)
-        if session.feed:
-            self._past += figures.Totals.of(session.feed)
+        if session.served:
+            self._past += figures.Totals.of(session.served)
         if not self._sessions:
             # An open descriptor would keep a deleted file's space, and its file system mounted.
             self.backend.close()
         self._lifetime.disconnected(session.peer.credentials.pid, session.used)
 
     def status(self) -> Status:
-        feeds: list[tuple[Peer, Feed]] = [
-            (session.peer, session.feed) for session in self._sessions if session.feed
+        windows: list[tuple[Peer, ServedWindow]] = [
+            (session.peer, session.served) for session in self._sessions if session.served
         ]
-        feeds.sort(key=lambda pair: pair[0].number)
-        totals = sum((figures.Totals.of(feed) for _, feed in feeds), self._past)
+        windows.sort(key=lambda pair: pair[0].number)
+        totals = sum((figures.Totals.of(served) for _, served in windows), self._past)
         planner, tally = self.engine.planner, self.engine.tally
-        clients: list[ClientStatus] = [figures.client_status(*pair) for pair in feeds]
+        clients: list[ClientStatus] = [figures.client_status(*pair) for pair in windows]
         return Status(
             version=__version__,
             pid=os.getpid(),

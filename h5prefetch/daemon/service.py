@@ -16,7 +16,7 @@ import msgspec
 from h5prefetch.daemon.access import Access
 from h5prefetch.daemon.config import Config
 from h5prefetch.daemon.notify import Notifier
-from h5prefetch.daemon.socket_lock import Claim, sweep_private_sockets
+from h5prefetch.daemon.socket_lock import SocketLock, sweep_private_sockets
 from h5prefetch.errors import DaemonError, Error
 from h5prefetch.hdf5.pool import WorkerPool
 from h5prefetch.model.sizes import format_size
@@ -46,7 +46,7 @@ async def serve(
     access = Access(config.allow_groups)
     _tune_process()
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(Claim(path, access.shared, lock).release)
+        stack.callback(SocketLock(path, access.shared, lock).release)
         workers = WorkerPool(min(config.threads, _MOST_WORKERS))
         stack.callback(workers.close)
         # The worker imports h5py while this process imports NumPy and the rest.

@@ -10,7 +10,7 @@ import aiofiles.ospath
 
 from h5prefetch.daemon import checks, figures, lookups
 from h5prefetch.daemon.listener import Peer
-from h5prefetch.daemon.served_window import Feed
+from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.errors import DaemonError, Error, Failure, TouchedError, UsageError
 from h5prefetch.model.layout import Stamp
 from h5prefetch.planner.window import Slot
@@ -30,7 +30,7 @@ _CHECKING_THREADS, _FILES_A_THREAD = 16, 2048
 class Session:
     def __init__(self, server: "Server", peer: Peer) -> None:
         self.peer = peer
-        self.feed: Feed | None = None
+        self.served: ServedWindow | None = None
         self.used = False
         """Whether it has asked about files."""
         self._server = server
@@ -46,8 +46,8 @@ class Session:
     def close(self) -> None:
         if self._task:
             self._task.cancel()
-        if self.feed:
-            self.feed.close()
+        if self.served:
+            self.served.close()
         self._server.leave(self)
 
     def _dispatch(self, request: protocol.Request) -> None:
@@ -61,23 +61,23 @@ class Session:
             case _ if not self._attached:
                 raise UsageError("the first message must be Attach")
             case protocol.Step():
-                feed = self._open_feed()
+                served = self._open_window()
                 checks.check_step(request)
-                slots = feed.parse(request)
-                if feed.window.planned or not slots:
-                    feed.step(request, slots)
+                slots = served.parse(request)
+                if served.window.planned or not slots:
+                    served.step(request, slots)
                 else:
-                    self._begin(self._read_by_index(feed, request, slots))
+                    self._begin(self._read_by_index(served, request, slots))
             case protocol.Restart(number):
                 checks.check_restart(number)
-                self._open_feed().restart(number)
+                self._open_window().restart(number)
             case protocol.GetStatus():
                 send(protocol.Report(server.status()))
             case protocol.GetStats(busy_seconds, wait_seconds):
-                self._open_feed().count_time(busy_seconds, wait_seconds)
-                send(protocol.Stats(figures.client_status(self.peer, self._open_feed())))
+                self._open_window().count_time(busy_seconds, wait_seconds)
+                send(protocol.Stats(figures.client_status(self.peer, self._open_window())))
             case protocol.Verify():
-                self._begin(self._verify(self._open_feed()))
+                self._begin(self._verify(self._open_window()))
             case protocol.Describe(lookup):
                 self._begin(self._answer(server.lookups.describe, lookup, self._reporter()))
             case protocol.GetAttributes(lookup, name):
@@ -85,10 +85,10 @@ class Session:
             case protocol.Open():
                 self._begin(self._open(request))
 
-    def _open_feed(self) -> Feed:
-        if self.feed is None:
+    def _open_window(self) -> ServedWindow:
+        if self.served is None:
             raise UsageError("this connection has no window; send Open first")
-        return self.feed
+        return self.served
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> None:
         if self._task and not self._task.done():
@@ -124,35 +124,37 @@ class Session:
         pool = self._server.engine.pool
         await asyncio.gather(*(_verify(stamps[n::threads], executor=pool) for n in range(threads)))
 
-    async def _verify(self, feed: Feed) -> None:
-        await self._check_files(feed.stamps)
+    async def _verify(self, served: ServedWindow) -> None:
+        await self._check_files(served.stamps)
         self.peer.send(protocol.Done())
 
-    async def _read_by_index(self, feed: Feed, step: protocol.Step, slots: list[Slot]) -> None:
+    async def _read_by_index(
+        self, served: ServedWindow, step: protocol.Step, slots: list[Slot]
+    ) -> None:
         """The cache would go on answering for a file that has changed."""
-        await self._check_files(list(feed.stamps_of(slots)))
-        feed.step(step, slots)
+        await self._check_files(list(served.stamps_of(slots)))
+        served.step(step, slots)
 
     async def _open(self, request: protocol.Open) -> None:
-        if self.feed is not None:
+        if self.served is not None:
             raise UsageError("this connection has a window already")
         server = self._server
         checks.check_open(request)
         lanes = await self._in_thread(server.lookups.lanes, request, self._reporter())
         watched = await self._in_thread(server.lookups.attribute_files, request)
         if request.device is None:
-            feed = Feed(server.engine, request, lanes, self.peer)
+            served = ServedWindow(server.engine, request, lanes, self.peer)
         else:
-            feed = await server.devices.feed(request, lanes, self.peer)
-        feed.watch(watched)
-        feed.open()
-        self.feed = feed
-        fd = feed.segment.export()
+            served = await server.devices.window(request, lanes, self.peer)
+        served.watch(watched)
+        served.open()
+        self.served = served
+        fd = served.segment.export()
         try:
             self.peer.send_descriptor(fd)
         finally:
             os.close(fd)
-        self.peer.send(protocol.Opened(feed.segment.size))
+        self.peer.send(protocol.Opened(served.segment.size))
 
     def _reporter(self) -> lookups.Progress:
         loop = asyncio.get_running_loop()

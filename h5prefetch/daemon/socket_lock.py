@@ -15,7 +15,7 @@ from h5prefetch.errors import ConfigError
 from h5prefetch.wire import addresses
 
 
-class Claim:
+class SocketLock:
     def __init__(self, path: str, shared: bool = False, lock: int | None = None) -> None:
         """With `shared`, other users may reach the path. `lock` is one that is held already."""
         self.path = path
@@ -43,7 +43,7 @@ def sweep_private_sockets(directory: str) -> None:
     """Remove what killed private daemons have left."""
     for lock in glob.glob(addresses.lock_file(glob.escape(directory) + "/job-*.sock")):
         with contextlib.suppress(ConfigError):
-            Claim(lock.removesuffix(addresses.lock_file(""))).release()
+            SocketLock(lock.removesuffix(addresses.lock_file(""))).release()
 
 
 def _take(path: str, shared: bool) -> int:

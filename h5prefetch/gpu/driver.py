@@ -22,7 +22,7 @@ _FORKED = (
 _MISMATCH = "the NVIDIA driver is broken or does not match its kernel module. Check nvidia-smi"
 _ADVICE = {
     2: "the GPU is out of memory. Free some, or lower the batch size or [cache] device. "
-    "JAX takes most of a card unless XLA_PYTHON_CLIENT_PREALLOCATE=false",
+    "JAX takes most of a GPU unless XLA_PYTHON_CLIENT_PREALLOCATE=false",
     3: _FORKED,
     34: "libcuda.so.1 is the toolkit's stub. Take its directory off LD_LIBRARY_PATH",
     46: "the GPU is busy: in exclusive-process mode only one process may use it. "

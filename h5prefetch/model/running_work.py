@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Gate:
+class RunningWork:
     """Only bare locks are used, since an interrupt can leave a `Condition` held."""
 
     def __init__(self) -> None:
@@ -17,7 +17,7 @@ class Gate:
         self._inside: set[threading.Lock] = set()
 
     def run(self, work: Callable[..., None], *arguments: Any) -> None:
-        """Does nothing once the gate is closed. Not for the main thread."""
+        """Does nothing after `close`. Not for the main thread."""
         lock = threading.Lock()
         with lock:
             self._inside.add(lock)

@@ -66,9 +66,9 @@ class Budget:
         if buffer < window.reserved:
             raise self.too_large(window, window.reserved)
         table = max((lane.table for lane in window.lanes), key=self._machine.buffer_bytes)
-        source = max(table.sources, key=lambda source: source.geometry.chunk_bytes)
+        part = max(table.parts, key=lambda part: part.geometry.chunk_bytes)
         raise BudgetError(
-            f"a chunk of {source.layout} is {format_size(source.geometry.chunk_bytes)} decoded, so "
+            f"a chunk of {part.layout} is {format_size(part.geometry.chunk_bytes)} decoded, so "
             f"reading it needs a budget of {_at_least(needed)}{self._against(window)}; {_REMEDY}, "
             "or store the data in smaller chunks"
         )

@@ -20,7 +20,7 @@ import numpy as np
 from h5prefetch.errors import BudgetError, Failure
 from h5prefetch.model.arrays import Array, distinct, ranges, round_up, run_edges
 from h5prefetch.planner.extents import PAGE, Extents
-from h5prefetch.planner.table import Source, Table
+from h5prefetch.planner.table import Table, TablePart
 
 ABSENT, FILLING = 0, -1
 LARGE_ROW_BYTES = 64 << 10
@@ -45,7 +45,7 @@ class Entry:
     units: Array
     addresses: Array
     """For each unit, where its band starts."""
-    sources: list[Source]
+    parts: list[TablePart]
     jobs: int = 0
     abandoned: bool = False
     failed: dict[int, Failure] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Cache:
         """By table key. A key that is missing is UNUSED."""
         self.entries: dict[int, Entry] = {}
         self._entry_of = np.zeros(1024, np.int32)
-        self._sources: dict[Any, Source] = {}
+        self._parts: dict[Any, TablePart] = {}
         self._unit_numbers = Extents(1 << 62)
         self._entry_numbers = Extents(1 << 31)
         self._space = Extents(capacity)
@@ -91,19 +91,19 @@ class Cache:
         Nothing has changed if this raises.
         """
         for table in tables:
-            table.bind([self._share(source) for source in table.sources])
+            table.bind([self._share(part) for part in table.parts])
         try:
             self._fit_arrays()
         except MemoryError:
             for table in tables:
-                self._release(table.sources)
+                self._release(table.parts)
             raise BudgetError(
-                f"the daemon has no address space to keep track of {tables[0].sources[0].layout} "
+                f"the daemon has no address space to keep track of {tables[0].parts[0].layout} "
                 "and the fields beside it; lift its `ulimit -v`, or store them in larger chunks"
             ) from None
 
     def unregister(self, table: Table) -> None:
-        self._release(table.sources)
+        self._release(table.parts)
         with contextlib.suppress(MemoryError):
             self._fit_arrays()
 
@@ -142,8 +142,8 @@ class Cache:
 
     def add(self, table: Table, heads: Array, make_room: Callable[[int], bool]) -> Entry | None:
         """Begin an entry for the bands with these sorted first units, if there is room."""
-        part = table.part_of_unit(heads)
-        runs = list(_runs(table, heads, part))
+        numbers = table.part_of_unit(heads)
+        runs = list(_runs(table, heads, numbers))
         size = _lay_out(runs, 0, worst=True)[1]
         offset = self._space.take(size) if make_room(charge(size)) else None
         if offset is None:
@@ -154,11 +154,11 @@ class Cache:
             self._last_table = _grown(self._last_table)
             self._pins = _grown(self._pins)
             self._evictable = _grown(self._evictable)
-        repeats, sources = table.band_units[part], [source for source, _, _ in runs]
+        repeats, parts = table.band_units[numbers], [part for part, _, _ in runs]
         units, addresses = ranges(heads, repeats), _lay_out(runs, offset)[0].repeat(repeats)
-        entry = self.entries[number] = Entry(number, offset, size, units, addresses, sources)
-        for source in sources:
-            source.users += 1
+        entry = self.entries[number] = Entry(number, offset, size, units, addresses, parts)
+        for part in parts:
+            part.users += 1
         self.bytes += charge(size)
         self.address[units] = FILLING
         self._entry_of[units] = number
@@ -206,41 +206,41 @@ class Cache:
         self._entry_numbers.give(entry.number, 1)
         self._space.give(entry.offset, entry.size)
         self.bytes -= charge(entry.size)
-        self._release(entry.sources)
+        self._release(entry.parts)
 
     def _hide(self, entry: Entry) -> None:
         self.address[entry.units] = ABSENT
         entry.units = entry.units[:0]
         self._evictable[entry.number] = False
 
-    def _share(self, source: Source) -> Source:
-        shared = self._sources.setdefault(source.key, source)
+    def _share(self, part: TablePart) -> TablePart:
+        shared = self._parts.setdefault(part.key, part)
         if not shared.users and (units := shared.geometry.units):
             shared.first_unit = self._unit_numbers.take(units) or 0
         shared.users += 1
         return shared
 
-    def _release(self, sources: list[Source]) -> None:
-        for source in sources:
-            source.users -= 1
-            if not source.users:
-                del self._sources[source.key]
-                if source.geometry.units:
-                    self._unit_numbers.give(source.first_unit, source.geometry.units)
+    def _release(self, parts: list[TablePart]) -> None:
+        for part in parts:
+            part.users -= 1
+            if not part.users:
+                del self._parts[part.key]
+                if part.geometry.units:
+                    self._unit_numbers.give(part.first_unit, part.geometry.units)
 
 
-def _runs(table: Table, heads: Array, part: Array) -> Iterator[tuple[Source, int, int]]:
-    """For each source among these bands: how many it has, and their bytes."""
-    for a, b in pairwise(run_edges(part).tolist()):
-        source = table.sources[part[a]]
-        geometry = source.geometry
-        last = (int(heads[b - 1]) - source.first_unit) // geometry.band_units
+def _runs(table: Table, heads: Array, numbers: Array) -> Iterator[tuple[TablePart, int, int]]:
+    """For each part among these bands: how many it has, and their bytes."""
+    for a, b in pairwise(run_edges(numbers).tolist()):
+        part = table.parts[numbers[a]]
+        geometry = part.geometry
+        last = (int(heads[b - 1]) - part.first_unit) // geometry.band_units
         rows = (b - a - 1) * geometry.band_rows + prod(geometry.cached_band_shape(last))
-        yield source, b - a, rows * geometry.row_bytes
+        yield part, b - a, rows * geometry.row_bytes
 
 
 def _lay_out(
-    runs: list[tuple[Source, int, int]], offset: int, worst: bool = False
+    runs: list[tuple[TablePart, int, int]], offset: int, worst: bool = False
 ) -> tuple[Array, int]:
     """The bands' addresses and where they end. `worst` pads as much as any offset could need.
 
@@ -248,8 +248,8 @@ def _lay_out(
     """
     addresses: list[int] = []
     aligned = 0
-    for source, bands, nbytes in runs:
-        geometry = source.geometry
+    for part, bands, nbytes in runs:
+        geometry = part.geometry
         multiple = geometry.row_bytes if geometry.row_bytes < LARGE_ROW_BYTES else 64
         if multiple != aligned or multiple != geometry.row_bytes:
             offset = offset + multiple if worst else round_up(offset, multiple)

@@ -8,7 +8,7 @@ from h5prefetch.errors import OutOfRangeError, UsageError
 from h5prefetch.model.arrays import Array, index_type, offsets
 from h5prefetch.planner.table import Table
 
-_SEGMENT_BYTES = 25
+_NEED_BYTES = 25
 _DEMAND_BYTES = 512
 _FARTHEST = 1 << 62
 _NOTHING: Array = np.empty(0, np.int64)
@@ -20,7 +20,7 @@ class Pieces:
 
     unit: Array
     """The band's first unit, or once claimed, the very unit that serves this piece."""
-    source: Array
+    position: Array
     """A row's number within the band, or a whole box as `[start, stop]` within the part."""
     place: Array
     """The byte offset of the row or the box."""
@@ -29,11 +29,11 @@ class Pieces:
         return len(self.unit)
 
     def __getitem__(self, index: Array | slice) -> "Pieces":
-        return Pieces(self.unit[index], self.source[index], self.place[index])
+        return Pieces(self.unit[index], self.position[index], self.place[index])
 
 
 @dataclass(slots=True)
-class Rows:
+class RowPlaces:
     """Whole rows that need no chunk: zeros, or bytes that are read straight from the file."""
 
     part: Array
@@ -87,7 +87,7 @@ class Demand:
         if self.count and self.rows.max() >= table.starts[-1]:
             raise OutOfRangeError(
                 f"row {self.rows.max()} is past the {table.starts[-1]} rows of the field that "
-                f"starts with {table.sources[0].layout}"
+                f"starts with {table.parts[0].layout}"
             )
         if table.uniform_bytes:
             return None
@@ -97,8 +97,8 @@ class Demand:
         table = self.table
         items = items.astype(np.int64, copy=False)
         self.part, self.boxes = items[:, 0], items[:, 1:].reshape(self.count, 2, table.rank)
-        if ((self.part < 0) | (self.part >= len(table.sources))).any():
-            raise OutOfRangeError(f"a box names a part past the field's {len(table.sources)}")
+        if ((self.part < 0) | (self.part >= len(table.parts))).any():
+            raise OutOfRangeError(f"a box names a part past the field's {len(table.parts)}")
         extents = np.diff(self.boxes.astype(float), axis=1)[:, 0]
         sizes = extents.prod(axis=1) * table.row_bytes[self.part]
         if (extents < 0).any() or sizes.sum() > 1 << 52 or (abs(items / _FARTHEST) > 1).any():
@@ -125,7 +125,7 @@ class Demand:
             return self._edges[:-1]
         return np.arange(0, self.nbytes, self.table.uniform_bytes)
 
-    def split(self) -> tuple[Pieces, Rows | None, Rows | None]:
+    def split(self) -> tuple[Pieces, RowPlaces | None, RowPlaces | None]:
         """The pieces that come from bands, the rows read directly, and the rows of zeros."""
         table, places = self.table, self.places
         if table.boxes:
@@ -138,7 +138,7 @@ class Demand:
             return Pieces(*table.locate(part, rows), places), None, None
         parts = np.zeros(self.count, np.int64) if isinstance(part, int) else part
         if alike and self.count and not table.units:
-            return _NO_PIECES, Rows(parts, rows - table.starts[part], places), None
+            return _NO_PIECES, RowPlaces(parts, rows - table.starts[part], places), None
 
         wanted = table.row_bytes[parts] > 0
         if self.skip is not None:
@@ -147,11 +147,11 @@ class Demand:
         direct = wanted & ~zero & table.direct[parts]
         banded = wanted & ~zero & ~direct
 
-        def whole(mask: Array) -> Rows | None:
+        def whole(mask: Array) -> RowPlaces | None:
             chosen = parts[mask]
             if not len(chosen):
                 return None
-            return Rows(chosen, rows[mask] - table.starts[chosen], places[mask])
+            return RowPlaces(chosen, rows[mask] - table.starts[chosen], places[mask])
 
         pieces = Pieces(*table.locate(parts[banded], rows[banded]), places[banded])
         return pieces, whole(direct), whole(zero)
@@ -163,4 +163,4 @@ def plan_bytes(table: Table, pieces: int) -> int:
         return 0
     each = 16 * table.rank if table.boxes else index_type(table.most_band_rows).itemsize
     each += index_type(pieces).itemsize if table.uniform_bytes else 8
-    return pieces * each + min(pieces * table.most_band_units, table.units) * _SEGMENT_BYTES
+    return pieces * each + min(pieces * table.most_band_units, table.units) * _NEED_BYTES

@@ -51,7 +51,7 @@ def _check_cache(planner: "Planner", jobs: list[Job]) -> None:
                 assert any(0 <= address - entry.offset < entry.size for entry in pinned)
     for window in planner.budget.windows:
         for lane in window.lanes:
-            assert (cache.address[lane.backlog.segments.unit] <= ABSENT).all()
+            assert (cache.address[lane.backlog.needs.unit] <= ABSENT).all()
             queued = (job for _, _, job in window.queue if isinstance(job, Visit | Fill))
             assert lane.queued == sum(job.lane is lane for job in queued)
 
@@ -67,7 +67,7 @@ def _check_slots(window: Window, jobs: list[Job]) -> None:
     numbers = [*window.slots, *(slot.number for slot in window.waiting)]
     assert window.closed or numbers == list(range(window.next_announced, window.expected))
     for lane in window.lanes:
-        assert set(lane.backlog.segments.slot.tolist()) <= set(window.slots)
+        assert set(lane.backlog.needs.slot.tolist()) <= set(window.slots)
 
 
 def _check_progress(planner: "Planner") -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from h5prefetch.model.arrays import Array
 from h5prefetch.planner.backlog import Claim
 from h5prefetch.planner.cache import Entry
-from h5prefetch.planner.demand import Pieces, Rows
+from h5prefetch.planner.demand import Pieces, RowPlaces
 from h5prefetch.planner.window import Lane, Slot
 
 
@@ -52,11 +52,11 @@ class Gather(Job):
 class Fetch(Job):
     """Read uncompressed rows straight into their places."""
 
-    rows: Rows
+    rows: RowPlaces
 
 
 @dataclass(slots=True, eq=False)
 class Clear(Job):
     """Fill rows with zeros."""
 
-    rows: Rows
+    rows: RowPlaces

@@ -22,7 +22,7 @@ from h5prefetch.planner.events import Announce, Command, Event, Finished, Forget
 from h5prefetch.planner.jobs import Fetch, Fill, Gather, Job, Visit
 from h5prefetch.planner.rounds import Rounds
 from h5prefetch.planner.shares import Machine
-from h5prefetch.planner.window import UNHURRIED, Lane, Slot, Window
+from h5prefetch.planner.window import READY_STREAK, Lane, Slot, Window
 
 _SLOW_AFTER = 24
 """For how many jobs in a row reads must stall. A few do whenever the machine is busy."""
@@ -125,10 +125,10 @@ class Planner:
             window.step_seconds = _smooth(window.step_seconds, seconds)
             window.wanted = min(event.wanted, window.next_announced)
             window.stir()
-            if window.unhurried < UNHURRIED:
+            if window.ready_streak < READY_STREAK:
                 in_hand = window.wanted + 1 < window.next_announced
-                window.unhurried = window.unhurried + 1 if in_hand else 0
-                if window.unhurried == UNHURRIED:
+                window.ready_streak = window.ready_streak + 1 if in_hand else 0
+                if window.ready_streak == READY_STREAK:
                     self.budget.rebalance()
         if window.idle or (self.budget.uneven and event.released):
             window.idle = False

@@ -14,7 +14,7 @@ import numpy as np
 from h5prefetch.model.arrays import Array, distinct, run_edges
 from h5prefetch.planner import pacing
 from h5prefetch.planner.cache import ABSENT, Cache
-from h5prefetch.planner.demand import Demand, Pieces, Rows
+from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
 from h5prefetch.planner.jobs import Clear, Fetch, Fill, Gather, Job, Visit
 from h5prefetch.planner.shares import Machine
 from h5prefetch.planner.table import Table
@@ -44,7 +44,7 @@ class Rounds:
             if rows is not None:
                 nbytes = demand.nbytes * len(rows.part) // demand.count
                 for cut in self._cuts(lane, slot.number, len(rows.part), nbytes):
-                    part = Rows(rows.part[cut], rows.row[cut], rows.place[cut] + base)
+                    part = RowPlaces(rows.part[cut], rows.row[cut], rows.place[cut] + base)
                     self._queue(kind(lane, slot.number, part, slots=[(lane, slot)]))
         if not len(pieces):
             return
@@ -63,11 +63,11 @@ class Rounds:
 
     def gather_filled(self, lane: Lane) -> None:
         """Queue copies of the waiting pieces whose bands have reached the cache."""
-        found = self._cache.address.take(lane.backlog.segments.unit) > ABSENT
+        found = self._cache.address.take(lane.backlog.needs.unit) > ABSENT
         if not found.any():
             return
         claim = lane.backlog.claim_bands(found)
-        pieces, numbers = claim.pieces(), claim.segments.slot.repeat(claim.segments.count)
+        pieces, numbers = claim.pieces(), claim.needs.slot.repeat(claim.needs.count)
         nbytes = int(len(pieces) * lane.sample_bytes / lane.sample_items)
         for cut in self._cuts(lane, numbers[0], len(pieces), nbytes):
             within = numbers[cut]
@@ -86,7 +86,7 @@ class Rounds:
         units, deadlines = units[absent], deadlines[absent]
         due = pacing.due(lane, deadlines, rivals) if len(units) else 0
         # Claiming scans the backlog, so the round has to be in proportion to it.
-        size = len(lane.backlog.segments) // 32
+        size = len(lane.backlog.needs) // 32
         if due > size:
             costs = _costs(table, units[: min(due, 1024 * self._machine.threads)]).cumsum()
             enough = self.depth * self._job_bytes(lane)
@@ -107,7 +107,7 @@ class Rounds:
         for lane, claim in job.deliveries:
             slots = [(owner, slot) for owner, slot in job.slots if owner is lane]
             if not all(slot.dropped for _, slot in slots):
-                units, deadline = distinct(claim.segments.unit), min(claim.slots())
+                units, deadline = distinct(claim.needs.unit), min(claim.slots())
                 self._queue_decoding([Visit(lane, deadline, units, [(lane, claim)], slots=slots)])
 
     def _keeps(self, lane: Lane) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from h5prefetch.planner.extents import PAGE
 from h5prefetch.planner.geometry import TEMPORARY_BYTES, UNIT_BYTES
 from h5prefetch.planner.table import Table
-from h5prefetch.planner.window import UNHURRIED, Window
+from h5prefetch.planner.window import READY_STREAK, Window
 
 _SLOT_BYTES = 8 << 20
 _SHORT_SLOT_BYTES = 16 << 20
@@ -124,7 +124,7 @@ def stride(window: Window, grant: int, size: int) -> int:
     """
     slots = grant // max(window.reserved, size)
     spare = slots >= (64 if any(lane.span for lane in window.lanes) else 3 * _STRIDE)
-    return _STRIDE if spare and window.unhurried == UNHURRIED else 1
+    return _STRIDE if spare and window.ready_streak == READY_STREAK else 1
 
 
 def _factor(window: Window) -> int:
@@ -165,7 +165,7 @@ def _wish(window: Window, in_flight: int) -> float:
         return 2 * window.reserved
     samples = _short_slot_samples(window)
     cost = max(window.slot_cost(samples), window.reserved)
-    slots = window.hold + (2 * _STRIDE + 1 if window.unhurried == UNHURRIED else 2)
+    slots = window.hold + (2 * _STRIDE + 1 if window.ready_streak == READY_STREAK else 2)
     short = max(slots * cost, in_flight * min(1, cost / _SLOT_BYTES))
     span = max((lane.span for lane in window.lanes), default=0)
     # Twice the span lets the next chunks be decoded while the present ones are delivered.

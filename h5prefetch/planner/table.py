@@ -14,7 +14,7 @@ from h5prefetch.planner.geometry import BLOCK_BYTES, Geometry
 
 
 @dataclass(slots=True, eq=False)
-class Source:
+class TablePart:
     """One part seen through one view. Tables and cache entries share it."""
 
     layout: Layout
@@ -36,28 +36,28 @@ class Table:
         block_bytes: int = BLOCK_BYTES,
     ) -> None:
         self.boxes = boxes
-        self.sources = _sources(layouts, view, boxes, block_bytes)
-        parts = [source.geometry for source in self.sources]
-        kinds = self.geometries = list({id(part): part for part in parts}.values())
+        self.parts = _parts(layouts, view, boxes, block_bytes)
+        grids = [part.geometry for part in self.parts]
+        kinds = self.geometries = list({id(grid): grid for grid in grids}.values())
         self.rank = len(view.axes)
         self.dtype = kinds[0].dtype
         if any(kind.dtype != self.dtype for kind in kinds):
             raise UsageError(f"{layouts[0]} shares a field with parts of another kind of type")
 
-        def column(name: str) -> Array:
-            return np.array([getattr(part, name) for part in parts], np.int64)
+        def by_part(name: str) -> Array:
+            return np.array([getattr(grid, name) for grid in grids], np.int64)
 
-        self.starts = offsets(column("rows"))
-        self.lead_shape = column("lead_shape").reshape(len(parts), self.rank)
-        self.band_shape = column("band_shape").reshape(len(parts), self.rank)
-        self.band_grid = column("band_grid").reshape(len(parts), self.rank)
-        self.band_units, self.unit_bytes = column("band_units"), column("unit_bytes")
-        self.row_bytes, self.direct = column("row_bytes"), column("direct").astype(bool)
-        self.row_elements = column("row_elements")
-        self.chunks = int((column("bands") * column("columns"))[column("contiguous") == 0].sum())
+        self.starts = offsets(by_part("rows"))
+        self.lead_shape = by_part("lead_shape").reshape(len(grids), self.rank)
+        self.band_shape = by_part("band_shape").reshape(len(grids), self.rank)
+        self.band_grid = by_part("band_grid").reshape(len(grids), self.rank)
+        self.band_units, self.unit_bytes = by_part("band_units"), by_part("unit_bytes")
+        self.row_bytes, self.direct = by_part("row_bytes"), by_part("direct").astype(bool)
+        self.row_elements = by_part("row_elements")
+        self.chunks = int((by_part("bands") * by_part("columns"))[by_part("contiguous") == 0].sum())
         self.units, self.cached_bytes = (
-            int(column("units").sum()),
-            int(column("cached_bytes").sum()),
+            int(by_part("units").sum()),
+            int(by_part("cached_bytes").sum()),
         )
 
         files: dict[Stamp, int] = {}
@@ -77,12 +77,12 @@ class Table:
         self.most_band_units = max((kind.band_units for kind in planned), default=0)
         self.spread = max((kind.spread for kind in planned), default=0)
 
-    def bind(self, sources: list[Source]) -> None:
-        """Adopt the shared, numbered twins of this table's sources."""
-        self.sources = sources
-        self.first_unit = np.array([source.first_unit for source in sources], np.int64)
-        self.key = hash(tuple(map(id, sources)))
-        numbered = np.flatnonzero([source.geometry.units for source in sources])
+    def bind(self, parts: list[TablePart]) -> None:
+        """Adopt the numbered parts that all tables share, in place of its own."""
+        self.parts = parts
+        self.first_unit = np.array([part.first_unit for part in parts], np.int64)
+        self.key = hash(tuple(map(id, parts)))
+        numbered = np.flatnonzero([part.geometry.units for part in parts])
         self._by_unit = numbered[self.first_unit[numbered].argsort()]
         self._sorted_firsts = self.first_unit[self._by_unit]
 
@@ -95,7 +95,7 @@ class Table:
 
     def part_of_row(self, rows: Array) -> Array | int:
         """An array, or a plain 0 for a single part: NumPy divides much faster by a scalar."""
-        return 0 if len(self.sources) == 1 else self.starts.searchsorted(rows, "right") - 1
+        return 0 if len(self.parts) == 1 else self.starts.searchsorted(rows, "right") - 1
 
     def locate(self, part: Array | int, rows: Array) -> tuple[Array, Array]:
         """The first unit of each row's band, and the row's number within that band."""
@@ -148,9 +148,9 @@ class Table:
         return band
 
 
-def _sources(layouts: Sequence[Layout], view: View, boxes: bool, block_bytes: int) -> list[Source]:
+def _parts(layouts: Sequence[Layout], view: View, boxes: bool, block_bytes: int) -> list[TablePart]:
     geometries: dict[Any, Geometry] = {}
-    sources = []
+    parts = []
     for layout in layouts:
         kind = (
             *(layout.shape, layout.dtype, layout.storage, layout.chunks),
@@ -160,5 +160,5 @@ def _sources(layouts: Sequence[Layout], view: View, boxes: bool, block_bytes: in
             geometries[kind] = Geometry(layout, view, boxes, block_bytes)
         geometry = geometries[kind]
         key = (layout, geometry.cut.axes, view.select, view.dtype, geometry.block, geometry.direct)
-        sources.append(Source(layout, geometry, key))
-    return sources
+        parts.append(TablePart(layout, geometry, key))
+    return parts

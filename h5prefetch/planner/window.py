@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from h5prefetch.planner.jobs import Job
 
 FIELD_ALIGNMENT = 256
-UNHURRIED = 8
+READY_STREAK = 8
 _SLOT_OVERHEAD = 1024
 _SPARE_ITEM_BYTES = 16 << 20
 
@@ -144,8 +144,8 @@ class Window:
         self.ended = self.idle = self.closed = False
         self.step_seconds = 0.0
         """How long the trainer takes over a slot, when it does not have to wait."""
-        self.unhurried = 0
-        """How many slots in a row were ready when the client asked, up to `UNHURRIED`."""
+        self.ready_streak = 0
+        """How many slots in a row were ready when the client asked, up to `READY_STREAK`."""
         self.stride = 1
         """How many slots the client may take before it has to report."""
         self.rows = self.hits = 0

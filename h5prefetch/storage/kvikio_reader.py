@@ -13,7 +13,7 @@ from typing import Any
 
 from h5prefetch.errors import DamagedError, DeviceError, Error
 from h5prefetch.model.layout import Stamp
-from h5prefetch.model.running_work import Gate
+from h5prefetch.model.running_work import RunningWork
 from h5prefetch.storage import kvikio_library
 from h5prefetch.storage.open_files import OpenFiles
 from h5prefetch.storage.stamps import changed, is_current
@@ -82,20 +82,20 @@ class KvikioReader:
 def _sheltered(work: Callable[[], None]) -> None:
     # A signal can raise between any two lines of the main thread, even between making a future
     # and keeping it. No other thread is interrupted.
-    gate, thread = Gate(), ThreadPoolExecutor(1, "h5prefetch-kvikio")
+    running, thread = RunningWork(), ThreadPoolExecutor(1, "h5prefetch-kvikio")
     try:
-        thread.submit(gate.run, work).result()
+        thread.submit(running.run, work).result()
     except BaseException:
-        while not _shut(gate):
+        while not _shut(running):
             pass
         raise
     finally:
         thread.shutdown(wait=False)
 
 
-def _shut(gate: Gate) -> bool:
+def _shut(running: RunningWork) -> bool:
     try:
-        gate.close()
+        running.close()
     except BaseException:  # Whatever a signal's handler raises.
         return False
     return True

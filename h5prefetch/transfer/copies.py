@@ -89,7 +89,7 @@ def copy_box(
 
     A band at the edge of its part also fills what the box has beyond that edge.
     """
-    sources: list[Indexer] = []
+    taken: list[Indexer] = []
     targets, outside = [], []
     axes = zip(*box, origin, geometry.band_shape, geometry.lead_shape, strict=True)
     for axis, (start, stop, first, step, size) in enumerate(axes):
@@ -98,12 +98,12 @@ def copy_box(
         high = stop if end == size else min(stop, end)
         targets.append(slice(low - start, high - start))
         if first <= low and high <= end:
-            sources.append(slice(low - first, high - first))
+            taken.append(slice(low - first, high - first))
         else:
             wanted = np.arange(low, high)
-            sources.append(wanted.clip(first, end - 1) - first)
+            taken.append(wanted.clip(first, end - 1) - first)
             outside.append((_ALL,) * axis + ((wanted < first) | (wanted >= end),))
-    values = take(values, 0, tuple(sources))
+    values = take(values, 0, tuple(taken))
     if not repeat_edges:
         for beyond in outside:
             values[beyond] = None if values.dtype.hasobject else np.zeros((), values.dtype)

@@ -11,7 +11,7 @@ from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.planner.table import Table
 from h5prefetch.transfer import copies
-from h5prefetch.transfer.passes import Pass, Run
+from h5prefetch.transfer.passes import PartUnits, Pass
 from h5prefetch.transfer.spreading import Destination, spreader
 from h5prefetch.transfer.store import Store
 
@@ -59,7 +59,7 @@ class Decoder:
                     self._fail_cast(run, step, error)
                 del chunks
 
-    def _fail_cast(self, run: Run, step: Pass, error: Exception) -> None:
+    def _fail_cast(self, run: PartUnits, step: Pass, error: Exception) -> None:
         """Only text, alone or in a compound, has values that NumPy refuses to cast."""
         stored, wanted = run.geometry.stored, run.geometry.dtype
         if stored == wanted or stored.kind not in "SV":
@@ -71,21 +71,21 @@ class Decoder:
         for unit in run.units[step.start : step.stop].tolist():
             self.errors.setdefault(unit, refusal)
 
-    def _runs(self, table: Table, units: Array) -> Iterator[tuple[int, Run]]:
-        if len(table.sources) == 1:
-            yield 0, Run(table.sources[0], units, self._pass_bytes)
+    def _runs(self, table: Table, units: Array) -> Iterator[tuple[int, PartUnits]]:
+        if len(table.parts) == 1:
+            yield 0, PartUnits(table.parts[0], units, self._pass_bytes)
             return
         parts = table.part_of_unit(units)
         for first, end in pairwise(run_edges(parts).tolist()):
-            yield first, Run(table.sources[parts[first]], units[first:end], self._pass_bytes)
+            yield first, PartUnits(table.parts[parts[first]], units[first:end], self._pass_bytes)
 
-    def _decode(self, run: Run, step: Pass) -> Array:
+    def _decode(self, run: PartUnits, step: Pass) -> Array:
         dtype = object if run.geometry.stored.hasobject else run.geometry.stored
         chunks = np.empty((len(step.numbers), *run.geometry.block), dtype)
         self._load(run, step, chunks)
         return chunks
 
-    def _load(self, run: Run, step: Pass, outs: Array | list[Array]) -> None:
+    def _load(self, run: PartUnits, step: Pass, outs: Array | list[Array]) -> None:
         errors = self._store.load(run.layout, run.geometry.block, step.numbers, outs, self._tally)
         for position, error in errors.items():
             self.errors.setdefault(
@@ -97,7 +97,7 @@ class Decoder:
                 out.reshape(-1).view(np.uint8).fill(0)
 
 
-def _keep(run: Run, step: Pass, chunks: Array, addresses: list[int], cache: Region) -> None:
+def _keep(run: PartUnits, step: Pass, chunks: Array, addresses: list[int], cache: Region) -> None:
     """Copy whole bands into the cache, where those of one pass lie end to end."""
     geometry, values = run.geometry, run.sample_major(step, chunks)
     shapes = [geometry.cached_band_shape(band) for band in run.bands[step.start : step.stop]]

@@ -10,7 +10,7 @@ from h5prefetch.errors import Error
 from h5prefetch.model.arrays import Array, run_edges
 from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
-from h5prefetch.planner.demand import Rows
+from h5prefetch.planner.demand import RowPlaces
 from h5prefetch.planner.geometry import OWN_READ_BYTES
 from h5prefetch.planner.table import Table
 from h5prefetch.storage.posix_reader import PosixReader
@@ -25,7 +25,7 @@ class Memory(Protocol):
 
 
 def fetch(
-    reader: Reader, table: Table, rows: Rows, memory: Memory, tally: Tally
+    reader: Reader, table: Table, rows: RowPlaces, memory: Memory, tally: Tally
 ) -> dict[int, Error]:
     """Returns errors by position in `rows`."""
     began = time.perf_counter()
@@ -47,7 +47,7 @@ def fetch(
                 reader.read(stamp, *_buffers(memory, *(each[a:b].tolist() for each in reads)))
             except Error as error:
                 for position in order[a:b].tolist():
-                    layout, row = table.sources[rows.part[position]].layout, rows.row[position]
+                    layout, row = table.parts[rows.part[position]].layout, rows.row[position]
                     errors[position] = type(error)(f"cannot read row {row} of {layout}: {error}")
     tally.reads += len(sizes)
     tally.bytes_read += int(sizes.sum())
@@ -72,8 +72,8 @@ def fetch_pieces(
     for destination in destinations:
         pieces = destination.pieces
         part = table.part_of_unit(pieces.unit)
-        row = (pieces.unit - table.first_unit[part]) * table.band_shape[part, 0] + pieces.source
-        failed = fetch(reader, table, Rows(part, row, pieces.place), destination.memory, tally)
+        row = (pieces.unit - table.first_unit[part]) * table.band_shape[part, 0] + pieces.position
+        failed = fetch(reader, table, RowPlaces(part, row, pieces.place), destination.memory, tally)
         errors |= {int(pieces.unit[position]): error for position, error in failed.items()}
     return errors
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5prefetch.model.arrays import Array
-from h5prefetch.planner.table import Source
+from h5prefetch.planner.table import TablePart
 
 
 class Pass(NamedTuple):
@@ -19,13 +19,13 @@ class Pass(NamedTuple):
     """In the chunk grid, band by band."""
 
 
-class Run:
-    """Sorted units of one source."""
+class PartUnits:
+    """Sorted units of one part."""
 
-    def __init__(self, source: Source, units: Array, pass_bytes: int) -> None:
-        geometry = self.geometry = source.geometry
-        self.layout, self.units = source.layout, units
-        bands, groups = np.divmod(units - source.first_unit, geometry.band_units)
+    def __init__(self, part: TablePart, units: Array, pass_bytes: int) -> None:
+        geometry = self.geometry = part.geometry
+        self.layout, self.units = part.layout, units
+        bands, groups = np.divmod(units - part.first_unit, geometry.band_units)
         self.bands: list[int] = bands.tolist()
         self._groups: list[int] = groups.tolist()
         self._firsts = geometry.first_chunks(bands)[:, None]

@@ -11,7 +11,7 @@ from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.native import kernel
 from h5prefetch.planner.cache import LARGE_ROW_BYTES
-from h5prefetch.planner.demand import Rows
+from h5prefetch.planner.demand import RowPlaces
 from h5prefetch.planner.jobs import Clear, Fetch, Fill, Gather, Job, Visit
 from h5prefetch.planner.table import Table
 from h5prefetch.transfer import copies, fetching
@@ -68,15 +68,15 @@ class Runner:
         table, pieces, cache = job.lane.table, job.pieces, self._cache.bytes
         size = table.uniform_bytes
         if size and kernel.loops:
-            starts = job.addresses + pieces.source.astype(np.int64) * size
+            starts = job.addresses + pieces.position.astype(np.int64) * size
             kernel.loops.scatter(cache, starts, memory.bytes, pieces.place, *_WHOLE, size, 0, 1, 0)
             return
         if 0 < size < LARGE_ROW_BYTES:
             rows = cache[: len(cache) // size * size].view(copies.opaque(size))
-            copies.move_rows(rows, job.addresses // size + pieces.source, memory, pieces.place)
+            copies.move_rows(rows, job.addresses // size + pieces.position, memory, pieces.place)
             return
         sizes, target = table.row_bytes[table.part_of_unit(pieces.unit)], memory.bytes
-        starts = job.addresses + pieces.source * sizes
+        starts = job.addresses + pieces.position * sizes
         for start, place, n in zip(*_lists(starts, pieces.place, sizes), strict=True):
             target[place : place + n] = cache[start : start + n]
 
@@ -84,11 +84,10 @@ class Runner:
         table, pieces = job.lane.table, job.pieces
         columns = (table.part_of_unit(pieces.unit), pieces.unit, job.addresses)
         for part, unit, address, wanted, place in zip(
-            *_lists(*columns, pieces.source, pieces.place), strict=True
+            *_lists(*columns, pieces.position, pieces.place), strict=True
         ):
-            source = table.sources[part]
-            geometry = source.geometry
-            band = (unit - source.first_unit) // geometry.band_units
+            geometry = table.parts[part].geometry
+            band = (unit - table.parts[part].first_unit) // geometry.band_units
             shape = (1, *geometry.cached_band_shape(band), *geometry.cell)
             values = self._cache.array(address, shape, geometry.dtype)
             if table.boxes:
@@ -99,14 +98,14 @@ class Runner:
                 memory.array(place, geometry.cell, geometry.dtype)[...] = row
 
 
-def _clear(table: Table, rows: Rows, memory: Region) -> None:
+def _clear(table: Table, rows: RowPlaces, memory: Region) -> None:
     size = table.uniform_bytes
     if 0 < size < LARGE_ROW_BYTES and not table.dtype.hasobject:
         zero = np.zeros(1, copies.opaque(size))
         copies.move_rows(zero, np.zeros_like(rows.place), memory, rows.place)
         return
     for part, place in zip(*_lists(rows.part, rows.place), strict=True):
-        geometry = table.sources[part].geometry
+        geometry = table.parts[part].geometry
         if geometry.dtype.hasobject:
             memory.array(place, geometry.cell, geometry.dtype).fill(None)
         else:

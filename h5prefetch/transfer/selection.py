@@ -12,7 +12,7 @@ from h5prefetch.hdf5.local import LocalWorker
 from h5prefetch.model import dtypes, machine
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.memory import Region
-from h5prefetch.model.running_work import Gate
+from h5prefetch.model.running_work import RunningWork
 from h5prefetch.model.selection import Pick, View
 from h5prefetch.model.status import Tally
 from h5prefetch.planner.demand import Pieces
@@ -37,7 +37,7 @@ class Selection:
         self._reader = PosixReader(max_open=1)
         self._store = Store(LocalWorker(), self._reader, self.threads)
         self._pool = ThreadPoolExecutor(2 * self.threads, "h5prefetch-read")
-        self._gate = Gate()
+        self._running = RunningWork()
 
     def fill(self, memory: Region, select: tuple[Pick, ...] | None = None) -> None:
         """Read the selection into `memory`, or else another one of the same dataset."""
@@ -82,18 +82,18 @@ class Selection:
 
     def close(self) -> None:
         """Nothing writes to the caller's memory once this returns."""
-        self._gate.close()
+        self._running.close()
         self._pool.shutdown(cancel_futures=True)
         self._reader.close()
 
     def _table(self, select: tuple[Pick, ...]) -> Table:
         """The selection as the single row of a table, so that it takes a loader's own path."""
         table = Table([self.layout], View((), select, dtypes.encode(self.dtype)))
-        table.bind(table.sources)
+        table.bind(table.parts)
         return table
 
     def _in_parallel(self, work: Callable[[int], None], numbers: range) -> None:
         if len(numbers) == 1:
             work(numbers[0])
         else:
-            list(self._pool.map(partial(self._gate.run, work), numbers))
+            list(self._pool.map(partial(self._running.run, work), numbers))

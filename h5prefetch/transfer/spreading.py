@@ -15,7 +15,7 @@ from h5prefetch.native import kernel
 from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.geometry import TEMPORARY_BYTES
 from h5prefetch.transfer import copies
-from h5prefetch.transfer.passes import Pass, Run
+from h5prefetch.transfer.passes import PartUnits, Pass
 
 _ONE_BY_ONE_BYTES = 32 << 10
 """From this size on, copying a piece twice costs more than a Python call for each."""
@@ -33,7 +33,7 @@ class Destination:
 
 
 class Spreader(ABC):
-    def __init__(self, run: Run, destination: Destination, edges: Array) -> None:
+    def __init__(self, run: PartUnits, destination: Destination, edges: Array) -> None:
         self._run, self._geometry, self._destination = run, run.geometry, destination
         self._pieces = destination.pieces[edges[0] : edges[-1]]
         self._edges: list[int] = (edges - edges[0]).tolist()
@@ -79,10 +79,10 @@ class Spreader(ABC):
 
     def _positions(self) -> tuple[Array, ...]:
         """Each row's band within its pass, then its position along each sample axis."""
-        shape, source = self._geometry.band_shape, self._pieces.source.astype(np.intp)
+        shape, position = self._geometry.band_shape, self._pieces.position.astype(np.intp)
         if len(shape) == 1:
-            return self._band, source
-        return self._band, *(np.unravel_index(source, shape) if shape else ())
+            return self._band, position
+        return self._band, *(np.unravel_index(position, shape) if shape else ())
 
 
 class Compiled(Spreader):
@@ -113,7 +113,7 @@ class WholeRows(Spreader):
         memory, places = self._destination.memory, self._pieces.place
         self._target, self._where = copies.rows_at(memory, places, (), self._dtype)
         self._band *= self._geometry.band_rows
-        self._band += self._pieces.source
+        self._band += self._pieces.position
 
     def spread(self, step: Pass, chunks: Array) -> None:
         rows = chunks.reshape(-1).view(np.uint8).view(self._dtype)
@@ -180,7 +180,7 @@ class LargePieces(Spreader):
 
 class Boxes(Spreader):
     def _prepare(self) -> None:
-        columns = (self._band, self._pieces.source, self._pieces.place)
+        columns = (self._band, self._pieces.position, self._pieces.place)
         self._wanted = list(zip(*(each.tolist() for each in columns), strict=True))
 
     def spread(self, step: Pass, chunks: Array) -> None:
@@ -196,7 +196,7 @@ class Boxes(Spreader):
                 )
 
 
-def spreader(run: Run, destination: Destination) -> Spreader | None:
+def spreader(run: PartUnits, destination: Destination) -> Spreader | None:
     """None if the destination wants nothing of this run."""
     geometry, units = run.geometry, destination.pieces.unit
     edges = units.searchsorted(np.append(run.units, run.units[-1] + 1))

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from h5prefetch.daemon.job_threads import Crew
+from h5prefetch.daemon.job_threads import JobThreads
 from h5prefetch.model.status import Tally
 from h5prefetch.planner.jobs import Clear, Gather
 
@@ -23,27 +23,31 @@ READS = {"reads": 10, "bytes_read": 1_500_000}
     ids=["warm", "reading into new pages", "slow", "decoding into new pages", "very slow"],
 )
 def test_only_stalled_reads_widen_the_crew(tally, page_faults, widths):
-    crew = Crew(None, None, cores=2, most=32)
-    crew.observe(tally, page_faults)
-    assert crew.width in widths
+    threads = JobThreads(None, None, cores=2, most=32)
+    threads.observe(tally, page_faults)
+    assert threads.width in widths
 
 
 def test_a_full_crew_lets_in_one_copy_from_the_cache_and_one_job_of_another_window():
     started = []
-    crew = Crew(SimpleNamespace(submit=lambda _, job: started.append(job)), None, cores=1, most=4)
+    threads = JobThreads(
+        SimpleNamespace(submit=lambda _, job: started.append(job)), None, cores=1, most=4
+    )
     busy, other = SimpleNamespace(window="busy"), SimpleNamespace(window="other")
     jobs = [
         *(Clear(busy, 0, None) for _ in range(2)),
         *(Gather(busy, 0, None, None, None) for _ in range(2)),
         *(Clear(other, 0, None) for _ in range(2)),
     ]
-    crew.submit(jobs)
+    threads.submit(jobs)
     assert started == jobs[::2]
 
 
 def test_a_closed_crew_starts_nothing():
     started = []
-    crew = Crew(SimpleNamespace(submit=lambda _, job: started.append(job)), None, cores=1, most=4)
-    crew.close()
-    crew.submit([Clear(SimpleNamespace(window="any"), 0, None)])
+    threads = JobThreads(
+        SimpleNamespace(submit=lambda _, job: started.append(job)), None, cores=1, most=4
+    )
+    threads.close()
+    threads.submit([Clear(SimpleNamespace(window="any"), 0, None)])
     assert not started

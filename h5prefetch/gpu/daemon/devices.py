@@ -6,11 +6,11 @@ import threading
 from h5prefetch.daemon.config import Config
 from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.listener import Peer
-from h5prefetch.daemon.served_window import Feed
+from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.errors import UsageError
 from h5prefetch.gpu.cuda import Gpu
-from h5prefetch.gpu.daemon.memory import Card
-from h5prefetch.gpu.daemon.window import DeviceFeed
+from h5prefetch.gpu.daemon.memory import GpuMemory
+from h5prefetch.gpu.daemon.window import DeviceWindow
 from h5prefetch.model.status import DeviceStatus
 from h5prefetch.planner.window import Lane
 from h5prefetch.storage.backend import Backend
@@ -20,37 +20,37 @@ from h5prefetch.wire import protocol
 class Devices:
     def __init__(self, config: Config, backend: Backend, engine: Engine) -> None:
         self._config, self._backend, self._engine = config, backend, engine
-        self._cards: dict[str, Card] = {}
+        self._memories: dict[str, GpuMemory] = {}
         self._lock = threading.Lock()
 
-    async def feed(self, request: protocol.Open, lanes: list[Lane], peer: Peer) -> Feed:
+    async def window(self, request: protocol.Open, lanes: list[Lane], peer: Peer) -> ServedWindow:
         if request.device is None or not request.planned:
             raise UsageError("only a loader can have its batches delivered to a GPU")
         loop = asyncio.get_running_loop()
-        card = await loop.run_in_executor(self._engine.pool, self._card, request.device)
-        feed = DeviceFeed(self._engine, request, lanes, peer)
-        await feed.start(card, self._backend.device)
-        return feed
+        gpu_memory = await loop.run_in_executor(self._engine.pool, self._gpu_memory, request.device)
+        served = DeviceWindow(self._engine, request, lanes, peer)
+        await served.start(gpu_memory, self._backend.device)
+        return served
 
     def resize(self, config: Config) -> None:
         self._config = config
-        if self._cards:
+        if self._memories:
             self._engine.pool.submit(self._resize)
 
     def status(self) -> list[DeviceStatus]:
-        return [card.status() for card in list(self._cards.values())]
+        return [gpu_memory.status() for gpu_memory in list(self._memories.values())]
 
-    def _card(self, uuid: str) -> Card:
+    def _gpu_memory(self, uuid: str) -> GpuMemory:
         gpu = Gpu.by_uuid(uuid)
         with self._lock:
-            if uuid not in self._cards:
-                self._cards[uuid] = Card(gpu, self._limit(gpu))
-            return self._cards[uuid]
+            if uuid not in self._memories:
+                self._memories[uuid] = GpuMemory(gpu, self._limit(gpu))
+            return self._memories[uuid]
 
     def _resize(self) -> None:
         with self._lock:
-            for card in self._cards.values():
-                card.resize(self._limit(card.gpu))
+            for gpu_memory in self._memories.values():
+                gpu_memory.resize(self._limit(gpu_memory.gpu))
 
     def _limit(self, gpu: Gpu) -> int:
         return self._config.device_budget(gpu.index, gpu.uuid, gpu.total_memory)

@@ -1,6 +1,6 @@
 """One GPU's memory in the daemon: rings of slots and cached tables, under one budget.
 
-All of it calls CUDA, so it runs on feeds' threads. The event loop only reads the figures.
+All of it calls CUDA, so it runs on the upload threads. The event loop only reads the figures.
 """
 
 import threading
@@ -34,7 +34,7 @@ class Cached:
     valid: Array
 
 
-class Card:
+class GpuMemory:
     def __init__(self, gpu: Gpu, limit: int) -> None:
         self.gpu = gpu
         self.budget = DeviceBudget(limit, rounded(gpu, 1))
@@ -58,7 +58,7 @@ class Card:
     def admit(
         self, slot_bytes: int, depth: int, tables: Mapping[Hashable, Table]
     ) -> tuple[list[DeviceSegment], dict[Hashable, Cached]]:
-        """A ring's segments, and the tables that fit. A crowded card gives fewer of both."""
+        """A ring's segments, and the tables that fit. A crowded GPU gives fewer of both."""
         sizes = {key: int(each.starts[-1]) * each.uniform_bytes for key, each in tables.items()}
         with self._lock:
             planned, kept = self.budget.admit(slot_bytes, depth, sizes)
@@ -111,7 +111,7 @@ class Card:
         try:
             return make(self.gpu, nbytes)
         except DeviceError:
-            # Others have filled the card, and what nobody uses is all that there is to give.
+            # Others have filled the GPU, and what nobody uses is all that there is to give.
             self._evict(everything=True)
             return make(self.gpu, nbytes)
 
@@ -128,8 +128,8 @@ class Place(NamedTuple):
 class Ring:
     """One loader's slots on the GPU, all of one size. They come back in any order."""
 
-    def __init__(self, card: Card, depth: int) -> None:
-        self._card, self.depth = card, depth
+    def __init__(self, gpu_memory: GpuMemory, depth: int) -> None:
+        self._gpu_memory, self.depth = gpu_memory, depth
         self.segments: dict[int, DeviceSegment] = {}
         self.slot_bytes = self.slots = 0
         self.free: deque[Place] = deque()
@@ -156,9 +156,9 @@ class Ring:
         self._free_unused()
         # Sizes that vary will soon vary a little more.
         roomy = slot_bytes + slot_bytes // 1024 * 256
-        if self._card.budget.rounded(roomy) <= self._card.budget.room:
+        if self._gpu_memory.budget.rounded(roomy) <= self._gpu_memory.budget.room:
             slot_bytes = roomy
-        self.adopt(slot_bytes, self._card.admit(slot_bytes, self.depth, {})[0])
+        self.adopt(slot_bytes, self._gpu_memory.admit(slot_bytes, self.depth, {})[0])
 
     def take(self, number: int) -> Place:
         place = self.taken[number] = self.free.popleft()
@@ -181,7 +181,7 @@ class Ring:
     def _free_unused(self) -> None:
         used = {*self._live, *(place.segment for place in self.taken.values())}
         for number in self.segments.keys() - used:
-            self._card.free(self.segments.pop(number))
+            self._gpu_memory.free(self.segments.pop(number))
 
 
 def _bytes(gpu: Gpu, nbytes: int) -> DeviceArray:

@@ -16,14 +16,14 @@ import numpy as np
 from h5prefetch.errors import BudgetError, DeviceError, Error, Failure
 from h5prefetch.gpu.arrays import ALIGNMENT
 from h5prefetch.gpu.cuda import Stream
-from h5prefetch.gpu.daemon.memory import Cached, Card, Ring
+from h5prefetch.gpu.daemon.memory import Cached, GpuMemory, Ring
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.gpu.pins import Pins
 from h5prefetch.model.arrays import Array, round_up
 from h5prefetch.model.memory import HostSegment
 from h5prefetch.model.outputs import is_numeric
 from h5prefetch.model.status import Tally
-from h5prefetch.planner.demand import Demand, Rows
+from h5prefetch.planner.demand import Demand, RowPlaces
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Slot, Window
 from h5prefetch.storage.reader import Reader
@@ -74,7 +74,7 @@ class Uploader:
 
     def __init__(
         self,
-        card: Card,
+        gpu_memory: GpuMemory,
         reader: Reader | None,
         window: Window,
         user: int,
@@ -82,21 +82,21 @@ class Uploader:
         stuck: Callable[[int], None],
     ) -> None:
         """`stuck` is told of a slot that does not fit unless the client releases others."""
-        self._card, self._reader, self._done, self._stuck = card, reader, done, stuck
+        self._gpu_memory, self._reader, self._done, self._stuck = gpu_memory, reader, done, stuck
         lanes = [lane for lane in window.lanes if is_numeric(lane.table.dtype)]
         self._fields = [lane.index for lane in lanes]
-        self._stream = Stream(card.gpu)
+        self._stream = Stream(gpu_memory.gpu)
         segment: HostSegment = window.memory
-        self._host, self._pins = segment.pointer, Pins(card.gpu, segment)
+        self._host, self._pins = segment.pointer, Pins(gpu_memory.gpu, segment)
         self._queue: deque[RoutedSlot] = deque()
         self._known: set[int] = set()
-        self._ring = Ring(card, window.hold + _AHEAD_SLOTS)
+        self._ring = Ring(gpu_memory, window.hold + _AHEAD_SLOTS)
 
-        cacheable = [lane for lane in lanes if card.can_cache(lane.table)]
+        cacheable = [lane for lane in lanes if gpu_memory.can_cache(lane.table)]
         keys = {lane.index: _key(user, lane.table) for lane in cacheable}
         size = _lay_out(int(window.batch_samples * lane.sample_bytes) for lane in lanes)[-1]
         tables = {keys[lane.index]: lane.table for lane in cacheable}
-        segments, kept = card.admit(size, self._ring.depth, tables)
+        segments, kept = gpu_memory.admit(size, self._ring.depth, tables)
         self._ring.adopt(size, segments)
         self._keys = list(kept)
         self._cached = {index: kept[key] for index, key in keys.items() if key in kept}
@@ -143,7 +143,7 @@ class Uploader:
         self._pins.close()
         self._stream.close()
         self._ring.close()
-        self._card.leave(self._keys)
+        self._gpu_memory.leave(self._keys)
 
     def _drain(self, patient: bool = True) -> None:
         while self._queue:
@@ -215,7 +215,7 @@ class Uploader:
             with contextlib.suppress(DeviceError):  # The copy is slower, and no less right.
                 self._pins.pin(slot.offset, slot.size)
         source = self._host + slot.offset + slot.starts[index] + start
-        self._card.gpu.copy_to_device(
+        self._gpu_memory.gpu.copy_to_device(
             target.pointer + start, source, stop - start, self._stream.handle
         )
 
@@ -231,7 +231,7 @@ class Uploader:
             self._read(upload, index, direct, target)
         if cached is None or cached.memory is None:
             return []
-        move, table = self._card.mover.move, cached.memory.pointer
+        move, table = self._gpu_memory.mover.move, cached.memory.pointer
         if len(hits := np.flatnonzero(route.skip & valid)):
             move(target.pointer, hits, table, rows[hits], size, self._stream)
             upload.hits += len(hits)
@@ -246,7 +246,7 @@ class Uploader:
         demand = upload.slot.demands[index]
         table, rows = demand.table, upload.slot.routes[index].rows[items]
         parts = np.broadcast_to(table.part_of_row(rows), len(rows))
-        wanted = Rows(parts, rows - table.starts[parts], demand.places[items])
+        wanted = RowPlaces(parts, rows - table.starts[parts], demand.places[items])
         self._stream.synchronize()  # kvikio waits for no stream, and the upload may span its rows.
         errors = fetch(self._reader, table, wanted, target, upload.tally)
         if errors:
@@ -255,8 +255,8 @@ class Uploader:
 
 
 def _key(user: int, table: Table) -> Hashable:
-    # Rows enter the cache through slots that their client can write to, so users share none.
-    return user, frozenset(enumerate(source.key for source in table.sources))
+    # RowPlaces enter the cache through slots that their client can write to, so users share none.
+    return user, frozenset(enumerate(part.key for part in table.parts))
 
 
 def _lay_out(sizes: Iterable[int]) -> list[int]:

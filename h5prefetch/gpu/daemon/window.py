@@ -1,4 +1,4 @@
-"""A feed whose slots go on to a GPU. The window stays on the host, under the host planner."""
+"""A served window whose slots go on to a GPU. The planner fills them on the host first."""
 
 import asyncio
 import contextlib
@@ -11,9 +11,9 @@ from typing import Any
 
 from h5prefetch.daemon.engine import Engine, Notice
 from h5prefetch.daemon.listener import Peer
-from h5prefetch.daemon.served_window import Feed
+from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.errors import Failure
-from h5prefetch.gpu.daemon.memory import Card
+from h5prefetch.gpu.daemon.memory import GpuMemory
 from h5prefetch.gpu.daemon.uploads import RoutedSlot, Upload, Uploader
 from h5prefetch.model.outputs import is_numeric
 from h5prefetch.planner import events
@@ -28,7 +28,7 @@ _PATIENCE_SECONDS = 2.0
 """How long a slot that has outgrown the budget waits for the client to release the others."""
 
 
-class DeviceFeed(Feed):
+class DeviceWindow(ServedWindow):
     """Every CUDA call runs on its one thread, in the order asked."""
 
     def __init__(
@@ -47,12 +47,14 @@ class DeviceFeed(Feed):
             not (is_numeric(lane.table.dtype) or lane.table.dtype.hasobject) for lane in lanes
         )
 
-    async def start(self, card: Card, reader: Reader | None) -> None:
+    async def start(self, gpu_memory: GpuMemory, reader: Reader | None) -> None:
         """Take the ring and the cached tables, or raise with nothing taken."""
-        self.device = f"cuda:{card.gpu.index}"
+        self.device = f"cuda:{gpu_memory.gpu.index}"
         user = self._peer.credentials.uid
         done, stuck = partial(self._on_loop, self._uploaded), partial(self._on_loop, self._wait)
-        self._started = self._thread.submit(Uploader, card, reader, self.window, user, done, stuck)
+        self._started = self._thread.submit(
+            Uploader, gpu_memory, reader, self.window, user, done, stuck
+        )
         try:
             self._uploader = await asyncio.wrap_future(self._started)
         except BaseException:
@@ -150,7 +152,7 @@ class DeviceFeed(Feed):
         try:
             function(*arguments)
         except Exception as error:
-            log.exception("a GPU's feed failed")
+            log.exception("an upload to a GPU failed")
             self._on_loop(self._send, protocol.Failed(Failure.of(error)))
 
     def _on_loop(self, function: Callable[[Any], None], argument: Any) -> None:

@@ -13,14 +13,14 @@ from h5prefetch.errors import Error, Failure
 from h5prefetch.hdf5.requests import Emit, Outcome, Read
 from h5prefetch.hdf5.worker import library
 from h5prefetch.hdf5.worker.library import Id
-from h5prefetch.hdf5.worker.sources import Source, Sources
+from h5prefetch.hdf5.worker.sources import OpenDataset, Sources
 from h5prefetch.model import values
 from h5prefetch.storage.stamps import changed
 
 _CHUNKS_A_FRAME = 8192
 
 
-def read_box(sources: Sources, source: Source, start: Shape, extent: Shape) -> NDArray[Any]:
+def read_box(sources: Sources, source: OpenDataset, start: Shape, extent: Shape) -> NDArray[Any]:
     """A box of a dataset whose array type, if it has one, is unfolded."""
     rank = len(source.shape)
     # Zeros, as in h5py: HDF5 leaves unwritten parts alone when the fill time is "never".

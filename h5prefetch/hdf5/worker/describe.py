@@ -19,7 +19,7 @@ from h5prefetch.hdf5.worker.blocks import read_box
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.scope import Scope
-from h5prefetch.hdf5.worker.sources import Source, Sources, Virtual
+from h5prefetch.hdf5.worker.sources import OpenDataset, Sources, Virtual
 from h5prefetch.hdf5.worker.stored_types import StoredType
 from h5prefetch.hdf5.worker.survey import survey
 from h5prefetch.model import limits, values
@@ -198,7 +198,7 @@ def _splits_cheaply(layout: Layout) -> bool:
     return 1 < count <= _FEW_REFERENCES and count * layout.element_bytes > _MANY_VALUE_BYTES
 
 
-def _element_bytes(sources: Sources, source: Source, shape: tuple[int, ...]) -> int:
+def _element_bytes(sources: Sources, source: OpenDataset, shape: tuple[int, ...]) -> int:
     """The mean packed size of a few elements, spread over the dataset."""
     count, one = math.prod(shape), (1,) * len(shape)
     samples = min(count, _SAMPLED_ELEMENTS)

@@ -89,12 +89,12 @@ def read_mappings(dataset: Id, creation: Id, measure: Measure) -> tuple[list[Map
             mappings.append(Mapping(file, path, virtual, source))
             continue
         growing.append(endless)
-        if (feed := _Endless.of(source)) is None:
+        if (origin := _Endless.of(source)) is None:
             mappings += _numbered(names, endless, source, measure)
-        elif (extent := measure(file, path, False)) is None or len(extent) <= feed.axis:
+        elif (extent := measure(file, path, False)) is None or len(extent) <= origin.axis:
             lost.append((file, path, endless))
-        elif slices := feed.slices_within(extent[feed.axis]):
-            selections = endless.first_slices(slices), feed.first_slices(slices)
+        elif slices := origin.slices_within(extent[origin.axis]):
+            selections = endless.first_slices(slices), origin.first_slices(slices)
             mappings.append(Mapping(file, path, *selections))
     # Asked for the shape of a growing dataset, HDF5 would open the sources by itself.
     shape = _grown_shape(mappings, growing) if growing else dataset.shape

@@ -38,7 +38,7 @@ _MAX_DEPTH = 16
 MISSING = (MissingFileError, MissingDatasetError)
 
 
-class Source(abc.ABC):
+class OpenDataset(abc.ABC):
     """A dataset that is ready to be read."""
 
     stamps: Sequence[Stamp] = ()
@@ -64,7 +64,7 @@ class Source(abc.ABC):
         """Read the `wanted` elements into their `places` in `out`, as the given type."""
 
 
-class Stored(Source):
+class PlainDataset(OpenDataset):
     """A dataset whose values are in its own file."""
 
     def __init__(self, node: Node, dataset: Id, creation: Id) -> None:
@@ -89,7 +89,7 @@ class Stored(Source):
                 )
 
 
-class External(Source):
+class External(OpenDataset):
     """A dataset whose values are in raw files. Those with relative names are in `folder`."""
 
     def __init__(
@@ -110,7 +110,7 @@ class External(Source):
         dataset.read(places, wanted, out, as_)
 
 
-class Virtual(Source):
+class Virtual(OpenDataset):
     """A dataset whose values are those of other datasets."""
 
     def __init__(self, node: Node, dataset: Id, creation: Id, sources: "Sources") -> None:
@@ -136,7 +136,7 @@ class Virtual(Source):
                     source.read(sources, part, share, out, as_)
         sources.keep(self)  # Its mappings cost more to read again than its sources to open.
 
-    def selection(self, mapping: Mapping, source: Source) -> Id:
+    def selection(self, mapping: Mapping, source: OpenDataset) -> Id:
         """What a mapping takes from its source."""
         selection = source.space()
         fits = mapping.source is not None
@@ -183,20 +183,20 @@ class Sources:
         self._version = version
         self._depth = self._nested = 0
 
-    def open(self, node: Node) -> Source:
+    def open(self, node: Node) -> OpenDataset:
         self.scope.use(*node.links, node.file)
-        source: Source = self.files.kept(node.file, (node, self._version)) or self._open(node)
+        source: OpenDataset = self.files.kept(node.file, (node, self._version)) or self._open(node)
         self.keep(source)
         self.scope.use(*source.stamps)
         self.scope.growing |= source.growing
         return source
 
-    def keep(self, source: Source) -> None:
+    def keep(self, source: OpenDataset) -> None:
         """Make `source` the last of the open datasets to be closed."""
         if self._version is not None:
             self.files.keep(source.node.file, (source.node, self._version), source)
 
-    def mapped(self, origin: Node, file: bytes, path: bytes) -> Source:
+    def mapped(self, origin: Node, file: bytes, path: bytes) -> OpenDataset:
         """The source that a mapping of `origin` names."""
         stamp, opened_as = origin.file, origin.opened_as
         if file != b".":
@@ -241,14 +241,14 @@ class Sources:
         finally:
             self._depth -= 1
 
-    def _open(self, node: Node) -> Source:
+    def _open(self, node: Node) -> OpenDataset:
         dataset = self.files.object(node)
         creation = dataset.get_create_plist()
         if creation.get_layout() == h5d.VIRTUAL:
             return Virtual(node, dataset, creation, self)
         if creation.get_external_count():
             return External(node, dataset, creation, *self._external_storage(node, creation))
-        return Stored(node, dataset, creation)
+        return PlainDataset(node, dataset, creation)
 
     def _external_storage(self, node: Node, creation: Id) -> tuple[list[Stamp], bytes]:
         """The raw files, and the one folder that HDF5 is to find the relative ones in."""

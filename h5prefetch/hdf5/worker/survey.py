@@ -10,7 +10,7 @@ from h5prefetch.chunks.grid import Shape
 from h5prefetch.errors import DamagedError
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.mappings import bounds
-from h5prefetch.hdf5.worker.sources import MISSING, Source, Sources, Virtual
+from h5prefetch.hdf5.worker.sources import MISSING, OpenDataset, Sources, Virtual
 
 _BLOCK_BYTES = 256 << 10
 
@@ -23,7 +23,7 @@ class Survey(NamedTuple):
 
 
 def survey(
-    sources: Sources, dataset: Source, seen: dict[tuple[object, int], Survey] | None = None
+    sources: Sources, dataset: OpenDataset, seen: dict[tuple[object, int], Survey] | None = None
 ) -> Survey:
     """Opening the sources checks them against the roots, and records their stamps."""
     if not isinstance(dataset, Virtual):
