@@ -104,11 +104,12 @@ def _budget(socket: str | None) -> int:
 def _geometry(layout: Layout, axis: int) -> "Geometry":
     from h5prefetch.model import dtypes
     from h5prefetch.model.selection import View
-    from h5prefetch.planner.geometry import BLOCK_BYTES, Geometry
+    from h5prefetch.planner import tuning
+    from h5prefetch.planner.geometry import Geometry
 
     axes = (axis,) if -len(layout.shape) <= axis < len(layout.shape) else ()
     dtype = dtypes.encode(dtypes.native(dtypes.decode(layout.dtype)))
-    return Geometry(layout, View(axes, (), dtype), False, BLOCK_BYTES)
+    return Geometry(layout, View(axes, (), dtype), False, tuning.BLOCK_BYTES)
 
 
 def _decodes(geometry: "Geometry", budget: int) -> float:

@@ -1,7 +1,6 @@
 """Feeds events to the planner on the event loop, and carries out its commands."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import resource
@@ -45,9 +44,7 @@ class Engine:
         self._cache = _cache_segment(config.host_cache)
         self.planner = Planner(config.host_cache, machine, self._cache.size)
         self.tally = Tally()
-        self.pool = ThreadPoolExecutor(
-            machine.reads + protocol.MAX_CLIENTS, "h5prefetch-job", _stop_preempting
-        )
+        self.pool = ThreadPoolExecutor(machine.reads + protocol.MAX_CLIENTS, "h5prefetch-job")
         self._threads = JobThreads(self.pool, self._work, machine.threads, machine.reads)
         self.planner.set_depth(2 * machine.threads)
         self._runner = Runner(store, self._cache)
@@ -120,13 +117,6 @@ class Engine:
         self.planner.set_depth(self._threads.width + self.planner.machine.threads)
         if happened or self.planner.budget.unsettled:
             self.handle(*happened)
-
-
-def _stop_preempting() -> None:
-    """A thread that wakes for the GIL must not take the core of the one that has just had it."""
-    with contextlib.suppress(OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _page_faults() -> int:

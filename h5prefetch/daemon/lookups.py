@@ -10,7 +10,7 @@ from h5prefetch.daemon import checks
 from h5prefetch.errors import ChangedError, UsageError
 from h5prefetch.hdf5.catalog import Catalog, Match
 from h5prefetch.model.layout import Stamp
-from h5prefetch.planner.geometry import BLOCK_BYTES
+from h5prefetch.planner import tuning
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane
 from h5prefetch.storage.stamps import changed, is_current
@@ -23,7 +23,7 @@ Progress = Callable[[int, int], None]
 class Lookups:
     def __init__(self, catalog: Catalog, pass_bytes: int) -> None:
         self._catalog = catalog
-        self._block_bytes = min(BLOCK_BYTES, pass_bytes)
+        self._block_bytes = min(tuning.BLOCK_BYTES, pass_bytes)
 
     def describe(self, lookup: protocol.Lookup, progress: Progress) -> protocol.Described:
         matches = self._find(lookup, progress)

@@ -26,7 +26,7 @@ class Notifier:
         self._send("STOPPING=1")
 
     async def keep_alive(self) -> None:
-        """ServedWindow the watchdog until cancelled. It runs on the event loop to prove that loop alive."""
+        """Reset the watchdog until cancelled, on the event loop so as to prove that loop alive."""
         while self._address and self._watchdog_seconds:
             self._send("WATCHDOG=1")
             await asyncio.sleep(self._watchdog_seconds / 2)

@@ -134,8 +134,8 @@ class ServedWindow:
                 self._active = time.monotonic()
                 self._watch_for_idleness()
                 self._announce(slot)
-            case events.Grant(ahead_bytes=ahead, slot_bytes=size, stride=stride):
-                self._send(protocol.Grant(ahead, size, stride))
+            case events.Grant(ahead_bytes=ahead, slot_bytes=size):
+                self._send(protocol.Grant(ahead, size))
             case events.Rewind(number=number):
                 self._send(protocol.Rewind(number))
             case events.Free(offset=offset, size=size):
@@ -176,7 +176,7 @@ class ServedWindow:
 
     def _watch_for_idleness(self) -> None:
         if self._idle_timer is None and not self.window.idle:
-            delay = max(_IDLE_SECONDS, 4 * self.window.stride * self.window.step_seconds)
+            delay = max(_IDLE_SECONDS, 4 * self.window.step_seconds)
             delay -= time.monotonic() - self._active
             if delay > 0:
                 self._idle_timer = asyncio.get_running_loop().call_later(delay, self._check_idle)

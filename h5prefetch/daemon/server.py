@@ -25,11 +25,6 @@ from h5prefetch.transfer.store import Store
 _MOST_OPEN_FILES = 8192
 
 
-def _decoders(threads: int) -> int:
-    """Where the cores are the limit anyway, strict turns would idle one at every hand-over."""
-    return threads + (threads >= len(os.sched_getaffinity(0)))
-
-
 class Server:
     def __init__(
         self,
@@ -47,7 +42,7 @@ class Server:
         self._past = figures.Totals()
         open_files = min(_MOST_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
         self.backend = backend.choose(config.backend, open_files, config.reads)
-        store = Store(workers, self.backend.host, _decoders(config.threads))
+        store = Store(workers, self.backend.host, config.threads)
         self.engine = Engine(config, store)
         self.devices = Devices(config, self.backend, self.engine)
         self.lookups = Lookups(

@@ -4,20 +4,21 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import aiofiles.ospath
 
 from h5prefetch.daemon import checks, figures, lookups
+from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.listener import Peer
+from h5prefetch.daemon.lookups import Lookups
 from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.errors import DaemonError, Error, Failure, TouchedError, UsageError
+from h5prefetch.gpu.daemon.devices import Devices
 from h5prefetch.model.layout import Stamp
+from h5prefetch.model.status import Status
 from h5prefetch.planner.window import Slot
 from h5prefetch.wire import protocol
-
-if TYPE_CHECKING:
-    from h5prefetch.daemon.server import Server
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,20 @@ _PROGRESS_SECONDS = 0.2
 _CHECKING_THREADS, _FILES_A_THREAD = 16, 2048
 
 
+class Services(Protocol):
+    """What a session uses of the daemon."""
+
+    engine: Engine
+    lookups: Lookups
+    devices: Devices
+
+    def status(self) -> Status: ...
+
+    def leave(self, session: "Session") -> None: ...
+
+
 class Session:
-    def __init__(self, server: "Server", peer: Peer) -> None:
+    def __init__(self, server: Services, peer: Peer) -> None:
         self.peer = peer
         self.served: ServedWindow | None = None
         self.used = False

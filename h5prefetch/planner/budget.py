@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from h5prefetch.errors import BudgetError
 from h5prefetch.model.sizes import format_size
-from h5prefetch.planner import shares
+from h5prefetch.planner import shares, tuning
 from h5prefetch.planner.cache import Cache, Worth
 from h5prefetch.planner.events import Command, Free, Grant, Rewind
 from h5prefetch.planner.extents import PAGE
@@ -13,10 +13,6 @@ from h5prefetch.planner.shares import Machine
 from h5prefetch.planner.window import Lane, Slot, Window
 
 _REMEDY = "raise the budget with H5PREFETCH_HOST_CACHE, --host-cache or [cache] host"
-_FREED_AT_ONCE = 128 << 20
-"""Giving pages back takes time, during which no client is served."""
-_AHEAD = 2
-"""How many strides past the wanted slot are announced. Those cannot be taken back."""
 
 
 class Budget:
@@ -116,7 +112,7 @@ class Budget:
 
     def settle(self) -> None:
         """Give back what is held past a share, as far as running jobs allow."""
-        goal = self.window_bytes - _FREED_AT_ONCE
+        goal = self.window_bytes - tuning.FREED_AT_ONCE
         self.unsettled = False
         for window in self.windows:
             limit = window.grant if window.keeps_spares else 0
@@ -127,8 +123,8 @@ class Budget:
                 self._free_spare(window)
         excess = self._excess(0)
         before = self._cache.bytes
-        self._evict(min(excess, _FREED_AT_ONCE), Worth.RESIDENT)
-        self.unsettled = excess > _FREED_AT_ONCE and self._cache.bytes < before
+        self._evict(min(excess, tuning.FREED_AT_ONCE), Worth.RESIDENT)
+        self.unsettled = excess > tuning.FREED_AT_ONCE and self._cache.bytes < before
         if self.ceiling > self.limit and self._excess(0) <= 0:
             self.ceiling = self.limit
 
@@ -157,8 +153,8 @@ class Budget:
         """Lent slots cannot be reclaimed, so they never take what a newcomer would need."""
         return (
             window.planned
-            and slot.number <= window.wanted + _AHEAD * window.stride
-            and len(window.announced) <= window.hold + _AHEAD * window.stride
+            and slot.number <= window.wanted + tuning.ANNOUNCED_AHEAD
+            and len(window.announced) <= window.hold + tuning.ANNOUNCED_AHEAD
             and window.floor + slot.size <= window.grant
             and 2 * (sum(other.lent for other in self.windows) + slot.size) <= self._pool
         )
@@ -230,12 +226,11 @@ class Budget:
 
     def _regrant(self, window: Window, grant: int) -> None:
         size = shares.slot_bytes(window, grant, self._pool)
-        stride = shares.stride(window, grant, size)
-        if (grant, size, stride) != (window.grant, window.slot_bytes, window.stride):
+        if (grant, size) != (window.grant, window.slot_bytes):
             samples = max(window.batch_samples, size / window.sample_bytes)
             values_share = max(PAGE, samples * window.sample_bytes) / window.slot_cost(samples)
-            self._emit(Grant(window, int(grant * values_share), size, stride))
-        window.grant, window.slot_bytes, window.stride = grant, size, stride
+            self._emit(Grant(window, int(grant * values_share), size))
+        window.grant, window.slot_bytes = grant, size
         held = window.bytes - window.spare_bytes - sum(slot.cost for slot in window.draining)
         first_dropped = None
         for slot in reversed(window.slots.values()):

@@ -19,12 +19,11 @@ import numpy as np
 
 from h5prefetch.errors import BudgetError, Failure
 from h5prefetch.model.arrays import Array, distinct, ranges, round_up, run_edges
+from h5prefetch.planner import tuning
 from h5prefetch.planner.extents import PAGE, Extents
 from h5prefetch.planner.table import Table, TablePart
 
 ABSENT, FILLING = 0, -1
-LARGE_ROW_BYTES = 64 << 10
-"""Rows of this size are copied one by one. Smaller ones are gathered by a single `np.take`."""
 _ENTRY_BYTES = 1024
 _NO_UNITS: Array = np.empty(0, np.int64)
 
@@ -250,7 +249,7 @@ def _lay_out(
     aligned = 0
     for part, bands, nbytes in runs:
         geometry = part.geometry
-        multiple = geometry.row_bytes if geometry.row_bytes < LARGE_ROW_BYTES else 64
+        multiple = geometry.row_bytes if geometry.row_bytes < tuning.LARGE_ROW_BYTES else 64
         if multiple != aligned or multiple != geometry.row_bytes:
             offset = offset + multiple if worst else round_up(offset, multiple)
         step = geometry.band_rows * geometry.row_bytes

@@ -8,9 +8,7 @@ from collections.abc import Hashable, Mapping
 from h5prefetch.errors import BudgetError
 from h5prefetch.model.arrays import round_up
 from h5prefetch.model.sizes import format_size
-
-SEGMENT_BYTES = 64 << 20
-"""Small slots share segments of up to this size. A kept batch keeps just its own segment."""
+from h5prefetch.planner import tuning
 
 
 class DeviceBudget:
@@ -91,7 +89,9 @@ class DeviceBudget:
         sizes = []
         while slot_bytes and depth > 0:
             whole = room // self.granule * self.granule
-            slots = min(depth, max(1, SEGMENT_BYTES // slot_bytes), whole // slot_bytes)
+            slots = min(
+                depth, max(1, tuning.DEVICE_SEGMENT_BYTES // slot_bytes), whole // slot_bytes
+            )
             if not slots:
                 break
             sizes.append(self.rounded(slots * slot_bytes))

@@ -100,7 +100,6 @@ class Grant:
     window: Window
     ahead_bytes: int
     slot_bytes: int
-    stride: int
 
 
 @dataclass(slots=True)

@@ -16,17 +16,10 @@ from h5prefetch.model import dtypes
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import INFLATED_TOGETHER, Layout
 from h5prefetch.model.selection import Cut, View, item_bytes, resolve
+from h5prefetch.planner import tuning
 from h5prefetch.planner.touched import Indexer, touched_chunks
 
-UNIT_BYTES = 2 << 20
-BLOCK_BYTES = 256 << 10
-TEMPORARY_BYTES = 256 << 10
-"""The most that a copy holds on its way, where it cannot go straight to its place."""
-OWN_READ_BYTES = 8 << 10
-"""From this size on, a run of bytes is worth a read of its own."""
 _REMEMBERED_COLUMNS = 4096
-_MOST_PASS_CHUNKS = 1 << 14
-"""Each chunk takes some hundred bytes of bookkeeping, however small it is."""
 
 
 class Column(NamedTuple):
@@ -77,7 +70,7 @@ class Geometry:
             for axis, pick in zip(cut.rest, cut.picks, strict=True)
         ]
         self.columns = prod(len(touched) for touched in self._touched)
-        self.unit_columns = max(1, min(self.columns, self._chunks_in(UNIT_BYTES)))
+        self.unit_columns = max(1, min(self.columns, self._chunks_in(tuning.UNIT_BYTES)))
         self.band_units = -(-self.columns // self.unit_columns)
         self.unit_bytes = self.unit_columns * self.chunk_bytes
         self.piece_bytes = min(self.row_bytes, self.chunk_bytes // self.band_rows)
@@ -91,7 +84,7 @@ class Geometry:
         self.plain = in_order and self.block == self.band_shape + self.cell
         """Whether a decoded chunk is a band of finished rows."""
         self.direct = (
-            in_order and self.contiguous and not boxes and self.row_bytes >= OWN_READ_BYTES
+            in_order and self.contiguous and not boxes and self.row_bytes >= tuning.OWN_READ_BYTES
         )
         """Whether rows are read straight into slots. The page cache already holds them."""
 
@@ -124,12 +117,12 @@ class Geometry:
 
     def pass_chunks(self, nbytes: int) -> int:
         """A contiguous pass needs no room for stored bytes, and is over much sooner."""
-        nbytes = max(nbytes, min(4 * nbytes, UNIT_BYTES)) if self.contiguous else nbytes
+        nbytes = max(nbytes, min(4 * nbytes, tuning.UNIT_BYTES)) if self.contiguous else nbytes
         return max(1, self._chunks_in(nbytes))
 
     def _chunks_in(self, nbytes: int) -> int:
         """Compressed chunks come in whole sets where they can, even if that doubles them."""
-        count = min(nbytes // self.chunk_bytes, _MOST_PASS_CHUNKS)
+        count = min(nbytes // self.chunk_bytes, tuning.MOST_PASS_CHUNKS)
         sets = (count + INFLATED_TOGETHER // 2) // INFLATED_TOGETHER
         return sets * INFLATED_TOGETHER if sets and self._filtered else count
 
@@ -203,7 +196,7 @@ def _block(
         narrowed.update(cut.axes)
     block, run = [1] * len(shape), item_bytes
     for axis in reversed(range(len(shape))):
-        if axis in narrowed and run >= OWN_READ_BYTES:
+        if axis in narrowed and run >= tuning.OWN_READ_BYTES:
             break
         block[axis] = max(1, min(shape[axis], block_bytes // run))
         if block[axis] < shape[axis]:

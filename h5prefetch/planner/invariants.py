@@ -2,40 +2,36 @@
 
 from collections import Counter
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from h5prefetch.planner.cache import ABSENT, FILLING, charge
+from h5prefetch.planner.budget import Budget
+from h5prefetch.planner.cache import ABSENT, FILLING, Cache, charge
 from h5prefetch.planner.jobs import Fill, Gather, Job, Visit
 from h5prefetch.planner.window import Window
 
-if TYPE_CHECKING:
-    from h5prefetch.planner.planner import Planner
 
-
-def check(planner: "Planner") -> None:
-    windows = planner.budget.windows
-    jobs = [*planner.running, *(job for window in windows for _, _, job in window.queue)]
-    _check_bytes(planner)
-    _check_cache(planner, jobs)
+def check(budget: Budget, cache: Cache, running: set[Job]) -> None:
+    windows = budget.windows
+    jobs = [*running, *(job for window in windows for _, _, job in window.queue)]
+    _check_bytes(budget, cache, running)
+    _check_cache(cache, windows, jobs)
     for window in windows:
         _check_slots(window, jobs)
-    _check_progress(planner)
+    if not (running or budget.unsettled):
+        _check_progress(windows)
 
 
-def _check_bytes(planner: "Planner") -> None:
-    budget = planner.budget
+def _check_bytes(budget: Budget, cache: Cache, running: set[Job]) -> None:
     assert budget.used <= budget.ceiling
-    assert budget.buffer_bytes == sum(job.buffer_bytes for job in planner.running)
-    assert planner.cache.bytes == sum(charge(e.size) for e in planner.cache.entries.values())
+    assert budget.buffer_bytes == sum(job.buffer_bytes for job in running)
+    assert cache.bytes == sum(charge(e.size) for e in cache.entries.values())
     grants = sum(window.grant for window in budget.open_windows)
     assert grants + budget.buffer_limit + budget.cache_limit <= budget.limit
     assert all(window.floor <= window.grant for window in budget.open_windows)
 
 
-def _check_cache(planner: "Planner", jobs: list[Job]) -> None:
-    cache = planner.cache
+def _check_cache(cache: Cache, windows: list[Window], jobs: list[Job]) -> None:
     _check_apart([(entry.offset, entry.size) for entry in cache.entries.values()])
     assert np.count_nonzero(cache.address) == sum(len(e.units) for e in cache.entries.values())
     fills = Counter(job.entry for job in jobs if isinstance(job, Fill))
@@ -49,7 +45,7 @@ def _check_cache(planner: "Planner", jobs: list[Job]) -> None:
             pinned = [cache.entries[number] for number in job.pinned]
             for address in set(job.addresses.tolist()):
                 assert any(0 <= address - entry.offset < entry.size for entry in pinned)
-    for window in planner.budget.windows:
+    for window in windows:
         for lane in window.lanes:
             assert (cache.address[lane.backlog.needs.unit] <= ABSENT).all()
             queued = (job for _, _, job in window.queue if isinstance(job, Visit | Fill))
@@ -70,11 +66,9 @@ def _check_slots(window: Window, jobs: list[Job]) -> None:
         assert set(lane.backlog.needs.slot.tolist()) <= set(window.slots)
 
 
-def _check_progress(planner: "Planner") -> None:
+def _check_progress(windows: list[Window]) -> None:
     """If nothing runs, no client waits for anything that is not its own to give."""
-    if planner.running or planner.budget.unsettled:
-        return
-    for window in planner.budget.windows:
+    for window in windows:
         assert not window.closed
         if window.wanted == window.next_announced < window.expected:
             assert any(not slot.lent for slot in window.announced.values()), "a client is stuck"

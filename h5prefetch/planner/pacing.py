@@ -17,12 +17,8 @@ from bisect import bisect_right
 import numpy as np
 
 from h5prefetch.model.arrays import Array
+from h5prefetch.planner import tuning
 from h5prefetch.planner.window import Lane
-
-_MARGIN = 0.8
-"""The share of the measured decoding speed that is counted on."""
-_NEGLIGIBLE = 0.15
-"""A trainer this much faster than the decoders gains less from overlap than overlap costs."""
 
 
 def slack(lane: Lane) -> int:
@@ -45,9 +41,9 @@ def due(lane: Lane, deadlines: Array, rivals: int) -> int:
     steady = len(deadlines) / max(1, length - lead)
     capacity = 0.0
     if lane.unit_seconds:
-        capacity = _MARGIN * window.step_seconds / lane.unit_seconds / rivals
+        capacity = tuning.DECODING_MARGIN * window.step_seconds / lane.unit_seconds / rivals
     soon = int(deadlines.searchsorted(now + lead, "right"))
-    if capacity < _NEGLIGIBLE * steady:
+    if capacity < tuning.NEGLIGIBLE_STEP * steady:
         # The lead keeps the threads fed, but is of no use to a sweep that is all due at once.
         return soon if 2 * soon < len(deadlines) else int(deadlines.searchsorted(now, "right"))
     steps = np.arange(1, max(2, length - lead + 1))

@@ -15,17 +15,14 @@ import numpy as np
 
 from h5prefetch.errors import Failure
 from h5prefetch.model.arrays import Array
-from h5prefetch.planner import events, invariants
+from h5prefetch.planner import events, invariants, tuning
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import Cache
 from h5prefetch.planner.events import Announce, Command, Event, Finished, Forget, Free, Rewind
 from h5prefetch.planner.jobs import Fetch, Fill, Gather, Job, Visit
 from h5prefetch.planner.rounds import Rounds
 from h5prefetch.planner.shares import Machine
-from h5prefetch.planner.window import READY_STREAK, Lane, Slot, Window
-
-_SLOW_AFTER = 24
-"""For how many jobs in a row reads must stall. A few do whenever the machine is busy."""
+from h5prefetch.planner.window import Lane, Slot, Window
 
 
 class Planner:
@@ -51,13 +48,13 @@ class Planner:
         """Say how many jobs may be out at once. Any commands come with the next `handle`."""
         self._rounds.depth = depth
         self._deep = self._deep + 1 if self.machine.is_deep(depth) else 0
-        if self._deep == _SLOW_AFTER and not self.budget.slow_storage:
+        if self._deep == tuning.SLOW_AFTER and not self.budget.slow_storage:
             self.budget.slow_storage = True
             self.budget.rebalance()
 
     def check(self) -> None:
         """Assert the invariants: bytes, pins, slot owners and progress. It is slow."""
-        invariants.check(self)
+        invariants.check(self.budget, self.cache, self.running)
 
     def _apply(self, event: Event) -> None:
         match event:
@@ -125,11 +122,6 @@ class Planner:
             window.step_seconds = _smooth(window.step_seconds, seconds)
             window.wanted = min(event.wanted, window.next_announced)
             window.stir()
-            if window.ready_streak < READY_STREAK:
-                in_hand = window.wanted + 1 < window.next_announced
-                window.ready_streak = window.ready_streak + 1 if in_hand else 0
-                if window.ready_streak == READY_STREAK:
-                    self.budget.rebalance()
         if window.idle or (self.budget.uneven and event.released):
             window.idle = False
             self.budget.rebalance()

@@ -12,19 +12,13 @@ from itertools import count, pairwise
 import numpy as np
 
 from h5prefetch.model.arrays import Array, distinct, run_edges
-from h5prefetch.planner import pacing
+from h5prefetch.planner import pacing, tuning
 from h5prefetch.planner.cache import ABSENT, Cache
 from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
 from h5prefetch.planner.jobs import Clear, Fetch, Fill, Gather, Job, Visit
 from h5prefetch.planner.shares import Machine
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane, Slot
-
-LEAST_JOB_BYTES, MOST_JOB_BYTES = 1 << 20, 12 << 20
-MOST_COPY_BYTES = 32 << 20
-"""The most for a job that decodes nothing."""
-_UNIT_OVERHEAD_BYTES = 8 << 10
-"""The fixed cost of a unit, as the bytes that could be decoded in that time."""
 
 
 class Rounds:
@@ -160,13 +154,13 @@ class Rounds:
         """Every job costs a turn of the event loop, so they are as large as leaves enough."""
         # Past two a thread, jobs are out for slow reads, and a long one would hold up its slot.
         jobs = self.depth + 1 + 2 * max(0, self.depth - 2 * self._machine.threads)
-        most = MOST_JOB_BYTES if decodes else MOST_COPY_BYTES
-        return min(most, max(LEAST_JOB_BYTES, lane.window.grant // jobs))
+        most = tuning.MOST_JOB_BYTES if decodes else tuning.MOST_COPY_BYTES
+        return min(most, max(tuning.LEAST_JOB_BYTES, lane.window.grant // jobs))
 
     def _shared_bytes(self, lane: Lane, nbytes: int) -> int:
         """For work that a client needs now or next, which all threads should share."""
         share = -(-nbytes // self._machine.threads)
-        return min(self._job_bytes(lane), max(LEAST_JOB_BYTES, share))
+        return min(self._job_bytes(lane), max(tuning.LEAST_JOB_BYTES, share))
 
     def _job_edges(self, lane: Lane, costs: Array, deadlines: Array) -> Array:
         """Cut work into jobs. The slot that the client waits for shares none with later ones."""
@@ -201,5 +195,5 @@ class Rounds:
 def _costs(table: Table, units: Array) -> Array:
     costs: Array = table.unit_bytes[table.part_of_unit(units)]
     costs //= 4 if table.contiguous else 1
-    costs += _UNIT_OVERHEAD_BYTES
+    costs += tuning.UNIT_OVERHEAD_BYTES
     return costs

@@ -8,21 +8,10 @@ that nobody has a use for is left to the cache.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from h5prefetch.planner import tuning
 from h5prefetch.planner.extents import PAGE
-from h5prefetch.planner.geometry import TEMPORARY_BYTES, UNIT_BYTES
 from h5prefetch.planner.table import Table
-from h5prefetch.planner.window import READY_STREAK, Window
-
-_SLOT_BYTES = 8 << 20
-_SHORT_SLOT_BYTES = 16 << 20
-"""For a window that gains nothing from length, where the cost of each slot is what counts."""
-_COPIED_FACTOR = 2
-"""Where nothing is decoded, that cost is a large part of all, and slots are larger again."""
-_SLOT_SAMPLES = 1 << 16
-_SLOT_BATCHES = 256
-_STRIDE = 3
-_SHORT_PASS_BYTES = 512 << 10
-_SLOW_JOB_BYTES = 3 << 20
+from h5prefetch.planner.window import Window
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +26,8 @@ class Machine:
     @classmethod
     def of(cls, limit: int, threads: int, reads: int) -> "Machine":
         # A pass has a fixed cost under the GIL, but what buffers take, the window loses.
-        ample = min(UNIT_BYTES, limit // (48 * (threads + 1)))
-        pass_bytes = max(PAGE, min(_SHORT_PASS_BYTES, limit // 256), ample)
+        ample = min(tuning.UNIT_BYTES, limit // (48 * (threads + 1)))
+        pass_bytes = max(PAGE, min(tuning.SHORT_PASS_BYTES, limit // 256), ample)
         return cls(threads, max(reads, threads + 1), pass_bytes)
 
     def is_deep(self, depth: int) -> bool:
@@ -48,14 +37,14 @@ class Machine:
     def at_depth(self, depth: int) -> "Machine":
         """Slow storage gains more from many small buffers than from a few large ones."""
         if self.is_deep(depth):
-            return replace(self, pass_bytes=min(self.pass_bytes, _SHORT_PASS_BYTES))
+            return replace(self, pass_bytes=min(self.pass_bytes, tuning.SHORT_PASS_BYTES))
         return self
 
     def buffer_bytes(self, table: Table) -> int:
         """The memory that one job for this table needs while it runs."""
         sizes = (
             kind.buffer_factor * kind.pass_chunks(self.pass_bytes) * kind.chunk_bytes
-            + min(self.pass_bytes // 2, TEMPORARY_BYTES)
+            + min(self.pass_bytes // 2, tuning.TEMPORARY_BYTES)
             for kind in table.geometries
             if kind.units
         )
@@ -97,7 +86,9 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage
             lane.resident = lane.table.key in resident
 
     grants = {window: window.floor for window in windows}
-    in_flight = max(machine.threads * _SLOT_BYTES, slow_storage * machine.reads * _SLOW_JOB_BYTES)
+    in_flight = max(
+        machine.threads * tuning.SLOT_BYTES, slow_storage * machine.reads * tuning.SLOW_JOB_BYTES
+    )
     active = {window: _wish(window, in_flight) for window in windows if not window.idle}
     free = _fill_evenly(grants, active, free)
     free = _fill_evenly(grants, {window: window.grant for window in windows if window.idle}, free)
@@ -114,28 +105,24 @@ def slot_bytes(window: Window, grant: int, pool: int) -> int:
     if not any(lane.span for lane in window.lanes):
         most = min(grant / 5, pool / 12 * _factor(window))
         return int(min(most, _short_slot_samples(window) * window.sample_bytes))
-    return int(min(_SLOT_BYTES, grant / 32, max(_SLOT_SAMPLES * window.sample_bytes, grant / 128)))
-
-
-def stride(window: Window, grant: int, size: int) -> int:
-    """A message costs a trainer more than all else in `next()`, so one may cover a few slots.
-
-    That takes slots from the window, so it is only for a window with some to spare.
-    """
-    slots = grant // max(window.reserved, size)
-    spare = slots >= (64 if any(lane.span for lane in window.lanes) else 3 * _STRIDE)
-    return _STRIDE if spare and window.ready_streak == READY_STREAK else 1
+    return int(
+        min(
+            tuning.SLOT_BYTES,
+            grant / 32,
+            max(tuning.SLOT_SAMPLES * window.sample_bytes, grant / 128),
+        )
+    )
 
 
 def _factor(window: Window) -> int:
     copied = all(lane.resident or not lane.table.units for lane in window.lanes)
-    return _COPIED_FACTOR if copied else 1
+    return tuning.COPIED_FACTOR if copied else 1
 
 
 def _short_slot_samples(window: Window) -> float:
-    nbytes = _SHORT_SLOT_BYTES * _factor(window)
-    samples = min(nbytes / window.sample_bytes, _SLOT_SAMPLES, window.epoch_samples)
-    return max(1, min(samples // window.batch_samples, _SLOT_BATCHES)) * window.batch_samples
+    nbytes = tuning.SHORT_SLOT_BYTES * _factor(window)
+    samples = min(nbytes / window.sample_bytes, tuning.SLOT_SAMPLES, window.epoch_samples)
+    return max(1, min(samples // window.batch_samples, tuning.SLOT_BATCHES)) * window.batch_samples
 
 
 def _choose_resident(windows: Sequence[Window], free: int) -> tuple[set[int], int]:
@@ -165,8 +152,8 @@ def _wish(window: Window, in_flight: int) -> float:
         return 2 * window.reserved
     samples = _short_slot_samples(window)
     cost = max(window.slot_cost(samples), window.reserved)
-    slots = window.hold + (2 * _STRIDE + 1 if window.ready_streak == READY_STREAK else 2)
-    short = max(slots * cost, in_flight * min(1, cost / _SLOT_BYTES))
+    slots = window.hold + tuning.ANNOUNCED_AHEAD
+    short = max(slots * cost, in_flight * min(1, cost / tuning.SLOT_BYTES))
     span = max((lane.span for lane in window.lanes), default=0)
     # Twice the span lets the next chunks be decoded while the present ones are delivered.
     return min(short + 2 * span * cost / samples, window.capacity / 2)

@@ -10,7 +10,8 @@ from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array, offsets, ranges
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.selection import View
-from h5prefetch.planner.geometry import BLOCK_BYTES, Geometry
+from h5prefetch.planner import tuning
+from h5prefetch.planner.geometry import Geometry
 
 
 @dataclass(slots=True, eq=False)
@@ -33,7 +34,7 @@ class Table:
         layouts: Sequence[Layout],
         view: View,
         boxes: bool = False,
-        block_bytes: int = BLOCK_BYTES,
+        block_bytes: int = tuning.BLOCK_BYTES,
     ) -> None:
         self.boxes = boxes
         self.parts = _parts(layouts, view, boxes, block_bytes)

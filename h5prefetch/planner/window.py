@@ -2,22 +2,18 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from h5prefetch.errors import Failure
 from h5prefetch.model.arrays import round_up
+from h5prefetch.planner import tuning
 from h5prefetch.planner.backlog import Backlog
 from h5prefetch.planner.demand import Demand, plan_bytes
 from h5prefetch.planner.extents import PAGE, Extents
 from h5prefetch.planner.table import Table
 
-if TYPE_CHECKING:
-    from h5prefetch.planner.jobs import Job
-
 FIELD_ALIGNMENT = 256
-READY_STREAK = 8
 _SLOT_OVERHEAD = 1024
-_SPARE_ITEM_BYTES = 16 << 20
 
 
 @dataclass(slots=True, eq=False)
@@ -138,16 +134,13 @@ class Window:
         self.announced: dict[int, Slot] = {}
         self.draining: set[Slot] = set()
         """Dropped slots that jobs still write to."""
-        self.queue: list[tuple[int, int, Job]] = []
+        self.queue: list[tuple[int, int, Any]] = []
+        """A heap of the jobs that have not started, by deadline and then by age."""
         self.running = self.buffer_bytes = 0
         self.expected = self.wanted = self.next_announced = self.admitted_samples = 0
         self.ended = self.idle = self.closed = False
         self.step_seconds = 0.0
         """How long the trainer takes over a slot, when it does not have to wait."""
-        self.ready_streak = 0
-        """How many slots in a row were ready when the client asked, up to `READY_STREAK`."""
-        self.stride = 1
-        """How many slots the client may take before it has to report."""
         self.rows = self.hits = 0
 
         self.bytes = self.waiting_bytes = self.lent = self.grant = self.slot_bytes = 0
@@ -168,7 +161,7 @@ class Window:
 
     @property
     def most_waiting_items(self) -> int:
-        return 2 * self.grant + _SPARE_ITEM_BYTES
+        return 2 * self.grant + tuning.SPARE_ITEM_BYTES
 
     @property
     def is_flooded(self) -> bool:

@@ -8,7 +8,8 @@ import numpy as np
 
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.memory import Region
-from h5prefetch.planner.geometry import TEMPORARY_BYTES, Geometry
+from h5prefetch.planner import tuning
+from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.touched import Indexer
 
 _ALL = slice(None)
@@ -70,7 +71,7 @@ def move_rows(source: Array, index: Array, memory: Region, places: Array) -> Non
         source.take(index, out=out, mode="clip")
         return
     target, where = rows_at(memory, places, (), source.dtype)
-    step = max(1, TEMPORARY_BYTES // size)
+    step = max(1, tuning.TEMPORARY_BYTES // size)
     for start in range(0, len(places), step):
         target[where[start : start + step]] = source.take(index[start : start + step])
 

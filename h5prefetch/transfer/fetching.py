@@ -10,8 +10,8 @@ from h5prefetch.errors import Error
 from h5prefetch.model.arrays import Array, run_edges
 from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
+from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import RowPlaces
-from h5prefetch.planner.geometry import OWN_READ_BYTES
 from h5prefetch.planner.table import Table
 from h5prefetch.storage.posix_reader import PosixReader
 from h5prefetch.storage.reader import Reader
@@ -61,7 +61,9 @@ def is_sparse(table: Table, units: Array, destinations: list[Destination]) -> bo
         return False
     rows = sum(len(each.pieces) for each in destinations)
     nbytes = table.unit_bytes[table.part_of_unit(units)].sum()
-    return rows * 2 * OWN_READ_BYTES < nbytes and all(kind.plain for kind in table.geometries)
+    return rows * 2 * tuning.OWN_READ_BYTES < nbytes and all(
+        kind.plain for kind in table.geometries
+    )
 
 
 def fetch_pieces(

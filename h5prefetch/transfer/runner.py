@@ -10,7 +10,7 @@ from h5prefetch.model.arrays import Array
 from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.native import kernel
-from h5prefetch.planner.cache import LARGE_ROW_BYTES
+from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import RowPlaces
 from h5prefetch.planner.jobs import Clear, Fetch, Fill, Gather, Job, Visit
 from h5prefetch.planner.table import Table
@@ -71,7 +71,7 @@ class Runner:
             starts = job.addresses + pieces.position.astype(np.int64) * size
             kernel.loops.scatter(cache, starts, memory.bytes, pieces.place, *_WHOLE, size, 0, 1, 0)
             return
-        if 0 < size < LARGE_ROW_BYTES:
+        if 0 < size < tuning.LARGE_ROW_BYTES:
             rows = cache[: len(cache) // size * size].view(copies.opaque(size))
             copies.move_rows(rows, job.addresses // size + pieces.position, memory, pieces.place)
             return
@@ -100,7 +100,7 @@ class Runner:
 
 def _clear(table: Table, rows: RowPlaces, memory: Region) -> None:
     size = table.uniform_bytes
-    if 0 < size < LARGE_ROW_BYTES and not table.dtype.hasobject:
+    if 0 < size < tuning.LARGE_ROW_BYTES and not table.dtype.hasobject:
         zero = np.zeros(1, copies.opaque(size))
         copies.move_rows(zero, np.zeros_like(rows.place), memory, rows.place)
         return

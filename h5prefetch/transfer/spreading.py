@@ -12,8 +12,8 @@ import numpy as np
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.memory import Region
 from h5prefetch.native import kernel
+from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import Pieces
-from h5prefetch.planner.geometry import TEMPORARY_BYTES
 from h5prefetch.transfer import copies
 from h5prefetch.transfer.passes import PartUnits, Pass
 
@@ -74,7 +74,7 @@ class Spreader(ABC):
     def _cuts(self, step: Pass, piece_bytes: int) -> list[slice]:
         """The pass's pieces, in lots whose temporary copy stays small."""
         start, stop = self._edges[step.start], self._edges[step.stop]
-        size = max(1, TEMPORARY_BYTES // piece_bytes)
+        size = max(1, tuning.TEMPORARY_BYTES // piece_bytes)
         return [slice(at, min(at + size, stop)) for at in range(start, stop, size)]
 
     def _positions(self) -> tuple[Array, ...]:

@@ -6,7 +6,7 @@ import pytest
 
 from h5prefetch.daemon.job_threads import JobThreads
 from h5prefetch.model.status import Tally
-from h5prefetch.planner.jobs import Clear, Gather
+from h5prefetch.planner.jobs import Clear
 
 READS = {"reads": 10, "bytes_read": 1_500_000}
 
@@ -28,7 +28,7 @@ def test_only_stalled_reads_widen_the_crew(tally, page_faults, widths):
     assert threads.width in widths
 
 
-def test_a_full_crew_lets_in_one_copy_from_the_cache_and_one_job_of_another_window():
+def test_busy_threads_still_let_in_one_job_of_another_window():
     started = []
     threads = JobThreads(
         SimpleNamespace(submit=lambda _, job: started.append(job)), None, cores=1, most=4
@@ -36,14 +36,13 @@ def test_a_full_crew_lets_in_one_copy_from_the_cache_and_one_job_of_another_wind
     busy, other = SimpleNamespace(window="busy"), SimpleNamespace(window="other")
     jobs = [
         *(Clear(busy, 0, None) for _ in range(2)),
-        *(Gather(busy, 0, None, None, None) for _ in range(2)),
         *(Clear(other, 0, None) for _ in range(2)),
     ]
     threads.submit(jobs)
     assert started == jobs[::2]
 
 
-def test_a_closed_crew_starts_nothing():
+def test_closed_threads_start_nothing():
     started = []
     threads = JobThreads(
         SimpleNamespace(submit=lambda _, job: started.append(job)), None, cores=1, most=4

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from h5prefetch.errors import BudgetError
-from h5prefetch.planner.device import SEGMENT_BYTES, DeviceBudget
+from h5prefetch.planner import tuning
+from h5prefetch.planner.device import DeviceBudget
 
 GRANULE = 2 << 20
 TABLES = {name: size << 20 for name, size in zip("abcde", (1, 7, 30, 90, 400), strict=True)}
@@ -28,7 +29,10 @@ def test_the_limit_holds_and_nothing_in_use_is_evicted(limit, steps):
                 continue
             segments, keys = budget.admit(slot, depth, sizes)
             assert segments
-            assert all(slot <= size <= max(SEGMENT_BYTES, slot + GRANULE) for size in segments)
+            assert all(
+                slot <= size <= max(tuning.DEVICE_SEGMENT_BYTES, slot + GRANULE)
+                for size in segments
+            )
             loaders.append((segments, keys))
             tables |= set(keys)
         tables -= set(budget.evict())
