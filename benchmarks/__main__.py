@@ -20,7 +20,7 @@ from benchmarks import report, scaling, throughput, training
 from benchmarks.options import Options
 from benchmarks.report import Row
 from benchmarks.timing import CORES
-from benchmarks.workloads import NAMES
+from benchmarks.workloads import LAYOUTS, NAMES
 from h5prefetch.errors import Error
 
 Section = Callable[[Options], Iterator[Row]]
@@ -29,6 +29,7 @@ SECTIONS: dict[str, Section] = {
     section.__name__: section
     for section in (
         throughput.shuffle,
+        throughput.layouts,
         throughput.cached,
         throughput.storage,
         training.cost,
@@ -118,7 +119,8 @@ def _machine() -> str:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="WORKLOAD", help=f"in place of the usual: {', '.join(NAMES)}")
+    names = ", ".join(NAMES + LAYOUTS)
+    add("names", nargs="*", metavar="WORKLOAD", help=f"in place of the usual: {names}")
     data = Path(__file__).with_name("data")
     add("--data", type=Path, default=data, metavar="DIR", help="where the files are kept")
     add("--scale", type=float, default=1, help="a multiple of the usual number of samples")
@@ -133,8 +135,8 @@ def _arguments() -> argparse.Namespace:
         sections.add_argument(f"--{name}", action="store_true", help=_description(section)[0])
     sections.add_argument("--all", action="store_true", help="Every section")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(NAMES):
-        parser.error(f"no workload is called {unknown.pop()}: choose from {', '.join(NAMES)}")
+    if unknown := set(args.names) - set(NAMES + LAYOUTS):
+        parser.error(f"no workload is called {unknown.pop()}: choose from {names}")
     if min(args.scale, args.repeat, args.peer_seconds) <= 0:
         parser.error("--scale, --repeat and --peer-seconds must be above 0")
     if args.results and not args.results.is_file():

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import timing, workloads
+from benchmarks import layouts, timing, workloads
 from benchmarks.workloads import Workload
 
 
@@ -22,6 +22,7 @@ class Options:
 
     def workload(self, name: str, growth: int = 1) -> Workload:
         """A workload with its files made and in the page cache."""
-        workload = workloads.prepare(name, self.folder, self.scale * growth)
+        prepare = layouts.prepare if name in workloads.LAYOUTS else workloads.prepare
+        workload = prepare(name, self.folder, self.scale * growth)
         timing.warm(workload)
         return workload

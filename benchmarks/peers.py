@@ -82,6 +82,34 @@ class Forum(Reader):
         return DataLoader(self, batch_sampler=order, **_workers(workers))
 
 
+class UsersClass:
+    """The torch dataset that users write: files kept open, and one read for each array."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._file = functools.cache(h5py.File)
+        # A few datasets are kept, with their chunk caches. Thousands are looked up each time.
+        self._dataset = functools.lru_cache(8)(lambda name, path: self._file(name)[path])
+
+    def __len__(self) -> int:
+        return self._workload.samples
+
+    def __getitem__(self, sample: int) -> list[Any]:
+        pieces = self._workload.pieces(sample)
+        return [self._dataset(name, path)[index] for name, path, index in pieces]
+
+
+def users_loader(workload: Workload, workers: int, kind: Any = DataLoader) -> Any:
+    """A shuffling loader of that kind over the class that users write."""
+    collate = _as_lists if workload.ragged else None
+    options = {"shuffle": True, "collate_fn": collate, **_workers(workers)}
+    return kind(UsersClass(workload), workload.batch, **options)
+
+
+def _as_lists(samples: list[list[Any]]) -> list[list[Any]]:
+    return [list(column) for column in zip(*samples, strict=True)]
+
+
 class Expert(Reader):
     peer = "expert"
 
@@ -187,6 +215,17 @@ def epoch_seconds(workload: Workload, budget: int, epochs: int) -> dict[str, lis
         times.setdefault(reader.peer, []).append(seconds)
         del loader
         reader.close()
+    return times
+
+
+def users_seconds(workload: Workload, epochs: int) -> list[list[float]]:
+    """The time of each epoch of `users_loader`, with no workers and with one a core."""
+    times = []
+    for workers in (0, CORES):
+        warm(workload)
+        loader = users_loader(workload, workers)
+        times.append([time_epoch(loader, workload.samples) for _ in range(epochs)])
+        del loader
     return times
 
 

@@ -6,11 +6,13 @@ from benchmarks import bounds, timing
 from benchmarks.daemon import Run, check_batches, run_epochs, running
 from benchmarks.options import Options
 from benchmarks.report import MIB, Row
-from benchmarks.workloads import NAMES, Single, Workload
+from benchmarks.workloads import LAYOUTS, NAMES, Single, Workload
 
 FIRST, TWO, LATER = slice(0, 1), slice(0, 2), slice(1, None)
 _SHORT_EPOCHS = 6
 """Where an epoch takes a fraction of a second, a single one is mostly noise."""
+_LEAST_BUDGET = 12 * MIB
+"""Room for a batch of images, which a quarter of the data lacks at a small `--scale`."""
 TABLES = (
     ("workload", "h5prefetch", "vs best peer", "of floor", "decodes", "budget MiB", "peak MiB"),
     ("workload", "forum", "expert", "hidefix", "floor", "in RAM"),
@@ -45,6 +47,29 @@ def shuffle(options: Options) -> Iterator[Row]:
             "peak MiB": run.peak_bytes / MIB,
             **(_against_peers(run, budget, options.peer_seconds) if options.peers else {}),
         }
+
+
+def layouts(options: Options) -> Iterator[Row]:
+    """More layouts, with memory for a quarter of the data
+
+    Samples a second over two whole epochs of a uniform shuffle, opening included, with no disk
+    cache. The peer is torch's `DataLoader` over the class that users write, which keeps its file
+    open and reads sample by sample. It has the better of no workers and one a core.
+    """
+    for workload in options.workloads(*LAYOUTS):
+        budget = max(workload.nbytes // 4, _LEAST_BUDGET)
+        with running(budget) as daemon:
+            run = run_epochs(daemon, workload)
+            check_batches(daemon, workload)
+        row = {"workload": workload.name, "h5prefetch": run.rate()}
+        if options.peers:
+            from benchmarks import peers
+
+            times = peers.users_seconds(workload, len(run.seconds))
+            for title, epochs in (("ratio", TWO), ("ratio first", FIRST), ("ratio later", LATER)):
+                row[title] = min(sum(each[epochs]) for each in times) / sum(run.seconds[epochs])
+            row["DataLoader"] = run.rate() / row["ratio"]
+        yield row | {"budget MiB": budget / MIB, "peak MiB": run.peak_bytes / MIB}
 
 
 def cached(options: Options) -> Iterator[Row]:

@@ -24,7 +24,11 @@ def shuffled(workload: Workload, batch: int, epoch: int = 0) -> list[Array]:
 def consume(batch: Sequence[Any]) -> int:
     """Read one byte of every page, so that no one gains by mapping lazily. Returns the samples."""
     for values in batch:
-        np.asarray(values).ravel(order="K").view(np.uint8)[::_PAGE].max()
+        if isinstance(values, list):
+            for value in values:
+                bytes(memoryview(value).cast("B")[::_PAGE])
+        else:
+            np.asarray(values).ravel(order="K").view(np.uint8)[::_PAGE].max()
     return len(batch[0])
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import h5py
 import numpy as np
@@ -18,10 +18,15 @@ import h5prefetch
 
 Array = NDArray[Any]
 Values = Callable[[np.random.Generator, tuple[int, ...]], Array]
-Piece = tuple[str, str, tuple[int | slice, ...]]
+Piece = tuple[str, str, tuple[Any, ...]]
 """A file, a dataset in it and an index into that: one field of one sample."""
 
 NAMES = ("tiles", "rows", "raw", "pairs", "pairs-gzip", "volumes", "episodes", "files")
+LAYOUTS = (
+    *("jpegs", "crops", "groups", "bitshuffle", "virtual"),
+    *("text", "sparse", "patches", "channels", "blosc2"),
+)
+"""The workloads of `layouts.py`."""
 SEED = 0
 _BLOCK_BYTES = 64 << 20
 
@@ -60,6 +65,8 @@ class Workload(ABC):
     count: int
     """How many it has of what it grows by: samples, episodes or files."""
     batch: int
+    ragged: ClassVar[bool] = False
+    """Whether samples differ in size, so that a batch holds lists of them."""
 
     @cached_property
     def path(self) -> Path:
