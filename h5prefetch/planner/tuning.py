@@ -1,0 +1,63 @@
+"""Every number that is a choice of the planner's, with its reason. None changes a value."""
+
+KIB, MIB = 1 << 10, 1 << 20
+
+# Units and passes
+
+UNIT_BYTES = 2 * MIB
+"""A larger band is cut into units of this size, so that threads can share it."""
+BLOCK_BYTES = 256 * KIB
+"""Contiguous data is cut into blocks that stay in a core's cache while rows are taken from them."""
+OWN_READ_BYTES = 8 * KIB
+"""From this size on, a run of bytes is worth a read of its own."""
+TEMPORARY_BYTES = 256 * KIB
+"""The most that a copy holds on its way, where it cannot go straight to its place."""
+SHORT_PASS_BYTES = 512 * KIB
+"""Below this, the fixed cost of a pass under the GIL begins to show."""
+MOST_PASS_CHUNKS = 1 << 14
+"""Each chunk takes some hundred bytes of bookkeeping, however small it is."""
+LARGE_ROW_BYTES = 64 * KIB
+"""Rows of this size are copied one by one, and smaller ones at once."""
+
+# Jobs
+
+LEAST_JOB_BYTES = 1 * MIB
+"""Every job costs a turn of the event loop."""
+MOST_JOB_BYTES = 12 * MIB
+"""A longer job would hold up a slot that comes due meanwhile."""
+MOST_COPY_BYTES = 32 * MIB
+"""The same, for a job that decodes nothing."""
+UNIT_OVERHEAD_BYTES = 8 * KIB
+"""The fixed cost of a unit, as the bytes that could be decoded in that time."""
+SLOW_AFTER = 24
+"""For how many jobs in a row reads must stall. A few do whenever the machine is busy."""
+SLOW_JOB_BYTES = 3 * MIB
+"""The window that each read in flight needs, once storage has proved slow."""
+
+# Slots and windows
+
+SLOT_BYTES = 8 * MIB
+"""Large enough to spread the cost of a message, and small enough for a window to roll smoothly."""
+SHORT_SLOT_BYTES = 16 * MIB
+"""For a window that gains nothing from length, where the cost of each slot is what counts."""
+COPIED_FACTOR = 2
+"""Where nothing is decoded, that cost is a large part of all, and slots are larger again."""
+SLOT_SAMPLES = 1 << 16
+"""A slot's plan is made in one go, while the trainer or the event loop stands still."""
+SLOT_BATCHES = 256
+"""More would save nothing that can be measured, and a kept batch keeps its whole slot."""
+ANNOUNCED_AHEAD = 2
+"""How many slots past the wanted one are announced. Those cannot be taken back."""
+SPARE_ITEM_BYTES = 16 * MIB
+"""Plans that may wait beyond a window's share, so that a tiny budget refuses no sound client."""
+FREED_AT_ONCE = 128 * MIB
+"""Giving pages back takes time, during which no client is served."""
+DEVICE_SEGMENT_BYTES = 64 * MIB
+"""Small slots on a GPU share segments of up to this size. A kept batch keeps its own segment."""
+
+# Pacing
+
+DECODING_MARGIN = 0.8
+"""The share of the measured decoding speed that is counted on."""
+NEGLIGIBLE_STEP = 0.15
+"""A trainer this much faster than the decoders gains less from overlap than overlap costs."""
