@@ -45,9 +45,15 @@ def fitted(batch: Batch, spec: Spec, chosen_dtype: bool) -> Batch:
     if batch.shape[1:] != spec.sample_shape:
         raise UsageError(
             f"a batch of shape {batch.shape} has samples of shape {batch.shape[1:]}, but the "
-            f"dataset's have shape {spec.sample_shape}. Its first axis counts rows"
+            f"dataset's have shape {spec.sample_shape}. Its first axis counts rows. For rows of "
+            "unequal lengths, give the Writer sample_shape=(None,)"
         )
-    source, target = batch.dtype, spec.dtype
+    return castable(batch, spec.dtype, chosen_dtype)
+
+
+def castable(batch: Batch, target: np.dtype[Any], chosen_dtype: bool) -> Batch:
+    """The batch, once it is known that a cast to `target` loses nothing unasked."""
+    source = batch.dtype
     if np.can_cast(source, target, "safe") and (source.kind == "S") == (target.kind == "S"):
         return batch
     if chosen_dtype and target.kind in "fc" and np.can_cast(source, target, "same_kind"):
@@ -76,6 +82,11 @@ def runs(rows: Rows, stride: int | None = None) -> Iterator[tuple[int, int, int]
         ).tolist()
     for start, stop in zip([0, *cuts], [*cuts, len(rows)], strict=True):
         yield int(rows[start]), start, stop
+
+
+def host_array(value: Any) -> npt.NDArray[Any]:
+    value = _widened(value)
+    return device_view(value).to_host() if on_device(value) else _on_host(value)
 
 
 def flat_bytes(array: npt.NDArray[Any]) -> memoryview:
@@ -112,13 +123,16 @@ def _slice_rows(rows: slice, length: int) -> Rows:
 
 
 def _index_rows(rows: Any, length: int) -> Rows:
-    indices = device_view(rows).to_host() if on_device(rows) else _on_host(rows)
+    indices = host_array(rows)
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
         raise ArgumentTypeError(f"rows must be a slice or a list of integers, not {rows!r:.80}")
     if not indices.size:
         return range(0)
     for row in (int(indices.min()), int(indices.max())):
         if not -length <= row < length:
-            raise TooManyRowsError(f"row {row} is outside a dataset of length {length}")
+            raise TooManyRowsError(
+                f"row {row} is outside a dataset of length {length}. In a subset, Index() counts "
+                "through the whole, and Index(local=True) through the subset"
+            )
     result = indices.astype(np.int64) % length
     return range(result[0], result[-1] + 1) if (np.diff(result) == 1).all() else result

@@ -22,6 +22,7 @@ from h5prefetch.errors import (
 from h5prefetch.model import in_use
 from h5prefetch.writing.disk import Disk
 from h5prefetch.writing.draft import Draft
+from h5prefetch.writing.keys import is_within
 
 # GPUDirect Storage wants large datasets to start on a page.
 _OPTIONS = {"alignment_threshold": 4 << 20, "alignment_interval": 4096, "rdcc_nbytes": 0}
@@ -41,6 +42,8 @@ class OutputFile:
         self._key, self.inode = key, key[1:]
         self._lock = threading.RLock()
         self._claims: set[str] = set()
+        self._groups: list[str] = []
+        """Those that writers of dicts have named. They claim only the datasets of their keys."""
         self._disk = Disk(name, fd)
         self._draft = Draft(fd)
         self._h5: Any = None
@@ -58,9 +61,36 @@ class OutputFile:
             finally:
                 file._close_if_unclaimed()
 
+    def claim_keys(self, group: str, keys: list[str], overwrite: bool) -> list[str]:
+        """Make the caller's path a group, and claim a dataset in it for each key, or for none."""
+        with _open_lock, self._lock:
+            root, others = self._root(), self._claims - {group}
+            paths = [f"{group}/{key}" for key in keys]
+            if _is_group(root, group):
+                paths = [_resolved(root, path, self.name) for path in paths]
+                for path in paths:
+                    self._check_unclaimed(path, others)
+                    _check_replaceable(root, path, overwrite, self.name)
+                    others.add(path)
+            if group in self._claims:
+                self._groups.append(group)
+            self._claims = others | set(paths)
+            return paths
+
+    def check_no_group(self, path: str) -> None:
+        with _open_lock:
+            if path not in self._claims:
+                raise _not_a_dataset(path, self.name)
+
+    def remove_dataset(self, path: str) -> None:
+        with self._lock:
+            if not _is_group(self._root(), path) and self._root().get(path, getlink=True):
+                with self.transaction() as root:
+                    del root[path]
+
     def release(self, path: str) -> None:
         with _open_lock:
-            self._claims.remove(path)
+            (self._claims if path in self._claims else self._groups).remove(path)
             self._close_if_unclaimed()
 
     def check_unread(self) -> None:
@@ -133,22 +163,31 @@ class OutputFile:
 
     def _claim(self, path: str, overwrite: bool) -> str:
         with self._lock:
-            if self._failure is not None:
-                raise self._failure
-            if not os.fstat(self.fd).st_size:
-                with self.editing():
-                    self._commit()  # A new file is valid HDF5 from the start.
-            try:
-                root = self._opened()
-            except OSError as error:
-                raise DamagedError(f"{self.name} is not a sound HDF5 file: {error}") from error
+            root = self._root()
             path = _resolved(root, path, self.name)
-            for other in self._claims:
-                if f"{other}/".startswith(f"{path}/") or path.startswith(f"{other}/"):
-                    raise ExistsError(f"another Writer has {other!r} of {self.name}. Close it")
+            if _is_group(root, path):
+                self._groups.append(path)
+                return path
+            self._check_unclaimed(path, self._claims)
             _check_replaceable(root, path, overwrite, self.name)
             self._claims.add(path)
             return path
+
+    def _check_unclaimed(self, path: str, claims: set[str]) -> None:
+        for other in claims:
+            if is_within(other, path) or is_within(path, other):
+                raise ExistsError(f"another Writer has {other!r} of {self.name}. Close it")
+
+    def _root(self) -> Any:
+        if self._failure is not None:
+            raise self._failure
+        if not os.fstat(self.fd).st_size:
+            with self.editing():
+                self._commit()  # A new file is valid HDF5 from the start.
+        try:
+            return self._opened()
+        except OSError as error:
+            raise DamagedError(f"{self.name} is not a sound HDF5 file: {error}") from error
 
     def _opened(self) -> Any:
         if self._h5 is None:
@@ -188,7 +227,7 @@ class OutputFile:
             raise self._failure from (None if error is self._failure else error)
 
     def _close_if_unclaimed(self) -> None:
-        if self._claims:
+        if self._claims or self._groups:
             return
         del _open[self._key]
         self._discard()
@@ -238,6 +277,9 @@ def _lock_out_writers(name: str, fd: int) -> None:
 
 
 def _resolved(root: Any, path: str, name: str) -> str:
+    """The root group is the empty path."""
+    if not _steps(path):
+        return ""
     *left, leaf = _steps(path)
     group, links = "", 0
     while left:
@@ -259,9 +301,21 @@ def _steps(path: str) -> list[str]:
     return [step for step in path.split("/") if step not in ("", ".")]
 
 
+def _is_group(root: Any, path: str) -> bool:
+    link = root.get(path, getlink=True) if path else None
+    return not path or (isinstance(link, h5py.HardLink) and isinstance(root[path], h5py.Group))
+
+
+def _not_a_dataset(path: str, name: str) -> ExistsError:
+    return ExistsError(
+        f"{path or '/'!r} of {name} is not a dataset, and is never replaced. Name a dataset in it, "
+        "or write dicts"
+    )
+
+
 def _check_replaceable(root: Any, path: str, overwrite: bool, name: str) -> None:
     link = root.get(path, getlink=True)
     if isinstance(link, h5py.HardLink) and not isinstance(root[path], h5py.Dataset):
-        raise ExistsError(f"{path!r} of {name} is not a dataset, and is never replaced")
+        raise _not_a_dataset(path, name)
     if link is not None and not overwrite:
         raise ExistsError(f"{name} already has {path!r}. Pass overwrite=True to replace it")

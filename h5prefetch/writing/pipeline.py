@@ -6,6 +6,7 @@ finish the work of one that has been dropped.
 
 import atexit
 import functools
+import itertools
 import logging
 import os
 import queue
@@ -21,9 +22,12 @@ from h5prefetch.errors import Error
 from h5prefetch.gpu.cuda import Event
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.model import in_use
+from h5prefetch.model.arrays import run_edges
+from h5prefetch.writing import variable
 from h5prefetch.writing.batches import Batch, Rows
 from h5prefetch.writing.chunked import ChunkedSink
 from h5prefetch.writing.contiguous import ContiguousSink
+from h5prefetch.writing.heap import HeapSink
 from h5prefetch.writing.output_file import OutputFile
 from h5prefetch.writing.spec import Spec
 from h5prefetch.writing.staging import PIECE_BYTES, Staging
@@ -43,7 +47,7 @@ class Pipeline:
         self._file, self._path = file, path
         self._spec: Spec
         self._staging: Staging
-        self._sink: ContiguousSink | ChunkedSink | None = None
+        self._sink: ContiguousSink | ChunkedSink | HeapSink | None = None
         self._failure: Error | None = None
         self._reported = False
         # Unlike other queues this one may be used from a finalizer.
@@ -62,9 +66,17 @@ class Pipeline:
         self._file.check_unread()
         self._call(functools.partial(self._create, spec))
 
+    def make_way(self) -> None:
+        """Remove a dataset from the path, which is to be a group."""
+        self._file.check_unread()
+        self._call(functools.partial(self._file.remove_dataset, self._path))
+
     def send(self, rows: Rows, batch: Batch) -> None:
         """Queue a copy of the batch, waiting while staging is full."""
         self._file.check_unread()
+        if isinstance(batch, np.ndarray) and batch.dtype.hasobject:
+            self._send_variable(rows, batch)
+            return
         row_bytes = max(self._spec.row_bytes, batch.nbytes // max(1, len(batch)), 1)
         step = max(1, PIECE_BYTES // row_bytes)
         if isinstance(batch, DeviceArray) and row_bytes > self._staging.capacity:
@@ -119,6 +131,20 @@ class Pipeline:
         staged = self._staging.host(offset, values.shape, self._spec.dtype)
         np.copyto(staged, values, casting="unsafe")
         self._queue(self._put, rows, staged)
+
+    def _send_variable(self, rows: Rows, values: npt.NDArray[Any]) -> None:
+        """These are copies already, and take room in staging only so that their memory is bound."""
+        if not len(rows):
+            return
+        sizes = variable.row_bytes(values)
+        edges = run_edges(sizes.cumsum() // PIECE_BYTES).tolist()
+        for start, stop in itertools.pairwise(edges):
+            self.check()
+            try:
+                self._staging.take(min(int(sizes[start:stop].sum()), self._staging.capacity))
+                self._queue(self._put, rows[start:stop], values[start:stop])
+            finally:
+                self._jobs.put(functools.partial(self._staging.free, self._staging.head))
 
     def _send_device(self, rows: Rows, batch: DeviceArray, start: int) -> None:
         gpu, sink, row_bytes = batch.gpu, self._sink, batch.nbytes // len(batch)
@@ -197,7 +223,9 @@ class Pipeline:
         if self._sink is not None:
             self._sink.close()
         self._spec, self._staging = spec, Staging(spec.row_bytes)
-        if spec.chunks is None:
+        if spec.dtype.hasobject:
+            self._sink = HeapSink(self._file, self._path, spec)
+        elif spec.chunks is None:
             self._sink = ContiguousSink(self._file, self._path, spec)
         else:
             self._sink = ChunkedSink(self._file, self._path, spec, spec.chunks)

@@ -5,12 +5,17 @@ import math
 import operator
 from typing import Any
 
+import h5py
 import numpy as np
 import numpy.typing as npt
 
 from h5prefetch.errors import ArgumentTypeError, UnsupportedError, UsageError
+from h5prefetch.model import dtypes
 from h5prefetch.writing.codecs import Codec
 
+TEXT: np.dtype[Any] = h5py.string_dtype()
+
+_REFERENCES_A_CHUNK = 1024
 _CHUNK_BYTES = 1 << 20
 _WHOLE_SAMPLE_BYTES = 8 << 20
 _MOST_CHUNK_BYTES = (1 << 31) - 1
@@ -52,35 +57,49 @@ class Request:
     length: int | None
     chunks: tuple[int, ...] | bool
     codec: Codec
+    ragged: bool
+    """Whether each sample was said to be an array of any length."""
 
     @classmethod
     def parse(
         cls, sample_shape: Any, dtype: Any, length: Any, chunks: Any, compression: Any
     ) -> "Request":
+        ragged = isinstance(sample_shape, list | tuple) and tuple(sample_shape) == (None,)
+        sample_shape = () if ragged else sample_shape
+        if ragged and dtype is not None and not storable(dtype).hasobject:
+            dtype = h5py.vlen_dtype(np.dtype(dtype))
         return cls(
             None if sample_shape is None else _sizes("sample_shape", sample_shape, 0),
             None if dtype is None else storable(dtype),
             None if length is None else _size("length", length, 0),
             bool(chunks) if isinstance(chunks, bool | None) else _sizes("chunks", chunks, 1),
             Codec.parse(compression),
+            ragged,
         )
 
     def spec(self, sample_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Spec:
         shape = sample_shape if self.sample_shape is None else self.sample_shape
-        dtype = storable(dtype) if self.dtype is None else self.dtype
+        if self.dtype is None:
+            dtype = storable(dtype)
+        elif self.dtype.hasobject or not dtype.hasobject:
+            dtype = self.dtype
         if len(shape) >= _MOST_AXES:
             raise UsageError(f"an HDF5 dataset has at most {_MOST_AXES} axes")
         if (self.length or 1) * math.prod(shape) * dtype.itemsize > _MOST_BYTES:
             raise UsageError(f"no file can hold {self.length or 1} samples of shape {shape}")
-        if self.chunks is False and self.length is not None and self.codec.name is None:
-            return Spec(shape, dtype, self.length, None, self.codec)
-        if isinstance(self.chunks, bool):
-            chunks = _default_chunks(shape, dtype.itemsize)
-        else:
+        # HDF5 would compress only the references to variable-length values.
+        codec = Codec() if dtype.hasobject else self.codec
+        if self.chunks is False and self.length is not None and codec.name is None:
+            return Spec(shape, dtype, self.length, None, codec)
+        if not isinstance(self.chunks, bool):
             chunks = self.chunks
+        else:
+            chunks = _default_chunks(shape, dtype.itemsize)
+            if dtype.hasobject:
+                chunks = (max(1, _REFERENCES_A_CHUNK // math.prod(chunks[1:])), *chunks[1:])
         chunks = (min(chunks[0], self.length or chunks[0]), *chunks[1:]) if chunks else ()
         _check_chunks(chunks, shape, dtype.itemsize)
-        return Spec(shape, dtype, self.length, chunks, self.codec)
+        return Spec(shape, dtype, self.length, chunks, codec)
 
 
 def storable(dtype: npt.DTypeLike) -> np.dtype[Any]:
@@ -88,12 +107,24 @@ def storable(dtype: npt.DTypeLike) -> np.dtype[Any]:
         result = np.dtype(dtype)
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(f"dtype must be a NumPy type, not {dtype!r}") from error
-    if result.subdtype or not _is_plain(result):
+    if result.kind in "UT":
+        return TEXT
+    if h5py.check_string_dtype(result):
+        return result
+    element = element_type(result)
+    values = result if element is None else element
+    if values.subdtype or not _is_plain(values):
         raise UnsupportedError(
-            f"a Writer stores numbers, booleans, fixed-length bytes and records of them, not "
-            f"{result}. Cast the data, or write it with h5py"
+            "a Writer stores numbers, booleans, text, records of a fixed size and arrays of those, "
+            f"not {values}. Cast the data, or write it with h5py"
         )
-    return result
+    return result if element is None else h5py.vlen_dtype(dtypes.native(element))
+
+
+def element_type(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    """Of variable-length arrays. None for any other type."""
+    element = h5py.check_vlen_dtype(dtype)
+    return None if element is None or element is str or element is bytes else np.dtype(element)
 
 
 def _is_plain(dtype: np.dtype[Any]) -> bool:

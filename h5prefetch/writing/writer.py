@@ -1,66 +1,82 @@
-"""`Writer`: host or GPU batches into an ordinary HDF5 dataset, in fixed memory."""
+"""`Writer`: host or GPU batches into ordinary HDF5 datasets, in fixed memory."""
 
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy.typing as npt
 
-from h5prefetch.errors import ArgumentTypeError, UsageError
-from h5prefetch.writing.batches import Batch, Rows, TooManyRowsError, as_batch, as_rows, fitted
+from h5prefetch.errors import ArgumentTypeError, Error, UsageError
+from h5prefetch.writing import keys, variable
+from h5prefetch.writing.batches import Batch, Rows, TooManyRowsError, as_rows, fitted
 from h5prefetch.writing.codecs import Compression
+from h5prefetch.writing.keys import ONE_ARRAY
 from h5prefetch.writing.output_file import OutputFile
 from h5prefetch.writing.pipeline import Pipeline
-from h5prefetch.writing.spec import Request, Spec
+from h5prefetch.writing.spec import Spec
+
+T = TypeVar("T")
+ByKey = T | Mapping[str, Any]
+Fitted = dict[str, tuple[Spec, Batch]]
 
 
 class Writer:
-    """Streams batches into one dataset, while the caller goes on computing.
+    """Streams batches into a dataset, or dicts of them into a group, while the caller computes.
 
     A batch is a NumPy, torch, JAX or CuPy array, or has `__cuda_array_interface__`, and its first
-    axis counts rows. It stays the caller's, and may be reused once the call returns. A write that
-    fails in the background is raised by the next call.
+    axis counts rows. It may also be a list of strings or of arrays of unequal lengths, or
+    `(values, offsets)`. It stays the caller's, and may be reused once the call returns. A write
+    that fails in the background is raised by the next call.
+
+    For dicts, `sample_shape`, `dtype`, `chunks` and `compression` may be dicts of some of the keys.
 
     Args:
         file: Created if it does not exist. Its other contents are left alone.
-        path: The dataset. Missing groups are created.
-        sample_shape: The shape of one row; by default the first batch's.
+        path: The dataset, or for dicts the group. Missing groups are created.
+        sample_shape: One row's, or `(None,)` for any length; by default the first batch's.
         dtype: The stored type; by default the first batch's.
         length: The number of rows. Without it the dataset grows.
         chunks: The stored chunk shape, rows first; by default about 1 MiB of whole rows.
         compression: `"gzip"`, `"lzf"`, `"zstd"`, or a name and a level, as `("gzip", 1)`.
-        overwrite: Replace a dataset that is already at `path`.
+        overwrite: Replace a dataset that is already there.
     """
 
     def __init__(
         self,
         file: str | bytes | os.PathLike[str] | os.PathLike[bytes],
         path: str,
-        sample_shape: int | Sequence[int] | None = None,
-        dtype: npt.DTypeLike | None = None,
+        sample_shape: ByKey[int | Sequence[int | None] | None] = None,
+        dtype: ByKey[npt.DTypeLike | None] = None,
         *,
         length: int | None = None,
-        chunks: int | Sequence[int] | None = None,
-        compression: Compression = None,
+        chunks: ByKey[int | Sequence[int] | None] = None,
+        compression: ByKey[Compression] = None,
         overwrite: bool = False,
     ) -> None:
-        request = Request.parse(sample_shape, dtype, length, chunks, compression)
-        known = None
+        self._requests = keys.Requests(
+            length, sample_shape=sample_shape, dtype=dtype, chunks=chunks, compression=compression
+        )
+        request, known = self._requests.of(ONE_ARRAY), None
         if request.sample_shape is not None and request.dtype is not None:
             known = request.spec(request.sample_shape, request.dtype)
-        self._request = request
-        self._spec: Spec | None = None
+        self._overwrite = overwrite
+        self._specs: dict[str, Spec] = {}
+        """By key, for the datasets that have been made."""
         self._appended = 0
         self._closed = False
         self._lock = threading.Lock()
-        self._pipeline = Pipeline(*OutputFile.claim(_file_name(file), _checked(path), overwrite))
-        self._finalizer = weakref.finalize(self, self._pipeline.drop)
-        self._finalizer.atexit = False  # The pipeline has a more patient handler of its own.
+        self._file, self._path = OutputFile.claim(_file_name(file), _checked(path), overwrite)
+        self._first = Pipeline(self._file, self._path)
+        """It holds `path`. For dicts it does no more, and each key has one of its own."""
+        self._pipelines = {ONE_ARRAY: self._first}
+        self._finalizer = weakref.finalize(self, _drop, self._pipelines)
+        self._finalizer.atexit = False  # Pipelines have a more patient handler of their own.
         if known is not None:
             try:
-                self._create(known)
+                self._create({ONE_ARRAY: known})
             except BaseException:
                 self.close()
                 raise
@@ -70,14 +86,14 @@ class Writer:
         self._check_process()
         with self._lock:
             self._check_open()
-            (spec, values), length = self._fit(batch), self._request.length
-            rows = range(self._appended, self._appended + len(values))
+            (arrays, count), length = self._fit(batch), self._requests.length
+            rows = range(self._appended, self._appended + count)
             if length is not None and rows.stop > length:
                 raise TooManyRowsError(
                     f"{len(rows)} more rows after {rows.start} would pass the length of {length}. "
                     "Raise `length`, or leave it out to let the dataset grow"
                 )
-            self._send(spec, rows, values)
+            self._send(rows, arrays)
             self._appended = rows.stop
 
     def write(self, rows: Any, batch: Any) -> None:
@@ -85,10 +101,10 @@ class Writer:
         self._check_process()
         with self._lock:
             self._check_open()
-            if self._request.length is None:
+            if self._requests.length is None:
                 raise UsageError("write() needs the Writer's `length`. Give it, or use append()")
-            spec, values = self._fit(batch)
-            self._send(spec, as_rows(rows, len(values), self._request.length), values)
+            arrays, count = self._fit(batch)
+            self._send(as_rows(rows, count, self._requests.length), arrays)
 
     def flush(self, *, sync: bool = False) -> None:
         """Wait until every row so far is in the file, where it outlasts this process.
@@ -98,15 +114,17 @@ class Writer:
         self._check_process()
         with self._lock:
             self._check_open()
-            self._pipeline.flush(sync)
+            for pipeline in reversed(self._pipelines.values()):
+                pipeline.flush(sync and pipeline is self._first)
 
     def close(self) -> None:
         """Flush to the disk, and let go of the file. Closing again does nothing."""
-        if self._pipeline.pid == os.getpid():
-            with self._lock:
+        if self._first.pid == os.getpid():
+            with self._lock, contextlib.ExitStack() as closing:
                 self._closed = True
                 self._finalizer.detach()
-                self._pipeline.close()
+                for pipeline in self._pipelines.values():
+                    closing.callback(pipeline.close)
 
     def __enter__(self) -> Self:
         return self
@@ -117,29 +135,69 @@ class Writer:
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError("a Writer cannot be pickled. Give each process a file of its own")
 
-    def _fit(self, value: Any) -> tuple[Spec, Batch]:
-        batch = as_batch(value)
-        spec = self._spec or self._request.spec(batch.shape[1:], batch.dtype)
-        return spec, fitted(batch, spec, self._request.dtype is not None)
+    def _fit(self, batch: Any) -> tuple[Fitted, int]:
+        """Each key's checked values, and the number of rows."""
+        values = keys.flattened(batch)
+        held = self._pipelines.keys() - {ONE_ARRAY} or self._specs.keys()
+        if held and values.keys() != held:
+            raise UsageError(
+                f"this batch {keys.described(values)}, but what the Writer holds "
+                f"{keys.described(sorted(held))}. Give every batch the same keys"
+            )
+        self._requests.check_keys(values)
+        arrays = {key: self._fit_one(key, value) for key, value in values.items()}
+        counts = {len(array): key for key, (_, array) in arrays.items()}
+        if len(counts) > 1:
+            each = " and ".join(f"{key!r} has {count}" for count, key in counts.items())
+            raise UsageError(f"every key of a batch needs the same number of rows, but {each}")
+        return arrays, next(iter(counts))
 
-    def _send(self, spec: Spec, rows: Rows, batch: Batch) -> None:
-        # Only a batch that has passed every check may cost the old dataset.
-        if self._spec is None:
-            self._create(spec)
-        self._pipeline.send(rows, batch)
+    def _fit_one(self, key: str, value: Any) -> tuple[Spec, Batch]:
+        request, spec = self._requests.of(key), self._specs.get(key)
+        stored, chosen = spec.dtype if spec else request.dtype, request.dtype is not None
+        try:
+            batch = variable.to_batch(value, stored, request.ragged, chosen)
+            spec = spec or request.spec(batch.shape[1:], batch.dtype)
+            return spec, fitted(batch, spec, chosen)
+        except Error as error:
+            if key != ONE_ARRAY:
+                error.args = (f"for the key {key!r}, {error}",)
+            raise
 
-    def _create(self, spec: Spec) -> None:
-        self._pipeline.create(spec)
-        self._spec = spec
+    def _send(self, rows: Rows, arrays: Fitted) -> None:
+        # Only a batch that has passed every check may cost an old dataset.
+        if new := {key: spec for key, (spec, _) in arrays.items() if key not in self._specs}:
+            self._create(new)
+        for key, (_, batch) in arrays.items():
+            self._pipelines[key].send(rows, batch)
+
+    def _create(self, specs: dict[str, Spec]) -> None:
+        if ONE_ARRAY in specs:
+            self._file.check_no_group(self._path)
+        else:
+            if len(self._pipelines) == 1:
+                paths = self._file.claim_keys(self._path, list(specs), self._overwrite)
+                for key, path in zip(specs, paths, strict=True):
+                    self._pipelines[key] = Pipeline(self._file, path)
+            self._first.make_way()
+        for key, spec in specs.items():
+            self._pipelines[key].create(spec)
+            self._specs[key] = spec
 
     def _check_process(self) -> None:
-        if self._pipeline.pid != os.getpid():
+        if self._first.pid != os.getpid():
             raise UsageError("a Writer does not survive a fork. Give each process its own file")
 
     def _check_open(self) -> None:
-        if self._closed or self._pipeline.ended:
+        if self._closed or self._first.ended:
             raise UsageError("the Writer is closed")
-        self._pipeline.check()
+        for pipeline in self._pipelines.values():
+            pipeline.check()
+
+
+def _drop(pipelines: dict[str, Pipeline]) -> None:
+    for pipeline in pipelines.values():
+        pipeline.drop()
 
 
 def _file_name(file: Any) -> str:
@@ -150,6 +208,6 @@ def _file_name(file: Any) -> str:
 
 
 def _checked(path: object) -> str:
-    if not isinstance(path, str) or "\0" in path or set(path.split("/")) <= {"", "."}:
-        raise UsageError(f"path must name a dataset, as 'results/scores' does, not {path!r}")
+    if not isinstance(path, str) or "\0" in path or not path:
+        raise UsageError(f"path must name a dataset or group, as 'results' does, not {path!r}")
     return path
