@@ -13,7 +13,7 @@ from h5prefetch.model.layout import Stamp
 from h5prefetch.planner import tuning
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane
-from h5prefetch.storage.stamps import changed, is_current
+from h5prefetch.storage.stamps import changed, file_ids, is_current
 from h5prefetch.storage.writers import unfinished
 from h5prefetch.wire import protocol
 
@@ -34,7 +34,7 @@ class Lookups:
             numbers.append(kinds.setdefault(kind, len(kinds)))
         files, names = [match.file for match in matches], [match.name for match in matches]
         stamps = (stamp for _, _, layout in matches for stamp in (layout.file, *layout.depends))
-        inodes = list({(stamp.device, stamp.inode) for stamp in stamps})
+        inodes = file_ids(stamps)
         warning = unfinished(match.layout for match in matches)
         return protocol.Described(
             _digest(matches), list(kinds), numbers, files, names, inodes, warning

@@ -10,37 +10,30 @@ INFLATED_TOGETHER = 4
 
 
 class Stamp(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
-    """A file's identity. Any write changes it, and with it every key that holds it."""
+    """The identity of a source of bytes. Any write changes it, and with it every key that holds it.
+
+    It holds no secret, and outlasts a daemon and a reboot. Only `storage` makes one, and knows
+    what its three marks mean. Everyone else compares them.
+    """
 
     path: bytes
-    """Absolute, with symlinks resolved."""
-    device: int
-    inode: int
+    """What to call it in messages, and to ask for it by."""
     size: int
-    mtime_ns: int
-    ctime_ns: int
-    """`cp -p` and `rsync -t` set the other time back, but nothing sets this one."""
-
-    @classmethod
-    def of(cls, path: bytes, stat: os.stat_result) -> "Stamp":
-        return cls(path, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    content_mark: int | bytes = 0
+    """Changes with the content, unless somebody sets it back."""
+    status_mark: int = 0
+    """Nobody can set this one back, but it also changes while the content stays."""
+    instance_mark: int = 0
+    """Tells apart two sources that are otherwise alike. It may change for no reason."""
 
     @property
-    def outline(self) -> tuple[bytes, int, int]:
+    def outline(self) -> tuple[bytes, int, int | bytes]:
         """What stays through a `chmod` or a new hard link. If it does, a loader may go on."""
-        return self.path, self.size, self.mtime_ns
-
-    def matches(self, stat: os.stat_result) -> bool:
-        """The inode is left out, since network and FUSE mounts renumber theirs."""
-        return (
-            stat.st_ctime_ns == self.ctime_ns
-            and stat.st_mtime_ns == self.mtime_ns
-            and stat.st_size == self.size
-        )
+        return self.path, self.size, self.content_mark
 
     def is_like(self, other: "Stamp") -> bool:
-        """As `matches`."""
-        return self.outline == other.outline and self.ctime_ns == other.ctime_ns
+        """Whether both are certain to have the same content."""
+        return self.outline == other.outline and self.status_mark == other.status_mark
 
 
 class Filter(msgspec.Struct, frozen=True, gc=False):

@@ -15,6 +15,7 @@ from h5prefetch.storage import kvikio_library, standby
 from h5prefetch.storage.kvikio_reader import KvikioReader
 from h5prefetch.storage.posix_reader import PosixReader
 from h5prefetch.storage.reader import Reader
+from h5prefetch.storage.stamps import stamp_of
 
 _TRIAL_READS, _TRIAL_BYTES, _TRIAL_ROUNDS = 16, 64 << 10, 5
 _TRIAL_SECONDS = 20.0
@@ -89,7 +90,7 @@ def _trial(kvikio: Reader, posix: Reader) -> float:
     with open(os.memfd_create("h5prefetch-trial"), "wb") as file:
         file.write(data)
         file.flush()
-        stamp = Stamp.of(b"/proc/self/fd/%d" % file.fileno(), os.fstat(file.fileno()))
+        stamp = stamp_of(b"/proc/self/fd/%d" % file.fileno(), os.fstat(file.fileno()))
         return _best_seconds(kvikio, stamp, data) / _best_seconds(posix, stamp, data)
 
 

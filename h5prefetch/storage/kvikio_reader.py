@@ -16,13 +16,14 @@ from h5prefetch.model.layout import Stamp
 from h5prefetch.model.running_work import RunningWork
 from h5prefetch.storage import kvikio_library
 from h5prefetch.storage.open_files import OpenFiles
-from h5prefetch.storage.stamps import changed, is_current
+from h5prefetch.storage.reader import Reader
+from h5prefetch.storage.stamps import changed, is_current, matches
 
 _GROUP = 256
 """The most reads that one call has in flight, so that it cannot shut other calls out."""
 
 
-class KvikioReader:
+class KvikioReader(Reader):
     """A `Reader` whose buffers may also be flat `__cuda_array_interface__` objects.
 
     A device read waits for no stream, so work that uses its buffer must have ended. The data is
@@ -65,14 +66,14 @@ class KvikioReader:
         except (OSError, OverflowError, RuntimeError) as error:
             raise _translated(file, error) from error
         # A file that was removed or replaced keeps its stamp, but has no links left.
-        if not file.matches(stat) or not (stat.st_nlink or is_current(file)):
+        if not matches(file, stat) or not (stat.st_nlink or is_current(file)):
             raise changed(file)
 
     def _open(self, device: bool, file: Stamp) -> Any:
         # O_PATH never blocks, as opening a FIFO in the file's place would.
         fd = os.open(file.path, os.O_PATH)
         try:
-            if not file.matches(os.fstat(fd)):
+            if not matches(file, os.fstat(fd)):
                 raise changed(file)
             return kvikio_library.reopen(self._kvikio, fd, "r", device=device)
         finally:

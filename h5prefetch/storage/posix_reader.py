@@ -12,14 +12,15 @@ from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Stamp
 from h5prefetch.native import kernel
 from h5prefetch.storage.open_files import OpenFiles
-from h5prefetch.storage.stamps import changed, is_current
+from h5prefetch.storage.reader import Reader
+from h5prefetch.storage.stamps import changed, is_current, matches
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
 _NOTHING: Array = np.empty(0, np.int64)
 
 
-class PosixReader:
-    """A `Reader` that makes one system call of buffers that follow each other in the file."""
+class PosixReader(Reader):
+    """Makes one system call of buffers that follow each other in the file."""
 
     name = "posix"
 
@@ -43,7 +44,7 @@ class PosixReader:
                 "Check the storage, or restore the file from a copy"
             ) from None
         # Not every file system sets the times of a file that was removed or replaced.
-        if not file.matches(stat) or not (stat.st_nlink or is_current(file)):
+        if not matches(file, stat) or not (stat.st_nlink or is_current(file)):
             raise changed(file)
 
     def read_many(
@@ -53,10 +54,7 @@ class PosixReader:
         reads: Array | Sequence[Array],
         memory: Array,
     ) -> bool:
-        """Do many reads for each turn at the GIL. If this says False, `read` tells what is wrong.
-
-        `reads` are offsets, sizes and places in `memory`; those of a file lie between its `edges`.
-        """
+        """Many reads for each turn at the GIL."""
         if kernel.loops is None:
             return False
         for first in range(0, len(files), self._at_once):
@@ -68,7 +66,7 @@ class PosixReader:
                 if None in descriptors and not self._open_rest(kernel.loops, some, descriptors):
                     return False
                 each_file = zip(descriptors, some, pairwise(bounds), strict=True)
-                lines = [(fd, file.size, file.ctime_ns, b - a) for fd, file, (a, b) in each_file]
+                lines = [(fd, file.size, file.status_mark, b - a) for fd, file, (a, b) in each_file]
                 if not kernel.loops.read(np.array(lines, np.int64), offsets, sizes, places, memory):
                     return False
             except OverflowError:
@@ -90,7 +88,9 @@ class PosixReader:
         loops.open(b"".join(file.path + b"\0" for file in new.values()), opened)
         pairs = list(zip(new.items(), opened.tolist(), strict=True))
         # With no reads to do, this only checks that they are the right files.
-        lines = np.array([(fd, file.size, file.ctime_ns, 0) for (_, file), fd in pairs], np.int64)
+        lines = np.array(
+            [(fd, file.size, file.status_mark, 0) for (_, file), fd in pairs], np.int64
+        )
         if not loops.read(lines, _NOTHING, _NOTHING, _NOTHING, _NOTHING):
             for descriptor in opened[opened >= 0].tolist():
                 os.close(descriptor)
@@ -104,7 +104,7 @@ def _open(file: Stamp) -> int:
     # Without O_NONBLOCK, a FIFO put in the file's place would hold this thread for ever.
     descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
-        if not file.matches(os.fstat(descriptor)):
+        if not matches(file, os.fstat(descriptor)):
             raise changed(file)
         os.set_blocking(descriptor, True)
     except BaseException:

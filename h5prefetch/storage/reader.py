@@ -1,8 +1,9 @@
-"""The interface that the `preadv` and kvikio readers share."""
+"""The interface to every source of bytes."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Stamp
 
 
@@ -20,6 +21,19 @@ class Reader(Protocol):
             ChangedError: the file is gone, or is no longer the one that `file` describes.
             DamagedError: a read failed or passed the end of the file.
         """
+
+    def read_many(
+        self,
+        files: Sequence[Stamp],
+        edges: list[int],
+        reads: Array | Sequence[Array],
+        memory: Array,
+    ) -> bool:
+        """Do many reads at less cost than `read`, or say False: `read` then tells what is wrong.
+
+        `reads` are offsets, sizes and places in `memory`; those of a file lie between its `edges`.
+        """
+        return False
 
     def close(self) -> None:
         """Close every file. A later read opens it again."""

@@ -1,9 +1,37 @@
-"""Checks that a file is still the one that was described."""
+"""The stamps of local files, and checks that a file is still the one that was described.
 
+The marks are the modification time, the change time and the inode. `cp -p` and `rsync -t` set the
+first back, and network and FUSE mounts renumber the last. The device is left out, since a reboot
+may renumber it.
+"""
+
+import contextlib
 import os
+from collections.abc import Iterable
 
 from h5prefetch.errors import ChangedError, TouchedError
 from h5prefetch.model.layout import Stamp
+
+FileId = tuple[int, int]
+"""One file under any of its names, for as long as it is mounted."""
+
+
+def stamp_of(path: bytes, stat: os.stat_result) -> Stamp:
+    """`path` is absolute, with symlinks resolved."""
+    return Stamp(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
+
+
+def matches(stamp: Stamp, stat: os.stat_result) -> bool:
+    return (
+        stat.st_ctime_ns == stamp.status_mark
+        and stat.st_mtime_ns == stamp.content_mark
+        and stat.st_size == stamp.size
+    )
+
+
+def is_open_as(stamp: Stamp, descriptor: int) -> bool:
+    """Whether a library that was given the stamp's path has opened that very file."""
+    return matches(stamp, os.fstat(descriptor))
 
 
 def is_current(stamp: Stamp) -> bool:
@@ -17,6 +45,11 @@ def leads_to(path: bytes, stamp: Stamp) -> bool:
     return _look(path, stamp) == stamp
 
 
+def are_versions(one: Stamp, other: Stamp) -> bool:
+    """Whether these may be one file at two times, or under two names."""
+    return one.instance_mark == other.instance_mark and one != other
+
+
 def changed(stamp: Stamp) -> ChangedError:
     now = _look(stamp.path, stamp)
     kind = TouchedError if now is not None and now.outline == stamp.outline else ChangedError
@@ -26,8 +59,24 @@ def changed(stamp: Stamp) -> ChangedError:
     )
 
 
+def device(stamp: Stamp) -> int | None:
+    """The file system that holds the file, unless it has gone."""
+    ids = file_ids([stamp])
+    return ids[0][0] if ids else None
+
+
+def file_ids(stamps: Iterable[Stamp]) -> list[FileId]:
+    """Of those that still exist."""
+    ids = []
+    for path in {stamp.path for stamp in stamps}:
+        with contextlib.suppress(OSError):
+            stat = os.stat(path)
+            ids.append((stat.st_dev, stat.st_ino))
+    return ids
+
+
 def _look(path: bytes, stamp: Stamp) -> Stamp | None:
     try:
-        return Stamp.of(stamp.path, os.stat(path))
+        return stamp_of(stamp.path, os.stat(path))
     except OSError:
         return None

@@ -16,11 +16,12 @@ from h5prefetch.gpu.cuda import DEFAULT_STREAM
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.model.layout import Stamp
 from h5prefetch.storage.reader import Reader
+from h5prefetch.storage.stamps import device
 
 _STAGING_BYTES = 4 << 20
 
 _log = logging.getLogger("h5prefetch")
-_given_up: dict[int, str] = {}
+_given_up: dict[int | None, str] = {}
 """What this process has said of each file system that it no longer reads with kvikio."""
 
 
@@ -28,7 +29,7 @@ def notices() -> list[str]:
     return list(_given_up.values())
 
 
-class WithStandby:
+class WithStandby(Reader):
     """A `Reader` into host memory or `DeviceArray`s."""
 
     def __init__(self, kvikio: Reader, posix: Reader) -> None:
@@ -36,7 +37,7 @@ class WithStandby:
         self._kvikio, self._posix = kvikio, posix
 
     def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
-        if file.device in _given_up:
+        if _given_up and device(file) in _given_up:
             self._read_plainly(file, offsets, buffers)
             return
         try:
@@ -69,5 +70,5 @@ def _give_up(file: Stamp, error: Exception) -> None:
         f"kvikio failed on {name} ({error.__cause__ or error}). The file is sound, and its file "
         "system is now read with preadv"
     )
-    if _given_up.setdefault(file.device, notice) is notice:
+    if _given_up.setdefault(device(file), notice) is notice:
         _log.warning("%s", notice)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from h5prefetch.model.layout import Layout
+from h5prefetch.storage import stamps
 
 _EXCLUSIVE_LOCK = re.compile(rb"^\d+: FLOCK +\w+ +WRITE +(-?\d+) +(\w+):(\w+):(\d+)", re.MULTILINE)
 
@@ -16,9 +17,10 @@ def unfinished(layouts: Iterable[Layout], ignored_pid: int | None = None) -> str
         if layout.streamed:
             return _warning(layout.file.path, "a SWMR writer, or was never closed by one")
         for stamp in (layout.file, *layout.depends):
-            for device, pid in locks.get(stamp.inode, ()):
+            for device, pid in locks.get(stamp.instance_mark, ()):
                 # On btrfs and overlays, stat makes up a device that the list of locks lacks.
-                if pid != ignored_pid and (device == stamp.device or not os.major(stamp.device)):
+                own = stamps.device(stamp)
+                if pid != ignored_pid and own is not None and (device == own or not os.major(own)):
                     return _warning(stamp.path, f"process {pid}" if pid > 0 else "another process")
     return ""
 

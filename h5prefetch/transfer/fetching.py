@@ -13,7 +13,6 @@ from h5prefetch.model.status import Tally
 from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import RowPlaces
 from h5prefetch.planner.table import Table
-from h5prefetch.storage.posix_reader import PosixReader
 from h5prefetch.storage.reader import Reader
 from h5prefetch.transfer.spreading import Destination
 
@@ -37,11 +36,7 @@ def fetch(
     stamps = [table.files[file] for file in files[edges[:-1]].tolist()]
 
     errors: dict[int, Error] = {}
-    if not (
-        isinstance(reader, PosixReader)
-        and isinstance(memory, Region)
-        and reader.read_many(stamps, edges, reads, memory.bytes)
-    ):
+    if not (isinstance(memory, Region) and reader.read_many(stamps, edges, reads, memory.bytes)):
         for stamp, (a, b) in zip(stamps, pairwise(edges), strict=True):
             try:
                 reader.read(stamp, *_buffers(memory, *(each[a:b].tolist() for each in reads)))

@@ -22,6 +22,7 @@ from h5prefetch.model import machine
 from h5prefetch.model.layout import Stamp
 from h5prefetch.storage.backend import choose
 from h5prefetch.storage.kvikio_reader import KvikioReader
+from h5prefetch.storage.stamps import stamp_of
 
 pytestmark = pytest.mark.skipif(
     not any(Path(folder, "kvikio").is_dir() for folder in sys.path), reason="needs kvikio"
@@ -33,7 +34,7 @@ def stamped(folder: Path) -> Stamp:
     path = os.fsencode(folder) + b"/not-utf8-\xff"
     with open(path, "wb") as file:
         file.write(DATA)
-    return Stamp.of(path, os.stat(path))
+    return stamp_of(path, os.stat(path))
 
 
 @on_both

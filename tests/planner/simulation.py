@@ -31,7 +31,7 @@ class Arrays:
 
     def add(self, values, chunks, bad_rows=()):
         """Chunks that hold one of `bad_rows` fail. Returns the layout and the rows that do."""
-        stamp = Stamp(b"/%d" % len(self.values), 0, len(self.values), values.nbytes, 0, 0)
+        stamp = Stamp(b"/%d" % len(self.values), values.nbytes)
         storage = "chunked" if chunks else "contiguous"
         layout = Layout(stamp, b"x", values.shape, dtypes.encode(values.dtype), storage, chunks)
         self.values[stamp] = values

@@ -17,7 +17,7 @@ from h5prefetch.planner.window import Lane, Slot, Window
 
 def test_a_dropped_slot_is_freed_before_its_memory_is_taken_again():
     code, budget = dtypes.encode(h5py.string_dtype()), 2 << 20
-    stamp = Stamp(b"/text.h5", 0, 0, 0, 0, 0)
+    stamp = Stamp(b"/text.h5", 0)
     layout = Layout(stamp, b"x", (100_000,), code, "fallback", (64,), element_bytes=100)
     table = Table([layout], View((0,), (), code))
     planner = Planner(budget, Machine.of(budget, 1, 1), 4 * budget)

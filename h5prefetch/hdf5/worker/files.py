@@ -14,7 +14,8 @@ from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.scope import Scope, refusal
 from h5prefetch.model import absences
 from h5prefetch.model.layout import Stamp
-from h5prefetch.storage.stamps import changed, is_current
+from h5prefetch.storage import local
+from h5prefetch.storage.stamps import are_versions, changed, is_current, is_open_as
 
 ROOT = 0
 """Stands for the address of a root group. The superblock is there, so no object can be."""
@@ -93,7 +94,7 @@ class Files:
     def _drop_versions(self, stamp: Stamp) -> None:
         """HDF5 would share the stale caches of an earlier version with the new one."""
         for other in (*self._files, *(file for file, _ in self._datasets)):
-            if other.inode == stamp.inode and other != stamp:
+            if are_versions(other, stamp):
                 self.close()
 
 
@@ -110,7 +111,7 @@ def _open(stamp: Stamp) -> Id:
         file = _open_compatibly(stamp.path, h5f.ACC_RDONLY)
     except library.FAULTS as error:
         raise _open_error(stamp, error) from None
-    if not stamp.matches(os.fstat(file.get_vfd_handle())):
+    if not is_open_as(stamp, file.get_vfd_handle()):
         raise changed(stamp)
     return file
 
@@ -149,9 +150,7 @@ def _flush_writers(path: bytes) -> None:
     """Put on disk what the user has written to this file with h5py, so that raw reads see it."""
     for file in h5f.get_obj_ids(types=h5f.OBJ_FILE):
         try:
-            if file.get_intent() & h5f.ACC_RDWR and os.path.samestat(
-                os.fstat(file.get_vfd_handle()), os.stat(path)
-            ):
+            if file.get_intent() & h5f.ACC_RDWR and local.is_at(file.get_vfd_handle(), path):
                 h5f.flush(file)
         except library.FAULTS:
             continue  # Not a file on disk, or not this one.

@@ -1,13 +1,13 @@
 """Which files a request may use, where it looks for them, and which it did use."""
 
 import os
-import stat
 from collections.abc import Sequence
 
 from h5prefetch.errors import AccessError, DamagedError, Error, MissingFileError
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import formats
 from h5prefetch.model.layout import Stamp
+from h5prefetch.storage import local
 
 
 class Scope:
@@ -31,18 +31,12 @@ class Scope:
     def stamp(self, path: bytes) -> Stamp:
         """The identity of the regular file at an absolute path."""
         try:
-            real, status = _resolve(path)
+            stamp = local.look_up(path)
         except (OSError, ValueError) as error:
             if b"\0" not in path:
                 self._admit(os.path.realpath(path), path)
             raise refusal(path, error) from None
-        self._admit(real, path)
-        if not stat.S_ISREG(status.st_mode):
-            kind, remedy = "a pipe, socket or device", "name a file, or a glob of files"
-            if stat.S_ISDIR(status.st_mode):
-                kind, remedy = "a directory", formats.of_folder(path)
-            raise DamagedError(f"{os.fsdecode(path)} is {kind}, not an HDF5 file; {remedy}")
-        stamp = Stamp.of(real, status)
+        self._admit(stamp.path, path)
         self.stamps[stamp] = None
         return stamp
 
@@ -107,6 +101,9 @@ class Scope:
 def refusal(path: bytes, error: Exception) -> Error:
     """Our error for the system's refusal to open a file."""
     name = os.fsdecode(path)
+    if isinstance(error, local.NotAFileError):
+        remedy = formats.of_folder(path) if error.folder else "name a file, or a glob of files"
+        return DamagedError(f"{name} is {error}, not an HDF5 file; {remedy}")
     if isinstance(error, PermissionError):
         return AccessError(
             f"user {os.geteuid()} may not read {name}; "
@@ -115,12 +112,3 @@ def refusal(path: bytes, error: Exception) -> Error:
     if isinstance(error, FileNotFoundError | NotADirectoryError | ValueError):
         return MissingFileError(f"there is no file {name}; check the path")
     return DamagedError(f"cannot open {name}: {error}; check the path and the storage")
-
-
-def _resolve(path: bytes) -> tuple[bytes, os.stat_result]:
-    """The real path and status of one and the same file, which is not opened for reading."""
-    descriptor = os.open(path, os.O_PATH)
-    try:
-        return os.readlink(b"/proc/self/fd/%d" % descriptor), os.fstat(descriptor)
-    finally:
-        os.close(descriptor)

@@ -4,7 +4,6 @@ A folder with a file for each sample mostly holds files that differ only in thei
 byte outside the contiguous datasets is the same, then so is all that HDF5 would say of them.
 """
 
-import os
 from typing import Any
 
 import msgspec
@@ -15,6 +14,7 @@ from h5prefetch.hdf5.worker import library
 from h5prefetch.hdf5.worker.files import Files
 from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.model.layout import Layout, Stamp
+from h5prefetch.storage.local import read_once
 
 _MOST_OBJECTS = 64
 _MOST_METADATA_BYTES = 64 << 10
@@ -51,7 +51,7 @@ class Twins:
             ):
                 return False
             if (
-                _read(file, [(at, len(data)) for at, data in self._metadata.items()])
+                read_once(file, [(at, len(data)) for at, data in self._metadata.items()])
                 != self._metadata
             ):
                 return False
@@ -68,7 +68,7 @@ class Twins:
         self._model = None
         alone = len(found.stamps) == 1 and found.settled and not found.branches
         if alone and found.layouts and all(_is_plain(layout) for _, _, layout in found.layouts):
-            self._metadata = _read(found.stamps[0], self._gaps(found.stamps[0]))
+            self._metadata = read_once(found.stamps[0], self._gaps(found.stamps[0]))
             self._model = found if self._metadata else None
 
     def _gaps(self, file: Stamp) -> list[tuple[int, int]]:
@@ -95,13 +95,3 @@ class Twins:
 
 def _is_plain(layout: Layout) -> bool:
     return layout.storage == "contiguous" and not (layout.depends or layout.opened_as or layout.cwd)
-
-
-def _read(file: Stamp, runs: list[tuple[int, int]]) -> dict[int, bytes]:
-    """Empty if the file is no longer the same."""
-    descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        data = {start: os.pread(descriptor, size, start) for start, size in runs}
-        return data if file.matches(os.fstat(descriptor)) else {}
-    finally:
-        os.close(descriptor)

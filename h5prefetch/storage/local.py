@@ -1,0 +1,45 @@
+"""What a worker needs of a local file before HDF5 opens it."""
+
+import os
+import stat
+from collections.abc import Iterable
+
+from h5prefetch.model.layout import Stamp
+from h5prefetch.storage.stamps import is_open_as, stamp_of
+
+
+class NotAFileError(OSError):
+    """A folder, a pipe, a socket or a device."""
+
+    def __init__(self, folder: bool) -> None:
+        super().__init__("a directory" if folder else "a pipe, socket or device")
+        self.folder = folder
+
+
+def look_up(path: bytes) -> Stamp:
+    """The real path and marks of one and the same file, which is not opened for reading.
+
+    Raises OSError or ValueError.
+    """
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        real, status = os.readlink(b"/proc/self/fd/%d" % descriptor), os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        raise NotAFileError(stat.S_ISDIR(status.st_mode))
+    return stamp_of(real, status)
+
+
+def read_once(file: Stamp, runs: Iterable[tuple[int, int]]) -> dict[int, bytes]:
+    """Runs of bytes by their starts, with nothing left open. Empty if the file has changed."""
+    descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        data = {start: os.pread(descriptor, size, start) for start, size in runs}
+        return data if is_open_as(file, descriptor) else {}
+    finally:
+        os.close(descriptor)
+
+
+def is_at(descriptor: int, path: bytes) -> bool:
+    return os.path.samestat(os.fstat(descriptor), os.stat(path))
