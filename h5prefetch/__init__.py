@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from h5prefetch.dataset.dataset import Dataset
-    from h5prefetch.dataset.fields import Attr, Field, Index, Mask
+    from h5prefetch.dataset.fields import Attr, Field, Index, Mask, Seed
     from h5prefetch.errors import Error
     from h5prefetch.loader.loader import Loader
     from h5prefetch.read import read
     from h5prefetch.writing.writer import Writer
 
 __version__ = "0.1.0"
-__all__ = ["Attr", "Dataset", "Error", "Field", "Index", "Loader", "Mask", "Writer", "read"]
+__all__ = ["Attr", "Dataset", "Error", "Field", "Index", "Loader", "Mask", "Seed", "Writer", "read"]
 
 _HOMES = {
     "Attr": "dataset.fields",
@@ -28,6 +28,7 @@ _HOMES = {
     "Index": "dataset.fields",
     "Loader": "loader.loader",
     "Mask": "dataset.fields",
+    "Seed": "dataset.fields",
     "Writer": "writing.writer",
     "read": "read",
 }

@@ -1,20 +1,21 @@
 """The client's end of a window: plans go out and ready slots come back, in order.
 
-It keeps every draw until its slot has been taken. So when the daemon drops slots to make room, or
-dies and is replaced, the same plans are simply sent again and the loop goes on at the same sample.
+It can make every plan again until its slot has been taken. So when the daemon drops slots to make
+room, or dies and is replaced, the same plans are sent again and the loop loses nothing.
 """
 
 import contextlib
 import math
+import mmap
 import os
 import time
 from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
-from h5prefetch.client.delivery import Delivery, Parcel
-from h5prefetch.client.draws import Draw
+from h5prefetch.client.delivery import Delivery, Slot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.leases import Leases
-from h5prefetch.dataset.binding import Binding
 from h5prefetch.errors import WaitError
 from h5prefetch.model.memory import HostSegment
 from h5prefetch.model.status import ClientStatus
@@ -27,31 +28,41 @@ _MOST_LOSSES = 3
 _LEAST_SECONDS = 0.001
 
 
+class Plan(NamedTuple):
+    """What one slot is to hold."""
+
+    samples: int
+    batches: int
+    fields: list[protocol.Items]
+    nbytes: int
+    """Of the values."""
+
+
+class _Planned(NamedTuple):
+    make: Callable[[], Plan]
+    """Kept in place of the plan, which is larger."""
+    nbytes: int
+    """What it counts for against the daemon's grant."""
+
+
 class Channel:
     def __init__(
-        self,
-        endpoint: Endpoint,
-        binding: Binding,
-        request: protocol.Open,
-        delivery: Delivery,
-        timeout: float = 0,
+        self, endpoint: Endpoint, request: protocol.Open, delivery: Delivery, timeout: float = 0
     ) -> None:
-        self._endpoint, self._binding, self._request = endpoint, binding, request
+        self._endpoint, self._request = endpoint, request
         self._delivery, self._timeout = delivery, timeout
-        self.draws: deque[Draw] = deque()
-        """Those whose slots have not been taken. The first is slot `wanted`."""
+        self._planned: deque[_Planned] = deque()
+        """The slots that have not been taken. The first is slot `wanted`."""
         self.wanted = self.planned_bytes = self.ahead_bytes = self.slot_bytes = 0
-        self.stride = 1
-        """How many slots may be taken for each message to the daemon."""
         self.ended = False
-        """Whether no more draws are coming."""
+        """Whether no more plans are coming."""
         self.busy_seconds = self.wait_seconds = 0.0
         """Not yet reported."""
         self._sent = self._sent_bytes = 0
-        """How many of `draws` the daemon has, and their size."""
-        self._plans: dict[int, protocol.SlotPlan] = {}
-        """Those of new draws, until they are sent."""
-        self._ready: dict[int, Parcel] = {}
+        """How many of `_planned` the daemon has, and their size."""
+        self._plans: dict[int, Plan] = {}
+        """New ones, until they are sent."""
+        self._ready: dict[int, Slot] = {}
         self._unwanted: list[int] = []
         self._told: tuple[int, int | None] | None = None
         self._connection: Connection | None = None
@@ -60,28 +71,25 @@ class Channel:
         self._connect(timeout)
 
     @property
-    def has_room(self) -> bool:
-        return not self.draws or self.planned_bytes < self.ahead_bytes
+    def is_empty(self) -> bool:
+        return not self._planned
 
     @property
-    def can_skip_turn(self) -> bool:
-        """Whether the wanted slot can be taken with no word to the daemon, which costs most."""
-        told = self._told
-        return (
-            self.wanted in self._ready and told is not None and self.wanted < told[0] + self.stride
-        )
+    def has_room(self) -> bool:
+        return not self._planned or self.planned_bytes < self.ahead_bytes
 
-    def push(self, draw: Draw) -> None:
-        number = self.wanted + len(self.draws)
-        self._plans[number] = self._binding.plan(number, draw)
-        self.draws.append(draw)
-        self.planned_bytes += draw.nbytes
+    def push(self, make: Callable[[], Plan]) -> int:
+        """Add a slot, and give the size of its values. `make` must always give the same plan."""
+        plan = self._plans[self.wanted + len(self._planned)] = make()
+        self._planned.append(_Planned(make, max(mmap.PAGESIZE, plan.nbytes)))
+        self.planned_bytes += self._planned[-1].nbytes
+        return plan.nbytes
 
     def restart(self) -> None:
         """Give up all that is planned, which frees the window."""
-        self.wanted += len(self.draws)
+        self.wanted += len(self._planned)
         self._unwanted += self._ready
-        self.draws.clear()
+        self._planned.clear()
         self._plans.clear()
         self._ready.clear()
         self.planned_bytes = self._sent = self._sent_bytes = 0
@@ -97,7 +105,7 @@ class Channel:
         """
         try:
             if self._connection is None:
-                if not self.draws:
+                if not self._planned:
                     return False  # An epoch that has had all its batches needs no daemon to end.
                 self._connect(min(self._timeout, max(left, _LEAST_SECONDS)))
             return self._wait(seconds)
@@ -105,16 +113,16 @@ class Channel:
             self._lose()
             return False
 
-    def take(self, held_back: int = 0) -> Parcel:
-        """The wanted slot, which is ready. `held_back` batches are not in the user's hands yet."""
-        parcel, draw = self._ready.pop(self.wanted), self.draws.popleft()
+    def take(self) -> Slot:
+        """The wanted slot, which is ready."""
+        slot, planned = self._ready.pop(self.wanted), self._planned.popleft()
         self.wanted += 1
-        self.planned_bytes -= draw.nbytes
+        self.planned_bytes -= planned.nbytes
         self._sent -= 1
-        self._sent_bytes -= draw.nbytes
+        self._sent_bytes -= planned.nbytes
         self._lost_at.clear()
-        parcel.open(self._binding, draw, self._request.hold + held_back)
-        return parcel
+        slot.open(self._request.hold)
+        return slot
 
     def release(self) -> None:
         """Hand back what has been let go, without asking for more."""
@@ -172,10 +180,6 @@ class Channel:
             self._handle(message)
             if not isinstance(message, protocol.Ready):
                 return self.wanted in self._ready
-        while self.wanted + self.stride - 1 not in self._ready and (
-            message := connection.receive(0)
-        ):
-            self._handle(message)
         return True
 
     def _flush(self) -> None:
@@ -184,7 +188,7 @@ class Channel:
         released = self._leases.released() + self._unwanted
         while True:
             slots = self._next_plans()
-            complete = self.ended and self._sent == len(self.draws)
+            complete = self.ended and self._sent == len(self._planned)
             state = self.wanted, self.wanted + self._sent if complete else None
             if not (released or slots or state != self._told):
                 return
@@ -199,16 +203,18 @@ class Channel:
         plans: list[protocol.SlotPlan] = []
         nbytes = 0
         while (
-            self._sent < len(self.draws) and nbytes < _MESSAGE_BYTES and len(plans) < _MESSAGE_PLANS
+            self._sent < len(self._planned)
+            and nbytes < _MESSAGE_BYTES
+            and len(plans) < _MESSAGE_PLANS
         ):
             if self._sent and self._sent_bytes >= self.ahead_bytes:
                 break
-            number, draw = self.wanted + self._sent, self.draws[self._sent]
-            plan = self._plans.pop(number, None)
-            plans.append(plan or self._binding.plan(number, draw))
-            nbytes += sum(len(items.data) for items in plans[-1].fields)
+            number, planned = self.wanted + self._sent, self._planned[self._sent]
+            plan = self._plans.pop(number, None) or planned.make()
+            plans.append(protocol.SlotPlan(number, plan.samples, plan.batches, plan.fields))
+            nbytes += sum(len(items.data) for items in plan.fields)
             self._sent += 1
-            self._sent_bytes += draw.nbytes
+            self._sent_bytes += planned.nbytes
         return plans
 
     def _handle(self, message: protocol.Reply) -> None:
@@ -216,13 +222,13 @@ class Channel:
             case protocol.Ready(number):
                 assert self._connection is not None
                 assert self._leases is not None
-                parcel = self._delivery.accept(message, self._leases, self._connection)
+                slot = self._delivery.accept(message, self._leases, self._connection)
                 if number >= self.wanted:
-                    self._ready[number] = parcel
+                    self._ready[number] = slot
                 else:
                     self._unwanted.append(number)
-            case protocol.Grant(ahead_bytes, slot_bytes, stride):
-                self.ahead_bytes, self.slot_bytes, self.stride = ahead_bytes, slot_bytes, stride
+            case protocol.Grant(ahead_bytes, slot_bytes):
+                self.ahead_bytes, self.slot_bytes = ahead_bytes, slot_bytes
             case protocol.Rewind(number):
                 self._rewind(number)
             case protocol.Failed(failure):
@@ -232,7 +238,7 @@ class Channel:
         """The plans from slot `number` on have to be sent again, as room allows."""
         while self._sent > max(0, number - self.wanted):
             self._sent -= 1
-            self._sent_bytes -= self.draws[self._sent].nbytes
+            self._sent_bytes -= self._planned[self._sent].nbytes
 
     def _connect(self, timeout: float) -> Connection:
         while True:
@@ -258,7 +264,6 @@ class Channel:
     def _lose(self) -> None:
         self.close()
         self._rewind(0)
-        self.stride = 1
         self._unwanted, self._told = [], None
         self._lost_at.append(time.monotonic())
         dying = self._lost_at[-1] - self._lost_at[0] > PATIENCE_SECONDS

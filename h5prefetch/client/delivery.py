@@ -1,23 +1,36 @@
-"""Turns a ready slot into batches, in the memory and the framework that the user asked for."""
+"""Turns a ready slot into arrays, in the memory and the framework that the user asked for."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from h5prefetch.client.draws import Contents, Draw
 from h5prefetch.client.leases import Leases
-from h5prefetch.dataset.binding import Binding
-from h5prefetch.dataset.columns import MakeArray, Shape, Stored
-from h5prefetch.errors import Error
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.memory import HostSegment
-from h5prefetch.model.outputs import host_converter, resolve
+from h5prefetch.model.outputs import host_converter
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import Connection
 
+Shape = tuple[int, ...]
+
 SMALL_BYTES = 32 << 10
 """Arrays up to this size are copied out, so that keeping labels holds no slot."""
+
+
+@dataclass(slots=True)
+class Contents:
+    """One stored field's values in one ready slot."""
+
+    memory: Any
+    """The slot's base array."""
+    start: int
+    objects: list[bytes | None]
+    shapes: list[Shape] | None = None
+    """Each sample's, where they may differ. Whoever made the plan fills this in."""
+    edges: list[int] = field(default_factory=list)
+    """With `shapes`: each sample's first element, then their number."""
 
 
 class Delivery:
@@ -36,8 +49,8 @@ class Delivery:
     def leases(self, segment: HostSegment) -> Leases:
         return Leases(segment)
 
-    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> "Parcel":
-        return Parcel(self, ready, leases)
+    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> "Slot":
+        return Slot(self, ready, leases)
 
     def array(
         self, memory: Any, offset: int, shape: Shape, dtype: np.dtype[Any], copy: bool
@@ -47,91 +60,34 @@ class Delivery:
         return self.convert(array.copy() if copy or small or self._always_copy else array)
 
 
-class Parcel:
-    """A ready slot. It holds the slot's lease until its last batch has been made."""
+class Slot:
+    """A ready slot. It holds its lease from `open` to `close`."""
 
     def __init__(self, delivery: Delivery, ready: protocol.Ready, leases: Leases) -> None:
         self._delivery, self._ready, self._leases = delivery, ready, leases
-        self.position = 0
-        """The next batch."""
+        self.size, self.failures = ready.size, ready.failures
+        self.convert = delivery.convert
+        """Gives an array that is not in the slot the form of those that are."""
+        self.contents: list[Contents] = []
+        """By field."""
+        self._copy = False
 
-    def open(self, binding: Binding, draw: Draw, hold: int) -> None:
-        ready = self._ready
-        self._binding, self.draw = binding, draw
+    def open(self, hold: int) -> None:
         # Past a few held slots a user gets copies, and so cannot starve the window.
-        self._copy = not ready.lent or len(self._leases) >= hold
-        self._contents = self._lease()
-        self._failure: tuple[int, Error] | None = None
-        for field, item, failure in ready.failures:
-            sample = item // binding.stored[field].sample_items if binding.stored else 0
-            if self._failure is None or sample < self._failure[0]:
-                self._failure = sample, failure.error()
-        for column, contents in zip(binding.stored, self._contents, strict=True):
-            column.measure(contents, draw, self._common_rows)
+        self._copy = not self._ready.lent or len(self._leases) >= hold
+        self.contents = self._lease()
 
-    def next_batch(self) -> list[Any]:
-        """The value of each field."""
-        batch, draw, convert = self.position, self.draw, self._delivery.convert
-        self.position += 1
-        try:
-            if self._failure and (self._failure[0] < draw.edges[batch + 1] or not self._ready.size):
-                raise self._failure[1]
-            return make_batch(self._binding, draw, batch, self._contents, self._make, convert)
-        finally:
-            if self.position == draw.batches:
-                self.close()
-
-    def contents(self) -> list[Contents]:
-        """Each stored field's values as they lie in the slot, in place of batches."""
-        if self._failure:
-            raise self._failure[1]
-        return self._contents
+    def array(self, contents: Contents, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        """The array that starts at a byte offset within a field's contents."""
+        offset += contents.start
+        return self._delivery.array(contents.memory, offset, shape, dtype, self._copy)
 
     def close(self) -> None:
-        """From here on, only views that were handed out hold the slot."""
-        self._contents, self._failure = [], None
+        """From here on, only arrays that were handed out hold the slot."""
+        self.contents = []
 
     def _lease(self) -> list[Contents]:
         ready = self._ready
         base = self._leases.take(ready)
         objects = ready.objects
         return [Contents(base, start, objects.get(n, [])) for n, start in enumerate(ready.starts)]
-
-    def _make(self, contents: Contents, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Any:
-        offset += contents.start
-        return self._delivery.array(contents.memory, offset, shape, dtype, self._copy)
-
-    def _common_rows(self) -> Array:
-        return self._binding.samples.rows(self.draw.samples)
-
-
-def make_batch(
-    binding: Binding,
-    draw: Draw,
-    batch: int,
-    contents: list[Contents],
-    make: MakeArray,
-    convert: Callable[[Array], Any],
-) -> list[Any]:
-    """The value of each field, for one of a draw's batches."""
-    start, stop = draw.edges[batch], draw.edges[batch + 1]
-    values, stored, samples = [], iter(contents), None
-    for column in binding.columns:
-        if isinstance(column, Stored):
-            values.append(column.batch(next(stored), start, stop, make, convert))
-            continue
-        if samples is None:
-            samples = draw.samples[start:stop].astype(np.int64)
-        value = column.batch(samples, binding.samples.rows(samples))
-        values.append(convert(value) if isinstance(value, np.ndarray) else value)
-    return values
-
-
-def choose(output: str | None, device: Any, pin_memory: bool) -> Delivery:
-    name, on_gpu = resolve(output, device)
-    if not (on_gpu or pin_memory):
-        return Delivery(name)
-    # Imported only here, so that a loop over host batches never loads CUDA.
-    from h5prefetch.gpu.client import delivery
-
-    return delivery.OnDevice(name, device) if on_gpu else delivery.Pinned(name)

@@ -1,18 +1,22 @@
 """A dataset's fields, bound to the files as they were at one moment. It never changes."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from h5prefetch.client.draws import Draw
-from h5prefetch.dataset import alignment, casts, pairing
+from h5prefetch.client.channel import Plan
+from h5prefetch.client.delivery import Contents
+from h5prefetch.dataset import alignment, blocks, casts, pairing
 from h5prefetch.dataset.alignment import RowMap, Samples, Windows
 from h5prefetch.dataset.boxes import Boxed, same_function
-from h5prefetch.dataset.columns import Rows, Stored
-from h5prefetch.dataset.derived import Attributes, Derived, Numbers, RealRows
-from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask, encode_name
+from h5prefetch.dataset.columns import MakeArray, Rows, Spec, Stored
+from h5prefetch.dataset.derived import Attributes, Derived, LocalNumbers, Numbers, RealRows, Seeds
+from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask, Seed, encode_name
+from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError, UsageError
 from h5prefetch.model import values
@@ -71,6 +75,9 @@ class Binding:
         self.columns = [self._column(leaf, found) for leaf in recipe.leaves]
         self.stored = [column for column in self.columns if isinstance(column, Stored)]
         self.boxed = [column for column in self.stored if isinstance(column, Boxed)]
+        self.count, self.has_boxes = self.samples.count, bool(self.boxed)
+        self.wants_local = any(isinstance(leaf, Index) and leaf.local for leaf in recipe.leaves)
+        self.wants_seeds = any(isinstance(leaf, Seed) for leaf in recipe.leaves)
         if len(self.stored) > protocol.MAX_FIELDS:
             raise UsageError(
                 f"there are {len(self.stored)} fields, and the limit is {protocol.MAX_FIELDS}; "
@@ -101,8 +108,39 @@ class Binding:
             else:
                 yield _lineup(self.parts[leaf], starts)
 
-    def open_request(self, first: Draw | None, **options: Any) -> protocol.Open:
-        """`first` is a prepared draw, from which the size of boxes is judged."""
+    @property
+    def specs(self) -> list[Spec]:
+        return [column.spec for column in self.columns]
+
+    @property
+    def files(self) -> tuple[tuple[bytes, ...], ...]:
+        """Each stored field's."""
+        return tuple(parts.lookup.files for parts in self.parts.values())
+
+    @property
+    def sample_bytes(self) -> float:
+        """The mean size of a sample, without its boxes."""
+        return sum(column.sample_bytes for column in self.stored if isinstance(column, Rows))
+
+    def numbering(self) -> tuple[list[bytes], list[bytes]]:
+        """What of the fields, and what of the files, decides which sample has which number.
+
+        Saved states hold digests of these. Folders are left out, so that data can move.
+        """
+        fields, files = [], []
+        for parts in self.parts.values():
+            fields.append(b"\0".join(name.lstrip(b"/") for name in parts.names))
+            fields.append(np.asarray(parts.starts, "<i8").tobytes())
+            fields.append(msgspec.json.encode(sorted({kind.shape for kind in parts.kinds})))
+            files.append(b"\0".join(map(os.path.basename, parts.lookup.files)))
+        return fields, files
+
+    def block_starts(self, buffer: int, unchunked: int) -> Array:
+        """The first sample of each stretch that shares chunks."""
+        return blocks.starts(self.stored, self.samples, buffer, unchunked)
+
+    def open_request(self, first: BatchGroup | None, **options: Any) -> protocol.Open:
+        """`first` is a prepared group, from which the size of boxes is judged."""
         files: list[tuple[bytes, ...]] = []
         fields = []
         for column in self.stored:
@@ -113,47 +151,81 @@ class Binding:
         cwd = self.stored[0].parts.lookup.cwd if self.stored else b"/"
         return protocol.Open(files, cwd, fields, self._attributes, **options)
 
-    def prepare(self, draw: Draw, rng: Callable[[int], np.random.Generator]) -> None:
+    def prepare(self, group: BatchGroup, rng: Callable[[int], np.random.Generator]) -> BatchGroup:
         """Call the `boxes` functions, once for each batch. A fault waits for its batch."""
         if not self.boxed:
-            return
+            return group
         results: dict[int, list[tuple[Array, Array, Array]]] = {c.function: [] for c in self.boxed}
-        for batch in range(draw.batches):
-            samples = draw.samples[draw.edges[batch] : draw.edges[batch + 1]]
+        for batch in range(group.batches):
             try:
-                drawn = self._call_boxes(samples, rng(draw.first_batch + batch))
+                chosen = self._call_boxes(group.samples[group.span(batch)], rng(batch))
             except Exception as error:
-                draw.cut(batch, error)
+                group = group.failing_at(batch, error)
                 break
-            for function, result in drawn.items():
+            for function, result in chosen.items():
                 results[function].append(result)
         for column in self.boxed:
             nothing = np.empty((0, len(column.field.axes)), np.int64)
             found = results[column.function] or [(nothing[:, 0], nothing, nothing)]
-            part, start, stop = map(np.concatenate, zip(*found, strict=True))
-            draw.boxes[column.function] = part, start, stop
+            group.boxes[column.function] = tuple(map(np.concatenate, zip(*found, strict=True)))
+        return group
 
-    def plan(self, number: int, draw: Draw) -> protocol.SlotPlan:
-        """Also sets the draw's size."""
-        common = self.samples.rows(draw.samples)
-        requests = [column.items(draw, common) for column in self.stored]
-        draw.value_bytes = sum(nbytes for _, nbytes in requests)
-        items = [items for items, _ in requests]
-        return protocol.SlotPlan(number, len(draw.samples), draw.batches, items)
+    def plan(self, group: BatchGroup) -> Plan:
+        common = self.samples.rows(group.samples)
+        requests = [column.items(group, common) for column in self.stored]
+        items, nbytes = [items for items, _ in requests], sum(size for _, size in requests)
+        return Plan(len(group.samples), group.batches, items, nbytes)
+
+    def sizes(self, group: BatchGroup) -> list[int]:
+        """The bytes that each stored field takes in the group's slot."""
+        common = self.samples.rows(group.samples)
+        return [column.items(group, common)[1] for column in self.stored]
+
+    def sample_of(self, group: BatchGroup, field: int, item: int) -> int:
+        """The place in the group of the sample that an item of its plan belongs to."""
+        return item // self.stored[field].sample_items if self.stored else 0
+
+    def measure(self, group: BatchGroup, contents: list[Contents]) -> None:
+        """Work out where samples of differing shapes lie in the group's slot."""
+        for column, each in zip(self.stored, contents, strict=True):
+            column.measure(each, group, lambda: self.samples.rows(group.samples))
+
+    def batch(
+        self,
+        group: BatchGroup,
+        batch: int,
+        contents: list[Contents],
+        make: MakeArray,
+        convert: Callable[[Array], Any],
+    ) -> list[Any]:
+        """The value of each field, for one of a group's batches."""
+        at = group.span(batch)
+        result, stored, common = [], iter(contents), None
+        for column in self.columns:
+            if isinstance(column, Stored):
+                result.append(column.batch(next(stored), at.start, at.stop, make, convert))
+                continue
+            if common is None:
+                common = self.samples.rows(group.samples[at].astype(np.int64))
+            value = column.batch(group, at, common)
+            result.append(convert(value) if isinstance(value, np.ndarray) else value)
+        return result
 
     def _call_boxes(self, samples: Array, rng: np.random.Generator) -> dict[int, Any]:
         samples = samples.astype(np.int64)
-        drawn = {}
+        chosen = {}
         for column in self.boxed:
-            if column.function not in drawn:
-                drawn[column.function] = column.call(samples.copy(), rng)
-            column.check(samples, *drawn[column.function])
-        return drawn
+            if column.function not in chosen:
+                chosen[column.function] = column.call(samples.copy(), rng)
+            column.check(samples, *chosen[column.function])
+        return chosen
 
     def _column(self, leaf: Leaf, found: dict[Attr, protocol.Attributes]) -> Stored | Derived:
         match leaf:
             case Index():
-                return Numbers()
+                return LocalNumbers() if leaf.local else Numbers()
+            case Seed():
+                return Seeds()
             case Mask(field=field):
                 return RealRows(self.row_maps[field], self._windows[field])
             case Attr():

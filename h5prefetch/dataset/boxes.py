@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.client.draws import Draw
 from h5prefetch.dataset.columns import Shape, Spec, Stored, common_shape
+from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
 from h5prefetch.model import arguments, containers
@@ -26,7 +26,7 @@ class Boxed(Stored):
     def __init__(self, parts: Parts, function: int, episodes: Array | None) -> None:
         super().__init__(parts)
         self.function = function
-        """Its key in `Draw.boxes`, which fields that share a function share."""
+        """Its key in `BatchGroup.boxes`, which fields that share a function share."""
         starts, self._owners = parts.cut_at(episodes)
         self._lengths = self._whole_lengths = parts.lead_shapes[parts.kind[self._owners]]
         self._origins = np.zeros_like(self._lengths)
@@ -40,8 +40,8 @@ class Boxed(Stored):
         shapes = [self._shape(kind, [None] * rank) for kind in range(len(self.parts.kinds))]
         return self._spec(common_shape(shapes))
 
-    def describe(self, files: int, draw: Draw | None) -> protocol.FieldSpec:
-        nbytes = self.items(draw, draw.samples)[1] / max(1, len(draw.samples)) if draw else 0
+    def describe(self, files: int, group: BatchGroup | None) -> protocol.FieldSpec:
+        nbytes = self.items(group, group.samples)[1] / max(1, len(group.samples)) if group else 0
         return self._field_spec(files, nbytes, reused=True)
 
     def call(self, samples: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
@@ -92,20 +92,20 @@ class Boxed(Stored):
                     f"lengths {shape[at].tolist()}; {remedy}"
                 )
 
-    def items(self, draw: Draw, common: Array) -> tuple[protocol.Items, int]:
-        part, start, stop = draw.boxes[self.function]
+    def items(self, group: BatchGroup, common: Array) -> tuple[protocol.Items, int]:
+        part, start, stop = group.boxes[self.function]
         owner, origin = self._owners[part], self._origins[part]
         row_bytes = self.parts.row_bytes[self.parts.kind[owner]]
         nbytes = int((stop - start).prod(axis=1, dtype=float) @ row_bytes)
         lines = np.column_stack((owner, origin + start, origin + stop))
         return protocol.Items.of(lines, 1 << 62), nbytes
 
-    def kinds(self, draw: Draw, common: Array) -> Array:
-        return self.parts.kind[self._owners[draw.boxes[self.function][0]]]
+    def kinds(self, group: BatchGroup, common: Array) -> Array:
+        return self.parts.kind[self._owners[group.boxes[self.function][0]]]
 
-    def shapes(self, draw: Draw, common: Array) -> list[Shape]:
-        _, start, stop = draw.boxes[self.function]
-        kinds = self.kinds(draw, common)
+    def shapes(self, group: BatchGroup, common: Array) -> list[Shape]:
+        _, start, stop = group.boxes[self.function]
+        kinds = self.kinds(group, common)
         return list(map(self._shape, kinds.tolist(), (stop - start).tolist()))
 
     def _shape(self, kind: int, extents: list[Any]) -> tuple[Any, ...]:

@@ -3,16 +3,18 @@
 import contextlib
 import os
 import weakref
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from h5prefetch.client.channel import Channel
-from h5prefetch.client.delivery import Delivery, Parcel, make_batch
-from h5prefetch.client.draws import Contents, Draw
+from h5prefetch.client.delivery import Contents, Delivery
 from h5prefetch.client.endpoint import Endpoint
+from h5prefetch.dataset.batches import SlotBatches
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.columns import Shape
+from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.errors import BudgetError
 from h5prefetch.model.arrays import Array
 
@@ -27,22 +29,28 @@ class IndexReader:
     def __init__(self, endpoint: Endpoint, binding: Binding) -> None:
         self._binding, self._pid = binding, os.getpid()
         request = binding.open_request(None, planned=False)
-        self._channel = Channel(endpoint, binding, request, Delivery("numpy", always_copy=True))
+        self._channel = Channel(endpoint, request, Delivery("numpy", always_copy=True))
         self._close = weakref.finalize(self, self._channel.close)
 
     def serves(self, binding: Binding) -> bool:
         return binding is self._binding and self._pid == os.getpid() and self._close.alive
 
-    def read(self, samples: Array, each: bool) -> list[list[Any]]:
-        """The fields' values: for the samples as one batch, or for `each` with no batch axis."""
-        draw = Draw(samples, list(range(len(samples) + 1)) if each else [0, len(samples)])
-        self._binding.prepare(draw, _fresh_rng)
-        if draw.error:
-            raise draw.error
-        if not draw.batches:
+    def read(self, local: Array, samples: Array, each: bool) -> list[list[Any]]:
+        """The fields' values: for the samples as one batch, or for `each` with no batch axis.
+
+        `local` are their numbers in a subset, and `samples` those in the whole.
+        """
+        edges = list(range(len(samples) + 1)) if each else [0, len(samples)]
+        group = BatchGroup(samples, edges, local)
+        if self._binding.wants_seeds:
+            group.seeds = _fresh_rng().integers(1 << 63, size=len(samples))
+        group = self._binding.prepare(group, lambda _: _fresh_rng())
+        if group.error:
+            raise group.error
+        if not group.batches:
             return []
         try:
-            batches = self._batches(draw)
+            batches = self._batches(group)
         except BaseException:
             self._close()
             raise
@@ -50,41 +58,43 @@ class IndexReader:
         # With one sample, the first of `(values, offsets)` is that sample too.
         return [[value[0] for value in batch] for batch in batches] if each else batches
 
-    def _batches(self, draw: Draw) -> list[list[Any]]:
-        count = len(draw.samples)
+    def _batches(self, group: BatchGroup) -> list[list[Any]]:
+        count = len(group.samples)
         if count <= _PIECE_SAMPLES:
-            self._channel.push(draw)
-            if draw.value_bytes > _PIECE_BYTES and count > 1:
+            if self._push(group) > _PIECE_BYTES and count > 1:
                 self._channel.restart()
             else:
-                parcel = self._take()
+                slot = self._take(group)
                 try:
                     # No comprehension, whose closure would let a kept error keep the segment.
-                    return list(map(Parcel.next_batch, [parcel] * draw.batches))
+                    return list(map(SlotBatches.next, [slot] * group.batches))
                 except BudgetError:
                     if count <= 1:
                         raise
                 finally:
-                    parcel.close()
-        contents = self._gather(draw)
+                    slot.close()
+        contents = self._gather(group)
         return [
-            make_batch(self._binding, draw, batch, contents, _view, np.asarray)
-            for batch in range(draw.batches)
+            self._binding.batch(group, batch, contents, _view, np.asarray)
+            for batch in range(group.batches)
         ]
 
-    def _take(self) -> Parcel:
+    def _push(self, group: BatchGroup) -> int:
+        return self._channel.push(partial(self._binding.plan, group))
+
+    def _take(self, group: BatchGroup) -> SlotBatches:
         while not self._channel.wait(None):
             pass
-        return self._channel.take()
+        return SlotBatches(self._binding, group, self._channel.take())
 
-    def _gather(self, draw: Draw) -> list[Contents]:
+    def _gather(self, group: BatchGroup) -> list[Contents]:
         """What one slot would hold, put together in this process from pieces that fit."""
-        binding, count, sizes = self._binding, len(draw.samples), self._sizes(draw)
+        count, sizes = len(group.samples), self._binding.sizes(group)
         whole = [Contents(np.empty(size, np.uint8), 0, []) for size in sizes]
         step = max(1, min(count // 2, _PIECE_SAMPLES, count * _PIECE_BYTES // max(1, sum(sizes))))
         done = 0
         while done < count:
-            piece = draw.piece(done, done + step)
+            piece = group.piece(done, done + step)
             try:
                 self._append(piece, whole)
                 done += step
@@ -92,29 +102,26 @@ class IndexReader:
                 if step == 1:
                     raise
                 step = max(1, step // 4)
-        for column, contents in zip(binding.stored, whole, strict=True):
+        for contents in whole:
             contents.start = 0
-            column.measure(contents, draw, lambda: binding.samples.rows(draw.samples))
+        self._binding.measure(group, whole)
         return whole
 
-    def _append(self, piece: Draw, whole: list[Contents]) -> None:
+    def _append(self, piece: BatchGroup, whole: list[Contents]) -> None:
         """Each `start` in `whole` is how far that field has been filled."""
-        self._channel.push(piece)
-        with contextlib.closing(self._take()) as parcel:
-            for into, read, size in zip(whole, parcel.contents(), self._sizes(piece), strict=True):
+        self._push(piece)
+        sizes = self._binding.sizes(piece)
+        with contextlib.closing(self._take(piece)) as slot:
+            for into, read, size in zip(whole, slot.contents(), sizes, strict=True):
                 into.memory[into.start :][:size] = read.memory[read.start :][:size]
                 into.objects += read.objects
                 into.start += size
-
-    def _sizes(self, draw: Draw) -> list[int]:
-        common = self._binding.samples.rows(draw.samples)
-        return [column.items(draw, common)[1] for column in self._binding.stored]
 
 
 def _view(contents: Contents, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
     return np.ndarray(shape, dtype, contents.memory, offset)
 
 
-def _fresh_rng(_: int) -> np.random.Generator:
+def _fresh_rng() -> np.random.Generator:
     """From NumPy's global state, which torch seeds anew for each worker and epoch."""
     return np.random.default_rng(np.random.randint(1 << 62))

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5prefetch.client.draws import Contents, Draw
+from h5prefetch.client.delivery import Contents
 from h5prefetch.dataset import casts
 from h5prefetch.dataset.alignment import RowMap, Windows
+from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.errors import UsageError
 from h5prefetch.model import values
@@ -50,30 +51,30 @@ class Stored(ABC):
     def spec(self) -> Spec: ...
 
     @abstractmethod
-    def describe(self, files: int, draw: Draw | None) -> protocol.FieldSpec:
-        """`draw` is a first batch, for fields whose size is not known without one."""
+    def describe(self, files: int, group: BatchGroup | None) -> protocol.FieldSpec:
+        """`group` is a first batch, for fields whose size is not known without one."""
 
     @abstractmethod
-    def items(self, draw: Draw, common: Array) -> tuple[protocol.Items, int]:
+    def items(self, group: BatchGroup, common: Array) -> tuple[protocol.Items, int]:
         """What to ask for these common rows, and its size in bytes."""
 
     @abstractmethod
-    def kinds(self, draw: Draw, common: Array) -> Array:
+    def kinds(self, group: BatchGroup, common: Array) -> Array:
         """The kind of each sample's part."""
 
     @abstractmethod
-    def shapes(self, draw: Draw, common: Array) -> list[Shape]: ...
+    def shapes(self, group: BatchGroup, common: Array) -> list[Shape]: ...
 
-    def measure(self, contents: Contents, draw: Draw, common: Callable[[], Array]) -> None:
+    def measure(self, contents: Contents, group: BatchGroup, common: Callable[[], Array]) -> None:
         """Work out where samples of differing shapes lie."""
         if self.fixed_shape is not None:
             return
         rows = common()
-        shapes = contents.shapes = self.shapes(draw, rows)
+        shapes = contents.shapes = self.shapes(group, rows)
         contents.edges = offsets([prod(shape) for shape in shapes]).tolist()
         if self.parts.widths is not None:
             # The bytes of an element count as a last axis.
-            widths = self.parts.widths[self.kinds(draw, rows)].tolist()
+            widths = self.parts.widths[self.kinds(group, rows)].tolist()
             contents.shapes = [(*shape, n) for shape, n in zip(shapes, widths, strict=True)]
 
     def batch(
@@ -204,11 +205,11 @@ class Rows(Stored):
     def spec(self) -> Spec:
         return self._spec(self._window_shape + common_shape(self.parts.row_shapes))
 
-    def describe(self, files: int, draw: Draw | None) -> protocol.FieldSpec:
+    def describe(self, files: int, group: BatchGroup | None) -> protocol.FieldSpec:
         reused = self.sample_items > 1 or not self.row_map.is_identity
         return self._field_spec(files, self.sample_bytes, reused)
 
-    def items(self, draw: Draw, common: Array) -> tuple[protocol.Items, int]:
+    def items(self, group: BatchGroup, common: Array) -> tuple[protocol.Items, int]:
         parts, rows = self.parts, self.row_map(common)
         if parts.uniform:
             nbytes = len(rows) * int(parts.row_bytes[0])
@@ -220,11 +221,11 @@ class Rows(Stored):
                 rows = np.where(real, rows, ~rows)
         return protocol.Items.of(rows, parts.rows), nbytes * self.sample_items
 
-    def kinds(self, draw: Draw, common: Array) -> Array:
+    def kinds(self, group: BatchGroup, common: Array) -> Array:
         return self.parts.kind[self.parts.part_of(self.row_map(common))]
 
-    def shapes(self, draw: Draw, common: Array) -> list[Shape]:
-        kinds = self.kinds(draw, common).tolist()
+    def shapes(self, group: BatchGroup, common: Array) -> list[Shape]:
+        kinds = self.kinds(group, common).tolist()
         return [self._window_shape + self.parts.row_shapes[kind] for kind in kinds]
 
 

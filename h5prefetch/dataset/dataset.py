@@ -101,7 +101,7 @@ class Dataset:
     @property
     def spec(self) -> Any:
         """Each field's sample `shape` and `dtype`, in the structure of the fields."""
-        return self._build([column.spec for column in self._binding.columns])
+        return self._build(self._binding.specs)
 
     @property
     def parts(self) -> list[Part]:
@@ -152,7 +152,7 @@ class Dataset:
     @property
     def _count(self) -> int:
         """The samples that there are, whatever a subclass's `__len__` says."""
-        return self._binding.samples.count if self._indices is None else len(self._indices)
+        return self._binding.count if self._indices is None else len(self._indices)
 
     @property
     def _bound(self) -> int:
@@ -176,9 +176,9 @@ class Dataset:
     def _refresh(self) -> None:
         """Bind the fields to the files as they are now."""
         binding = self._endpoint.ask(lambda connection: Binding(self._recipe, connection))
-        if self._indices is not None and self._indices.max(initial=-1) >= binding.samples.count:
+        if self._indices is not None and self._indices.max(initial=-1) >= binding.count:
             raise ChangedError(
-                f"the files have changed, and now hold {binding.samples.count} samples, too few "
+                f"the files have changed, and now hold {binding.count} samples, too few "
                 "for this subset; make a new Dataset"
             )
         self._binding = binding
@@ -196,11 +196,11 @@ class Dataset:
             raise
 
     def _read_once(self, indices: Any, each: bool) -> list[list[Any]]:
-        samples = self._whole_numbers(arguments.samples(indices, self._bound))
+        local = arguments.samples(indices, self._bound)
         reader: IndexReader | None = getattr(self._local, "reader", None)
         if reader is None or not reader.serves(self._binding):
             reader = self._local.reader = IndexReader(self._endpoint, self._binding)
-        return reader.read(samples, each)
+        return reader.read(local, self._whole_numbers(local), each)
 
     def _first_stored(self) -> Stored:
         if not self._binding.stored:

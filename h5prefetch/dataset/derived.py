@@ -7,6 +7,7 @@ import numpy as np
 
 from h5prefetch.dataset.alignment import RowMap, Windows
 from h5prefetch.dataset.columns import Spec
+from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.model.arrays import Array
 
 
@@ -14,15 +15,26 @@ class Derived(ABC):
     spec: Spec
 
     @abstractmethod
-    def batch(self, samples: Array, common: Array) -> Any:
-        """A new array or list, which the user may change."""
+    def batch(self, group: BatchGroup, at: slice, common: Array) -> Any:
+        """For these samples of the group: a new array or list, which the user may change."""
 
 
 class Numbers(Derived):
     spec = Spec((), np.dtype(np.int64))
 
-    def batch(self, samples: Array, common: Array) -> Array:
-        return samples.copy()
+    def batch(self, group: BatchGroup, at: slice, common: Array) -> Array:
+        return group.samples[at].astype(np.int64)
+
+
+class LocalNumbers(Numbers):
+    def batch(self, group: BatchGroup, at: slice, common: Array) -> Array:
+        return (group.samples if group.local is None else group.local)[at].astype(np.int64)
+
+
+class Seeds(Numbers):
+    def batch(self, group: BatchGroup, at: slice, common: Array) -> Array:
+        assert group.seeds is not None
+        return group.seeds[at].copy()
 
 
 class RealRows(Derived):
@@ -30,7 +42,7 @@ class RealRows(Derived):
         self._row_map, self._windows = row_map, windows
         self.spec = Spec(windows.offsets.shape, np.dtype(bool))
 
-    def batch(self, samples: Array, common: Array) -> Array:
+    def batch(self, group: BatchGroup, at: slice, common: Array) -> Array:
         return self._windows.spread(self._row_map(common))[1]
 
 
@@ -48,7 +60,7 @@ class Attributes(Derived):
                 self.spec = Spec(stacked.shape[1:], stacked.dtype)
                 self._stacked = None if stacked.dtype.hasobject else stacked
 
-    def batch(self, samples: Array, common: Array) -> Any:
+    def batch(self, group: BatchGroup, at: slice, common: Array) -> Any:
         rows = self._row_map(common)
         if self._stacked is not None:
             return self._stacked[rows]

@@ -82,10 +82,30 @@ class Field:
 
 
 class Index:
-    """The number of each sample. In a subset it is the number in the parent."""
+    """The number of each sample. In a subset or a `concat` it is the number in the parent.
+
+    Args:
+        local: Give the sample's place in the dataset that is read, from 0 up to its length.
+    """
+
+    def __init__(self, *, local: bool = False) -> None:
+        if not isinstance(local, bool | np.bool_):
+            raise ArgumentTypeError(f"local must be True or False, not {local!r}")
+        self.local = bool(local)
 
     def __repr__(self) -> str:
-        return "Index()"
+        return "Index(local=True)" if self.local else "Index()"
+
+
+class Seed:
+    """A non-negative int64 for each sample, to seed its augmentation with.
+
+    It follows from the loader's seed, the epoch and the sample's place in the order, so it differs
+    in each epoch and repeats on resume. Outside a loader it comes from NumPy's global generator.
+    """
+
+    def __repr__(self) -> str:
+        return "Seed()"
 
 
 class Mask:
@@ -114,7 +134,7 @@ class Attr:
         return f"Attr({_shown(self.path)}, {self.name!r})"
 
 
-Leaf = Field | Index | Mask | Attr
+Leaf = Field | Index | Seed | Mask | Attr
 
 
 def encode_name(name: str | bytes) -> bytes:

@@ -5,7 +5,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask
+from h5prefetch.dataset.fields import Field, Leaf
 from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.model import containers
 
@@ -22,7 +22,7 @@ def flatten(fields: Any) -> tuple[list[Leaf], Build]:
 
 
 def _flatten(node: Any, leaves: list[Leaf]) -> Build:
-    if isinstance(node, str | bytes | Field | Index | Mask | Attr):
+    if isinstance(node, str | bytes | Leaf):
         leaves.append(Field(node) if isinstance(node, str | bytes) else node)
         return itemgetter(len(leaves) - 1)
     if isinstance(node, Mapping):
@@ -31,8 +31,8 @@ def _flatten(node: Any, leaves: list[Leaf]) -> Build:
         kind = getattr(type(node), "_make", tuple if isinstance(node, tuple) else list)
         return partial(_sequence, kind, [_flatten(child, leaves) for child in node])
     raise ArgumentTypeError(
-        "a field must be a dataset's name, a Field, Index(), a Mask or an Attr, or a tuple or "
-        f"dict of them, not {node!r:.200}"
+        "a field must be a dataset's name, a Field, Index(), Seed(), a Mask or an Attr, or a "
+        f"tuple or dict of them, not {node!r:.200}"
     )
 
 

@@ -7,21 +7,19 @@ their place. A loop over an iterator outlives its `for`, since the next one goes
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 from h5prefetch.client import forks, tracebacks
+from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.errors import ChangedError, UsageError
+from h5prefetch.loader.lookahead import EpochQueue
 from h5prefetch.loader.prefetch import Batch, Prefetcher
-from h5prefetch.loader.stock import Stocked, between_messages
 from h5prefetch.loader.transforms import InLoop, OnThreads, Transform
 from h5prefetch.model import in_use
-from h5prefetch.order.course import Course
-from h5prefetch.order.schedule import Schedule
+from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.state import Position
 
 
@@ -32,7 +30,7 @@ class LoopError(UsageError, RuntimeError):
 @dataclass(slots=True)
 class Loop:
     position: Position
-    course: Course
+    queue: EpochQueue
     batches: InLoop
     failed: Batch | None = None
     """A batch that raised. It counts once the loop goes on past it."""
@@ -41,62 +39,62 @@ class Loop:
     """Whether its order has raised, or it has been interrupted at an unknown place."""
 
 
-class Run:
+class Loops:
     """A loader's window and loops, in one process."""
 
     def __init__(
         self,
         dataset: Dataset,
-        schedule: Schedule,
+        cursor: Cursor[Binding],
         source: Prefetcher,
         transform: Transform | None,
         workers: int,
     ) -> None:
-        self._dataset, self._schedule, self.source = dataset, schedule, source
+        self._dataset, self.source = dataset, source
+        self.cursor, self._ordering = cursor, cursor.ordering
         self._transform, self._workers = transform, workers
         self.pid = os.getpid()
         self.lock = threading.RLock()
         """Re-entrant, because a transform may ask for `stats()`."""
-        self.term = 0
-        """Iterators from an earlier term have been ended."""
+        self.generation = 0
+        """Iterators of an earlier generation have been ended."""
         self._busy = False
         self._lasting: Loop | None = None
         """The unfinished loop over a sampler that is an iterator."""
-        self._stocked: weakref.WeakSet[Stocked] = weakref.WeakSet()
 
     def __del__(self) -> None:
         # Not `weakref.finalize`, which would keep alive a loader that its transform refers to.
         if not sys.is_finalizing() and self.pid == os.getpid():
-            between_messages(self.source.close)
+            self.source.close()
 
     @property
     def inodes(self) -> set[in_use.Inode]:
-        return self._schedule.binding.inodes
+        return self._ordering.data.inodes
 
     def begin(self) -> Loop:
         """Start the next epoch. If this raises, the epoch has not been used up."""
         self._busy = True
         try:
             in_use.settle(self.inodes)
-            self._schedule.settle_ranks()
-            self._schedule.settle_seed()
-            self._schedule.notice_repeat()
+            self._ordering.settle_ranks()
+            self._ordering.settle_seed()
+            self._ordering.notice_repeat()
             self.source.timing.start()
             loop = self._open()
         except ChangedError:
-            if self._schedule.is_committed:
+            if self.cursor.is_committed:
                 raise
             self._dataset._refresh()
-            self._schedule.rebind(self._dataset._binding)
+            self._ordering.rebind(self._dataset._binding)
             loop = self._open()
         finally:
             self._busy = False
-        self._schedule.start(loop.position)
+        self.cursor.start(loop.position)
         return loop
 
     def next(self, loop: Loop) -> Any:
         if loop.failed is not None:
-            self._count(loop, loop.failed)
+            self._advance(loop, loop.failed)
             loop.failed = None
         if loop.over:
             raise StopIteration
@@ -107,8 +105,8 @@ class Run:
             self._complete(loop)
             raise
         except BaseException as error:
-            loop.broken = error is loop.course.error or not isinstance(error, Exception)
-            if error is loop.course.error:
+            loop.broken = error is loop.queue.error or not isinstance(error, Exception)
+            if error is loop.queue.error:
                 self._lasting = None
             raise
         finally:
@@ -116,68 +114,62 @@ class Run:
         if batch.error is not None:
             loop.failed = batch._replace(error=None)
             raise batch.error
-        self._count(loop, batch)
+        self._advance(loop, batch)
         return batch.value
 
     def leave(self, loop: Loop) -> None:
         """An iterator has been dropped. This can run on any thread, at any moment."""
-        between_messages(partial(self._leave, loop))
-
-    def _leave(self, loop: Loop) -> None:
+        self.cursor.leave(loop.position)
         if self.pid != os.getpid() or not self.lock.acquire(blocking=False):
             return
         try:
             if loop is not self._lasting:
                 loop.batches.close()
-            if self.source.course is loop.course and not (loop.over or self._busy):
+            if self.source.queue is loop.queue and not (loop.over or self._busy):
                 self.source.timing.stop()
                 self.source.let_go()
         finally:
             self.lock.release()
 
     def forget(self) -> None:
-        """End every loop, and drop what has been drawn."""
-        self._end_term()
+        """End every loop, and drop what has been read ahead."""
+        self._end_generation()
         self._lasting = None
         self.source.let_go()
 
     def close(self) -> None:
-        self._end_term()
+        self._end_generation()
         self.source.close()
 
-    def _end_term(self) -> None:
-        self.term += 1
+    def _end_generation(self) -> None:
+        self.generation += 1
+        self.cursor.leave()
         self.source.timing.stop()
-        for batches in list(self._stocked):
-            batches.close()
 
     def _open(self) -> Loop:
-        loop = self._lasting or self._new_loop(self._schedule.upcoming)
+        loop = self._lasting or self._new_loop(self.cursor.upcoming)
         loop.broken = False
-        if self._schedule.one_shot:
+        if self._ordering.one_shot:
             self._lasting = loop
-        self.source.begin(loop.course)
+        self.source.begin(loop.queue)
         return loop
 
     def _new_loop(self, position: Position) -> Loop:
-        course = self.source.course_from(position)
-        if position.batches and self._schedule.sampler is not None and not self._schedule.one_shot:
-            if not course.drawn:
-                course.draw(1)
-            if course.is_over:  # It was saved after the last batch, before that was known.
+        queue = self.source.queue_from(position)
+        if position.batches and self._ordering.sampler is not None and not self._ordering.one_shot:
+            if not queue.is_complete:
+                queue.extend(1)
+            if queue.is_over:  # It was saved after the last batch, before that was known.
                 return self._new_loop(Position(position.epoch + 1))
         source, build, transform = self.source, self._dataset._build, self._transform
         if transform is not None and self._workers:
-            batches: InLoop = OnThreads(source, course, build, transform, self._workers)
-        elif source.is_self_contained:
-            batches = Stocked(source, course, build, transform)
-            self._stocked.add(batches)
+            batches: InLoop = OnThreads(source, queue, build, transform, self._workers)
         else:
-            batches = InLoop(source, course, build, transform)
-        return Loop(position, course, batches)
+            batches = InLoop(source, queue, build, transform)
+        return Loop(position, queue, batches)
 
-    def _count(self, loop: Loop, batch: Batch) -> None:
-        self._schedule.count(loop.position, batch.samples)
+    def _advance(self, loop: Loop, batch: Batch) -> None:
+        self.cursor.advance(loop.position, batch.samples)
         if batch.last:
             self._complete(loop)
 
@@ -185,7 +177,7 @@ class Run:
         loop.over = True
         self.source.timing.stop()
         loop.batches.close()
-        self._schedule.current = None
+        self.cursor.finish()
         if loop is self._lasting:
             self._lasting = None
 
@@ -193,9 +185,9 @@ class Run:
 class Epoch:
     """The iterator of one `for` loop."""
 
-    def __init__(self, start: Callable[[], Run]) -> None:
+    def __init__(self, start: Callable[[], Loops]) -> None:
         self._start = start
-        self._begun: tuple[Run, int, Loop] | None = None
+        self._begun: tuple[Loops, int, Loop] | None = None
         self._ended = False
 
     def __del__(self) -> None:
@@ -209,33 +201,35 @@ class Epoch:
         try:
             return self._next()
         except BaseException as error:
+            if isinstance(error, StopIteration) and self._begun is not None:
+                self._begun[0].cursor.leave(self._begun[2].position)
             tracebacks.let_go(error)
             del self
             raise
 
     def _next(self) -> Any:
-        run, term, loop = self._begun or self._begin()
+        loops, generation, loop = self._begun or self._begin()
         if loop.over or self._ended:
             raise StopIteration
-        if run.pid != forks.pid and run.pid != os.getpid():
+        if loops.pid != forks.pid and loops.pid != os.getpid():
             raise LoopError("this loop began before the fork; start a new one in this process")
-        with run.lock:
-            if loop.broken or term != run.term:
+        with loops.lock:
+            if loop.broken or generation != loops.generation:
                 cause = "an earlier error" if loop.broken else "close() or load_state_dict()"
                 # It says so only once, or code that skips failed batches would never finish.
                 self._ended = True
                 raise LoopError(f"this loop has been ended by {cause}; start a new one")
-            return run.next(loop)
+            return loops.next(loop)
 
     def reads(self, inode: in_use.Inode) -> bool:
         assert self._begun is not None
-        run, term, loop = self._begun
-        ended = loop.over or loop.broken or term != run.term or run.pid != os.getpid()
-        return not ended and inode in run.inodes
+        loops, generation, loop = self._begun
+        ended = loop.over or loop.broken or generation != loops.generation
+        return not ended and loops.pid == os.getpid() and inode in loops.inodes
 
-    def _begin(self) -> tuple[Run, int, Loop]:
-        run = self._start()
-        with run.lock:
-            self._begun = run, run.term, run.begin()
+    def _begin(self) -> tuple[Loops, int, Loop]:
+        loops = self._start()
+        with loops.lock:
+            self._begun = loops, loops.generation, loops.begin()
         in_use.loops.add(self)
         return self._begun

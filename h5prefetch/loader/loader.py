@@ -8,20 +8,24 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
-from h5prefetch.client import delivery, ranks
+from h5prefetch.client import ranks
+from h5prefetch.client.delivery import Delivery
 from h5prefetch.client.endpoint import PATIENCE_SECONDS
+from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.loader import habits, transforms
-from h5prefetch.loader.epochs import Epoch, Run
+from h5prefetch.loader.epochs import Epoch, Loops
 from h5prefetch.loader.prefetch import Prefetcher
 from h5prefetch.loader.timing import Timing
 from h5prefetch.model import arguments
+from h5prefetch.model.outputs import resolve
 from h5prefetch.model.sizes import parse_size
 from h5prefetch.model.status import ClientStatus
 from h5prefetch.order import seeds
-from h5prefetch.order.schedule import Schedule
-from h5prefetch.order.state import Kind, State
+from h5prefetch.order.cursor import Cursor
+from h5prefetch.order.ordering import Ordering
+from h5prefetch.order.state import Kind
 
 _FAREWELL_SECONDS = 0.5
 _HELD_SLOTS = 3
@@ -43,8 +47,8 @@ class Loader:
         shuffle: True for a full shuffle from `seed` and the epoch. "chunks" mixes shuffled blocks
             through `shuffle_buffer`, so that each chunk is read once.
         sampler, batch_sampler: Any iterable of indices, or of index lists. Its order is kept.
-        seed: Of the shuffle and of boxes. None draws one, which the ranks agree on.
-        lookahead: The most batches to draw ahead, for samplers that adapt during training.
+        seed: Of the shuffle, boxes and `Seed()`. None picks one that the ranks agree on.
+        lookahead: The most batches to ask the order for ahead, for samplers that adapt.
         shard: True takes this rank's share in a distributed run; `(rank, world_size)` names it.
         even: Whether ranks are padded with repeats, or trimmed under `drop_last`, to one length.
         output: "numpy", "torch", "cupy" or "jax". By default NumPy, or CuPy on a GPU.
@@ -97,12 +101,12 @@ class Loader:
         self._workers = 0 if transform is None else workers
         self._transform, self._timeout = transform, timeout
         self._target = output, device, pin_memory
-        self._delivery: delivery.Delivery | None = delivery.choose(*self._target)
+        self._delivery: Delivery | None = _delivery(*self._target)
 
         if dataset._used:
             dataset._refresh()
         dataset._used = True
-        self._schedule = Schedule(
+        ordering = Ordering[Binding](
             dataset._binding,
             dataset._indices,
             kind,
@@ -116,11 +120,11 @@ class Loader:
             may_repeat=seed is seeds.DEFAULT,
         )
         if seed is None:
-            self._schedule.draw_seed()
+            ordering.pick_seed()
+        self._cursor = Cursor(ordering)
         self.sampler = sampler
-        ours = self._schedule.sampler is None
-        self.batch_sampler = OwnOrder(self._schedule) if ours else batch_sampler
-        self._run: Run | None = None
+        self.batch_sampler = OwnOrder(self._cursor) if ordering.sampler is None else batch_sampler
+        self._loops: Loops | None = None
         self._last_stats: ClientStatus | None = None
 
     if not TYPE_CHECKING:  # Or a type checker would allow any attribute.
@@ -141,7 +145,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, on this rank."""
-        return self._schedule.batches()
+        return self._cursor.ordering.batches()
 
     def __enter__(self) -> Self:
         return self
@@ -150,53 +154,58 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_run": None, "_delivery": None}
+        return vars(self) | {"_loops": None, "_delivery": None}
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is running, or else the next one."""
+        return self._cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop this epoch, and tell the sampler. A loaded place in it is kept."""
-        self._schedule.set_epoch(arguments.integer(epoch, "epoch", least=0))
+        self._cursor.set_epoch(arguments.integer(epoch, "epoch", least=0))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as plain JSON values."""
-        return self._schedule.save()
+        return self._cursor.save()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next loop go on from a saved position. Skipped data is not read."""
-        self._schedule.load(State.parse(state_dict))
-        if run := self._own_run():
-            with run.lock:
-                run.forget()
+        self._cursor.load(state_dict)
+        if loops := self._own_loops():
+            with loops.lock:
+                loops.forget()
 
     def stats(self) -> dict[str, Any]:
         """This loader's figures, with its `bottleneck` and the `remedy` for that."""
-        if run := self._own_run():
-            with run.lock:
-                self._last_stats = run.source.stats(PATIENCE_SECONDS) or self._last_stats
+        if loops := self._own_loops():
+            with loops.lock:
+                self._last_stats = loops.source.stats(PATIENCE_SECONDS) or self._last_stats
         status = self._last_stats or ClientStatus(pid=os.getpid())
-        timing = run.source.timing if run else Timing()
+        timing = loops.source.timing if loops else Timing()
         return msgspec.structs.asdict(status) | timing.figures(status.bottleneck)
 
     def close(self) -> None:
         """Give the window back. Batches stay valid, and a later loop opens a new one."""
-        if run := self._own_run():
-            with run.lock:
-                self._last_stats = run.source.stats(_FAREWELL_SECONDS) or self._last_stats
-                run.close()
+        if loops := self._own_loops():
+            with loops.lock:
+                self._last_stats = loops.source.stats(_FAREWELL_SECONDS) or self._last_stats
+                loops.close()
 
-    def _own_run(self) -> Run | None:
-        return self._run if self._run and self._run.pid == os.getpid() else None
+    def _own_loops(self) -> Loops | None:
+        return self._loops if self._loops and self._loops.pid == os.getpid() else None
 
-    def _start(self) -> Run:
-        if run := self._own_run():
-            return run
+    def _start(self) -> Loops:
+        if loops := self._own_loops():
+            return loops
         dataset, transform, workers = self.dataset, self._transform, self._workers
-        self._delivery = self._delivery or delivery.choose(*self._target)
+        self._delivery = self._delivery or _delivery(*self._target)
         hold = _HELD_SLOTS + transforms.depth(workers)
         source = Prefetcher(
-            dataset._endpoint, self._schedule, self._delivery, hold, self._lookahead, self._timeout
+            dataset._endpoint, self._cursor, self._delivery, hold, self._lookahead, self._timeout
         )
-        self._run = Run(dataset, self._schedule, source, transform, workers)
-        return self._run
+        self._loops = Loops(dataset, self._cursor, source, transform, workers)
+        return self._loops
 
 
 class FixedError(UsageError, AttributeError):
@@ -210,18 +219,28 @@ class OwnOrder:
     `batch_sampler.sampler.set_epoch()`.
     """
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
+    def __init__(self, cursor: Cursor[Binding]) -> None:
+        self._cursor = cursor
 
     def __len__(self) -> int:
-        return self._schedule.batches()
+        return self._cursor.ordering.batches()
 
     @property
     def sampler(self) -> Self:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        self._schedule.set_epoch(arguments.integer(epoch, "epoch", least=0))
+        self._cursor.set_epoch(arguments.integer(epoch, "epoch", least=0))
+
+
+def _delivery(output: str | None, device: Any, pin_memory: bool) -> Delivery:
+    name, on_gpu = resolve(output, device)
+    if not (on_gpu or pin_memory):
+        return Delivery(name)
+    # Imported only here, so that a loop over host batches never loads CUDA.
+    from h5prefetch.gpu.client import delivery
+
+    return delivery.OnDevice(name, device) if on_gpu else delivery.Pinned(name)
 
 
 def _is_same(old: Any, new: Any) -> bool:

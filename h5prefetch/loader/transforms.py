@@ -9,8 +9,8 @@ from typing import Any
 
 from h5prefetch.dataset.structure import Build
 from h5prefetch.errors import WaitError
+from h5prefetch.loader.lookahead import EpochQueue
 from h5prefetch.loader.prefetch import Batch, Prefetcher
-from h5prefetch.order.course import Course
 
 Transform = Callable[[Any], Any]
 
@@ -23,12 +23,12 @@ class InLoop:
     """Whether the loop stands still for as long as the function runs."""
 
     def __init__(
-        self, source: Prefetcher, course: Course, build: Build, transform: Transform | None
+        self, source: Prefetcher, queue: EpochQueue, build: Build, transform: Transform | None
     ) -> None:
-        self._source, self._course, self._build, self._transform = source, course, build, transform
+        self._source, self._queue, self._build, self._transform = source, queue, build, transform
 
     def next(self) -> Batch:
-        batch = self._source.next(self._course)
+        batch = self._source.next(self._queue)
         assert batch is not None
         return self._finish(batch)
 
@@ -63,25 +63,30 @@ class OnThreads(InLoop):
     _stops_loop = False
 
     def __init__(
-        self, source: Prefetcher, course: Course, build: Build, transform: Transform, workers: int
+        self,
+        source: Prefetcher,
+        queue: EpochQueue,
+        build: Build,
+        transform: Transform,
+        workers: int,
     ) -> None:
-        super().__init__(source, course, build, transform)
+        super().__init__(source, queue, build, transform)
         self._new_pool = partial(ThreadPoolExecutor, workers, "h5prefetch-transform")
         self._pool = self._new_pool()
         ahead = source.lookahead
         self._depth = depth(workers) if ahead is None else min(depth(workers), ahead + 1)
-        self._queue: deque[Future[Batch]] = deque()
+        self._futures: deque[Future[Batch]] = deque()
         self._end: Exception | None = None
         """What the source has raised. The batches before it come first."""
 
     def next(self) -> Batch:
         timeout, began = self._source.timeout, time.monotonic()
         self._top_up()
-        if not self._queue:
+        if not self._futures:
             end, self._end = self._end, None
             assert end is not None
             raise end
-        while not self._queue[0].done():
+        while not self._futures[0].done():
             left = began + timeout - time.monotonic() if timeout else _TICK_SECONDS
             if left <= 0:
                 raise WaitError(
@@ -90,29 +95,29 @@ class OnThreads(InLoop):
                 )
             self._wait(left)
             self._top_up()
-        return self._queue.popleft().result()
+        return self._futures.popleft().result()
 
     def close(self) -> None:
-        self._queue.clear()
+        self._futures.clear()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _wait(self, seconds: float) -> None:
-        """While the queue has room, it is the daemon that holds the workers up."""
+        """While there is room for more, it is the daemon that holds the workers up."""
         timing, began = self._source.timing, time.perf_counter()
         if self._has_room():
-            wait([self._queue[0]], min(seconds, _LOOK_SECONDS))
+            wait([self._futures[0]], min(seconds, _LOOK_SECONDS))
             timing.daemon += time.perf_counter() - began
         else:
-            wait([self._queue[0]], seconds)
+            wait([self._futures[0]], seconds)
             timing.transform += time.perf_counter() - began
 
     def _has_room(self) -> bool:
-        return self._end is None and len(self._queue) < self._depth
+        return self._end is None and len(self._futures) < self._depth
 
     def _top_up(self) -> None:
         while self._has_room():
             try:
-                batch = self._source.next(self._course, held_back=len(self._queue))
+                batch = self._source.next(self._queue, in_transform=len(self._futures))
             except Exception as end:
                 self._end = end.with_traceback(None) if isinstance(end, StopIteration) else end
                 return
@@ -122,7 +127,7 @@ class OnThreads(InLoop):
 
     def _submit(self, batch: Batch) -> None:
         try:
-            self._queue.append(self._pool.submit(self._finish, batch))
+            self._futures.append(self._pool.submit(self._finish, batch))
         except BaseException:
             # The pool may have lost track of a thread, which would then block the exit.
             self._pool.shutdown(wait=False)

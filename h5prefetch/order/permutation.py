@@ -26,7 +26,12 @@ def key_of(*numbers: int) -> int:
 
 def hashes(key: int, count: int) -> Array:
     """The first `count` values of SplitMix64 from the state `key`."""
-    values = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
+    return hashes_at(key, np.arange(count))
+
+
+def hashes_at(key: int, places: Array) -> Array:
+    """The values of that stream at these places."""
+    values = (places + 1).astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         values ^= values >> np.uint64(shift)
         values *= np.uint64(factor)

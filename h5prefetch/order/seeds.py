@@ -1,20 +1,27 @@
-"""Seeds that the user has not named: the default, and those that `seed=None` draws."""
+"""Seeds that the user has not named: the default, those of `seed=None`, and each sample's."""
 
 import hashlib
 import os
 import secrets
-import warnings
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
+
 from h5prefetch.client import ranks
 from h5prefetch.errors import UsageError
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.warning import warn
+from h5prefetch.order.permutation import hashes_at, key_of
+from h5prefetch.order.state import Position
 
 _BYTES = 6
 """A state is JSON, and some of its readers hold numbers as doubles."""
 _STORE_KEY = "h5prefetch/seed"
+_SAMPLE_STREAM = int.from_bytes(b"samples")
+"""Keeps the samples' seeds apart from the keys of the shuffles."""
 _loaders: Counter[Hashable] = Counter()
 _starts: Counter[Hashable] = Counter()
 
@@ -26,20 +33,37 @@ class _Default(int):
 DEFAULT: int = _Default()
 
 
+class EpochSeeds:
+    """The randomness of one rank's coming batches. It is the same after resuming."""
+
+    def __init__(self, seed: int, position: Position, rank: int, world_size: int) -> None:
+        self._entropy = [seed % (1 << 64), position.epoch, rank]
+        self._key = key_of(seed, position.epoch, _SAMPLE_STREAM)
+        before = sum(world * taken for world, taken in position.earlier)
+        self._first, self._step = before + rank + position.samples * world_size, world_size
+
+    def for_boxes(self, batch: int) -> np.random.Generator:
+        return np.random.default_rng([*self._entropy, batch])
+
+    def for_samples(self, start: int, count: int) -> Array:
+        """Counted from the position. Ranks take turns, so that no two have the same place."""
+        places = self._first + np.arange(start, start + count) * self._step
+        return (hashes_at(self._key, places) >> np.uint64(1)).astype(np.int64)
+
+
 def warn_of_repeat(order: Hashable) -> None:
     """A loader is starting on the default seed's first epoch."""
     _starts[order] += 1
     if _starts[order] == 2:
-        warnings.warn(
+        warn(
             "this Loader repeats the shuffle of an earlier one, since each starts at epoch 0 of "
             "seed 0; keep one Loader for all epochs, call set_epoch(), or give seed=None for a "
-            "new order, or seed=0 if the repeat is meant",
-            stacklevel=7,
+            "new order, or seed=0 if the repeat is meant"
         )
 
 
 @dataclass
-class Drawn:
+class RandomSeed:
     """One loader's `seed=None`.
 
     Ranks agree with no collective call, which would hang a loader that only one of them runs.
@@ -51,7 +75,7 @@ class Drawn:
     stored: str | None = None
 
     @classmethod
-    def for_next(cls, kind: Hashable) -> "Drawn":
+    def for_next(cls, kind: Hashable) -> "RandomSeed":
         _loaders[kind] += 1
         return cls(_loaders[kind])
 

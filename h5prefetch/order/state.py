@@ -1,17 +1,16 @@
 """A loader's saved position, and the check that it belongs to the same data."""
 
 import hashlib
-import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
-from h5prefetch.dataset.binding import Binding
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
 from h5prefetch.order.orders import Blocks
+from h5prefetch.order.samples import Samples
 
 FORMAT = 1
 
@@ -44,14 +43,10 @@ class Identity(msgspec.Struct, frozen=True):
     subset: str
 
     @classmethod
-    def of(cls, binding: Binding, indices: Array | None) -> "Identity":
-        fields, files = [], []
-        for parts in binding.parts.values():
-            fields += [b"\0".join(name.lstrip(b"/") for name in parts.names), _plain(parts.starts)]
-            fields.append(msgspec.json.encode(sorted({kind.shape for kind in parts.kinds})))
-            files.append(b"\0".join(map(os.path.basename, parts.lookup.files)))
+    def of(cls, data: Samples, indices: Array | None) -> "Identity":
+        fields, files = data.numbering()
         if indices is None:
-            return cls(binding.samples.count, _digest(fields), _digest(files), "")
+            return cls(data.count, _digest(fields), _digest(files), "")
         return cls(len(indices), _digest(fields), _digest(files), _digest([_plain(indices)]))
 
     def check(self, saved: "Identity") -> None:

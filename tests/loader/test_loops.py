@@ -203,12 +203,13 @@ def test_an_iterator_goes_on_in_the_next_loop_with_nothing_lost(data, workers):
         len(loader)
 
 
-def test_a_slow_sampler_is_drawn_a_batch_at_a_time(data):
-    sampler = (time.sleep(0.006) or [1, 2] for _ in itertools.count())
-    loader = Loader(data, batch_sampler=sampler)
-    iterator = iter(loader)
-    assert lists(itertools.islice(iterator, 40)) == [[1, 2]] * 40
-    assert {draw.batches for draw in loader._run.source.course.draws} == {1}
+def test_a_slow_sampler_is_asked_for_few_batches_at_each_step(data):
+    asked, steps = [], []
+    sampler = (time.sleep(0.006) or asked.append(1) or [1, 2] for _ in itertools.count())
+    for batch in itertools.islice(Loader(data, batch_sampler=sampler), 40):
+        assert batch.tolist() == [1, 2]
+        steps.append(len(asked))
+    assert np.median(np.diff(steps)) <= 2
 
 
 def test_a_spent_iterator_gives_an_empty_loop(data):

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5prefetch.client.delivery import SMALL_BYTES, Delivery, Parcel
-from h5prefetch.client.draws import Contents
+from h5prefetch.client.delivery import SMALL_BYTES, Contents, Delivery, Shape, Slot
 from h5prefetch.client.leases import Leases
-from h5prefetch.dataset.columns import Shape
 from h5prefetch.errors import DeviceError
 from h5prefetch.gpu import arrays, driver, frameworks
 from h5prefetch.gpu.client.fences import FencedLeases
@@ -51,7 +49,7 @@ class Pinned(Delivery):
     def leases(self, segment: HostSegment) -> Leases:
         return _PinnedLeases(segment, self._framework)
 
-    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> Parcel:
+    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> Slot:
         assert isinstance(leases, _PinnedLeases)
         for offset, _ in ready.freed:
             leases.pins.unpin(offset)
@@ -128,9 +126,9 @@ class OnDevice(Delivery):
     def leases(self, segment: HostSegment) -> Leases:
         return _DeviceLeases(segment, self._output, self._gpu)
 
-    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> Parcel:
+    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> Slot:
         assert isinstance(leases, _DeviceLeases)
-        return _DeviceParcel(self, ready, leases, leases.map(ready, connection))
+        return _DeviceSlot(self, ready, leases, leases.map(ready, connection))
 
     def array(
         self, memory: Any, offset: int, shape: Shape, dtype: np.dtype[Any], copy: bool
@@ -159,7 +157,7 @@ class _Lease(NamedTuple):
     """Host-only fields are copied out, so that a kept batch keeps nothing of the window."""
 
 
-class _DeviceParcel(Parcel):
+class _DeviceSlot(Slot):
     def __init__(
         self, delivery: Delivery, ready: protocol.Ready, leases: Leases, memory: DeviceArray | None
     ) -> None:

@@ -1,14 +1,13 @@
-"""Draws batches from an order of ours or from a user's sampler, a slot's worth at a time."""
+"""Cuts an order of ours, or a user's sampler, into batches: a slot's worth at a time."""
 
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5prefetch.client.draws import Draw
 from h5prefetch.errors import ArgumentTypeError
 from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array, offsets
@@ -20,54 +19,53 @@ _SKIPPED_AT_ONCE = 1 << 10
 _YIELDED = "what sampler yields (lists of indices go in batch_sampler)"
 
 
-class Drawer(ABC):
+class Batches(NamedTuple):
+    """Batches of indices, end to end."""
+
+    indices: Array
+    edges: list[int]
+    """Where each batch starts in `indices`, then their number."""
+    last: bool = False
+    """Whether the epoch is known to end with them."""
+    error: BaseException | None = None
+    """What the batch after these raises."""
+
+
+class Batcher(ABC):
     """The rest of one epoch."""
 
-    def __init__(self, epoch: int, batch: int) -> None:
-        self.epoch, self.batch = epoch, batch
-
-    def draw(self, batches: int) -> Draw:
-        """Up to so many batches. With none, the epoch is over or the draw holds an error."""
-        draw = self._draw(batches)
-        draw.epoch, draw.first_batch = self.epoch, self.batch
-        self.batch += draw.batches
-        return draw
-
     @abstractmethod
-    def _draw(self, batches: int) -> Draw: ...
+    def take(self, batches: int) -> Batches:
+        """Up to so many. With none, the epoch is over or there is an error."""
 
 
-class FromOrder(Drawer):
-    def __init__(
-        self, epoch: int, batch: int, order: Order, position: int, batch_size: int, drop_last: bool
-    ) -> None:
-        super().__init__(epoch, batch)
+class FromOrder(Batcher):
+    def __init__(self, order: Order, start: int, batch_size: int, drop_last: bool) -> None:
         self._order, self._size = order, batch_size
-        self._position = min(position, order.length)
-        self._end = order.length - drop_last * ((order.length - self._position) % batch_size)
+        self._next = min(start, order.length)
+        self._end = order.length - drop_last * ((order.length - self._next) % batch_size)
         self._computed = np.empty(0, np.int64)
 
-    def _draw(self, batches: int) -> Draw:
-        count = min(batches * self._size, self._end - self._position)
+    def take(self, batches: int) -> Batches:
+        count = min(batches * self._size, self._end - self._next)
         if len(self._computed) < count:
-            start = self._position + len(self._computed)
-            more = self._order.take(start, min(self._end, self._position + max(count, _BLOCK)))
+            start = self._next + len(self._computed)
+            more = self._order.take(start, min(self._end, self._next + max(count, _BLOCK)))
             self._computed = np.concatenate((self._computed, more)) if len(self._computed) else more
-        samples, self._computed = self._computed[:count], self._computed[count:]
-        self._position += count
-        return Draw(samples, _edges(count, self._size), last=self._position == self._end)
+        indices, self._computed = self._computed[:count], self._computed[count:]
+        self._next += count
+        return Batches(indices, _edges(count, self._size), last=self._next == self._end)
 
 
-class FromSampler(Drawer):
+class FromSampler(Batcher):
     """Runs the user's code on the calling thread, so that it meets global generators in turn."""
 
     def __init__(
-        self, epoch: int, sampler: Iterable[Any], length: int, batch_size: int, drop_last: bool
+        self, sampler: Iterable[Any], length: int, batch_size: int, drop_last: bool
     ) -> None:
-        super().__init__(epoch, 0)
         self._length, self._size, self._drop_last = length, batch_size, drop_last
         self._take: Callable[[int, list[Any]], Any]
-        _draw_torch_seed()
+        _use_torch_seed()
         if isinstance(sampler, range) or hasattr(sampler, "__array__"):
             self._rest = sampler if isinstance(sampler, range) else np.asarray(sampler).copy()
             self._take = self._slice
@@ -77,7 +75,6 @@ class FromSampler(Drawer):
 
     def skip(self, batches: int, samples: int) -> Iterator[Array]:
         """Throw away what has been delivered, counting samples, as `batch_size` may be another."""
-        self.batch = batches
         while samples and len(taken := self._take(min(samples, _BLOCK), [])):
             samples -= len(taken)
             skipped = arguments.integers(taken, _YIELDED)
@@ -92,7 +89,7 @@ class FromSampler(Drawer):
         taken.extend(islice(self._iterator, count))
         return taken
 
-    def _draw(self, batches: int) -> Draw:
+    def take(self, batches: int) -> Batches:
         partial: list[Any] = []
         error = None
         try:
@@ -109,33 +106,32 @@ class FromSampler(Drawer):
             each = (taken[at : at + self._size] for at in range(0, len(taken), self._size))
             converted = (arguments.integers(batch, _YIELDED) for batch in each)
             return _checked(_gather(converted, batches), self._length)
-        draw = Draw(samples, _edges(len(samples), self._size), last=last, error=error)
-        return _checked(draw, self._length)
+        return _checked(
+            Batches(samples, _edges(len(samples), self._size), last, error), self._length
+        )
 
 
-class FromBatchSampler(Drawer):
-    def __init__(self, epoch: int, batch_sampler: Iterable[Any], length: int) -> None:
-        super().__init__(epoch, 0)
+class FromBatchSampler(Batcher):
+    def __init__(self, batch_sampler: Iterable[Any], length: int) -> None:
         self._length = length
         self._iterator: Iterator[Any] = iter(batch_sampler)
-        _draw_torch_seed()
+        _use_torch_seed()
 
     def skip(self, batches: int, samples: int) -> Iterator[Array]:
         """Throw away what has been delivered."""
-        while self.batch < batches:
-            draw = self.draw(min(_SKIPPED_AT_ONCE, batches - self.batch))
-            if draw.error is not None:
-                raise draw.error
-            yield draw.samples
-            if draw.last:
-                return
+        while batches:
+            skipped = self.take(min(_SKIPPED_AT_ONCE, batches))
+            if skipped.error is not None:
+                raise skipped.error
+            yield skipped.indices
+            batches = 0 if skipped.last else batches - (len(skipped.edges) - 1)
 
-    def _draw(self, batches: int) -> Draw:
+    def take(self, batches: int) -> Batches:
         # Each is copied at once, since a sampler may yield the same list again, refilled.
         return _checked(_gather(map(_indices, self._iterator), batches), self._length)
 
 
-def _gather(source: Iterator[Array], batches: int) -> Draw:
+def _gather(source: Iterator[Array], batches: int) -> Batches:
     taken: list[Array] = []
     error = None
     try:
@@ -144,7 +140,7 @@ def _gather(source: Iterator[Array], batches: int) -> Draw:
         error = raised
     samples = np.concatenate([np.empty(0, np.int64), *taken])
     edges = offsets([len(each) for each in taken]).tolist()
-    return Draw(samples, edges, last=error is None and len(taken) < batches, error=error)
+    return Batches(samples, edges, last=error is None and len(taken) < batches, error=error)
 
 
 def _indices(batch: Any) -> Array:
@@ -160,15 +156,17 @@ def _edges(count: int, batch_size: int) -> list[int]:
     return [*range(0, count, batch_size), count]
 
 
-def _checked(draw: Draw, length: int) -> Draw:
-    position = arguments.first_outside(draw.samples, length)
-    if position is not None:
-        batch = int(np.searchsorted(draw.edges, position, "right")) - 1
-        draw.cut(batch, arguments.out_of_range(draw.samples[position], length))
-    return draw
+def _checked(batches: Batches, length: int) -> Batches:
+    """Up to the first batch that has an index out of range."""
+    indices, edges = batches.indices, batches.edges
+    if (position := arguments.first_outside(indices, length)) is None:
+        return batches
+    batch = int(np.searchsorted(edges, position, "right")) - 1
+    error = arguments.out_of_range(indices[position], length)
+    return Batches(indices[: edges[batch]], edges[: batch + 1], error=error)
 
 
-def _draw_torch_seed() -> None:
+def _use_torch_seed() -> None:
     """torch's `DataLoader` takes one number from the global generator as each epoch starts."""
     if torch := sys.modules.get("torch"):
         torch.empty((), dtype=torch.int64, device="cpu").random_()
