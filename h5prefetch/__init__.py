@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from h5prefetch.dataset.concat import concat
     from h5prefetch.dataset.dataset import Dataset
     from h5prefetch.dataset.fields import Attr, Field, Index, Mask, Seed
     from h5prefetch.errors import Error
@@ -18,7 +19,19 @@ if TYPE_CHECKING:
     from h5prefetch.writing.writer import Writer
 
 __version__ = "0.1.0"
-__all__ = ["Attr", "Dataset", "Error", "Field", "Index", "Loader", "Mask", "Seed", "Writer", "read"]
+__all__ = [
+    "Attr",
+    "Dataset",
+    "Error",
+    "Field",
+    "Index",
+    "Loader",
+    "Mask",
+    "Seed",
+    "Writer",
+    "concat",
+    "read",
+]
 
 _HOMES = {
     "Attr": "dataset.fields",
@@ -30,6 +43,7 @@ _HOMES = {
     "Mask": "dataset.fields",
     "Seed": "dataset.fields",
     "Writer": "writing.writer",
+    "concat": "dataset.concat",
     "read": "read",
 }
 

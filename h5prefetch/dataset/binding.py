@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import msgspec
@@ -40,6 +40,9 @@ class Recipe:
 
 
 class Binding:
+    in_place = True
+    """Whether a batch lies in its slot as it is delivered."""
+
     def __init__(self, recipe: Recipe, connection: Connection) -> None:
         self.parts, found = _look_up(recipe, connection)
         self.inodes = {inode for parts in self.parts.values() for inode in parts.inodes}
@@ -197,13 +200,20 @@ class Binding:
         contents: list[Contents],
         make: MakeArray,
         convert: Callable[[Array], Any],
+        skipped: Container[int] = (),
     ) -> list[Any]:
-        """The value of each field, for one of a group's batches."""
+        """The value of each field, for one of a group's batches. Those `skipped` are None."""
         at = group.span(batch)
-        result, stored, common = [], iter(contents), None
-        for column in self.columns:
+        result: list[Any] = []
+        stored, common = iter(contents), None
+        for place, column in enumerate(self.columns):
+            own = next(stored) if isinstance(column, Stored) else None
+            if place in skipped:
+                result.append(None)
+                continue
             if isinstance(column, Stored):
-                result.append(column.batch(next(stored), at.start, at.stop, make, convert))
+                assert own is not None
+                result.append(column.batch(own, at.start, at.stop, make, convert))
                 continue
             if common is None:
                 common = self.samples.rows(group.samples[at].astype(np.int64))

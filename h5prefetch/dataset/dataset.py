@@ -6,7 +6,7 @@ import inspect
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,16 +14,18 @@ from numpy.typing import ArrayLike
 from h5prefetch.client import tracebacks
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dataset import files as paths
-from h5prefetch.dataset import picked, structure
+from h5prefetch.dataset import picked, splits, statistics, structure
 from h5prefetch.dataset.binding import Binding, Recipe
 from h5prefetch.dataset.by_index import IndexReader
 from h5prefetch.dataset.columns import Stored
 from h5prefetch.dataset.fields import Attr, Field, Leaf, Mask
 from h5prefetch.dataset.files import Files
-from h5prefetch.errors import ChangedError, UsageError
+from h5prefetch.dataset.scan import Scan
+from h5prefetch.errors import ArgumentTypeError, ChangedError, UsageError
 from h5prefetch.model import arguments, in_use
 from h5prefetch.model.arrays import Array
 from h5prefetch.wire import protocol
+from h5prefetch.wire.connection import Connection
 
 
 class Part(NamedTuple):
@@ -149,6 +151,53 @@ class Dataset:
             )
         return subset
 
+    def split(
+        self,
+        sizes: Sequence[float],
+        by: Literal["sample", "part", "file"] = "sample",
+        seed: int = 0,
+    ) -> list[Self]:
+        """Disjoint subsets that cover this dataset, the same in every run and release.
+
+        Args:
+            sizes: Fractions of the samples, or whole numbers of whatever `by` names.
+            by: "part" or "file" keeps the samples of each of `parts`, or of each file, together.
+        """
+        seed = arguments.integer(seed, "seed")
+        return [self.subset(each) for each in splits.split(self._owners(by), sizes, seed, by)]
+
+    def statistics(self, keep: Any = None) -> Any:
+        """Each field's `count`, `mean`, `std`, `min` and `max`, in the structure of the fields.
+
+        It takes one pass in the order of the files. NaNs are left out, and a field that is not
+        real numbers gives None.
+
+        Args:
+            keep: Axes of a sample to keep, such as its channels, in the fields that have them. A
+                dict names them field by field.
+        """
+        if (method := self._own_reader()) or len(self) != self._count:
+            raise ArgumentTypeError(
+                f"{type(self).__name__} overrides {method or '__len__'}, which statistics() never "
+                "calls; ask a plain Dataset of the same fields"
+            )
+        in_use.settle(self._binding.inodes)
+        self._refresh()
+        scan, names = Scan(self._endpoint, self._binding, self._indices), self._recipe.leaves
+        return statistics.gather(scan, self._binding.specs, [*map(repr, names)], self._build, keep)
+
+    def _owners(self, by: str) -> Array:
+        """For each sample, a number that it shares with those that a split keeps it with."""
+        samples = np.arange(len(self))
+        if by == "sample":
+            return samples if self._own_reader() else self._whole_numbers(samples)
+        if by not in ("part", "file"):
+            raise UsageError(f'by must be "sample", "part" or "file", not {by!r}')
+        numbers: dict[Any, int] = {}
+        keys = (part.file if by == "file" else place for place, part in enumerate(self.parts))
+        owners: Array = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+        return owners.take(self.locate(samples)[0])
+
     @property
     def _count(self) -> int:
         """The samples that there are, whatever a subclass's `__len__` says."""
@@ -175,13 +224,16 @@ class Dataset:
 
     def _refresh(self) -> None:
         """Bind the fields to the files as they are now."""
-        binding = self._endpoint.ask(lambda connection: Binding(self._recipe, connection))
+        binding = self._endpoint.ask(self._bind)
         if self._indices is not None and self._indices.max(initial=-1) >= binding.count:
             raise ChangedError(
                 f"the files have changed, and now hold {binding.count} samples, too few "
                 "for this subset; make a new Dataset"
             )
         self._binding = binding
+
+    def _bind(self, connection: Connection) -> Binding:
+        return Binding(self._recipe, connection)
 
     def _read(self, indices: Any, each: bool) -> list[list[Any]]:
         self._used = True

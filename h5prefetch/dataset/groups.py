@@ -21,6 +21,8 @@ class BatchGroup:
     """What each `boxes` function gave. It is called once, even if the plan is sent again."""
     error: BaseException | None = None
     """What the batch after these raises."""
+    shares: dict[int, "Share"] = field(default_factory=dict)
+    """In a `concat`, once the slot is ready: each binding's samples."""
 
     @property
     def batches(self) -> int:
@@ -51,3 +53,15 @@ class BatchGroup:
             None if self.seeds is None else self.seeds[at],
             {key: tuple(each[at] for each in arrays) for key, arrays in self.boxes.items()},
         )
+
+
+@dataclass(slots=True)
+class Share:
+    """The samples of a group that one of several bindings reads."""
+
+    group: BatchGroup
+    """In that binding's numbers, and without the batches that it has no part in."""
+    places: Array
+    """Of those samples, in the whole group."""
+    batches: dict[int, int]
+    """From a batch's number in the whole group to its number here."""

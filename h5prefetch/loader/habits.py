@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.errors import ArgumentTypeError
 
 _ARGUMENTS: dict[str, tuple[Any, str]] = {
@@ -26,7 +25,7 @@ _ARGUMENTS: dict[str, tuple[Any, str]] = {
     "worker_init_fn": (
         None,
         "there are no worker processes, so do that work once before the loop, and seed "
-        "augmentation from an Index() field",
+        "augmentation from a Seed() field",
     ),
     "multiprocessing_context": (None, "leave it out, since num_workers are threads"),
     "pin_memory_device": ("", "give pin_memory=True alone, or device= for batches on a GPU"),
@@ -51,23 +50,4 @@ def check_batch_size(batch_size: Any) -> None:
         raise ArgumentTypeError(
             "a Loader always makes batches, so batch_size cannot be None; give a sampler of index "
             "lists as batch_sampler= with no batch_size, or index the Dataset for single samples"
-        )
-
-
-def check_dataset(dataset: Any) -> None:
-    name = type(dataset).__name__
-    if not isinstance(dataset, Dataset):
-        raise ArgumentTypeError(
-            f"dataset must be an h5prefetch.Dataset, not {name}; in place of torch's Subset or "
-            "random_split use Dataset.subset(), and in place of ConcatDataset a list of files"
-        )
-    if method := dataset._own_reader():
-        raise ArgumentTypeError(
-            f"{name} overrides {method}, which a Loader never calls, since the daemon makes whole "
-            "batches; move that work to Loader(transform=...), or use torch's DataLoader"
-        )
-    if len(dataset) != dataset._count:
-        raise ArgumentTypeError(
-            f"{name} overrides __len__ to give {len(dataset)}, but a Loader would deliver all "
-            f"{dataset._count} samples; use Dataset.subset() or a sampler instead"
         )

@@ -11,6 +11,7 @@ import msgspec
 from h5prefetch.client import ranks
 from h5prefetch.client.delivery import Delivery
 from h5prefetch.client.endpoint import PATIENCE_SECONDS
+from h5prefetch.dataset import concat
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.errors import ArgumentTypeError, UsageError
@@ -26,6 +27,9 @@ from h5prefetch.order import seeds
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.ordering import Ordering
 from h5prefetch.order.state import Kind
+
+if TYPE_CHECKING:
+    from torch.utils.data import ConcatDataset, Subset
 
 _FAREWELL_SECONDS = 0.5
 _HELD_SLOTS = 3
@@ -61,7 +65,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: "Dataset | ConcatDataset[Any] | Subset[Any]",
         batch_size: int = 1,
         shuffle: bool | Literal["chunks"] | None = False,
         sampler: Iterable[Any] | None = None,
@@ -81,7 +85,7 @@ class Loader:
         timeout: float = 0,
         **torch_arguments: Any,
     ) -> None:
-        habits.check_dataset(dataset)
+        data = self._data = concat.plain(dataset)
         habits.check_arguments(torch_arguments)
         habits.check_batch_size(batch_size)
         share = ranks.parse(shard)
@@ -100,15 +104,15 @@ class Loader:
         workers = arguments.integer(num_workers, "num_workers", least=0)
         self._workers = 0 if transform is None else workers
         self._transform, self._timeout = transform, timeout
-        self._target = output, device, pin_memory
+        self._target = output, device, pin_memory, data._binding.in_place
         self._delivery: Delivery | None = _delivery(*self._target)
 
-        if dataset._used:
-            dataset._refresh()
-        dataset._used = True
+        if data._used:
+            data._refresh()
+        data._used = True
         ordering = Ordering[Binding](
-            dataset._binding,
-            dataset._indices,
+            data._binding,
+            data._indices,
             kind,
             sampler if batch_sampler is None else batch_sampler,
             size,
@@ -198,7 +202,7 @@ class Loader:
     def _start(self) -> Loops:
         if loops := self._own_loops():
             return loops
-        dataset, transform, workers = self.dataset, self._transform, self._workers
+        dataset, transform, workers = self._data, self._transform, self._workers
         self._delivery = self._delivery or _delivery(*self._target)
         hold = _HELD_SLOTS + transforms.depth(workers)
         source = Prefetcher(
@@ -233,14 +237,16 @@ class OwnOrder:
         self._cursor.set_epoch(arguments.integer(epoch, "epoch", least=0))
 
 
-def _delivery(output: str | None, device: Any, pin_memory: bool) -> Delivery:
+def _delivery(output: str | None, device: Any, pin_memory: bool, in_place: bool) -> Delivery:
     name, on_gpu = resolve(output, device)
     if not (on_gpu or pin_memory):
         return Delivery(name)
     # Imported only here, so that a loop over host batches never loads CUDA.
     from h5prefetch.gpu.client import delivery
 
-    return delivery.OnDevice(name, device) if on_gpu else delivery.Pinned(name)
+    if not on_gpu:
+        return delivery.Pinned(name)
+    return delivery.OnDevice(name, device) if in_place else delivery.Uploaded(name, device)
 
 
 def _is_same(old: Any, new: Any) -> bool:

@@ -103,8 +103,8 @@ class _PinnedLeases(FencedLeases):
         super().close()
 
 
-class OnDevice(Delivery):
-    one_batch_a_slot = True
+class Uploaded(Delivery):
+    """For batches that this process puts together on the host, and then copies to the GPU."""
 
     def __init__(self, output: str, device: Any) -> None:
         super().__init__("numpy")
@@ -117,10 +117,24 @@ class OnDevice(Delivery):
     def _gpu(self) -> Gpu:
         gpu = Gpu.find(self._device, self._output)
         frameworks.load(self._output)
-        gpu.check_shareable()
         return gpu
 
+    def array(
+        self, memory: Any, offset: int, shape: Shape, dtype: np.dtype[Any], copy: bool
+    ) -> Any:
+        return self.convert(np.ndarray(shape, dtype, memory, offset).copy())
+
+    def _uploaded(self, array: Array) -> Any:
+        return arrays.upload(array, self._output, self._gpu) if is_numeric(array.dtype) else array
+
+
+class OnDevice(Uploaded):
+    """The daemon fills slots in GPU memory."""
+
+    one_batch_a_slot = True
+
     def options(self) -> dict[str, Any]:
+        self._gpu.check_shareable()
         return {"device": self._gpu.uuid}
 
     def leases(self, segment: HostSegment) -> Leases:
@@ -135,12 +149,9 @@ class OnDevice(Delivery):
     ) -> Any:
         lease, on_device = memory
         if not on_device:
-            return self.convert(np.ndarray(shape, dtype, lease.host, offset).copy())
+            return super().array(lease.host, offset, shape, dtype, copy)
         array = DeviceArray(lease.memory.pointer + offset, shape, dtype, self._gpu, lease.owner)
         return arrays.adopt(array, self._output, copy or array.nbytes <= SMALL_BYTES)
-
-    def _uploaded(self, array: Array) -> Any:
-        return arrays.upload(array, self._output, self._gpu) if is_numeric(array.dtype) else array
 
 
 class _Owner:

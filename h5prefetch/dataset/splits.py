@@ -1,0 +1,61 @@
+"""Deals samples, parts or files into disjoint sets. Users' splits depend on every number here."""
+
+from typing import Any
+
+import numpy as np
+
+from h5prefetch.errors import ArgumentTypeError, UsageError
+from h5prefetch.model import containers
+from h5prefetch.model.arrays import Array, offsets
+from h5prefetch.order.permutation import Permutation, key_of
+
+_STREAM = int.from_bytes(b"split")
+"""Keeps a split apart from the shuffle of the same seed."""
+_TOLERANCE = 1e-6
+
+
+def split(owners: Array, sizes: Any, seed: int, noun: str) -> list[Array]:
+    """For each size, the ascending places of its samples. Those of one owner stay together."""
+    _, owner, weights = np.unique(owners, return_inverse=True, return_counts=True)
+    order = Permutation(len(weights), key_of(seed, _STREAM))(np.arange(len(weights)))
+    cuts = _cuts(_numbers(sizes), offsets(weights[order]), noun)
+    dealt = np.empty(len(order), np.int32)
+    dealt[order] = np.arange(len(cuts) - 1).repeat(np.diff(cuts))
+    dealt = dealt[owner]
+    return [np.flatnonzero(dealt == number) for number in range(len(cuts) - 1)]
+
+
+def _numbers(sizes: Any) -> Array:
+    listed = list(sizes) if containers.is_list(sizes) else []
+    numeric = (int, float, np.integer, np.floating)
+    if not listed or not all(isinstance(each, numeric) for each in listed):
+        raise ArgumentTypeError(
+            f"sizes must be a list of fractions, such as [0.9, 0.1], not {sizes!r:.200}"
+        )
+    return np.array(listed)
+
+
+def _cuts(sizes: Array, before: Array, noun: str) -> Array:
+    """Where each set starts among the shuffled owners, given the samples `before` each."""
+    count = len(before) - 1
+    if sizes.dtype.kind in "iu" and sizes.min() >= 0 and sizes.sum() == count:
+        return offsets(sizes)
+    if not (sizes.min() >= 0 and abs(sizes.sum() - 1) <= _TOLERANCE):
+        raise UsageError(
+            f"sizes must be fractions that add up to 1, or whole numbers that add up to the "
+            f"{count} {noun}s, not {sizes.tolist()}"
+        )
+    wanting = int(np.count_nonzero(sizes))
+    if wanting > count:
+        raise UsageError(
+            f"{wanting} sets cannot be made of {count} {noun}{'' if count == 1 else 's'}; ask for "
+            "fewer, or split by something smaller"
+        )
+    # The cut nearest to each fraction of the samples, but no set that was asked for is empty.
+    middles = (before[:-1] + before[1:]) / 2
+    nearest = middles.searchsorted(sizes.cumsum(dtype=float) / sizes.sum(dtype=float) * before[-1])
+    cuts = [0]
+    for size, cut in zip(sizes.tolist(), nearest.tolist(), strict=True):
+        wanting -= size > 0
+        cuts.append(min(max(cut, cuts[-1] + 1), count - wanting) if size else cuts[-1])
+    return np.array(cuts)
