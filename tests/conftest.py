@@ -52,14 +52,21 @@ def start_daemon(monkeypatch):
 
 @pytest.fixture(scope="session")
 def tight_daemon():
-    with contextlib.closing(Daemon("2MiB")) as daemon:
+    with contextlib.closing(Daemon("2MiB", "--disk-cache", 0)) as daemon:
         yield daemon
 
 
-@pytest.fixture(scope="session", params=["roomy", "tight"])
+@pytest.fixture(scope="session")
+def disk_daemon():
+    with contextlib.closing(Daemon("2MiB", "--disk-cache", "256MiB")) as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="session", params=["roomy", "tight", "disk"])
 def socket(request):
-    """Each daemon in turn. A few megabytes fit the first's cache, and pass the second's window."""
-    name = "_shared_daemon" if request.param == "roomy" else "tight_daemon"
+    """Each daemon in turn. A few megabytes fit the first, pass the second's window, and go to the
+    third's disk."""
+    name = "_shared_daemon" if request.param == "roomy" else f"{request.param}_daemon"
     return request.getfixturevalue(name).socket
 
 

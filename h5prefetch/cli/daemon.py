@@ -39,7 +39,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     load_config = functools.partial(
-        config.load, args.config, args.socket, args.host_cache, args.device_cache
+        config.load,
+        args.config,
+        args.socket,
+        args.host_cache,
+        args.device_cache,
+        args.disk_cache,
+        args.cache_dir,
     )
     if args.version:
         from importlib.metadata import version
@@ -88,6 +94,17 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SIZE",
         help="memory to use on each GPU, as 2GiB, 0=4GiB,1=1GiB or the default, 10%% "
         "(H5PREFETCH_DEVICE_CACHE)",
+    )
+    add(
+        "--disk-cache",
+        metavar="SIZE",
+        help="disk space for decoded data, as 200GiB, 30%% of the free space, 0 for none, or the "
+        "default, auto (H5PREFETCH_DISK_CACHE)",
+    )
+    add(
+        "--cache-dir",
+        metavar="FOLDER",
+        help="a folder in which the disk cache outlives the daemon (H5PREFETCH_CACHE_DIR)",
     )
     add("--check", action="store_true", help="print the resolved settings and exit")
     add("--version", action="store_true", help="print the version and exit")

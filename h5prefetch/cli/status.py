@@ -86,6 +86,10 @@ def _summary(status: Status, previous: Status | None, width: int) -> str:
         "Memory": f"{_usage(status.host_bytes_used, status.host_bytes_limit)}: "
         f"cache {format_size(status.cache_bytes)}, windows {format_size(status.window_bytes)}, "
         f"buffers {format_size(status.buffer_bytes)}",
+        "Disk": f"off: {status.disk_off}"
+        if status.disk_off
+        else f"{_usage(status.disk_bytes_used, status.disk_bytes_limit)} in {status.disk_folder}, "
+        f"{format_size(status.disk_bytes_read)} read back",
         "Cache": f"{status.hit_rate:.0%} hits, {status.decodes_per_chunk:.1f} decodes a chunk, "
         f"{status.chunks_decoded:,} chunks decoded",
         "Total": f"{status.samples:,} samples in {status.batches:,} batches, "

@@ -19,11 +19,14 @@ DEFAULT_DEVICE_CACHE = "10%"
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
-    """Checked settings. Only the device cache waits for more: it needs the GPU."""
+    """Checked settings. The device and disk caches wait for more: a GPU, and a disk."""
 
     host_cache: int
     device_cache: str | dict[str, str] = DEFAULT_DEVICE_CACHE
     """One size for every GPU, or sizes by index, by UUID and for `default`."""
+    disk_cache: str = "auto"
+    """Or a size, or a percentage of the free space."""
+    cache_dir: str | None = None
     backend: Literal["auto", "kvikio", "posix"] = "auto"
     threads: int
     """Decoding threads."""
@@ -49,12 +52,15 @@ async def load(
     socket: str | None = None,
     host_cache: str | None = None,
     device_cache: str | None = None,
+    disk_cache: str | None = None,
+    cache_dir: str | None = None,
 ) -> Config:
     """Resolve the settings. The arguments are the flags, which beat variables, then the file."""
     values: dict[str, Any] = {"host_cache": DEFAULT_HOST_CACHE}
     if named := _given("config", config):
         values |= await _from_file(*named)
     flags = {"socket": socket, "host_cache": host_cache, "device_cache": device_cache}
+    flags |= {"disk_cache": disk_cache, "cache_dir": cache_dir}
     for name, flag in flags.items():
         if given := _given(name, flag):
             values[name] = settings.check(name, *given)
@@ -70,6 +76,8 @@ def describe(config: Config) -> str:
         "[cache]",
         f"host = {config.host_cache}  # {format_size(config.host_cache)}",
         f"device = {_toml(config.device_cache)}",
+        f"disk = {_toml(config.disk_cache)}",
+        f"directory = {_toml(config.cache_dir)}" if config.cache_dir else "# directory: none",
         "",
         "[io]",
         f"backend = {_toml(config.backend)}",

@@ -5,21 +5,25 @@ import logging
 import os
 import resource
 import time
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
+from h5prefetch.daemon import disk_choice
 from h5prefetch.daemon.config import Config
+from h5prefetch.daemon.disk_cache import DiskCache
 from h5prefetch.daemon.job_threads import JobThreads
 from h5prefetch.errors import BudgetError, Failure
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.memory import HostSegment
 from h5prefetch.model.status import Tally
 from h5prefetch.planner import events
+from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.jobs import Job
 from h5prefetch.planner.planner import Planner
 from h5prefetch.planner.shares import Machine
-from h5prefetch.planner.window import Window
+from h5prefetch.planner.window import Lane, Window
 from h5prefetch.transfer.runner import Runner
 from h5prefetch.transfer.store import Store
 from h5prefetch.wire import protocol
@@ -27,6 +31,9 @@ from h5prefetch.wire import protocol
 log = logging.getLogger(__name__)
 
 Notice = events.Announce | events.Grant | events.Rewind | events.Free | events.Forget
+
+_DISK_SECONDS = 10.0
+"""A loader starts without a disk that takes longer than this to answer."""
 
 
 class Owner(Protocol):
@@ -37,9 +44,13 @@ class Owner(Protocol):
     def notice(self, command: Notice) -> None:
         """Must not call back into the engine before it returns."""
 
+    def tell(self, text: str, warning: bool) -> None:
+        """Pass a line on to the user, who never sees a private daemon's log."""
+
 
 class Engine:
-    def __init__(self, config: Config, store: Store) -> None:
+    def __init__(self, config: Config, store: Store, private: bool) -> None:
+        self._private = private
         machine = Machine.of(config.host_cache, config.threads, config.reads)
         self._cache = _cache_segment(config.host_cache)
         self.planner = Planner(config.host_cache, machine, self._cache.size)
@@ -47,11 +58,14 @@ class Engine:
         self.pool = ThreadPoolExecutor(machine.reads + protocol.MAX_CLIENTS, "h5prefetch-job")
         self._threads = JobThreads(self.pool, self._work, machine.threads, machine.reads)
         self.planner.set_depth(2 * machine.threads)
+        self.disk_cache = DiskCache(disk_choice.choose(config), self.pool)
+        self._disks: defaultdict[Window, list[DiskTable]] = defaultdict(list)
+        self._tasks: dict[asyncio.Task[None], Window] = {}
         self._runner = Runner(store, self._cache)
         self._loop = asyncio.get_running_loop()
         self._owners: dict[HostSegment, Owner] = {}
         self._finished: deque[tuple[events.Finished, Tally, float, float, int]] = deque()
-        self._woken = False
+        self._woken = self._closed = False
         self._last_finish = 0.0
 
     def open(self, window: Window, owner: Owner) -> None:
@@ -59,10 +73,18 @@ class Engine:
         self._owners[window.memory] = owner
         self._carry_out(commands)
 
+    async def await_disks(self, window: Window) -> None:
+        """Until the window has its files, so that not even its first decodes are lost."""
+        if tasks := [task for task, owner in self._tasks.items() if owner is window]:
+            await asyncio.wait(tasks, timeout=_DISK_SECONDS)
+
     def handle(self, *happened: events.Event) -> None:
         self._carry_out(self.planner.handle(*happened))
 
     def close(self) -> None:
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
         self._threads.close()
         self.pool.shutdown(wait=False, cancel_futures=True)
 
@@ -78,13 +100,47 @@ class Engine:
                     self._cache.free(offset, size)
                 case events.Free(memory):
                     self._owners[memory].notice(command)
+                case events.WantDisk(window, lane):
+                    self._start(window, self._attach(lane))
                 case events.Forget(window):
+                    for disk in self._disks.pop(window, []):
+                        self._start(window, self.disk_cache.leave(disk))
                     self._owners.pop(window.memory).notice(command)
                     in_use = _layouts(self.planner.budget.windows)
                     self._runner.store.forget(_layouts([window]) - in_use)
                 case _:
                     self._owners[command.window.memory].notice(command)
         self._threads.submit(jobs)
+
+    def _start(self, window: Window, work: Coroutine[Any, Any, None]) -> None:
+        if self._closed:
+            work.close()
+            return
+        task = self._loop.create_task(work)
+        self._tasks[task] = window
+        task.add_done_callback(self._tasks.pop)
+
+    async def _attach(self, lane: Lane) -> None:
+        window, planner = lane.window, self.planner
+        buffer_bytes = planner.machine.disk_buffer(planner.budget.asked)
+        disk = await self.disk_cache.take(lane.table, buffer_bytes)
+        if disk and window.closed:
+            await self.disk_cache.leave(disk)
+        elif disk:
+            self._disks[window].append(disk)
+            if self._private:
+                self._owners[window.memory].tell(self.disk_cache.introduction, warning=False)
+            self.handle(events.Attached(window, lane, disk))
+        else:
+            self._pass_on_warning(window)
+
+    async def _note_fault(self, job: Job, disk: DiskTable) -> None:
+        await self.disk_cache.note_fault(disk, job.disk_fault, lost=job.saving is None)
+        self._pass_on_warning(job.lane.window)
+
+    def _pass_on_warning(self, window: Window) -> None:
+        if self.disk_cache.warning and not window.closed:
+            self._owners[window.memory].tell(self.disk_cache.warning, warning=True)
 
     def _work(self, job: Job) -> None:
         began, tally, event = time.perf_counter(), Tally(), events.Finished(job)
@@ -112,6 +168,10 @@ class Engine:
             self.tally.add(tally)
             self._threads.observe(tally, faults)
             self._owners[event.job.lane.window.memory].tally.add(tally)
+            event.write_seconds = tally.write_seconds
+            event.decode_seconds = tally.read_seconds + tally.decode_seconds
+            if event.job.disk and event.job.disk_fault:
+                self._start(event.job.lane.window, self._note_fault(event.job, event.job.disk))
             happened.append(event)
         # Each thread has a job waiting for it.
         self.planner.set_depth(self._threads.width + self.planner.machine.threads)

@@ -78,7 +78,21 @@ def client_status(peer: Peer, served: ServedWindow) -> ClientStatus:
         read_seconds=tally.read_seconds,
         decode_seconds=tally.decode_seconds,
         copy_seconds=tally.copy_seconds,
+        write_seconds=tally.write_seconds,
+        disk_bytes_read=tally.disk_bytes_read,
+        disk_share=_disk_share(served),
+        disk_advice=served.disk_advice,
     )
+
+
+def _disk_share(served: ServedWindow) -> float:
+    lanes = [lane for lane in served.window.lanes if lane.wants_disk and not lane.resident]
+    held = sum(
+        lane.table.cached_bytes * lane.disk.saved / len(lane.disk.states)
+        for lane in lanes
+        if lane.disk
+    )
+    return held / max(1, sum(lane.table.cached_bytes for lane in lanes))
 
 
 def _bottleneck(served: ServedWindow, decodes: float) -> Bottleneck:

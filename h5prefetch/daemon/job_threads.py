@@ -47,7 +47,8 @@ class JobThreads:
 
     def observe(self, tally: Tally, page_faults: int) -> None:
         """Set the width by how long a finished job's reads stalled."""
-        quick = tally.bytes_read / _QUICK_BYTES_PER_SECOND + tally.reads * _QUICK_READ_SECONDS
+        nbytes = tally.bytes_read + tally.disk_bytes_read
+        quick = nbytes / _QUICK_BYTES_PER_SECOND + tally.reads * _QUICK_READ_SECONDS
         faulting = 0 if tally.decode_seconds else page_faults * _FAULT_SECONDS
         stalled = max(0.0, tally.read_seconds - quick - faulting)
         # Not all of `copy_seconds`, which holds the wait for a turn at decoding.

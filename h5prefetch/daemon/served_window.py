@@ -145,6 +145,14 @@ class ServedWindow:
             case events.Forget():
                 self.segment.close()
 
+    def tell(self, text: str, warning: bool) -> None:
+        self._send(protocol.Tell(text, warning))
+
+    @property
+    def disk_advice(self) -> str:
+        lanes = (lane for lane in self.window.lanes if lane.wants_disk and not lane.resident)
+        return next(filter(None, (self._engine.disk_cache.advice(lane.disk) for lane in lanes)), "")
+
     def _send(self, message: protocol.Reply) -> None:
         failures = message.failures if isinstance(message, protocol.Ready) else ()
         if any(failure.kind == TouchedError.__name__ for _, _, failure in failures):

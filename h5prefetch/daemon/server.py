@@ -43,7 +43,7 @@ class Server:
         open_files = min(_MOST_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
         self.backend = backend.choose(config.backend, open_files, config.reads)
         store = Store(workers, self.backend.host, config.threads)
-        self.engine = Engine(config, store)
+        self.engine = Engine(config, store, lifetime.private)
         self.devices = Devices(config, self.backend, self.engine)
         self.lookups = Lookups(
             Catalog(workers, config.roots), self.engine.planner.machine.pass_bytes
@@ -76,6 +76,7 @@ class Server:
         totals = sum((figures.Totals.of(served) for _, served in windows), self._past)
         planner, tally = self.engine.planner, self.engine.tally
         clients: list[ClientStatus] = [figures.client_status(*pair) for pair in windows]
+        folder = self.engine.disk_cache.folder
         return Status(
             version=__version__,
             pid=os.getpid(),
@@ -98,6 +99,13 @@ class Server:
             samples=totals.samples,
             hit_rate=totals.hit_rate,
             decodes_per_chunk=totals.decodes_per_chunk(tally.chunks_decoded),
+            disk_bytes_used=folder.used if folder else 0,
+            disk_bytes_limit=folder.limit if folder else 0,
+            disk_bytes_read=tally.disk_bytes_read,
+            disk_folder=os.fsencode(folder.path if folder else "").decode(
+                errors="backslashreplace"
+            ),
+            disk_off=self.engine.disk_cache.off,
             devices=self.devices.status(),
             clients=clients,
         )

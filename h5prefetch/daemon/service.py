@@ -125,7 +125,8 @@ async def _reload(server: "Server", running: Config, load_config: LoadConfig) ->
         return
     server.resize(config)
     for name in config.__struct_fields__:
-        if not name.endswith("_cache") and getattr(config, name) != getattr(running, name):
+        changed = getattr(config, name) != getattr(running, name)
+        if changed and name not in ("host_cache", "device_cache"):
             log.warning("the new value of %s takes effect at the next restart", name)
 
 

@@ -162,6 +162,7 @@ class Session:
         served.watch(watched)
         served.open()
         self.served = served
+        await server.engine.await_disks(served.window)
         fd = served.segment.export()
         try:
             self.peer.send_descriptor(fd)

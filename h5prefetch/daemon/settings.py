@@ -18,7 +18,12 @@ from h5prefetch.model.sizes import parse_size
 
 # Each section's keys, and the attribute of `Config` that each one sets.
 _SECTIONS = {
-    "cache": {"host": "host_cache", "device": "device_cache"},
+    "cache": {
+        "host": "host_cache",
+        "device": "device_cache",
+        "disk": "disk_cache",
+        "directory": "cache_dir",
+    },
     "io": {key: key for key in ("backend", "threads", "reads")},
     "server": {key: key for key in ("socket", "allow_groups", "roots", "metrics")},
 }
@@ -47,6 +52,8 @@ def check(name: str, value: object, source: str, folder: str = "") -> object:
     checks: dict[str, Callable[[object], object]] = {
         "host_cache": _host_size,
         "device_cache": _device_sizes,
+        "disk_cache": _disk_size,
+        "cache_dir": lambda value: _path(_string(value), folder),
         "backend": _backend,
         "threads": _count,
         "reads": _count,
@@ -139,6 +146,18 @@ def _host_size(value: object) -> str:
     if parse_size(size, total=1 << 40) == 0:
         raise ConfigError(f'{value!r} leaves no room for a batch: give a size, as "8GiB"')
     return size
+
+
+def _disk_size(value: object) -> str:
+    word = str(value).strip().lower()
+    if word == "auto":
+        return word
+    if word in ("off", "none", "no", "false"):
+        return "0"
+    try:
+        return _size(value)
+    except ConfigError as error:
+        raise ConfigError(f'{error}; or "auto", or 0 for no disk cache') from None
 
 
 def _device_sizes(value: object) -> str | dict[str, str]:

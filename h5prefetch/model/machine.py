@@ -1,4 +1,4 @@
-"""The memory and the cores that this process may use.
+"""The memory, the cores and the disks that this process may use.
 
 A container, a Slurm job or a systemd unit is given less than the machine has, and the tightest
 limit may sit on any ancestor of the process's own cgroup.
@@ -35,6 +35,14 @@ def cores() -> int:
             quota, period = figures
             limits.append(math.ceil(quota / period))
     return min(limits)
+
+
+def file_system(path: str) -> str:
+    """The type of the file system that holds `path`, as `mount` shows it."""
+    real, pattern = Path(os.path.realpath(path)), r"^\S+ \S+ \S+ \S+ (\S+) .* - (\S+) "
+    mounts = re.findall(pattern, _read(PROCESS / "mountinfo"), re.MULTILINE)
+    kinds = {Path(_unescape(point)): kind for point, kind in mounts}
+    return next((kinds[each] for each in (real, *real.parents) if each in kinds), "unknown")
 
 
 def _cgroups(controller: str) -> list[tuple[Path, int]]:

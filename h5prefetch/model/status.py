@@ -33,10 +33,13 @@ class Tally(msgspec.Struct):
     """Stored chunks and fallback blocks. Contiguous data is read, never decoded."""
     bytes_decoded: int = 0
     bytes_read: int = 0
+    disk_bytes_read: int = 0
+    """From the disk cache. `bytes_read` counts only the data files."""
     reads: int = 0
     read_seconds: float = 0.0
     decode_seconds: float = 0.0
     copy_seconds: float = 0.0
+    write_seconds: float = 0.0
 
     def add(self, other: "Tally") -> None:
         for name in self.__struct_fields__:
@@ -72,6 +75,12 @@ class ClientStatus(msgspec.Struct, kw_only=True):
     read_seconds: float = 0.0
     decode_seconds: float = 0.0
     copy_seconds: float = 0.0
+    write_seconds: float = 0.0
+    disk_bytes_read: int = 0
+    disk_share: float = 0.0
+    """The share of its data that the disk cache holds, of that which it could help with."""
+    disk_advice: str = ""
+    """Why the disk cache does not hold all of that, and what to do. Empty if nothing is amiss."""
 
 
 class DeviceStatus(msgspec.Struct, kw_only=True):
@@ -108,5 +117,11 @@ class Status(msgspec.Struct, kw_only=True):
     samples: int
     hit_rate: float
     decodes_per_chunk: float
+    disk_bytes_used: int = 0
+    disk_bytes_limit: int = 0
+    disk_bytes_read: int = 0
+    disk_folder: str = ""
+    disk_off: str = ""
+    """Why there is no disk cache, if there is none."""
     devices: list[DeviceStatus]
     clients: list[ClientStatus]

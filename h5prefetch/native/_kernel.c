@@ -1,6 +1,6 @@
 /* Loops that Python and NumPy cannot run without taking the GIL for every file or row.
  *
- * h5prefetch works without this module, and each function has a twin in Python that the tests
+ * h5prefetch works without this module, and each function has an equal in Python that the tests
  * compare it with. Index arguments are C-contiguous int64 arrays. Every access is checked against
  * its buffer.
  */
@@ -13,6 +13,7 @@
 #include <stdint.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -76,8 +77,10 @@ static bool read_fully(int fd, char *to, int64_t length, int64_t offset) {
     return true;
 }
 
+/* A size of -1 asks for no check. */
 static bool is_unchanged(const File *file) {
     struct stat now;
+    if (file->size == -1) return true;
     return !fstat(file->fd, &now) && now.st_nlink && now.st_size == file->size &&
            now.st_ctim.tv_sec * (int64_t)1000000000 + now.st_ctim.tv_nsec == file->ctime_ns;
 }
@@ -136,6 +139,56 @@ static PyObject *kernel_read(PyObject *self, PyObject *args) {
     Py_END_ALLOW_THREADS
     release(b, 5);
     return PyBool_FromLong(done);
+}
+
+/* ---- write ---- */
+
+#define RUNS_AT_ONCE 256
+
+static int write_fully(int fd, struct iovec *runs, int count, int64_t offset) {
+    while (count) {
+        ssize_t done = pwritev(fd, runs, count, offset);
+        if (done < 0 && errno == EINTR) continue;
+        if (done < 0) return errno;
+        if (!done && runs->iov_len) return EIO;
+        offset += done;
+        for (; count && (size_t)done >= runs->iov_len; count--) done -= runs++->iov_len;
+        if (count) runs->iov_base = (char *)runs->iov_base + done, runs->iov_len -= done;
+    }
+    return 0;
+}
+
+static int write_all(int fd, const Py_buffer *b) {
+    const int64_t *offsets = b[0].buf, *sizes = b[1].buf, *places = b[2].buf;
+    if (b[1].len != b[0].len || b[2].len != b[0].len) return EINVAL;
+    for (int64_t i = 0, end = count_of(b); i < end;) {
+        struct iovec runs[RUNS_AT_ONCE];
+        int64_t offset = offsets[i], size = 0;
+        int count = 0;
+        /* Runs that follow each other in the file are one call. */
+        do {
+            if (!inside(&b[3], places[i], sizes[i])) return EINVAL;
+            runs[count++] = (struct iovec){(char *)b[3].buf + places[i], sizes[i]};
+            size += sizes[i++];
+        } while (i < end && count < RUNS_AT_ONCE && offsets[i] >= size &&
+                 offsets[i] - size == offset);
+        int error = write_fully(fd, runs, count, offset);
+        if (error) return error;
+    }
+    return 0;
+}
+
+static PyObject *kernel_write(PyObject *self, PyObject *args) {
+    Py_buffer b[4];
+    int fd, error;
+    if (!PyArg_ParseTuple(args, "iy*y*y*y*", &fd, b, b + 1, b + 2, b + 3)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    error = write_all(fd, b);
+    Py_END_ALLOW_THREADS
+    release(b, 4);
+    if (!error) Py_RETURN_NONE;
+    errno = error;
+    return PyErr_SetFromErrno(PyExc_OSError);
 }
 
 /* ---- scatter ---- */
@@ -345,6 +398,7 @@ end:
 static PyMethodDef methods[] = {
     {"open", kernel_open, METH_VARARGS, NULL},
     {"read", kernel_read, METH_VARARGS, NULL},
+    {"write", kernel_write, METH_VARARGS, NULL},
     {"scatter", kernel_scatter, METH_VARARGS, NULL},
     {"unshuffle", kernel_unshuffle, METH_VARARGS, NULL},
     {"inflate", kernel_inflate, METH_VARARGS, NULL},

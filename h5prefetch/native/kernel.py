@@ -22,8 +22,13 @@ class Loops(Protocol):
         """False if a read fails or a file has changed.
 
         Each line of `files` is a descriptor, the size and the ctime that it should
-        have, and how many of the reads are its own.
+        have, and how many of the reads are its own. A size of -1 asks for no check.
         """
+
+    def write(
+        self, descriptor: int, offsets: Array, sizes: Array, places: Array, memory: Array, /
+    ) -> None:
+        """Write runs of `memory` to a file. Raises OSError."""
 
     def scatter(
         self,

@@ -28,6 +28,10 @@ class Needs:
     def __getitem__(self, index: Array | slice) -> "Needs":
         return Needs(self.unit[index], self.slot[index], self.start[index], self.count[index])
 
+    def distinct_pieces(self) -> Array:
+        """The first of each run of needs that are for the same pieces, from different units."""
+        return run_edges(((self.slot - self.slot[0]) << 32) + self.start)[:-1]
+
 
 @dataclass(slots=True)
 class _Plan:
@@ -123,15 +127,19 @@ class Backlog:
         needs = self.needs
         return needs.unit[self._earliest], needs.slot[self._earliest]
 
-    def claim(self, units: Array) -> tuple[Claim, Array]:
+    def claim(self, units: Array, whole_bands: bool = False) -> tuple[Claim, Array]:
         """Remove all that these distinct units serve.
 
-        The claim is in the order of `units`. With it comes each need's position there.
+        The claim is in the order of `units`. With it comes each need's position there. With
+        `whole_bands`, each piece comes once, however many of its band's units were waiting.
         """
         order = units.argsort()
         position, found = find(units[order], self.needs.unit)
         taken, plans = self._remove(found)
         rank = order[position[found]]
+        if whole_bands and len(rank) and self._table.most_band_units > 1:
+            first = taken.distinct_pieces()
+            taken, rank = taken[first], rank[first]
         by_rank = group_order(rank) if len(rank) else rank
         return Claim(taken[by_rank], plans), rank[by_rank]
 
@@ -142,7 +150,7 @@ class Backlog:
         """
         taken, plans = self._remove(found)
         if self._table.most_band_units > 1:
-            taken = taken[run_edges(((taken.slot - taken.slot[0]) << 32) + taken.start)[:-1]]
+            taken = taken[taken.distinct_pieces()]
         return Claim(taken, plans)
 
     def drop_from(self, slot: int) -> None:

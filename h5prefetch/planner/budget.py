@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from h5prefetch.errors import BudgetError
 from h5prefetch.model.sizes import format_size
-from h5prefetch.planner import shares, tuning
+from h5prefetch.planner import disk, shares, tuning
 from h5prefetch.planner.cache import Cache, Worth
-from h5prefetch.planner.events import Command, Free, Grant, Rewind
+from h5prefetch.planner.events import Command, Free, Grant, Rewind, WantDisk
 from h5prefetch.planner.extents import PAGE
 from h5prefetch.planner.jobs import Job
 from h5prefetch.planner.shares import Machine
@@ -108,7 +108,14 @@ class Budget:
                 if window.planned:
                     worth = Worth.RESIDENT if lane.resident else Worth.REVISITED
                     self._cache.worth[lane.table.key] = worth
+                self._ask_for_disk(lane)
             self._regrant(window, grant)
+
+    def rewind(self, window: Window, number: int) -> None:
+        """Drop the slots from `number` on, and have the client plan them again."""
+        window.drop_from(number)
+        window.expected = number
+        self._emit(Rewind(window, number))
 
     def settle(self) -> None:
         """Give back what is held past a share, as far as running jobs allow."""
@@ -202,6 +209,14 @@ class Budget:
             other.reserved -= other.surplus
         return True
 
+    def _ask_for_disk(self, lane: Lane) -> None:
+        # Reads by index are never resident, but keep in the cache whatever fits there.
+        window, table = lane.window, lane.table
+        fits = lane.resident if window.planned else table.cached_bytes <= self.cache_limit
+        if not (fits or lane.wants_disk or window.idle) and disk.can_keep(table):
+            lane.wants_disk = True
+            self._emit(WantDisk(window, lane))
+
     def _note_overdraft(self) -> None:
         if self.hung:
             self.ceiling = max(self.ceiling, self.used)
@@ -238,9 +253,7 @@ class Budget:
                 break
             held, first_dropped = held - slot.cost, slot.number
         if first_dropped is not None:
-            window.drop_from(first_dropped)
-            window.expected = first_dropped
-            self._emit(Rewind(window, first_dropped))
+            self.rewind(window, first_dropped)
 
     def _free_spare(self, window: Window) -> None:
         self._emit(Free(window.memory, *window.free_spare()))

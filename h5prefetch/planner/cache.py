@@ -19,12 +19,12 @@ import numpy as np
 
 from h5prefetch.errors import BudgetError, Failure
 from h5prefetch.model.arrays import Array, distinct, ranges, round_up, run_edges
-from h5prefetch.planner import tuning
 from h5prefetch.planner.extents import PAGE, Extents
 from h5prefetch.planner.table import Table, TablePart
 
 ABSENT, FILLING = 0, -1
 _ENTRY_BYTES = 1024
+_ALIGNMENT = 16
 _NO_UNITS: Array = np.empty(0, np.int64)
 
 
@@ -143,7 +143,7 @@ class Cache:
         """Begin an entry for the bands with these sorted first units, if there is room."""
         numbers = table.part_of_unit(heads)
         runs = list(_runs(table, heads, numbers))
-        size = _lay_out(runs, 0, worst=True)[1]
+        size = _lay_out(runs, 0)[1]
         offset = self._space.take(size) if make_room(charge(size)) else None
         if offset is None:
             return None
@@ -238,23 +238,15 @@ def _runs(table: Table, heads: Array, numbers: Array) -> Iterator[tuple[TablePar
         yield part, b - a, rows * geometry.row_bytes
 
 
-def _lay_out(
-    runs: list[tuple[TablePart, int, int]], offset: int, worst: bool = False
-) -> tuple[Array, int]:
-    """The bands' addresses and where they end. `worst` pads as much as any offset could need.
-
-    Small rows lie at multiples of their size, so that the whole cache is one array of them.
-    """
+def _lay_out(runs: list[tuple[TablePart, int, int]], offset: int) -> tuple[Array, int]:
+    """The bands' addresses, and where they end."""
     addresses: list[int] = []
-    aligned = 0
     for part, bands, nbytes in runs:
         geometry = part.geometry
-        multiple = geometry.row_bytes if geometry.row_bytes < tuning.LARGE_ROW_BYTES else 64
-        if multiple != aligned or multiple != geometry.row_bytes:
-            offset = offset + multiple if worst else round_up(offset, multiple)
+        offset = round_up(offset, _ALIGNMENT)
         step = geometry.band_rows * geometry.row_bytes
         addresses += range(offset, offset + bands * step, step)
-        offset, aligned = offset + nbytes, multiple
+        offset += nbytes
     return np.array(addresses), round_up(offset, PAGE)
 
 

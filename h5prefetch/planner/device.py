@@ -8,17 +8,19 @@ from collections.abc import Hashable, Mapping
 from h5prefetch.errors import BudgetError
 from h5prefetch.model.arrays import round_up
 from h5prefetch.model.sizes import format_size
+from h5prefetch.model.tier import Tier
 from h5prefetch.planner import tuning
 
 
 class DeviceBudget:
     def __init__(self, limit: int, granule: int) -> None:
         self.limit, self.granule = limit, granule
-        self.ring_bytes = self.cache_bytes = 0
-        self._sizes: dict[Hashable, int] = {}
-        """The tables, least recently used first."""
-        self._users: dict[Hashable, int] = {}
-        """Of the tables in use, which are never evicted."""
+        self.ring_bytes = 0
+        self.tables = Tier()
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.tables.bytes
 
     @property
     def used(self) -> int:
@@ -27,7 +29,7 @@ class DeviceBudget:
     @property
     def room(self) -> int:
         """What is free, or can be made so."""
-        return self.limit - self.ring_bytes - sum(self._sizes[key] for key in self._users)
+        return self.limit - self.ring_bytes - self.tables.busy_bytes
 
     def rounded(self, nbytes: int) -> int:
         return round_up(nbytes, self.granule)
@@ -48,8 +50,8 @@ class DeviceBudget:
         headroom = 2 * self.rounded(2 * slot_bytes)
         kept = []
         for key in sorted(tables, key=tables.__getitem__):
-            if key in self._users or self.rounded(tables[key]) + headroom <= self.room:
-                self._use(key, self.rounded(tables[key]))
+            if self.tables.in_use(key) or self.rounded(tables[key]) + headroom <= self.room:
+                self.tables.use(key, self.rounded(tables[key]))
                 kept.append(key)
         # Half of what is left stays for the next loader.
         segments = self._segments(slot_bytes, depth, max(least, self.room // 2))
@@ -59,31 +61,9 @@ class DeviceBudget:
     def give_segment(self, size: int) -> None:
         self.ring_bytes -= size
 
-    def leave(self, key: Hashable) -> None:
-        """One user is done with a table, which stays until its room is needed."""
-        self._users[key] -= 1
-        if not self._users[key]:
-            del self._users[key]
-        self._sizes[key] = self._sizes.pop(key)
-
-    def forget(self, key: Hashable) -> None:
-        self._users.pop(key, None)
-        self.cache_bytes -= self._sizes.pop(key)
-
     def evict(self, everything: bool = False) -> list[Hashable]:
         """Drop unused tables until the limit holds, and return their keys."""
-        evicted = []
-        for key in [key for key in self._sizes if key not in self._users]:
-            if everything or self.used > self.limit:
-                self.forget(key)
-                evicted.append(key)
-        return evicted
-
-    def _use(self, key: Hashable, size: int) -> None:
-        if key not in self._sizes:
-            self._sizes[key] = size
-            self.cache_bytes += size
-        self._users[key] = self._users.get(key, 0) + 1
+        return self.tables.evict(0 if everything else self.limit - self.ring_bytes)
 
     def _segments(self, slot_bytes: int, depth: int, room: int) -> list[int]:
         sizes = []

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from h5prefetch.errors import Failure
+from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.jobs import Job
-from h5prefetch.planner.window import Slot, Window
+from h5prefetch.planner.window import Lane, Slot, Window
 
 
 @dataclass(slots=True)
@@ -70,6 +71,15 @@ class Closed:
 
 
 @dataclass(slots=True)
+class Attached:
+    """A lane has been given a file of the disk cache."""
+
+    window: Window
+    lane: Lane
+    disk: DiskTable
+
+
+@dataclass(slots=True)
 class Resized:
     limit: int
 
@@ -83,6 +93,9 @@ class Finished:
     """Set when none of the job's work can be trusted."""
     seconds: float = 0.0
     """Its share of the time during which jobs were running."""
+    write_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    """With the reads. These two are its thread's own time."""
 
 
 @dataclass(slots=True)
@@ -120,6 +133,14 @@ class Free:
 
 
 @dataclass(slots=True)
+class WantDisk:
+    """A lane does not fit in memory. The answer, if there is a disk, is `Attached`."""
+
+    window: Window
+    lane: Lane
+
+
+@dataclass(slots=True)
 class Forget:
     """Nothing will touch this closed window's memory again."""
 
@@ -127,6 +148,16 @@ class Forget:
 
 
 Event = (
-    Opened | Planned | Ended | Advanced | Restarted | Idled | Stalled | Closed | Resized | Finished
+    Opened
+    | Planned
+    | Ended
+    | Advanced
+    | Restarted
+    | Idled
+    | Stalled
+    | Closed
+    | Attached
+    | Resized
+    | Finished
 )
-Command = Job | Announce | Grant | Rewind | Free | Forget
+Command = Job | Announce | Grant | Rewind | Free | WantDisk | Forget

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5prefetch.model import dtypes
-from h5prefetch.model.arrays import Array
+from h5prefetch.model.arrays import Array, offsets
 from h5prefetch.model.layout import INFLATED_TOGETHER, Layout
 from h5prefetch.model.selection import Cut, View, item_bytes, resolve
 from h5prefetch.planner import tuning
@@ -65,11 +65,11 @@ class Geometry:
         self.rows, self.band_rows = prod(self.lead_shape), prod(self.band_shape)
         self.bands = prod(self.band_grid)
 
-        self._touched = [
+        self.touched = [
             touched_chunks(pick, self.block[axis])
             for axis, pick in zip(cut.rest, cut.picks, strict=True)
         ]
-        self.columns = prod(len(touched) for touched in self._touched)
+        self.columns = prod(len(touched) for touched in self.touched)
         self.unit_columns = max(1, min(self.columns, self._chunks_in(tuning.UNIT_BYTES)))
         self.band_units = -(-self.columns // self.unit_columns)
         self.unit_bytes = self.unit_columns * self.chunk_bytes
@@ -138,7 +138,7 @@ class Geometry:
         column = self._columns.get(number)
         if column is None:
             pairs, rest = [], number
-            for touched in reversed(self._touched):
+            for touched in reversed(self.touched):
                 rest, index = divmod(rest, len(touched))
                 pairs.append(touched.indexers(index))
             column = Column.of(pairs[::-1])
@@ -149,7 +149,7 @@ class Geometry:
     @cached_property
     def chunk_steps(self) -> list[int]:
         """The bytes from one element of a decoded chunk to the next, along each axis."""
-        return _steps(self.block, self.stored.itemsize)
+        return steps_of(self.block, self.stored.itemsize)
 
     @cached_property
     def strides(self) -> tuple[Array, Array] | None:
@@ -160,28 +160,50 @@ class Geometry:
         """
         if self.stored != self.dtype or self.dtype.hasobject:
             return None
+        return self._lines(self.chunk_steps)
+
+    def _lines(self, chunk_steps: list[int]) -> tuple[Array, Array] | None:
         lines: list[Array] = [np.empty((0, 5), np.int64)]
-        steps = zip(self.cut.rest, _steps(self.cell, self.dtype.itemsize), strict=True)
-        for (axis, step), touched in zip(steps, self._touched, strict=True):
+        steps = zip(self.cut.rest, steps_of(self.cell, self.dtype.itemsize), strict=True)
+        for (axis, step), touched in zip(steps, self.touched, strict=True):
             if (slices := touched.slices()) is None:
                 return None
-            stored = self.chunk_steps[axis]
-            lines.append(slices * (stored, step, 1, stored, step))
-        return np.array(list(map(len, self._touched)), np.int64), np.concatenate(lines)
+            lines.append(slices * (chunk_steps[axis], step, 1, chunk_steps[axis], step))
+        return np.array(list(map(len, self.touched)), np.int64), np.concatenate(lines)
+
+    @cached_property
+    def column_edges(self) -> Array:
+        """The running total of the bytes that each column gives to a row."""
+        return offsets(self.piece_shapes.prod(axis=1, dtype=np.int64) * self.dtype.itemsize)
+
+    @cached_property
+    def piece_shapes(self) -> Array:
+        """A line for each column: the shape of what it gives to a row."""
+        shapes = np.empty((self.columns, len(self.touched)), np.int64)
+        after = self.columns
+        for axis, touched in enumerate(self.touched):
+            after //= len(touched)
+            shapes[:, axis] = np.resize(touched.counts().repeat(after), self.columns)
+        return shapes
+
+    @cached_property
+    def placements(self) -> tuple[Array, Array] | None:
+        """As `strides`, for finished pieces. The caller fills in the steps within a piece."""
+        return self._lines([0] * len(self.shape))
 
     @cached_property
     def _grid_steps(self) -> list[int]:
-        return _steps(self.grid, 1)
+        return steps_of(self.grid, 1)
 
     @cached_property
     def column_chunks(self) -> Array:
         numbers: Array = np.zeros(1, np.int64)
-        for axis, touched in zip(self.cut.rest, self._touched, strict=True):
+        for axis, touched in zip(self.cut.rest, self.touched, strict=True):
             numbers = np.add.outer(numbers, touched.positions() * self._grid_steps[axis]).ravel()
         return numbers
 
 
-def _steps(shape: tuple[int, ...], size: int) -> list[int]:
+def steps_of(shape: tuple[int, ...], size: int) -> list[int]:
     return [size * prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import ABSENT, FILLING, Cache, charge
+from h5prefetch.planner.disk import SAVED, SAVING
 from h5prefetch.planner.jobs import Fill, Gather, Job, Visit
 from h5prefetch.planner.window import Window
 
@@ -16,6 +17,7 @@ def check(budget: Budget, cache: Cache, running: set[Job]) -> None:
     jobs = [*running, *(job for window in windows for _, _, job in window.queue)]
     _check_bytes(budget, cache, running)
     _check_cache(cache, windows, jobs)
+    _check_disks(windows, jobs)
     for window in windows:
         _check_slots(window, jobs)
     if not (running or budget.unsettled):
@@ -50,6 +52,16 @@ def _check_cache(cache: Cache, windows: list[Window], jobs: list[Job]) -> None:
             assert (cache.address[lane.backlog.needs.unit] <= ABSENT).all()
             queued = (job for _, _, job in window.queue if isinstance(job, Visit | Fill))
             assert lane.queued == sum(job.lane is lane for job in queued)
+
+
+def _check_disks(windows: list[Window], jobs: list[Job]) -> None:
+    savings = Counter(job.saving for job in jobs if job.saving)
+    assert all(saving.jobs == count for saving, count in savings.items())
+    for disk in {lane.disk for window in windows for lane in window.lanes if lane.disk}:
+        saving = [band for each in savings if each.disk is disk for band in each.bands.tolist()]
+        assert sorted(saving) == np.flatnonzero(disk.states == SAVING).tolist()
+        assert disk.saved == np.count_nonzero(disk.states == SAVED)
+        assert disk.unsaved == np.count_nonzero(disk.states <= SAVING)
 
 
 def _check_slots(window: Window, jobs: list[Job]) -> None:

@@ -6,6 +6,7 @@ from h5prefetch.model.arrays import Array
 from h5prefetch.planner.backlog import Claim
 from h5prefetch.planner.cache import Entry
 from h5prefetch.planner.demand import Pieces, RowPlaces
+from h5prefetch.planner.disk import DiskTable, Saving
 from h5prefetch.planner.window import Lane, Slot
 
 
@@ -19,11 +20,19 @@ class Job:
     buffer_bytes: int = field(default=0, kw_only=True)
     pass_bytes: int = field(default=0, kw_only=True)
     """How much it decodes at a time, which is what its buffer is for."""
+    disk: DiskTable | None = field(default=None, kw_only=True)
+    """What it reads from the disk, or writes to it."""
+    saving: Saving | None = field(default=None, kw_only=True)
+    disk_fault: str = field(default="", kw_only=True)
+    """Set by whoever runs it. A fault of the disk's is never an error of the client's."""
 
 
 @dataclass(slots=True, eq=False)
 class Visit(Job):
-    """Decode units, and copy every piece that any window needs from them to its place."""
+    """Decode units, and copy every piece that any window needs from them to its place.
+
+    With `saving`, the same decode goes to the disk. With `disk` alone it comes from there.
+    """
 
     units: Array
     deliveries: list[tuple[Lane, Claim]]
@@ -46,6 +55,20 @@ class Gather(Job):
     pieces: Pieces
     addresses: Array
     pinned: Array
+
+
+@dataclass(slots=True, eq=False)
+class Load(Job):
+    """Read rows from the disk straight into their places."""
+
+    pieces: Pieces
+
+
+@dataclass(slots=True, eq=False)
+class Arrange(Job):
+    """Put groups of rows in order on the disk. Each is a band and its first row there."""
+
+    groups: list[tuple[int, int]]
 
 
 @dataclass(slots=True, eq=False)

@@ -18,6 +18,7 @@ from h5prefetch.model.arrays import Array
 from h5prefetch.planner import events, invariants, tuning
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import Cache
+from h5prefetch.planner.disk import SAVED, UNSAVED, DiskTable, Saving
 from h5prefetch.planner.events import Announce, Command, Event, Finished, Forget, Free, Rewind
 from h5prefetch.planner.jobs import Fetch, Fill, Gather, Job, Visit
 from h5prefetch.planner.rounds import Rounds
@@ -32,7 +33,7 @@ class Planner:
         self._commands: list[Command] = []
         self.budget = Budget(limit, machine, self.cache, self._commands.append)
         self.running: set[Job] = set()
-        self._rounds = Rounds(self.cache, machine, self.budget.make_cache_room)
+        self._rounds = Rounds(self.cache, machine, self.budget)
         self._turn = self._deep = 0
 
     def handle(self, *happened: Event) -> list[Command]:
@@ -81,6 +82,9 @@ class Planner:
                 self.budget.rebalance()
             case events.Stalled(window) if not window.running:
                 self.budget.hung = set(self.running)
+            case events.Attached(_, lane, disk) if not disk.lost:
+                lane.disk = disk
+                self.budget.rebalance()
             case events.Opened(window):
                 self._open(window)
             case events.Closed(window):
@@ -121,6 +125,8 @@ class Planner:
             seconds = event.busy_seconds / (event.wanted - window.wanted)
             window.step_seconds = _smooth(window.step_seconds, seconds)
             window.wanted = min(event.wanted, window.next_announced)
+            waits = window.wanted == window.next_announced
+            window.waits += 0.2 * (waits - window.waits)
             window.stir()
         if window.idle or (self.budget.uneven and event.released):
             window.idle = False
@@ -133,6 +139,10 @@ class Planner:
         window.running -= 1
         window.buffer_bytes -= job.buffer_bytes
         self.budget.buffer_bytes -= job.buffer_bytes
+        if job.disk and job.disk_fault and not job.saving:
+            self._lose(job.disk)
+            self._give_up(job)
+            return
         failures = event.failures
         if isinstance(job, Visit | Fill):
             job.lane.unit_seconds = _smooth(
@@ -153,6 +163,39 @@ class Planner:
         elif isinstance(job, Fetch) and failures:
             positions = np.arange(len(job.rows.place))
             _blame(job.lane, [job.slots[0][1]], positions, job.rows.place, failures)
+        if job.saving:
+            self._finish_saving(job, job.saving, event)
+        else:
+            self._let_go(job)
+
+    def _finish_saving(self, job: Job, saving: Saving, event: Finished) -> None:
+        disk, unsaved = saving.disk, saving.disk.unsaved
+        disk.observe(event.write_seconds, event.decode_seconds)
+        if event.failures:
+            saving.leave_out(disk.bands(job.lane.table, np.array(list(event.failures))))
+        if job.disk_fault or event.broken:
+            saving.abandoned = True
+            disk.stop_saving()
+        self._let_go(job)
+        if unsaved and not disk.unsaved:
+            self.budget.rebalance()
+
+    def _lose(self, disk: DiskTable) -> None:
+        """Lanes that had a damaged file ask for another."""
+        disk.lost = True
+        for window in self.budget.windows:
+            for lane in window.lanes:
+                if lane.disk is disk:
+                    lane.disk, lane.wants_disk = None, False
+        self.budget.rebalance()
+
+    def _give_up(self, job: Job) -> None:
+        """For a job that the disk cannot do. Its slots are planned again from the start."""
+        if job.saving:
+            job.saving.abandoned = True
+        for lane, slot in sorted(job.slots, key=lambda pair: pair[1].number):
+            if not slot.dropped:
+                self.budget.rewind(lane.window, slot.number)
         self._let_go(job)
 
     def _let_go(self, job: Job) -> None:
@@ -164,11 +207,24 @@ class Planner:
             job.entry.jobs -= 1
             if not job.entry.jobs:
                 self._publish(job)
+        elif job.saving:
+            job.saving.jobs -= 1
+            if not job.saving.jobs:
+                self._end_round(job, job.saving)
         for lane, slot in job.slots:
             slot.jobs -= 1
             if slot.dropped and not slot.jobs:
                 lane.window.draining.remove(slot)
                 lane.window.retire(slot)
+
+    def _end_round(self, last: Job, saving: Saving) -> None:
+        if isinstance(last, Visit) and not saving.abandoned:
+            self._rounds.arrange(last.lane, last.deadline, saving)
+        if not saving.jobs:
+            saving.disk.settle(saving.bands, UNSAVED if saving.abandoned else SAVED)
+            for lane in self._lanes():
+                if lane.disk is saving.disk:
+                    lane.changed, lane.wake = True, 0
 
     def _publish(self, job: Fill) -> None:
         entry = job.entry
@@ -207,11 +263,14 @@ class Planner:
         queue, window.queue = window.queue, []
         for item in queue:
             job = item[2]
-            useful = isinstance(job, Fill) or not all(slot.dropped for _, slot in job.slots)
+            kept = isinstance(job, Fill) or job.saving
+            useful = kept or not all(slot.dropped for _, slot in job.slots)
             if useful and not window.closed:
                 heapq.heappush(window.queue, item)
                 continue
             job.lane.queued -= isinstance(job, Visit | Fill)
+            if job.saving:
+                job.saving.abandoned = True
             if isinstance(job, Fill):
                 job.entry.abandoned = True
             elif isinstance(job, Visit):
@@ -251,6 +310,11 @@ class Planner:
             if not window.queue:
                 continue
             job = window.queue[0][2]
+            if job.disk and (job.disk.lost or job.buffer_bytes > self.budget.buffer_limit):
+                self._give_up(_pop(window))
+                self.budget.unsettled = True
+                passed = 0
+                continue
             if job.buffer_bytes and not (
                 buffers_free and self.budget.may_buffer(window, job.buffer_bytes)
             ):
@@ -271,8 +335,7 @@ class Planner:
                 self._rounds.start(lane, self._lanes(), max(1, active))
 
     def _run(self, window: Window) -> None:
-        job = heapq.heappop(window.queue)[2]
-        job.lane.queued -= isinstance(job, Visit | Fill)
+        job = _pop(window)
         self.running.add(job)
         window.running += 1
         window.buffer_bytes += job.buffer_bytes
@@ -292,10 +355,17 @@ class Planner:
         self.budget.windows.remove(window)
         for lane in window.lanes:
             self.cache.unregister(lane.table)
+            lane.disk = None
         self._commands.append(Forget(window))
 
     def _lanes(self) -> list[Lane]:
         return [lane for window in self.budget.windows for lane in window.lanes if lane.backlog]
+
+
+def _pop(window: Window) -> Job:
+    job: Job = heapq.heappop(window.queue)[2]
+    job.lane.queued -= isinstance(job, Visit | Fill)
+    return job
 
 
 def _blame(

@@ -5,27 +5,27 @@ to be free, so that a visit serves every slot that any client has planned by the
 """
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import count, pairwise
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array, distinct, run_edges
+from h5prefetch.model.arrays import Array, distinct, offsets, ranges, run_edges
 from h5prefetch.planner import pacing, tuning
+from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import ABSENT, Cache
 from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
-from h5prefetch.planner.jobs import Clear, Fetch, Fill, Gather, Job, Visit
+from h5prefetch.planner.disk import SAVED, SAVING, UNSAVED, DiskTable, Saving
+from h5prefetch.planner.jobs import Arrange, Clear, Fetch, Fill, Gather, Job, Load, Visit
 from h5prefetch.planner.shares import Machine
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane, Slot
 
 
 class Rounds:
-    def __init__(
-        self, cache: Cache, machine: Machine, make_room: Callable[[Lane, int], bool]
-    ) -> None:
-        self._cache, self._machine, self._make_room = cache, machine, make_room
+    def __init__(self, cache: Cache, machine: Machine, budget: Budget) -> None:
+        self._cache, self._machine, self._budget = cache, machine, budget
         self._serial = count()
         self.depth = machine.reads
         """How many jobs may be out at once."""
@@ -42,18 +42,21 @@ class Rounds:
                     self._queue(kind(lane, slot.number, part, slots=[(lane, slot)]))
         if not len(pieces):
             return
-        cached = self._cache.address.take(pieces.unit) > ABSENT
-        hits = int(np.count_nonzero(cached))
+        cached = at_hand = self._cache.address.take(pieces.unit) > ABSENT
         lane.window.rows += len(pieces)
-        lane.window.hits += hits
-        if hits < len(pieces):
-            lane.backlog.add(slot.number, pieces[~cached] if hits else pieces, base, demand.nbytes)
+        lane.window.hits += int(np.count_nonzero(cached))
+        each_bytes = demand.nbytes / len(pieces)
+        for some in self._lots(lane, slot, pieces, cached, each_bytes):
+            self._gather(lane, some, [slot])
+        if (disk := lane.disk_in_use) and disk.saved and disk.layout.by_row:
+            saved = ~cached & (disk.states_of(lane.table, pieces.unit) == SAVED)
+            for some in self._lots(lane, slot, pieces, saved, each_bytes):
+                self._queue(Load(lane, slot.number, some, slots=[(lane, slot)], disk=disk))
+            at_hand = cached | saved
+        if not at_hand.all():
+            rest = pieces[~at_hand] if at_hand.any() else pieces
+            lane.backlog.add(slot.number, rest, base, demand.nbytes)
             lane.changed = True
-        if hits:
-            ready = pieces if hits == len(pieces) else pieces[cached]
-            ready.place += base
-            for cut in self._cuts(lane, slot.number, hits, demand.nbytes * hits // len(pieces)):
-                self._gather(lane, ready[cut], [slot])
 
     def gather_filled(self, lane: Lane) -> None:
         """Queue copies of the waiting pieces whose bands have reached the cache."""
@@ -77,6 +80,8 @@ class Rounds:
             return
         units, deadlines = lane.backlog.deadlines()
         absent = self._cache.address.take(units) == ABSENT
+        if disk := lane.disk_in_use:
+            absent &= disk.states_of(table, units) != SAVING
         units, deadlines = units[absent], deadlines[absent]
         due = pacing.due(lane, deadlines, rivals) if len(units) else 0
         # Claiming scans the backlog, so the round has to be in proportion to it.
@@ -89,20 +94,70 @@ class Rounds:
         lane.changed = size < due
         lane.wake = window.wanted + margin + 1 if margin and size == due else 0
         units, deadlines = units[:size], deadlines[:size]
-        if size and self._keeps(lane):
+        if size and disk:
+            units, deadlines = self._use_disk(lane, lanes, disk, units, deadlines)
+        if len(units) and self._keeps(lane):
             self._fill(lane, units, deadlines)
             absent = self._cache.address.take(units) == ABSENT
             units, deadlines = units[absent], deadlines[absent]
         if len(units):
-            self._visit(lane, lanes, units, deadlines)
+            edges = pairwise(self._job_edges(lane, _costs(table, units), deadlines).tolist())
+            jobs = [Visit(lane, int(deadlines[a]), np.sort(units[a:b]), []) for a, b in edges]
+            self._deliver(jobs, lanes)
 
     def hand_over(self, job: Visit) -> None:
         """Queue the parts of a cancelled visit that other windows still wait for."""
+        disk = None if job.saving else job.disk
         for lane, claim in job.deliveries:
             slots = [(owner, slot) for owner, slot in job.slots if owner is lane]
             if not all(slot.dropped for _, slot in slots):
                 units, deadline = distinct(claim.needs.unit), min(claim.slots())
-                self._queue_decoding([Visit(lane, deadline, units, [(lane, claim)], slots=slots)])
+                visit = Visit(lane, deadline, units, [(lane, claim)], slots=slots, disk=disk)
+                self._queue_decoding([visit])
+
+    def arrange(self, lane: Lane, deadline: int, saving: Saving) -> None:
+        """Queue the second round for those of these bands that need one."""
+        disk = saving.disk
+        groups, sizes = disk.groups(lane.table, saving.bands)
+        for a, b in pairwise(run_edges(offsets(sizes)[:-1] // self._job_bytes(lane)).tolist()):
+            job = Arrange(lane, deadline, groups[a:b], disk=disk, saving=saving)
+            job.buffer_bytes, job.pass_bytes = disk.arrange_bytes, disk.pass_bytes
+            self._queue(job)
+
+    def _lots(
+        self, lane: Lane, slot: Slot, pieces: Pieces, chosen: Array, each_bytes: float
+    ) -> Iterator[Pieces]:
+        """The chosen pieces of a new slot, a job's worth at a time, with their final places."""
+        if count := int(np.count_nonzero(chosen)):
+            pieces = pieces if count == len(pieces) else pieces[chosen]
+            places = pieces.place + (slot.offset + slot.starts[lane.index])
+            for cut in self._cuts(lane, slot.number, count, int(count * each_bytes)):
+                yield Pieces(pieces.unit[cut], pieces.position[cut], places[cut])
+
+    def _use_disk(
+        self, lane: Lane, lanes: list[Lane], disk: DiskTable, units: Array, deadlines: Array
+    ) -> tuple[Array, Array]:
+        """Queue visits that come from the disk or go to it. Returns what is left."""
+        states, room = disk.states_of(lane.table, units), self._budget.buffer_limit
+        load = (states == SAVED) & (disk.load_bytes <= room)
+        save = (states == UNSAVED) & (disk.buffer_bytes <= room and _gains_from_saving(lane, disk))
+        if load.any():
+            jobs = [
+                Visit(lane, deadline, _units_of(lane.table, heads), [], disk=disk)
+                for heads, deadline in self._bands(lane, units[load], deadlines[load])
+            ]
+            self._deliver(jobs, [other for other in lanes if other.disk is disk])
+        if save.any():
+            jobs = []
+            for heads, deadline in self._bands(lane, units[save], deadlines[save]):
+                saving, all_units = disk.begin(lane.table, heads), _units_of(lane.table, heads)
+                jobs += [
+                    Visit(lane, deadline, all_units[cut], [], disk=disk, saving=saving)
+                    for cut in self._unit_cuts(lane, all_units, deadline)
+                ]
+            self._deliver(jobs, lanes)
+        rest = ~(load | save)
+        return units[rest], deadlines[rest]
 
     def _keeps(self, lane: Lane) -> bool:
         if lane.resident:
@@ -110,14 +165,15 @@ class Rounds:
         # Part of a contiguous dataset is not worth keeping: the page cache has it.
         return not lane.cache_full and not lane.table.contiguous
 
-    def _visit(self, lane: Lane, lanes: list[Lane], units: Array, deadlines: Array) -> None:
-        edges = self._job_edges(lane, _costs(lane.table, units), deadlines)
-        units = units[np.lexsort((units, np.repeat(edges[:-1], np.diff(edges))))]
-        jobs = [Visit(lane, int(deadlines[a]), units[a:b], []) for a, b in pairwise(edges.tolist())]
+    def _deliver(self, jobs: list[Visit], lanes: list[Lane]) -> None:
+        """Give one lane's visits all that they can serve in these lanes, and queue them."""
+        table, loads = jobs[0].lane.table, jobs[0].disk and not jobs[0].saving
+        units = np.concatenate([job.units for job in jobs])
+        edges = offsets([len(job.units) for job in jobs])
         for other in lanes:
-            if not other.backlog or not other.table.may_share_units(lane.table):
+            if not other.backlog or not other.table.may_share_units(table):
                 continue
-            claim, ranks = other.backlog.claim(units)
+            claim, ranks = other.backlog.claim(units, whole_bands=bool(loads))
             for job, (a, b) in zip(jobs, pairwise(ranks.searchsorted(edges).tolist()), strict=True):
                 if a < b:
                     job.deliveries.append((other, share := claim[a:b]))
@@ -126,6 +182,19 @@ class Rounds:
 
     def _fill(self, lane: Lane, units: Array, deadlines: Array) -> None:
         """Queue fills for the bands of these units, as far as the cache has room."""
+        for heads, deadline in self._bands(lane, units, deadlines):
+            entry = self._cache.add(lane.table, heads, partial(self._budget.make_cache_room, lane))
+            if entry is None:
+                return
+            jobs = [
+                Fill(lane, deadline, entry.units[cut], entry.addresses[cut], entry)
+                for cut in self._unit_cuts(lane, entry.units, deadline)
+            ]
+            entry.jobs += len(jobs)
+            self._queue_decoding(jobs)
+
+    def _bands(self, lane: Lane, units: Array, deadlines: Array) -> Iterator[tuple[Array, int]]:
+        """The sorted first units of these units' bands, a job's worth or one band at a time."""
         table = lane.table
         part = table.part_of_unit(units)
         heads = units - (units - table.first_unit[part]) % table.band_units[part]
@@ -133,16 +202,11 @@ class Rounds:
         heads, deadlines, part = heads[first], deadlines[first], part[first]
         costs = _costs(table, heads) * table.band_units[part]
         for a, b in pairwise(self._job_edges(lane, costs, deadlines).tolist()):
-            entry = self._cache.add(table, np.sort(heads[a:b]), partial(self._make_room, lane))
-            if entry is None:
-                return
-            edges = self._job_edges(lane, _costs(table, entry.units), deadlines[a : a + 1])
-            jobs = [
-                Fill(lane, int(deadlines[a]), entry.units[c:d], entry.addresses[c:d], entry)
-                for c, d in pairwise(edges.tolist())
-            ]
-            entry.jobs += len(jobs)
-            self._queue_decoding(jobs)
+            yield np.sort(heads[a:b]), int(deadlines[a])
+
+    def _unit_cuts(self, lane: Lane, units: Array, deadline: int) -> list[slice]:
+        edges = self._job_edges(lane, _costs(lane.table, units), np.array([deadline]))
+        return [slice(a, b) for a, b in pairwise(edges.tolist())]
 
     def _gather(self, lane: Lane, pieces: Pieces, slots: list[Slot]) -> None:
         addresses = self._cache.address.take(pieces.unit)
@@ -183,13 +247,32 @@ class Rounds:
         buffer_bytes = machine.buffer_bytes(jobs[0].lane.table)
         for job in jobs:
             job.buffer_bytes, job.pass_bytes = buffer_bytes, machine.pass_bytes
+            if disk := job.disk:
+                job.buffer_bytes = disk.save_bytes if job.saving else disk.load_bytes
+                job.pass_bytes = disk.pass_bytes
             self._queue(job)
 
     def _queue(self, job: Job) -> None:
         for _, slot in job.slots:
             slot.jobs += 1
+        if job.saving:
+            job.saving.jobs += 1
         job.lane.queued += isinstance(job, Visit | Fill)
         heapq.heappush(job.lane.window.queue, (job.deadline, next(self._serial), job))
+
+
+def _gains_from_saving(lane: Lane, disk: DiskTable) -> bool:
+    window = lane.window
+    if not window.planned or lane.span * window.sample_bytes > window.grant:
+        return True  # It would be decoded again and again.
+    # One decode an epoch is worth saving if the trainer waits for it, and comes back for more.
+    first_epoch = next(iter(window.slots.values())).end_sample <= window.epoch_samples
+    single_pass = window.span == 0 and first_epoch
+    return window.waits > tuning.WAITING_SHARE and not (single_pass or disk.is_slow)
+
+
+def _units_of(table: Table, heads: Array) -> Array:
+    return ranges(heads, table.band_units[table.part_of_unit(heads)])
 
 
 def _costs(table: Table, units: Array) -> Array:

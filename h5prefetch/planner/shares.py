@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from h5prefetch.planner import tuning
 from h5prefetch.planner.extents import PAGE
 from h5prefetch.planner.table import Table
-from h5prefetch.planner.window import Window
+from h5prefetch.planner.window import Lane, Window
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +29,10 @@ class Machine:
         ample = min(tuning.UNIT_BYTES, limit // (48 * (threads + 1)))
         pass_bytes = max(PAGE, min(tuning.SHORT_PASS_BYTES, limit // 256), ample)
         return cls(threads, max(reads, threads + 1), pass_bytes)
+
+    def disk_buffer(self, limit: int) -> int:
+        """What one job may use to save bands, while every thread does so."""
+        return min(tuning.DISK_BUFFER_BYTES, limit // (3 * (self.threads + 1)))
 
     def is_deep(self, depth: int) -> bool:
         """Whether so many jobs are only out because reads are slow."""
@@ -85,6 +89,15 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage
         for lane in window.lanes:
             lane.resident = lane.table.key in resident
 
+    # The disk's buffers are no part of any reservation, so a crowded budget does without the disk.
+    busy = (window for window in windows if not window.idle or window.running or window.queue)
+    disks = [lane.disk_in_use for window in busy for lane in window.lanes]
+    largest = max((disk.buffer_bytes for disk in disks if disk), default=0)
+    wish = max(largest, min((machine.threads + 1) * largest, limit // 3))
+    if buffers < wish and largest <= buffers + free:
+        more = min(wish - buffers, max(largest - buffers, free // 2))
+        buffers, free = buffers + more, free - more
+
     grants = {window: window.floor for window in windows}
     in_flight = max(
         machine.threads * tuning.SLOT_BYTES, slow_storage * machine.reads * tuning.SLOW_JOB_BYTES
@@ -115,8 +128,14 @@ def slot_bytes(window: Window, grant: int, pool: int) -> int:
 
 
 def _factor(window: Window) -> int:
-    copied = all(lane.resident or not lane.table.units for lane in window.lanes)
+    copied = all(
+        lane.resident or not lane.table.units or _is_on_disk(lane) for lane in window.lanes
+    )
     return tuning.COPIED_FACTOR if copied else 1
+
+
+def _is_on_disk(lane: Lane) -> bool:
+    return bool((disk := lane.disk_in_use) and disk.is_whole)
 
 
 def _short_slot_samples(window: Window) -> float:

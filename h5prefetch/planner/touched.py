@@ -31,6 +31,10 @@ class TouchedByRange:
         first, done, count, step, _ = self._slices(number, number + 1)[0].tolist()
         return slice(first, first + (count - 1) * step + 1, step), slice(done, done + count, 1)
 
+    def counts(self) -> Array:
+        """How many elements are taken from each chunk."""
+        return np.diff(self._done(np.arange(self._count + 1)))
+
     def slices(self) -> Array | None:
         """A line for each chunk: both starts of its `indexers`, their length, and both steps."""
         return self._slices(0, self._count)
@@ -64,6 +68,7 @@ class TouchedByList:
         edges = run_edges(chunk[order])
         groups = (order[a:b] for a, b in pairwise(edges.tolist()))
         self._positions: Array = chunk[order[edges[:-1]]]
+        self._counts = np.diff(edges)
         self._indexers = [(_tidy(inside[group]), _tidy(group)) for group in groups]
 
     def __len__(self) -> int:
@@ -74,6 +79,9 @@ class TouchedByList:
 
     def indexers(self, number: int) -> tuple[Indexer, Indexer]:
         return self._indexers[number]
+
+    def counts(self) -> Array:
+        return self._counts
 
     def slices(self) -> Array | None:
         lines = []

@@ -16,8 +16,6 @@ SHORT_PASS_BYTES = 512 * KIB
 """Below this, the fixed cost of a pass under the GIL begins to show."""
 MOST_PASS_CHUNKS = 1 << 14
 """Each chunk takes some hundred bytes of bookkeeping, however small it is."""
-LARGE_ROW_BYTES = 64 * KIB
-"""Rows of this size are copied one by one, and smaller ones at once."""
 
 # Jobs
 
@@ -61,3 +59,19 @@ DECODING_MARGIN = 0.8
 """The share of the measured decoding speed that is counted on."""
 NEGLIGIBLE_STEP = 0.15
 """A trainer this much faster than the decoders gains less from overlap than overlap costs."""
+
+# The disk
+
+DISK_ROW_BYTES = 2 * KIB
+"""Rows of this size are read back one by one. Smaller ones would cost more in reads than blocks."""
+DISK_BLOCK_BYTES = 1 * MIB
+"""The most in a block of smaller rows. Changing either size changes what a cache file holds."""
+DISK_BUFFER_BYTES = 12 * MIB
+"""A band is put in order through a buffer. Its writes grow with the square of that buffer's size,
+and with this much they are long enough for any disk."""
+WAITING_SHARE = 0.25
+"""A client that waits for so many of its slots gains even from saving a single decode an epoch."""
+WRITE_MEMORY = 0.98
+"""A disk's speed is judged over some fifty jobs, since the page cache takes writes in bursts."""
+WRITE_GRACE_SECONDS = 0.5
+"""Over those jobs, so that a single stall does not count as a slow disk."""

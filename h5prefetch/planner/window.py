@@ -9,6 +9,7 @@ from h5prefetch.model.arrays import round_up
 from h5prefetch.planner import tuning
 from h5prefetch.planner.backlog import Backlog
 from h5prefetch.planner.demand import Demand, plan_bytes
+from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.extents import PAGE, Extents
 from h5prefetch.planner.table import Table
 
@@ -82,6 +83,9 @@ class Lane:
     resident: bool = False
     """Whether the budget holds all of this field, so that every decoded band is kept."""
     cache_full: bool = False
+    disk: DiskTable | None = None
+    wants_disk: bool = False
+    """Whether it has asked for one."""
     changed: bool = False
     """Whether something has happened that may have made units due."""
     wake: int = 0
@@ -89,9 +93,15 @@ class Lane:
     unit_seconds: float = 0.0
 
     @property
+    def disk_in_use(self) -> DiskTable | None:
+        return None if self.resident else self.disk
+
+    @property
     def span(self) -> float:
         """Over how many consecutive samples the uses of one band are spread."""
-        table, window = self.table, self.window
+        table, window, disk = self.table, self.window, self.disk_in_use
+        if disk and disk.is_whole and disk.layout.by_row:
+            return 0
         if self.resident or not (table.most_band_rows > 1 or (table.units and self.reused)):
             return 0
         return min(window.span + table.spread, window.epoch_samples)
@@ -141,6 +151,8 @@ class Window:
         self.ended = self.idle = self.closed = False
         self.step_seconds = 0.0
         """How long the trainer takes over a slot, when it does not have to wait."""
+        self.waits = 1.0
+        """The share of its latest slots that were not ready when the client asked."""
         self.rows = self.hits = 0
 
         self.bytes = self.waiting_bytes = self.lent = self.grant = self.slot_bytes = 0

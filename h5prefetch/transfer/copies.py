@@ -8,9 +8,11 @@ import numpy as np
 
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.memory import Region
-from h5prefetch.planner import tuning
+from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.geometry import Geometry
+from h5prefetch.planner.table import Table
 from h5prefetch.planner.touched import Indexer
+from h5prefetch.transfer.passes import PartUnits, Pass
 
 _ALL = slice(None)
 
@@ -63,19 +65,6 @@ def rows_at(
     return rows, places >> step.bit_length() - 1
 
 
-def move_rows(source: Array, index: Array, memory: Region, places: Array) -> None:
-    """Copy elements of the flat, opaque array `source`, each of which is a whole row."""
-    size = source.itemsize
-    if places[-1] - places[0] == (len(places) - 1) * size and (places[1:] > places[:-1]).all():
-        out = memory.array(int(places[0]), places.shape, source.dtype)
-        source.take(index, out=out, mode="clip")
-        return
-    target, where = rows_at(memory, places, (), source.dtype)
-    step = max(1, tuning.TEMPORARY_BYTES // size)
-    for start in range(0, len(places), step):
-        target[where[start : start + step]] = source.take(index[start : start + step])
-
-
 def copy_box(
     geometry: Geometry,
     values: Array,
@@ -114,3 +103,34 @@ def copy_box(
     extents = [stop - start for start, stop in zip(*box, strict=True)] + list(geometry.cell)
     shape = tuple(extents[order.index(axis)] for axis in range(len(order)))
     put(memory.array(place, shape, geometry.dtype).transpose(order), (*targets, *placed), values)
+
+
+def copy_bands(
+    run: PartUnits, step: Pass, chunks: Array, addresses: list[int], cache: Region
+) -> None:
+    """Copy whole bands into a cache, where those of one pass lie end to end."""
+    geometry, values = run.geometry, run.sample_major(step, chunks)
+    shapes = [geometry.cached_band_shape(band) for band in run.bands[step.start : step.stop]]
+    together = 1 if geometry.dtype.hasobject else max(1, shapes.count(geometry.band_shape))
+    for first in range(0, len(shapes), together):
+        shape = shapes[first]
+        count = together if shape == geometry.band_shape else 1
+        target = cache.array(addresses[first], (count, *shape, *geometry.cell), geometry.dtype)
+        lead = (slice(first, first + count), *(slice(n) for n in shape))
+        for chunk, number in zip(values, step.columns, strict=True):
+            column = geometry.column(number)
+            piece = take(chunk, 0, (*lead, *column.taken))
+            put(target, (*(slice(None),) * len(lead), *column.placed), piece)
+
+
+def copy_boxes(
+    table: Table, pieces: Pieces, starts: Array, cache: Region, memory: Region, repeat_edges: bool
+) -> None:
+    """Copy pieces of boxes out of finished bands, which begin at `starts` in a cache."""
+    arrays = (table.part_of_unit(pieces.unit), pieces.unit, starts, pieces.position, pieces.place)
+    for number, unit, start, box, place in zip(*(each.tolist() for each in arrays), strict=True):
+        geometry = table.parts[number].geometry
+        band = (unit - table.parts[number].first_unit) // geometry.band_units
+        shape = (*geometry.cached_band_shape(band), *geometry.cell)
+        values, origin = cache.array(start, shape, geometry.dtype), geometry.band_origin(band)
+        copy_box(geometry, values, origin, box, memory, place, (), repeat_edges)

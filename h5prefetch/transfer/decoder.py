@@ -12,6 +12,7 @@ from h5prefetch.model.status import Tally
 from h5prefetch.planner.table import Table
 from h5prefetch.transfer import copies
 from h5prefetch.transfer.passes import PartUnits, Pass
+from h5prefetch.transfer.saving import Saver
 from h5prefetch.transfer.spreading import Destination, spreader
 from h5prefetch.transfer.store import Store
 
@@ -26,18 +27,27 @@ class Decoder:
         self.errors: dict[int, Error] = {}
         """By unit."""
 
-    def visit(self, table: Table, units: Array, destinations: Sequence[Destination]) -> None:
+    def visit(
+        self,
+        table: Table,
+        units: Array,
+        destinations: Sequence[Destination],
+        saver: Saver | None = None,
+    ) -> None:
         for _, run in self._runs(table, units):
             spreaders = [found for each in destinations if (found := spreader(run, each))]
             for step in run.passes():
                 served = [each for each in spreaders if each.wants(step)]
-                if len(served) == 1 and (outs := served[0].own_places(step)):
+                # What goes to the disk never passes through a slot, where a client could change it.
+                if saver is None and len(served) == 1 and (outs := served[0].own_places(step)):
                     self._load(run, step, outs)
                     continue
                 chunks = self._decode(run, step)
                 try:
                     for each in served:
                         each.spread(step, chunks)
+                    if saver is not None:
+                        saver.save(run, step, chunks, self.errors)
                 except (ValueError, OverflowError) as error:
                     self._fail_cast(run, step, error)
                 del chunks
@@ -54,7 +64,7 @@ class Decoder:
                     continue
                 chunks = self._decode(run, step)
                 try:
-                    _keep(run, step, chunks, places, cache)
+                    copies.copy_bands(run, step, chunks, places, cache)
                 except (ValueError, OverflowError) as error:
                     self._fail_cast(run, step, error)
                 del chunks
@@ -95,19 +105,3 @@ class Decoder:
                 # The buffer may hold another client's data.
                 out = outs[position] if isinstance(outs, list) else outs[position, ...]
                 out.reshape(-1).view(np.uint8).fill(0)
-
-
-def _keep(run: PartUnits, step: Pass, chunks: Array, addresses: list[int], cache: Region) -> None:
-    """Copy whole bands into the cache, where those of one pass lie end to end."""
-    geometry, values = run.geometry, run.sample_major(step, chunks)
-    shapes = [geometry.cached_band_shape(band) for band in run.bands[step.start : step.stop]]
-    together = 1 if geometry.dtype.hasobject else max(1, shapes.count(geometry.band_shape))
-    for first in range(0, len(shapes), together):
-        shape = shapes[first]
-        count = together if shape == geometry.band_shape else 1
-        target = cache.array(addresses[first], (count, *shape, *geometry.cell), geometry.dtype)
-        lead = (slice(first, first + count), *(slice(n) for n in shape))
-        for chunk, number in zip(values, step.columns, strict=True):
-            column = geometry.column(number)
-            piece = copies.take(chunk, 0, (*lead, *column.taken))
-            copies.put(target, (*(slice(None),) * len(lead), *column.placed), piece)

@@ -9,17 +9,16 @@ from h5prefetch.errors import Error, Failure
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
-from h5prefetch.native import kernel
+from h5prefetch.native import runs
 from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import RowPlaces
-from h5prefetch.planner.jobs import Clear, Fetch, Fill, Gather, Job, Visit
+from h5prefetch.planner.disk import DiskTable
+from h5prefetch.planner.jobs import Arrange, Clear, Fetch, Fill, Gather, Job, Load, Visit
 from h5prefetch.planner.table import Table
-from h5prefetch.transfer import copies, fetching
+from h5prefetch.transfer import copies, fetching, loading
 from h5prefetch.transfer.decoder import Decoder, Destination
+from h5prefetch.transfer.saving import Saver
 from h5prefetch.transfer.store import Store
-
-_WHOLE = (np.empty(0, np.int64), np.empty(0, np.int64))
-"""The strides of a row that is one run of bytes."""
 
 
 class Runner:
@@ -34,7 +33,7 @@ class Runner:
         # Padding in edge chunks is arbitrary, and a cast must not warn about it.
         with np.errstate(all="ignore"):
             errors = self._run(job, tally)
-        other = tally.read_seconds + tally.decode_seconds
+        other = tally.read_seconds + tally.decode_seconds + tally.write_seconds
         tally.copy_seconds += max(0.0, time.perf_counter() - began - other)
         return {key: Failure.of(error) for key, error in errors.items()}
 
@@ -42,20 +41,30 @@ class Runner:
         table, memory = job.lane.table, job.lane.window.memory
         decoder = Decoder(self.store, job.pass_bytes, tally)
         match job:
+            case Visit(disk=DiskTable() as disk, saving=None):
+                _load(job, disk, _destinations(job), tally)
+            case Load(disk=DiskTable() as disk):
+                _load(job, disk, [Destination(job.pieces, memory)], tally)
+            case Visit(disk=DiskTable() as disk):
+                saver = Saver(table, disk, tally)
+                decoder.visit(table, job.units, _destinations(job), saver)
+                job.disk_fault = saver.fault
+            case Arrange(disk=DiskTable() as disk):
+                saver = Saver(table, disk, tally)
+                saver.arrange(job.groups)
+                job.disk_fault = saver.fault
             case Visit():
-                destinations = [
-                    Destination(
-                        claim.pieces(), lane.window.memory, lane.table.boxes, lane.repeat_edges
-                    )
-                    for lane, claim in job.deliveries
-                ]
+                destinations = _destinations(job)
                 if fetching.is_sparse(table, job.units, destinations):
                     return fetching.fetch_pieces(self.store.reader, table, destinations, tally)
                 decoder.visit(table, job.units, destinations)
             case Fill():
                 decoder.fill(table, job.units, job.addresses, self._cache)
-            case Gather() if table.boxes or table.dtype.hasobject:
-                self._gather_by_band(job, memory)
+            case Gather() if table.boxes:
+                repeat = job.lane.repeat_edges
+                copies.copy_boxes(table, job.pieces, job.addresses, self._cache, memory, repeat)
+            case Gather() if table.dtype.hasobject:
+                self._gather_objects(job, memory)
             case Gather():
                 self._gather_rows(job, memory)
             case Fetch():
@@ -67,20 +76,16 @@ class Runner:
     def _gather_rows(self, job: Gather, memory: Region) -> None:
         table, pieces, cache = job.lane.table, job.pieces, self._cache.bytes
         size = table.uniform_bytes
-        if size and kernel.loops:
+        if size:
             starts = job.addresses + pieces.position.astype(np.int64) * size
-            kernel.loops.scatter(cache, starts, memory.bytes, pieces.place, *_WHOLE, size, 0, 1, 0)
-            return
-        if 0 < size < tuning.LARGE_ROW_BYTES:
-            rows = cache[: len(cache) // size * size].view(copies.opaque(size))
-            copies.move_rows(rows, job.addresses // size + pieces.position, memory, pieces.place)
+            runs.copy(cache, starts, memory.bytes, pieces.place, size)
             return
         sizes, target = table.row_bytes[table.part_of_unit(pieces.unit)], memory.bytes
         starts = job.addresses + pieces.position * sizes
         for start, place, n in zip(*_lists(starts, pieces.place, sizes), strict=True):
             target[place : place + n] = cache[start : start + n]
 
-    def _gather_by_band(self, job: Gather, memory: Region) -> None:
+    def _gather_objects(self, job: Gather, memory: Region) -> None:
         table, pieces = job.lane.table, job.pieces
         columns = (table.part_of_unit(pieces.unit), pieces.unit, job.addresses)
         for part, unit, address, wanted, place in zip(
@@ -90,19 +95,29 @@ class Runner:
             band = (unit - table.parts[part].first_unit) // geometry.band_units
             shape = (1, *geometry.cached_band_shape(band), *geometry.cell)
             values = self._cache.array(address, shape, geometry.dtype)
-            if table.boxes:
-                origin, repeat = geometry.band_origin(band), job.lane.repeat_edges
-                copies.copy_box(geometry, values[0], origin, wanted, memory, place, (), repeat)
-            else:
-                row = values.reshape(-1, *geometry.cell)[wanted, ...]
-                memory.array(place, geometry.cell, geometry.dtype)[...] = row
+            row = values.reshape(-1, *geometry.cell)[wanted, ...]
+            memory.array(place, geometry.cell, geometry.dtype)[...] = row
+
+
+def _destinations(job: Visit) -> list[Destination]:
+    return [
+        Destination(claim.pieces(), lane.window.memory, lane.table.boxes, lane.repeat_edges)
+        for lane, claim in job.deliveries
+    ]
+
+
+def _load(job: Job, disk: DiskTable, destinations: list[Destination], tally: Tally) -> None:
+    try:
+        loading.load(job.lane.table, disk, destinations, tally)
+    except OSError as error:
+        job.disk_fault = str(error)
 
 
 def _clear(table: Table, rows: RowPlaces, memory: Region) -> None:
     size = table.uniform_bytes
-    if 0 < size < tuning.LARGE_ROW_BYTES and not table.dtype.hasobject:
-        zero = np.zeros(1, copies.opaque(size))
-        copies.move_rows(zero, np.zeros_like(rows.place), memory, rows.place)
+    if 0 < size <= tuning.TEMPORARY_BYTES and not table.dtype.hasobject:
+        zero = np.zeros(size, np.uint8)
+        runs.copy(zero, np.zeros_like(rows.place), memory.bytes, rows.place, size)
         return
     for part, place in zip(*_lists(rows.part, rows.place), strict=True):
         geometry = table.parts[part].geometry

@@ -13,6 +13,7 @@ from h5prefetch.errors import AccessError, ConfigError
 
 SYSTEM_SOCKET = "/run/h5prefetch/daemon.sock"
 _MAX_PATH_BYTES = 107 - len(".fd")
+_SETTINGS = ("CONFIG", "HOST_CACHE", "DISK_CACHE", "CACHE_DIR")
 _LAUNCHERS = (
     ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT"),
     ("SLURM_JOB_ID", "SLURM_STEP_ID"),
@@ -99,7 +100,7 @@ def private_socket(process_job: str, launched: bool = True) -> str:
         if all(name in os.environ for name in names):
             job = [os.environ[name] for name in names]
             break
-    job += [os.environ.get(name) for name in ("H5PREFETCH_CONFIG", "H5PREFETCH_HOST_CACHE")]
+    job += [os.environ.get(f"H5PREFETCH_{name}") for name in _SETTINGS]
     text = ascii((job, sys.prefix, __version__))
     digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
     return os.path.join(private_directory(), f"job-{digest}.sock")

@@ -1,6 +1,8 @@
 """A client's two sockets to a daemon."""
 
 import contextlib
+import functools
+import logging
 import os
 import select
 import socket
@@ -87,6 +89,8 @@ class Connection:
         # ZeroMQ reconnects by itself, so this may be a restarted daemon that does not know us.
         if isinstance(reply, protocol.Failed) and self._has_hung_up(self._poll.poll(0)):
             raise AbsentError
+        if isinstance(reply, protocol.Tell):
+            _log_once(reply.text, reply.warning)
         return reply
 
     def request(
@@ -195,3 +199,11 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+@functools.cache
+def _log_once(text: str, warning: bool) -> None:
+    log = logging.getLogger("h5prefetch")
+    # A program that has set up no logging shows only warnings.
+    level = logging.INFO if log.isEnabledFor(logging.INFO) and not warning else logging.WARNING
+    log.log(level, "h5prefetch: %s", text)

@@ -243,6 +243,13 @@ class Ready(Message):
     """Device segments that the daemon will not use again."""
 
 
+class Tell(Message):
+    """A line for the client's log. It may come at any time."""
+
+    text: str
+    warning: bool
+
+
 class Report(Message):
     status: Status
 
@@ -262,6 +269,7 @@ Reply = (
     | Grant
     | Rewind
     | Ready
+    | Tell
     | Report
     | Stats
 )

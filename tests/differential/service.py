@@ -10,7 +10,10 @@ from daemons import Daemon, until
 
 MIB = 1 << 20
 SETTINGS = {
-    "cache": {"host": [2 * MIB, 3 * MIB, 4 * MIB, 8 * MIB, 16 * MIB, 128 * MIB]},
+    "cache": {
+        "host": [2 * MIB, 3 * MIB, 4 * MIB, 8 * MIB, 16 * MIB, 128 * MIB],
+        "disk": [0, 0, MIB, 4 * MIB, "auto", "auto"],
+    },
     "io": {"threads": [1, 2, 3, 8, 64], "reads": [1, 4, 32], "backend": ["posix", "posix", "auto"]},
 }
 """The choices for each key of the settings file."""
@@ -24,6 +27,8 @@ class Service(Daemon):
             section: {key: chance.choice(choices) for key, choices in keys.items()}
             for section, keys in SETTINGS.items()
         }
+        if chance.one_in(2):
+            self.settings["cache"]["directory"] = str(scratch / "disk cache")
         self.compiled = not chance.one_in(5)
         self._save()
         prelude = "" if self.compiled else WITHOUT_A_COMPILER
@@ -51,6 +56,7 @@ class Service(Daemon):
         def is_idle():
             status = self.status()
             unused = not status["clients"] and not status["window_bytes"]
+            assert status["disk_bytes_used"] <= status["disk_bytes_limit"]
             return unused and status["host_bytes_used"] <= self.budget
 
         until(is_idle, "the daemon to take back every window", seconds=20)

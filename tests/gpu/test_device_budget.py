@@ -19,7 +19,7 @@ def test_the_limit_holds_and_nothing_in_use_is_evicted(limit, steps):
             segments, keys = loaders.pop(step % len(loaders)) if loaders else ([], [])
             budget.give_segment(sum(segments))
             for key in keys:
-                budget.leave(key)
+                budget.tables.leave(key)
         else:
             slot, depth, wanted = step
             sizes = {key: TABLES[key] for key in sorted(wanted)}

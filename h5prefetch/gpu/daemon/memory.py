@@ -66,8 +66,9 @@ class GpuMemory:
             try:
                 segments = self._segments(planned)
             except DeviceError:
+                tier = self.budget.tables
                 for key in kept:
-                    (self.budget.leave if key in self._tables else self.budget.forget)(key)
+                    (tier.leave if key in self._tables else tier.forget)(key)
                 raise
             for key in kept:
                 self._keep(key, sizes[key], int(tables[key].starts[-1]))
@@ -81,7 +82,7 @@ class GpuMemory:
     def leave(self, keys: list[Hashable]) -> None:
         with self._lock:
             for key in keys:
-                self.budget.leave(key)
+                self.budget.tables.leave(key)
             self._evict()
 
     def resize(self, limit: int) -> None:
@@ -105,7 +106,7 @@ class GpuMemory:
             try:
                 self._tables[key] = Cached(self._allocate(_bytes, nbytes), np.zeros(rows, bool))
             except DeviceError:
-                self.budget.forget(key)
+                self.budget.tables.forget(key)
 
     def _allocate(self, make: Callable[[Gpu, int], T], nbytes: int) -> T:
         try:

@@ -1,0 +1,99 @@
+"""Reads finished rows back from the disk cache. Any fault of the disk's is an OSError."""
+
+import time
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from h5prefetch.model.arrays import Array, distinct, group_order, offsets, run_edges
+from h5prefetch.model.memory import Region
+from h5prefetch.model.status import Tally
+from h5prefetch.native import runs
+from h5prefetch.planner.demand import Pieces
+from h5prefetch.planner.disk import DiskTable
+from h5prefetch.planner.table import Table
+from h5prefetch.storage.cache_file import CacheFile
+from h5prefetch.transfer import copies
+from h5prefetch.transfer.spreading import Destination
+
+
+def load(table: Table, disk: DiskTable, destinations: Sequence[Destination], tally: Tally) -> None:
+    wanted = [_Wanted(table, disk, destination) for destination in destinations]
+    if disk.layout.by_row:
+        for each in wanted:
+            where, sizes = disk.layout.locate(each.blocks)
+            _read(disk.file, each.blocks, where, sizes, each.pieces.place, each.memory.bytes, tally)
+    elif wanted:
+        _load_blocks(disk, wanted, tally)
+
+
+def _load_blocks(disk: DiskTable, wanted: list["_Wanted"], tally: Tally) -> None:
+    """Each block is read once, however many destinations have pieces in it."""
+    blocks = distinct(*(each.blocks[each.edges[:-1]] for each in wanted))
+    where, sizes = disk.layout.locate(blocks)
+    edges, buffer = offsets(sizes), np.empty(disk.layout.block_bytes, np.uint8)
+    first = 0
+    while first < len(blocks):
+        cut = slice(first, int(edges.searchsorted(edges[first] + len(buffer), "right")) - 1)
+        places = edges[cut] - edges[first]
+        _read(disk.file, blocks[cut], where[cut], sizes[cut], places, buffer, tally)
+        for each in wanted:
+            each.copy(blocks[cut], places, buffer)
+        first = cut.stop
+
+
+def _read(
+    file: CacheFile,
+    blocks: Array,
+    where: Array,
+    sizes: Array,
+    places: Array,
+    memory: Array,
+    tally: Tally,
+) -> None:
+    began = time.perf_counter()
+    file.read_blocks(blocks, where, sizes, places, memory)
+    tally.reads += len(blocks)
+    tally.disk_bytes_read += int(sizes.sum())
+    tally.read_seconds += time.perf_counter() - began
+
+
+class _Wanted:
+    """One destination's pieces, in the order of their blocks."""
+
+    def __init__(self, table: Table, disk: DiskTable, destination: Destination) -> None:
+        self._table, self._layout, self._destination = table, disk.layout, destination
+        self.memory, layout, pieces = destination.memory, disk.layout, destination.pieces
+        # Pieces come in long runs of one unit, so all that can be is worked out for each run.
+        edges = run_edges(pieces.unit)
+        bands, counts = disk.bands(table, pieces.unit[edges[:-1]]), np.diff(edges)
+        parts = layout.part_of_band(bands)
+        blocks = layout.first_blocks(bands).repeat(counts)
+        if layout.band_blocks.max() > 1:
+            step = layout.block_rows[parts].repeat(counts)
+            inside, position = np.divmod(pieces.position, step)
+            blocks += inside
+            pieces = Pieces(pieces.unit, position, pieces.place)
+        if (blocks[1:] < blocks[:-1]).any():
+            order = group_order(blocks)
+            blocks, pieces = blocks.take(order), pieces[order]
+        self.blocks, self.pieces, self.edges = blocks, pieces, run_edges(blocks)
+
+    def copy(self, blocks: Array, places: Array, buffer: Array) -> None:
+        """From a buffer that holds these blocks at these places."""
+        edges = self.blocks.searchsorted(np.append(blocks, blocks[-1] + 1))
+        pieces, counts = self.pieces[edges[0] : edges[-1]], np.diff(edges)
+        if not len(pieces):
+            return
+        starts = places.repeat(counts)
+        if self._destination.boxes:
+            repeat = self._destination.repeat_edges
+            copies.copy_boxes(self._table, pieces, starts, Region(buffer), self.memory, repeat)
+            return
+        parts = self._layout.first_block.searchsorted(blocks, "right") - 1
+        sizes, before = self._layout.row_bytes[parts], edges - edges[0]
+        for a, b in pairwise(run_edges(sizes).tolist()):
+            cut, size = slice(before[a], before[b]), int(sizes[a])
+            starts[cut] += pieces.position[cut].astype(np.int64) * size
+            runs.copy(buffer, starts[cut], self.memory.bytes, pieces.place[cut], size)

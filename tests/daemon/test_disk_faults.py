@@ -1,0 +1,204 @@
+"""A fault of the disk cache costs speed and at most one warning, and never a wrong row."""
+
+import os
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+from daemons import until
+from disk_scenes import BUDGET, IMAGES, cache_files, decodes, epoch, images_file, open_cache_files
+
+import h5prefetch
+from h5prefetch import Dataset, Index, Loader
+
+# Each runs in the daemon before it starts, and stands between it and the system.
+FAILING_WRITES = """
+import errno, os
+from h5prefetch.native import runs
+write, left = runs.write, [{nbytes}]
+def failing(descriptor, offsets, sizes, *rest):
+    left[0] -= sizes.sum()
+    if left[0] < 0:
+        {action}
+    write(descriptor, offsets, sizes, *rest)
+runs.write = failing
+"""
+
+
+def failing_writes(share, action):
+    """Two rounds write each byte twice."""
+    return FAILING_WRITES.format(nbytes=int(2 * share * IMAGES.nbytes), action=action)
+
+
+@pytest.fixture
+def images(tmp_path):
+    return images_file(tmp_path / "images.h5")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+def shuffled(path, **options):
+    return Loader(Dataset(path, ("x", Index()), **options), 8, shuffle=True, seed=0)
+
+
+def one_epoch(path, right=IMAGES, **options):
+    with shuffled(path, **options) as loader:
+        epoch(loader, right)
+
+
+def warnings(daemon):
+    return daemon.log.count("WARNING")
+
+
+@pytest.mark.parametrize(("share", "code"), [(0, "EROFS"), (0.3, "EIO"), (0.9, "ENOSPC")])
+def test_a_disk_that_fills_or_turns_read_only(start_daemon, images, cache, caplog, share, code):
+    action = f"raise OSError(errno.{code}, os.strerror(errno.{code}))"
+    daemon = start_daemon(BUDGET, "--cache-dir", cache, prelude=failing_writes(share, action))
+    with shuffled(images) as loader:
+        epoch(loader)
+        epoch(loader)
+        stats = loader.stats()
+    assert warnings(daemon) == caplog.text.count("has failed") == 1
+    assert "has failed" in stats["disk_advice"]
+    assert stats["disk_bytes_read"] or share < 0.9, "what was saved before goes on serving"
+
+
+@pytest.mark.parametrize("share", [0.1, 0.45, 0.8])
+def test_a_daemon_killed_in_mid_write_leaves_nothing_wrong(start_daemon, images, cache, share):
+    prelude = failing_writes(share, "os.kill(os.getpid(), 9)")
+    dying = start_daemon(BUDGET, "--cache-dir", cache, prelude=prelude)
+    loader = Loader(Dataset(images, "x"), 8, shuffle=True, seed=0, timeout=1)
+    with pytest.raises(h5prefetch.Error), loader:
+        list(loader)
+    assert dying.process.wait(60) == -9
+    daemon = start_daemon(BUDGET, "--cache-dir", cache)
+    one_epoch(images)
+    assert 0 < decodes(daemon) <= 1
+    assert not warnings(daemon)
+
+
+def flip(path, offset):
+    with open(path, "r+b") as file:
+        byte = os.pread(file.fileno(), 1, offset)
+        os.pwrite(file.fileno(), bytes([byte[0] ^ 4]), offset)
+
+
+DAMAGE = {
+    "a bit of a row": lambda path: flip(path, IMAGES.nbytes // 3),
+    "a bit of a checksum": lambda path: flip(path, IMAGES.nbytes + 41),
+    "a bit of the label": lambda path: flip(path, path.stat().st_size - 3),
+    "truncation": lambda path: os.truncate(path, IMAGES.nbytes // 2),
+}
+
+
+@pytest.mark.parametrize("running", [False, True])
+def test_a_damaged_file_is_made_anew(start_daemon, images, cache, running):
+    daemon = start_daemon(BUDGET, "--cache-dir", cache)
+    one_epoch(images)
+    for name, damage in DAMAGE.items():
+        daemon.kill()
+        if not running:
+            damage(*cache_files(cache))
+        daemon = start_daemon(BUDGET, "--cache-dir", cache)
+        with shuffled(images) as loader:
+            midway = (lambda damage=damage: damage(*cache_files(cache))) if running else None
+            epoch(loader, midway=midway)
+            epoch(loader)
+            epoch(loader)
+            assert loader.stats()["disk_share"] == 1, name
+        assert decodes(daemon) >= 1, name
+        assert warnings(daemon) <= 1, name
+
+
+def test_a_file_with_no_name_that_is_cut_short_gives_no_zeros(start_daemon, images):
+    daemon = start_daemon(BUDGET, "--disk-cache", "64MiB")
+
+    def cut():
+        for path in open_cache_files(daemon):
+            size = path.stat().st_size
+            os.truncate(path, 100)
+            os.truncate(path, size)
+
+    with shuffled(images) as loader:
+        for _ in range(4):
+            epoch(loader, midway=cut)
+    assert warnings(daemon) == 1
+    assert "keeps failing" in daemon.status()["disk_off"]
+
+
+def test_a_folder_that_vanishes_or_cannot_be_made(start_daemon, images, cache, caplog):
+    daemon = start_daemon(BUDGET, "--cache-dir", cache)
+    with shuffled(images) as loader:
+        epoch(loader, midway=lambda: shutil.rmtree(cache))
+    until(lambda: not daemon.status()["window_bytes"])
+    cache.write_text("a file in its place")
+    one_epoch(images)
+    assert warnings(daemon) == 1
+    daemon = start_daemon(BUDGET, "--cache-dir", cache)
+    one_epoch(images)
+    assert warnings(daemon) == caplog.text.count("there is no disk cache") == 1
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_rewritten_source_replaces_its_copy(start_daemon, images, cache, named):
+    daemon = start_daemon(BUDGET, "--disk-cache", "64MiB", *["--cache-dir", cache] * named)
+    one_epoch(images)
+    until(lambda: not daemon.status()["window_bytes"])
+    before = images.stat()
+    images_file(images, IMAGES[::-1])
+    os.utime(images, ns=(before.st_atime_ns, before.st_mtime_ns))
+    one_epoch(images, IMAGES[::-1])
+    assert decodes(daemon) == 2
+    assert daemon.status()["disk_bytes_used"] < 1.1 * IMAGES.nbytes
+
+
+def test_two_daemons_share_a_folder(start_daemon, images, cache):
+    first, second, third = (start_daemon(BUDGET, "--cache-dir", cache) for _ in range(3))
+    with shuffled(images, socket=first.socket) as a, shuffled(images, socket=second.socket) as b:
+        for batches in zip(a, b, strict=True):
+            for values, numbers in batches:
+                np.testing.assert_array_equal(values, IMAGES[numbers])
+        one_epoch(images, socket=third.socket)
+    assert [decodes(each) <= 1 for each in (first, second)] == [True, True]
+    assert decodes(third) == 0
+    assert len(cache_files(cache)) == 1
+    assert not any(map(warnings, (first, second, third)))
+
+
+def test_a_damaged_chunk_is_an_error_each_time_and_spoils_no_other_band(start_daemon, tmp_path):
+    path = tmp_path / "bad.h5"
+    with h5py.File(path, "w") as file:
+        x = file.create_dataset("x", data=IMAGES, chunks=(250, 10, 10, 1), compression=1)
+        x.id.write_direct_chunk((250, 30, 30, 2), b"not deflate")
+    start_daemon(BUDGET, "--cache-dir", tmp_path / "cache")
+    data = Dataset(path, "x")
+    for _ in range(2):
+        with pytest.raises(h5prefetch.Error, match=r"bad\.h5"):
+            data[300]
+        np.testing.assert_array_equal(data[[3, 700]], IMAGES[[3, 700]])
+
+
+def test_a_copy_is_not_served_to_a_request_that_its_file_would_be_refused(
+    start_daemon, images, cache, tmp_path
+):
+    start_daemon(BUDGET, "--cache-dir", cache)
+    one_epoch(images)
+    (tmp_path / "public").mkdir()
+    config = tmp_path / "shared.toml"
+    config.write_text('[server]\nroots = ["public"]\nallow_groups = [0]\n')
+    start_daemon(BUDGET, "--cache-dir", cache, "--config", config)
+    with pytest.raises(PermissionError, match="roots"):
+        one_epoch(images)
+
+
+def test_a_file_that_others_could_have_written_is_never_read(start_daemon, images, cache):
+    start_daemon(BUDGET, "--cache-dir", cache)
+    one_epoch(images)
+    cache_files(cache)[0].chmod(0o666)
+    daemon = start_daemon(BUDGET, "--cache-dir", cache)
+    one_epoch(images)
+    assert decodes(daemon) == 1

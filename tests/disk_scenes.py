@@ -1,0 +1,47 @@
+"""A file many times the memory, for the tests of the disk cache."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import numpy as np
+from daemons import write
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (1000, 40, 40, 3), np.uint8)
+BUDGET = 1 << 20
+"""Less than one band."""
+CHUNKS = 4 * 4 * 4 * 3
+
+
+def images_file(path, values=IMAGES):
+    return write(path, x=(values, {"chunks": (250, 10, 10, 1), "compression": "lzf"}))
+
+
+def epoch(loader, right=IMAGES, midway=None):
+    """Check a whole epoch of values and indices. `midway` is called after the tenth batch."""
+    seen = 0
+    for step, (values, numbers) in enumerate(loader):
+        np.testing.assert_array_equal(values, right[numbers])
+        seen += len(numbers)
+        if step == 9 and midway:
+            midway()
+    assert seen == len(right)
+
+
+def decodes(daemon):
+    """Of each chunk of an `images_file`."""
+    return daemon.status()["chunks_decoded"] / CHUNKS
+
+
+def cache_files(folder):
+    return sorted(Path(folder).glob("*.h5prefetch"))
+
+
+def open_cache_files(daemon):
+    """Paths that lead to the daemon's files with no name."""
+    found = []
+    for path in Path(f"/proc/{daemon.process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if int(path.name) > 2 and "/#" in os.readlink(path):
+                found.append(path)
+    return found
