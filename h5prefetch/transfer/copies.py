@@ -131,6 +131,6 @@ def copy_boxes(
     for number, unit, start, box, place in zip(*(each.tolist() for each in arrays), strict=True):
         geometry = table.parts[number].geometry
         band = (unit - table.parts[number].first_unit) // geometry.band_units
-        shape = (*geometry.cached_band_shape(band), *geometry.cell)
-        values, origin = cache.array(start, shape, geometry.dtype), geometry.band_origin(band)
+        shape = (1, *geometry.cached_band_shape(band), *geometry.cell)
+        values, origin = cache.array(start, shape, geometry.dtype)[0], geometry.band_origin(band)
         copy_box(geometry, values, origin, box, memory, place, (), repeat_edges)

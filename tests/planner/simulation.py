@@ -4,8 +4,11 @@ Jobs end in an order that the test chooses, and freed memory is overwritten, so 
 entry that is reused too early shows as a wrong value.
 """
 
+import os
+
 import numpy as np
 
+from h5prefetch.daemon.disk_cache import open_table
 from h5prefetch.errors import BudgetError, DamagedError
 from h5prefetch.model import dtypes
 from h5prefetch.model.layout import Layout, Stamp
@@ -14,11 +17,13 @@ from h5prefetch.model.selection import View
 from h5prefetch.model.status import Tally
 from h5prefetch.planner import events
 from h5prefetch.planner.demand import Demand
+from h5prefetch.planner.disk import digests
 from h5prefetch.planner.jobs import Job
 from h5prefetch.planner.planner import Planner
 from h5prefetch.planner.shares import Machine
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane, Slot, Window
+from h5prefetch.storage.cache_folder import CacheFolder
 from h5prefetch.transfer.runner import Runner
 
 
@@ -50,6 +55,9 @@ class Arrays:
             if at[0] in self.bad[layout.file] and at[-1] == grid[-1] - 1:
                 errors[position] = DamagedError("bad chunk")
         return errors
+
+    def read_many(self, *_):
+        return False
 
     def read(self, file, offsets, buffers):
         data = self.values[file].reshape(-1).view(np.uint8)
@@ -162,6 +170,24 @@ class World:
         self._runner = Runner(self.store, self.cache)
         self._check = check
         self.jobs, self.clients = [], {}
+        self.folder, self.disks = None, {}
+
+    def add_disk(self, path, named, limit):
+        self.folder = CacheFolder(str(path), named, limit)
+
+    def damage_disk(self):
+        for disk in self.disks.values():
+            os.ftruncate(disk.file.descriptor, disk.layout.nbytes // 2)
+
+    def _attach(self, lane):
+        name, version = digests(lane.table)
+        if version in self.disks and self.disks[version].lost:
+            self.folder.drop(self.disks.pop(version).file)
+        size = self.planner.machine.disk_buffer(self.planner.budget.asked)
+        disk = self.disks.get(version) or open_table(self.folder, lane.table, name, version, size)
+        if disk:
+            self.disks[version] = disk
+            self.handle(events.Attached(lane.window, lane, disk))
 
     def open(self, client):
         self.clients[client.window] = client
@@ -173,16 +199,21 @@ class World:
         return True
 
     def handle(self, *happened):
+        wanting = []
         for command in self.planner.handle(*happened):
             match command:
                 case Job():
                     self.jobs.append(command)
+                case events.WantDisk(lane=lane):
+                    wanting.append(lane)
                 case events.Free(memory, offset, size):
                     (memory or self.cache).view(offset, size)[:] = 0xEE
                 case _:
                     self.clients[command.window].inbox.append(command)
         if self._check:
             self.planner.check()
+        for lane in wanting if self.folder else ():
+            self._attach(lane)
 
     def finish(self, index=0, unit_seconds=0.0):
         job = self.jobs.pop(index)

@@ -4,17 +4,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from planner.simulation import Client, World
 
-from h5prefetch.planner import events, geometry, rounds
+from h5prefetch.planner import events, tuning
 from h5prefetch.planner.extents import Extents
 
 
 @pytest.fixture(autouse=True)
 def _small_work(monkeypatch):
     """So that small data has bands of many units, and rounds of many jobs."""
-    monkeypatch.setattr(geometry, "UNIT_BYTES", 4096)
-    monkeypatch.setattr(rounds, "MOST_JOB_BYTES", 32 << 10)
-    monkeypatch.setattr(rounds, "MOST_COPY_BYTES", 32 << 10)
-    monkeypatch.setattr(rounds, "LEAST_JOB_BYTES", 8 << 10)
+    monkeypatch.setattr(tuning, "UNIT_BYTES", 4096)
+    monkeypatch.setattr(tuning, "MOST_JOB_BYTES", 32 << 10)
+    monkeypatch.setattr(tuning, "MOST_COPY_BYTES", 32 << 10)
+    monkeypatch.setattr(tuning, "DISK_BLOCK_BYTES", 4096)
+    monkeypatch.setattr(tuning, "LEAST_JOB_BYTES", 8 << 10)
 
 
 def add_field(world, rng, rows, width, chunks, bad_rows=()):
@@ -55,11 +56,13 @@ def run_to_the_end(world, clients, **timing):
             world.finish(**timing)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_values_are_right_and_all_finish_whatever_happens(seed):
+@pytest.mark.parametrize("seed", range(60))
+def test_values_are_right_and_all_finish_whatever_happens(seed, tmp_path):
     rng = np.random.default_rng(seed)
     budget, rows = int(rng.choice([150, 400, 1500, 6000])) << 10, 100
     world = World(budget, threads=int(rng.integers(1, 4)))
+    if seed % 3:
+        world.add_disk(tmp_path, named=seed % 3 == 1, limit=int(rng.choice([400, 4000])) << 10)
     fields = [random_field(world, rng, rows) for _ in range(3)]
     clients = []
     for _ in range(200):
@@ -79,6 +82,8 @@ def test_values_are_right_and_all_finish_whatever_happens(seed):
             world.handle(events.Idled(client.window))
         elif roll < 0.1:
             world.handle(events.Resized(int(budget * rng.choice([0.1, 0.5, 1, 2]))))
+        elif roll < 0.105:
+            world.damage_disk()
         elif roll < 0.2:
             client.let_go(keep=int(rng.integers(2)))
         elif roll < 0.6 and world.jobs:
@@ -135,8 +140,8 @@ def test_four_jobs_decode_little_more_than_one_with_a_quarter_of_their_budget():
 
 
 def test_all_threads_share_the_wanted_slot_and_the_next_but_no_later_one(monkeypatch):
-    monkeypatch.setattr(rounds, "MOST_JOB_BYTES", 4 << 20)
-    monkeypatch.setattr(rounds, "MOST_COPY_BYTES", 4 << 20)
+    monkeypatch.setattr(tuning, "MOST_JOB_BYTES", 4 << 20)
+    monkeypatch.setattr(tuning, "MOST_COPY_BYTES", 4 << 20)
     rng = np.random.default_rng(0)
     world = World(32 << 20, check=False)
     field = add_field(world, rng, 48, 256 << 10, None)

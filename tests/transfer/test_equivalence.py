@@ -15,24 +15,31 @@ from h5prefetch import Field
 
 # Small pieces make small data take the paths of large data.
 SMALL = """
-from h5prefetch.planner import cache
-from h5prefetch.planner import geometry
-from h5prefetch.planner import shares
-from h5prefetch.transfer import copies, fetching, spreading
-geometry.UNIT_BYTES = geometry.OWN_READ_BYTES = spreading._ONE_BY_ONE_BYTES = 256
-fetching.OWN_READ_BYTES = 32
-cache.LARGE_ROW_BYTES = copies.TEMPORARY_BYTES = spreading.TEMPORARY_BYTES = 512
+from h5prefetch.planner import shares, tuning
+from h5prefetch.transfer import spreading
+tuning.UNIT_BYTES = spreading._ONE_BY_ONE_BYTES = 256
+tuning.OWN_READ_BYTES = 32
+tuning.TEMPORARY_BYTES = 512
 shares.Machine.of = classmethod(lambda cls, *_: cls(2, 4, 1024))
 """
 NO_CACHE = """
 from h5prefetch.planner import rounds
-rounds.Rounds._keeps = lambda *_: False
+tuning.Rounds._keeps = lambda *_: False
 """
 NO_KERNEL = """
 from h5prefetch.native import kernel
 kernel.loops = None
 """
+ON_DISK = """
+from h5prefetch.planner import rounds
+shares._choose_resident = lambda *_: (set(), 0)
+shares.Machine.disk_buffer = lambda *_: 1024
+rounds._gains_from_saving = lambda *_: True
+tuning.DISK_ROW_BYTES, tuning.DISK_BLOCK_BYTES = 64, 128
+"""
 DAEMONS = {
+    "disk": SMALL + ON_DISK,
+    "disk, NumPy": SMALL + ON_DISK + NO_KERNEL,
     "as is": "",
     "window": SMALL + NO_CACHE,
     "cache, NumPy": SMALL + NO_KERNEL,
