@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import pytest
 
-from h5prefetch.chunks.grid import cell_box, cell_counts
+from h5prefetch.chunks.grid import chunk_box, chunk_counts
 from h5prefetch.errors import Error
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.pool import WorkerPool
@@ -41,20 +41,20 @@ class Stack:
     def attempt(
         self, layout: Layout, block: tuple[int, ...] | None = None, stacked: bool = True
     ) -> tuple[np.ndarray, dict[int, Error]]:
-        """Load every cell, shuffled, into dirty buffers. The errors are by cell number."""
+        """Load every chunk, shuffled, into dirty buffers. The errors are by chunk number."""
         shape, dtype = layout.shape, dtypes.decode(layout.dtype)
         block = block or layout.chunks or tuple(max(n, 1) for n in (3, *shape[1:])[: len(shape)])
-        numbers = np.random.default_rng(0).permutation(math.prod(cell_counts(shape, block)))
+        numbers = np.random.default_rng(0).permutation(math.prod(chunk_counts(shape, block)))
         out = np.empty((len(numbers), *block), object if dtype.hasobject else dtype)
         if not dtype.hasobject:
             out.reshape(-1).view(np.uint8)[:] = 0xA5
-        cells = [out[i, ...] for i in range(len(out))]
-        errors = self.store.load(layout, block, numbers, out if stacked else cells, self.tally)
+        chunks = [out[i, ...] for i in range(len(out))]
+        errors = self.store.load(layout, block, numbers, out if stacked else chunks, self.tally)
         whole = np.zeros(shape, out.dtype)
-        for number, cell in zip(numbers.tolist(), cells, strict=True):
-            start, extent = cell_box(shape, block, number)
+        for number, chunk in zip(numbers.tolist(), chunks, strict=True):
+            start, extent = chunk_box(shape, block, number)
             place = [slice(a, a + n) for a, n in zip(start, extent, strict=True)]
-            whole[(*place, ...)] = cell[(*map(slice, extent), ...)]
+            whole[(*place, ...)] = chunk[(*map(slice, extent), ...)]
         if dtype.hasobject and not errors:
             whole = values.unpack_array(list(whole.flat), dtype, shape)
         return whole, {int(numbers[position]): error for position, error in errors.items()}

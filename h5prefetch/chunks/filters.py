@@ -4,6 +4,7 @@ imagecodecs loads an extension when one of its functions is first named, so a pi
 the codecs that it uses.
 """
 
+import bz2
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,22 +13,34 @@ import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
+from h5prefetch.chunks import blosc, framed
+from h5prefetch.chunks.codec import Codec, UnusualError, fitted
 from h5prefetch.chunks.inflating import Inflater
+from h5prefetch.chunks.scale_offset import scale_offset
+from h5prefetch.chunks.zfp import zfp
 from h5prefetch.model.layout import Filter
 from h5prefetch.native import kernel
 
-DEFLATE, SHUFFLE, FLETCHER32, SZIP = 1, 2, 3, 4
-LZF, BLOSC, LZ4, ZSTD = 32000, 32001, 32004, 32015
+DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 
 Bytes = NDArray[np.uint8]
-Codec = Callable[..., Any]
-"""`codec(data, out=buffer)` gives the part of `buffer` that it filled."""
-
-FAULTS = (RuntimeError, ValueError, OverflowError)
-"""What decoding raises for bad data."""
 
 _CHECKSUM_BYTES = 4
-_BLOSC_HEADER_BYTES = 16
+_CODECS: dict[int, Callable[[tuple[int, ...]], Codec | None]] = {
+    DEFLATE: lambda _: imagecodecs.deflate_decode,
+    SHUFFLE: lambda parameters: _shuffle(parameters),
+    4: lambda parameters: _szip(parameters),
+    6: scale_offset,
+    307: lambda _: _bzip2,
+    32000: lambda _: imagecodecs.lzf_decode,
+    32001: lambda _: blosc.blosc,
+    32004: lambda _: framed.lz4,
+    32008: framed.bitshuffle,
+    32013: zfp,
+    32015: lambda _: imagecodecs.zstd_decode,
+    32026: lambda _: blosc.blosc2,
+}
+"""By filter id: the decoder for its parameters, or None where they need HDF5."""
 
 
 class Pipeline(NamedTuple):
@@ -45,11 +58,7 @@ class Pipeline(NamedTuple):
 
 def is_direct(stage: Filter) -> bool:
     """Whether this module can undo the filter."""
-    if stage.id == SHUFFLE:
-        return len(stage.parameters) == 1 and stage.parameters[0] > 0
-    if stage.id == SZIP:
-        return len(stage.parameters) == 4 and _is_sound_szip(*stage.parameters[1:])
-    return stage.id in (DEFLATE, FLETCHER32, LZF, BLOSC, LZ4, ZSTD)
+    return stage.id == FLETCHER32 or _codec(stage) is not None
 
 
 @functools.lru_cache(maxsize=256)
@@ -61,7 +70,8 @@ def pipeline(filters: tuple[Filter, ...], mask: int, nbytes: int) -> Pipeline:
         if not mask >> i & 1 and (stage.id, stage.parameters) != (SHUFFLE, (1,))
     ]
     shuffled = 0
-    if stages and stages[0].id == SHUFFLE and nbytes % stages[0].parameters[0] == 0:
+    first = stages[0] if stages and stages[0].id == SHUFFLE else None
+    if first and is_direct(first) and nbytes % first.parameters[0] == 0:
         shuffled = stages.pop(0).parameters[0]
     decode, limit = None, nbytes
     for stage in stages:
@@ -95,40 +105,33 @@ def _before(stage: Filter, limit: int, rest: Codec | None) -> Codec:
     if stage.id == FLETCHER32:
         then = rest or _copy
         return lambda data, out: then(_verified(data), out=out)
-    codec = _codec(stage)
+    codec = _codec(stage) or _leave_to_hdf5
     if rest is None:
         return codec
     return lambda data, out: rest(memoryview(codec(data, out=np.empty(limit, np.uint8))), out=out)
 
 
-def _codec(stage: Filter) -> Codec:
-    if stage.id == SHUFFLE:
-        return functools.partial(_unshuffle_one, stage.parameters[0])
-    if stage.id == SZIP:
-        return functools.partial(_szip, stage.parameters)
-    if stage.id == BLOSC:
-        return _blosc
-    if stage.id == LZ4:
-        return _lz4
-    name = {DEFLATE: "deflate_decode", LZF: "lzf_decode", ZSTD: "zstd_decode"}[stage.id]
-    codec: Codec = getattr(imagecodecs, name)
-    return codec
+def _codec(stage: Filter) -> Codec | None:
+    return _CODECS[stage.id](stage.parameters) if stage.id in _CODECS else None
 
 
-def _fitted(out: Any, length: int) -> Any:
-    if length > len(out):
-        raise ValueError(f"it decodes to {length} bytes, where at most {len(out)} fit")
-    return out[:length]
+def _leave_to_hdf5(data: memoryview, out: Any) -> Any:
+    raise UnusualError
 
 
 def _copy(data: memoryview, out: Any) -> Any:
-    out = _fitted(out, len(data))
+    out = fitted(out, len(data))
     np.asarray(out)[:] = data
     return out
 
 
+def _shuffle(parameters: tuple[int, ...]) -> Codec | None:
+    sound = len(parameters) == 1 and parameters[0] > 0
+    return functools.partial(_unshuffle_one, parameters[0]) if sound else None
+
+
 def _unshuffle_one(size: int, data: memoryview, out: Any) -> Any:
-    source, target = np.asarray(data), np.asarray(_fitted(out, len(data)))
+    source, target = np.asarray(data), np.asarray(fitted(out, len(data)))
     whole = len(data) - len(data) % size
     if whole:
         unshuffle(source[:whole], target[:whole], size)
@@ -146,39 +149,30 @@ def _verified(data: memoryview) -> memoryview:
     raise ValueError("its fletcher32 checksum is wrong")
 
 
-def _is_sound_szip(block: int, bits: int, scanline: int) -> bool:
-    """libaec divides by these, and allocates by them, unchecked."""
-    return (
-        2 <= block <= 32
-        and not block % 2
-        and 0 < scanline <= 4096
-        and (0 < bits <= 32 or bits == 64)
-    )
+def _szip(parameters: tuple[int, ...]) -> Codec | None:
+    if len(parameters) != 4:
+        return None
+    # libaec divides by these, and allocates by them, unchecked.
+    _, block, bits, scanline = parameters
+    sound = block in range(2, 33, 2) and 0 < scanline <= 4096 and (0 < bits <= 32 or bits == 64)
+    return functools.partial(_unszip, parameters) if sound else None
 
 
-def _szip(parameters: tuple[int, ...], data: memoryview, out: Any) -> Any:
+def _unszip(parameters: tuple[int, ...], data: memoryview, out: Any) -> Any:
     if len(data) <= 4:
         raise ValueError("its szip header is cut short")
-    out = _fitted(out, int.from_bytes(data[:4], "little"))
+    out = fitted(out, int.from_bytes(data[:4], "little"))
     # Given the header, imagecodecs reports that length even when the data ends early.
     return imagecodecs.szip_decode(data[4:], *parameters, out=out)
 
 
-def _blosc(data: memoryview, out: Any) -> Any:
-    # The library trusts the header, and would read past the end of a short chunk.
-    if not _BLOSC_HEADER_BYTES <= int.from_bytes(data[12:16], "little") <= len(data):
-        raise ValueError("its blosc header does not match its size")
-    out = _fitted(out, int.from_bytes(data[4:8], "little"))
-    return imagecodecs.blosc_decode(data, numthreads=1, out=out)
-
-
-def _lz4(data: memoryview, out: Any) -> Any:
-    total, block = int.from_bytes(data[:8], "big"), int.from_bytes(data[8:12], "big")
-    out = _fitted(out, total)
-    # The library trusts the framing, so walk it first.
-    position = 12
-    for _ in range(0, total, block or 1):
-        position += 4 + int.from_bytes(data[position : position + 4], "big")
-        if position > len(data) or not block:
-            raise ValueError("its lz4 blocks do not match its size")
-    return imagecodecs.lz4h5_decode(data, out=out)
+def _bzip2(data: memoryview, out: Any) -> Any:
+    """imagecodecs would not say whether the stream ended, and so whether its checksum held."""
+    stream = bz2.BZ2Decompressor()
+    try:
+        values = stream.decompress(data, len(out) + 1)
+    except OSError as error:
+        raise ValueError(f"bzip2 refuses it: {error}") from None
+    if not stream.eof:
+        raise ValueError("its bzip2 stream does not end with the chunk")
+    return _copy(memoryview(values), out)

@@ -1,4 +1,7 @@
-"""A dataset cut into equal cells, which are numbered in row-major order."""
+"""A dataset cut into equal chunks, which are numbered in row-major order.
+
+Data that is not stored in chunks is cut into blocks, which take their place.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +14,15 @@ from h5prefetch.model.layout import Layout
 
 Shape = tuple[int, ...]
 Out = NDArray[Any] | Sequence[NDArray[Any]]
-"""Where cells go: one stacked array, or an array for each."""
+"""Where chunks go: one stacked array, or an array for each."""
 
 
-def cell_counts(shape: Shape, block: Shape) -> Shape:
+def chunk_counts(shape: Shape, block: Shape) -> Shape:
     return tuple(-(-length // step) for length, step in zip(shape, block, strict=True))
 
 
-def cell_box(shape: Shape, block: Shape, number: int) -> tuple[Shape, Shape]:
-    """A cell's first element, and the shape of the part of it that is inside the dataset."""
+def chunk_box(shape: Shape, block: Shape, number: int) -> tuple[Shape, Shape]:
+    """A chunk's first element, and the shape of the part of it that is inside the dataset."""
     start, extent = [], []
     for length, step in zip(shape[::-1], block[::-1], strict=True):
         number, place = divmod(number, -(-length // step))
@@ -28,14 +31,18 @@ def cell_box(shape: Shape, block: Shape, number: int) -> tuple[Shape, Shape]:
     return tuple(start[::-1]), tuple(extent[::-1])
 
 
+def chunk_at(out: Out, position: int) -> NDArray[Any]:
+    return out[position, ...] if isinstance(out, np.ndarray) else out[position]
+
+
 def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     """A flat view of a C-contiguous array."""
     return array.reshape(-1).view(np.uint8)
 
 
-def cell_error(layout: Layout, block: Shape, number: int, cause: Error) -> Error:
+def chunk_error(layout: Layout, block: Shape, number: int, cause: Error) -> Error:
     """`cause`, saying where it happened."""
-    start, _ = cell_box(layout.shape, block, number)
+    start, _ = chunk_box(layout.shape, block, number)
     noun = "block" if layout.chunks is None else "chunk"
     return type(cause)(f"cannot read the {noun} at {start} of {layout}: {cause}")
 

@@ -15,11 +15,11 @@ Entry = tuple[int, int, int, int]
 
 
 class ChunkIndex:
-    """Arrays with an entry for each stored chunk, in the order of their cell numbers."""
+    """Arrays with an entry for each stored chunk, in the order of their numbers."""
 
     __slots__ = ("_masks", "_numbers", "_offsets", "_sizes", "nbytes")
 
-    def __init__(self, frames: list[bytes], cells: int) -> None:
+    def __init__(self, frames: list[bytes], chunks: int) -> None:
         """Takes over `frames`, the answer to an `Index` request, freeing them as it goes."""
         counts = [len(frame) // 8 for frame in frames[::4]]
         numbers, *columns = (_column(frames, i, counts) for i in range(4))
@@ -30,12 +30,12 @@ class ChunkIndex:
             if not _ascends(numbers):
                 raise DamagedError("the index lists a chunk twice")
         self._offsets, self._sizes, self._masks = columns
-        self._numbers = None if len(numbers) == cells else numbers.view(np.int64)
+        self._numbers = None if len(numbers) == chunks else numbers.view(np.int64)
         self.nbytes = _OVERHEAD_BYTES + sum(column.nbytes for column in columns)
         self.nbytes += 0 if self._numbers is None else numbers.nbytes
 
     def find(self, numbers: NDArray[np.int64]) -> tuple[list[Entry], list[int]]:
-        """The stored cells in file order, and the positions of those never written."""
+        """The stored chunks in file order, and the positions of those never written."""
         positions: Iterable[int]
         if self._numbers is None:
             rows, positions, unwritten = numbers, range(len(numbers)), []

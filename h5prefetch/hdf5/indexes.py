@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Future
 
-from h5prefetch.chunks.grid import cell_counts
+from h5prefetch.chunks.grid import chunk_counts
 from h5prefetch.chunks.index import ChunkIndex
 from h5prefetch.errors import DamagedError
 from h5prefetch.hdf5.requests import Index, Node, Workers
@@ -69,8 +69,8 @@ class ChunkIndexes:
             future.set_result(index)
 
     def _fetch(self, layout: Layout) -> ChunkIndex | None:
-        cells = math.prod(cell_counts(layout.shape, layout.chunks or ()))
+        chunks = math.prod(chunk_counts(layout.shape, layout.chunks or ()))
         try:
-            return ChunkIndex(self._workers.call(Index(Node.of(layout))), cells)
+            return ChunkIndex(self._workers.call(Index(Node.of(layout))), chunks)
         except DamagedError:
             return None

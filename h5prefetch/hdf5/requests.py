@@ -128,7 +128,7 @@ class Listed(msgspec.Struct, frozen=True):
 class Index(msgspec.Struct, tag=True):
     """List a dataset's stored chunks.
 
-    Frames come in fours: cell numbers as int64, then offsets, sizes and filter masks, each in the
+    Frames come in fours: chunk numbers as int64, then offsets, sizes and filter masks, each in the
     narrowest unsigned type that holds it.
     """
 
@@ -136,9 +136,9 @@ class Index(msgspec.Struct, tag=True):
 
 
 class Read(msgspec.Struct, tag=True):
-    """Read cells through h5py.
+    """Read chunks through h5py.
 
-    Frames: one for each cell, cropped to the dataset, and then an `Outcome`. A cell is raw bytes,
+    Frames: one for each chunk, cropped to the dataset, and then an `Outcome`. A chunk is raw bytes,
     or for variable-length types a msgpack list of packed elements.
     """
 

@@ -1,4 +1,4 @@
-"""Loads cells from the file's own bytes, without h5py.
+"""Loads chunks from the file's own bytes, without h5py.
 
 Whatever runs here for each chunk holds the GIL, and so caps the daemon's rate however many cores
 it has. Hence the flat loops.
@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from h5prefetch.chunks import filters
+from h5prefetch.chunks import codec, filters
 from h5prefetch.chunks.grid import Out, Shape, as_bytes, damage
 from h5prefetch.chunks.index import ChunkIndex, Entry
 from h5prefetch.errors import DamagedError, Error
 from h5prefetch.model import dtypes
 from h5prefetch.model.layout import INFLATED_TOGETHER, Layout
 from h5prefetch.model.status import Tally
-from h5prefetch.storage.posix_reader import PosixReader
 from h5prefetch.storage.reader import Reader
 
 _GAP_BYTES = 8192
@@ -37,21 +36,23 @@ class DirectLoad:
         self, reader: Reader, layout: Layout, block: Shape, out: Out, tally: Tally
     ) -> None:
         self.errors: dict[int, Error] = {}
+        self.unusual: list[int] = []
+        """The positions of chunks that are left to HDF5."""
         self._reader = reader
         self._layout = layout
         self._block = block
         self._tally = tally
         self._itemsize = dtypes.decode(layout.dtype).itemsize
         self._nbytes = math.prod(block) * self._itemsize
-        self._cells: Any  # Indexed by position, it gives a cell's bytes.
+        self._chunks: Any  # Indexed by position, it gives a chunk's bytes.
         if isinstance(out, np.ndarray):
-            self._cells = as_bytes(out).reshape(len(out), self._nbytes)
+            self._chunks = as_bytes(out).reshape(len(out), self._nbytes)
         else:
-            self._cells = [as_bytes(cell) for cell in out]
+            self._chunks = [as_bytes(chunk) for chunk in out]
 
     def contiguous(self, numbers: NDArray[np.int64]) -> None:
         shape, nbytes = self._layout.shape, self._nbytes
-        # Cells restart at each line: the span of the axis that they cut, with the axes after it.
+        # Chunks restart at each line: the span of the axis that they cut, with the axes after it.
         axis = max((i for i, step in enumerate(self._block) if step != shape[i]), default=0)
         line = math.prod(shape[axis:]) * self._itemsize
         per_line, base = -(-line // nbytes), self._layout.offset
@@ -61,7 +62,7 @@ class DirectLoad:
             size = nbytes if start + nbytes <= line else line - start
             entries.append((base + number // per_line * line + start, size, 0, position))
         entries.sort()
-        self._read_in_place(entries, self._cells)
+        self._read_in_place(entries, self._chunks)
 
     def chunked(self, index: ChunkIndex, numbers: NDArray[np.int64], decoders: Turns) -> None:
         entries, unwritten = index.find(numbers)
@@ -72,18 +73,18 @@ class DirectLoad:
             alike = entries if len(masks) == 1 else [e for e in entries if e[2] == mask]
             pipeline = filters.pipeline(self._layout.filters, mask, self._nbytes)
             self._load_chunks(self._plausible(alike, pipeline), pipeline, decoders)
-        decoded = len(entries) - len(self.errors)
+        decoded = len(entries) - len(self.errors) - len(self.unusual)
         self._tally.chunks_decoded += decoded
         self._tally.bytes_decoded += decoded * self._nbytes
 
     def _fill(self, positions: list[int]) -> None:
         fill = self._layout.fill
         pattern = np.frombuffer(fill * (self._nbytes // len(fill)), np.uint8) if fill else 0
-        if isinstance(self._cells, np.ndarray):
-            self._cells[positions] = pattern
+        if isinstance(self._chunks, np.ndarray):
+            self._chunks[positions] = pattern
         else:
             for position in positions:
-                self._cells[position][:] = pattern
+                self._chunks[position][:] = pattern
 
     def _plausible(self, entries: list[Entry], pipeline: filters.Pipeline) -> list[Entry]:
         """Fail the entries that a damaged index gave, before anything is allocated for them."""
@@ -101,9 +102,9 @@ class DirectLoad:
     def _load_chunks(
         self, entries: list[Entry], pipeline: filters.Pipeline, decoders: Turns
     ) -> None:
-        targets = self._cells
+        targets = self._chunks
         if pipeline.shuffled:
-            targets = np.empty((len(self._cells), self._nbytes), np.uint8)
+            targets = np.empty((len(self._chunks), self._nbytes), np.uint8)
         stored: list[memoryview] = []
         if pipeline.decode is None:
             self._read_in_place(entries, targets)
@@ -137,8 +138,10 @@ class DirectLoad:
             try:
                 if (length := len(decode(stored[index], out=outs[index]))) != nbytes:
                     raise ValueError(f"it decodes to {length} bytes instead of {nbytes}")
-            except filters.FAULTS as error:
+            except codec.FAULTS as error:
                 errors[positions[index]] = damage(error)
+            except codec.UnusualError:
+                self.unusual.append(positions[index])
 
         if pipeline.inflater and len(stored) >= INFLATED_TOGETHER:
             pipeline.inflater.run(stored, outs, decode_one)
@@ -147,11 +150,11 @@ class DirectLoad:
                 decode_one(index)
 
     def _unshuffle(self, entries: list[Entry], planes: filters.Bytes, size: int) -> None:
-        if isinstance(self._cells, np.ndarray) and len(entries) == len(planes):
-            filters.unshuffle(planes, self._cells, size)
+        if isinstance(self._chunks, np.ndarray) and len(entries) == len(planes):
+            filters.unshuffle(planes, self._chunks, size)
         else:
             for _, _, _, position in entries:
-                filters.unshuffle(planes[position], self._cells[position], size)
+                filters.unshuffle(planes[position], self._chunks[position], size)
 
     def _read_in_place(self, entries: list[Entry], targets: Any) -> None:
         nbytes = self._nbytes
@@ -189,8 +192,6 @@ class DirectLoad:
         self, offsets: list[int], starts: list[int], ends: list[int], buffer: filters.Bytes
     ) -> bool:
         """One turn at the GIL for all runs. If this says False, `_read` tells what is wrong."""
-        if not isinstance(self._reader, PosixReader):
-            return False
         began, reads = time.perf_counter(), np.array([offsets, ends, starts], np.int64)
         reads[1] -= reads[2]
         if not self._reader.read_many([self._layout.file], [0, len(offsets)], reads, buffer):

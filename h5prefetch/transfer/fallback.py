@@ -1,4 +1,4 @@
-"""Loads cells through h5py, in a worker."""
+"""Loads chunks through h5py, in a worker."""
 
 import math
 import time
@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from h5prefetch.chunks.grid import Out, Shape, as_bytes, cell_box
+from h5prefetch.chunks.grid import Out, Shape, as_bytes, chunk_at, chunk_box
 from h5prefetch.errors import ChangedError, DamagedError, Error
 from h5prefetch.hdf5.requests import Node, Outcome, Read, Workers
 from h5prefetch.model import dtypes
@@ -49,7 +49,7 @@ class FallbackLoad:
             self._tally.decode_seconds += time.perf_counter() - started
 
     def _load_singly(self, numbers: list[int]) -> None:
-        """Find the cells that crash HDF5. Each costs new workers, so give up after a few."""
+        """Find the chunks that crash HDF5. Each costs new workers, so give up after a few."""
         crashes = 0
         for position, number in enumerate(numbers):
             try:
@@ -63,21 +63,21 @@ class FallbackLoad:
 
     def _load(self, numbers: list[int], first: int) -> None:
         layout = self._layout
-        *cells, last = self._workers.call(
+        *chunks, last = self._workers.call(
             Read(Node.of(layout), layout.cwd, hash(layout), layout.shape, self._block, numbers)
         )
         outcome = _OUTCOME.decode(last)
         self._verify(outcome)
         self._tally.reads += 1
-        for i, (number, cell) in enumerate(zip(numbers, cells, strict=True)):
+        for i, (number, chunk) in enumerate(zip(numbers, chunks, strict=True)):
             if i in outcome.failures:
                 self.errors[first + i] = outcome.failures[i].error()
                 continue
-            self._place(cell, number, self._target(first + i))
+            self._place(chunk, number, chunk_at(self._out, first + i))
             self._tally.chunks_decoded += 1
-            self._tally.bytes_decoded += len(cell)
+            self._tally.bytes_decoded += len(chunk)
             # HDF5 does not say what it read, so this counts what it gave.
-            self._tally.bytes_read += len(cell)
+            self._tally.bytes_read += len(chunk)
 
     def _verify(self, outcome: Outcome) -> None:
         """Refuse values from any file but those described, which also upholds the roots."""
@@ -94,18 +94,14 @@ class FallbackLoad:
             if not is_current(stamp):
                 raise changed(stamp)
 
-    def _target(self, position: int) -> NDArray[Any]:
-        out = self._out
-        return out[position, ...] if isinstance(out, np.ndarray) else out[position]
-
-    def _place(self, cell: bytes, number: int, target: NDArray[Any]) -> None:
-        if not self._dtype.hasobject and len(cell) == target.nbytes:
-            as_bytes(target)[:] = np.frombuffer(cell, np.uint8)
+    def _place(self, chunk: bytes, number: int, target: NDArray[Any]) -> None:
+        if not self._dtype.hasobject and len(chunk) == target.nbytes:
+            as_bytes(target)[:] = np.frombuffer(chunk, np.uint8)
             return
-        _, extent = cell_box(self._layout.shape, self._block, number)
+        _, extent = chunk_box(self._layout.shape, self._block, number)
         if self._dtype.hasobject:
-            flat = np.fromiter(_ELEMENTS.decode(cell), object, math.prod(extent))
+            flat = np.fromiter(_ELEMENTS.decode(chunk), object, math.prod(extent))
         else:
-            flat = np.frombuffer(cell, self._dtype)
+            flat = np.frombuffer(chunk, self._dtype)
         inside: Any = (*map(slice, extent), ...)
         target[inside] = flat.reshape(extent)

@@ -1,11 +1,11 @@
-"""Turns cells of a dataset into values, by whichever path its layout allows."""
+"""Turns chunks of a dataset into values, by whichever path its layout allows."""
 
 from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from h5prefetch.chunks.grid import Out, Shape, cell_error
+from h5prefetch.chunks.grid import Out, Shape, chunk_at, chunk_error
 from h5prefetch.errors import Error
 from h5prefetch.hdf5.indexes import ChunkIndexes
 from h5prefetch.hdf5.requests import Workers
@@ -34,12 +34,12 @@ class Store:
     def load(
         self, layout: Layout, block: Shape, numbers: NDArray[np.int64], out: Out, tally: Tally
     ) -> dict[int, Error]:
-        """Write cells into `out`, and give the errors of those that failed, by position.
+        """Write chunks into `out`, and give the errors of those that failed, by position.
 
         Args:
-            block: The shape of a cell: `layout.chunks` if there are any, and otherwise one run of
+            block: The shape of a chunk: `layout.chunks` if there are any, and otherwise one run of
                 elements, `(1, ..., 1, k, whole, ..., whole)`.
-            numbers: Distinct row-major cell numbers.
+            numbers: Distinct row-major chunk numbers.
             out: C-contiguous, in the stored byte order. A variable-length type takes an object
                 array, and gets packed elements. Parts outside the dataset hold anything.
         """
@@ -48,7 +48,7 @@ class Store:
         except Error as error:
             causes = dict.fromkeys(range(len(numbers)), error)
         return {
-            position: cell_error(layout, block, int(numbers[position]), cause)
+            position: chunk_error(layout, block, int(numbers[position]), cause)
             for position, cause in causes.items()
         }
 
@@ -61,14 +61,24 @@ class Store:
     ) -> dict[int, Error]:
         if not len(numbers):
             return {}
-        if layout.storage == "contiguous":
-            direct = DirectLoad(self.reader, layout, block, out, tally)
+        errors, rest = self._load_directly(layout, block, numbers, out, tally)
+        if rest:
+            outs = [chunk_at(out, position) for position in rest]
+            fallback = FallbackLoad(self._workers, layout, block, outs, tally)
+            fallback.run(numbers[rest].tolist())
+            errors |= {rest[at]: error for at, error in fallback.errors.items()}
+        return errors
+
+    def _load_directly(
+        self, layout: Layout, block: Shape, numbers: NDArray[np.int64], out: Out, tally: Tally
+    ) -> tuple[dict[int, Error], list[int]]:
+        """Also gives the positions of the chunks that need h5py."""
+        index = self._indexes.get(layout) if layout.storage == "chunked" else None
+        if index is None and layout.storage != "contiguous":
+            return {}, list(range(len(numbers)))
+        direct = DirectLoad(self.reader, layout, block, out, tally)
+        if index is None:
             direct.contiguous(numbers)
-            return direct.errors
-        if layout.storage == "chunked" and (index := self._indexes.get(layout)) is not None:
-            direct = DirectLoad(self.reader, layout, block, out, tally)
+        else:
             direct.chunked(index, numbers, self._decoders)
-            return direct.errors
-        fallback = FallbackLoad(self._workers, layout, block, out, tally)
-        fallback.run(numbers.tolist())
-        return fallback.errors
+        return direct.errors, direct.unusual

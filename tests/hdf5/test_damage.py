@@ -1,4 +1,4 @@
-"""Damage and change fail the cells that they touch, and say where."""
+"""Damage and change fail the chunks that they touch, and say where."""
 
 import os
 import struct
@@ -13,6 +13,7 @@ from h5prefetch.errors import ChangedError, DamagedError
 from h5prefetch.model.layout import Stamp
 from h5prefetch.storage.open_files import OpenFiles
 from h5prefetch.storage.posix_reader import PosixReader
+from h5prefetch.storage.stamps import stamp_of
 
 DATA = np.arange(3000, dtype="i4") // 9
 CODECS = {
@@ -22,8 +23,16 @@ CODECS = {
     "zstd": hdf5plugin.Zstd(),
     "lz4": hdf5plugin.LZ4(),
     "blosc": hdf5plugin.Blosc(),
+    "blosc2": hdf5plugin.Blosc2(),
+    "bitshuffle": hdf5plugin.Bitshuffle(cname="none"),
+    "bitshuffle-lz4": hdf5plugin.Bitshuffle(256),
+    "bitshuffle-zstd": hdf5plugin.Bitshuffle(256, cname="zstd"),
+    "bzip2": hdf5plugin.BZip2(),
     "fletcher32": {"fletcher32": True},
 }
+NARROW = h5py.h5t.STD_I32LE.copy()
+NARROW.set_precision(20)
+NEEDS_HDF5 = {"dtype": h5py.Datatype(NARROW)}
 
 
 def write(file, **options):
@@ -74,7 +83,7 @@ def test_a_chunk_of_the_wrong_length_fails_alone(stack, file, codec, harm):
     assert_only_the_middle_chunk_fails(stack, file)
 
 
-@pytest.mark.parametrize("options", [{}, hdf5plugin.BZip2()], ids=["direct", "fallback"])
+@pytest.mark.parametrize("options", [{}, NEEDS_HDF5], ids=["direct", "fallback"])
 def test_a_wrong_checksum_fails_its_chunk(stack, file, options):
     chunk = write(file, fletcher32=True, **options)
     overwrite(file, chunk.byte_offset + 20, b"\x5a\x5a")
@@ -101,6 +110,9 @@ def test_a_bad_sector_spares_the_chunks_read_with_it(stack, file):
     bad = write(file, compression="gzip").byte_offset
 
     class Scratched(PosixReader):
+        def read_many(self, *_):
+            return False
+
         def read(self, file, offsets, buffers):
             if any(a <= bad < a + len(b) for a, b in zip(offsets, buffers, strict=True)):
                 raise DamagedError("Input/output error")
@@ -110,7 +122,7 @@ def test_a_bad_sector_spares_the_chunks_read_with_it(stack, file):
     assert_only_the_middle_chunk_fails(stack, file)
 
 
-@pytest.mark.parametrize("options", [{}, {"scaleoffset": 0}], ids=["direct", "fallback"])
+@pytest.mark.parametrize("options", [{}, NEEDS_HDF5], ids=["direct", "fallback"])
 @pytest.mark.parametrize("was_read", [False, True])
 @pytest.mark.parametrize("change", ["touch", "truncate", "remove", "pipe"])
 def test_a_file_that_changes_is_never_read(stack, file, options, was_read, change):
@@ -131,7 +143,7 @@ def test_reads_survive_short_counts_and_the_limit_on_buffers(file, monkeypatch):
     DATA.tofile(file)
     real = os.preadv
     monkeypatch.setattr(os, "preadv", lambda *call: min(real(*call), 4001))
-    reader, stamp, out = PosixReader(1), Stamp.of(bytes(file), file.stat()), np.zeros_like(DATA)
+    reader, stamp, out = PosixReader(1), stamp_of(bytes(file), file.stat()), np.zeros_like(DATA)
     reader.read(stamp, range(0, DATA.nbytes, 4), list(out.view(np.uint8).reshape(-1, 4)))
     assert (out == DATA).all()
     with pytest.raises(DamagedError, match="ends before"):
@@ -140,7 +152,7 @@ def test_reads_survive_short_counts_and_the_limit_on_buffers(file, monkeypatch):
 
 
 def test_only_idle_files_are_closed_and_the_oldest_first():
-    a, b, c = (Stamp(name, 0, 0, 0, 0, 0) for name in (b"a", b"b", b"c"))
+    a, b, c = (Stamp(name, 0) for name in (b"a", b"b", b"c"))
     closed = []
     files = OpenFiles(2, lambda stamp: stamp.path, closed.append)
     files.acquire(a)

@@ -50,14 +50,11 @@ def grow(file, *mappings):
         h5d.create(f.id, b"x", h5t.STD_I32LE, h5s.create_simple((0, 6), (h5s.UNLIMITED, 6)), plist)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"scaleoffset": 0}, hdf5plugin.Bitshuffle(), hdf5plugin.Blosc2(), hdf5plugin.BZip2()],
-)
+@pytest.mark.parametrize("options", [hdf5plugin.SZ3(absolute=0.1), hdf5plugin.Sperr()])
 def test_other_filters_are_read_in_their_own_chunks(stack, file, options):
-    write(file, DATA, chunks=(4, 4), **options)
+    write(file, np.arange(600, dtype="f4").reshape(20, 30), chunks=(16, 16), **options)
     layout = stack.check(file)
-    assert (layout.storage, layout.chunks) == ("fallback", (4, 4))
+    assert (layout.storage, layout.chunks) == ("fallback", (16, 16))
 
 
 @pytest.mark.parametrize("chunks", [None, (2,)])

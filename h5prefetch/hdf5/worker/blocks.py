@@ -1,4 +1,4 @@
-"""Reads cells and lists chunks."""
+"""Reads and lists chunks."""
 
 import itertools
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from h5py import h5s
 from numpy.typing import NDArray
 
-from h5prefetch.chunks.grid import Shape, as_bytes, cell_box, cell_counts
+from h5prefetch.chunks.grid import Shape, as_bytes, chunk_box, chunk_counts
 from h5prefetch.errors import Error, Failure
 from h5prefetch.hdf5.requests import Emit, Outcome, Read
 from h5prefetch.hdf5.worker import library
@@ -34,12 +34,12 @@ def read_box(sources: Sources, source: OpenDataset, start: Shape, extent: Shape)
     return box
 
 
-def read_cells(request: Read, sources: Sources, emit: Emit) -> None:
+def read_chunks(request: Read, sources: Sources, emit: Emit) -> None:
     failures = {}
     for position, number in enumerate(request.numbers):
         frame: Any = b""
         try:
-            frame = _cell(request, sources, number)
+            frame = _chunk(request, sources, number)
         except Error as error:
             failures[position] = Failure.of(error)
         except library.FAULTS as error:
@@ -51,7 +51,7 @@ def read_cells(request: Read, sources: Sources, emit: Emit) -> None:
 
 def list_chunks(dataset: Id, emit: Emit) -> None:
     chunks = dataset.get_create_plist().get_chunk()
-    counts = cell_counts(dataset.shape, chunks)
+    counts = chunk_counts(dataset.shape, chunks)
     pending: list[Any] = []
 
     def visit(chunk: Any) -> None:
@@ -65,11 +65,11 @@ def list_chunks(dataset: Id, emit: Emit) -> None:
         _emit_chunks(pending, chunks, counts, emit)
 
 
-def _cell(request: Read, sources: Sources, number: int) -> Any:
+def _chunk(request: Read, sources: Sources, number: int) -> Any:
     source = sources.open(request.dataset)
     if source.shape + source.type.axes != request.shape:
         raise changed(request.dataset.file)
-    box = read_box(sources, source, *cell_box(request.shape, request.block, number))
+    box = read_box(sources, source, *chunk_box(request.shape, request.block, number))
     if box.dtype.hasobject:
         return msgspec.msgpack.encode([values.pack(element) for element in box.flat])
     return as_bytes(np.ascontiguousarray(box)).data
@@ -78,12 +78,12 @@ def _cell(request: Read, sources: Sources, number: int) -> Any:
 def _emit_chunks(found: list[Any], chunks: Shape, counts: Shape, emit: Emit) -> None:
     starts, masks, offsets, sizes = zip(*found, strict=True)
     flat = np.fromiter(itertools.chain.from_iterable(starts), np.uint64, len(found) * len(chunks))
-    cells = flat.reshape(len(found), -1) // np.array(chunks, np.uint64)
+    places = flat.reshape(len(found), -1) // np.array(chunks, np.uint64)
     # A writer may have stored chunks beyond the extent that it has published.
-    inside = (cells < np.array(counts, np.uint64)).all(axis=1)
+    inside = (places < np.array(counts, np.uint64)).all(axis=1)
     if not inside.any():
         return
-    numbers = np.ravel_multi_index(tuple(cells[inside].astype(np.int64).T), counts)
+    numbers = np.ravel_multi_index(tuple(places[inside].astype(np.int64).T), counts)
     emit(as_bytes(np.asarray(numbers, np.int64)).data)
     for column in (offsets, sizes, masks):
         array = np.fromiter(column, np.uint64, len(found))[inside]

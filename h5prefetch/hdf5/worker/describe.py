@@ -11,7 +11,7 @@ import numpy as np
 from h5py import h5, h5d, h5f, h5s
 
 from h5prefetch.chunks import filters
-from h5prefetch.chunks.grid import cell_box
+from h5prefetch.chunks.grid import chunk_box
 from h5prefetch.errors import AccessError, UnsupportedError
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import library, stored_types
@@ -204,7 +204,7 @@ def _element_bytes(sources: Sources, source: OpenDataset, shape: tuple[int, ...]
     samples = min(count, _SAMPLED_ELEMENTS)
     sizes = []
     for i in range(samples):
-        start, _ = cell_box(shape, one, (2 * i + 1) * count // (2 * samples))
+        start, _ = chunk_box(shape, one, (2 * i + 1) * count // (2 * samples))
         try:
             element: Any = read_box(sources, source, start, one).flat[0]
         except (AccessError, UnsupportedError):

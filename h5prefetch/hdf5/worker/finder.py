@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from h5py import h5a
 
-from h5prefetch.chunks.grid import cell_box
+from h5prefetch.chunks.grid import chunk_box
 from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError
 from h5prefetch.hdf5.requests import Branch, Emit, Find, Found, Link, Node
 from h5prefetch.hdf5.worker import matching
@@ -98,7 +98,7 @@ class Finder:
         source, one, count = sources.open(node), (1,) * len(shape), math.prod(shape)
         found = np.empty(min(count, _EXAMPLES), object)
         for i in range(len(found)):
-            start, _ = cell_box(shape, one, i * (count - 1) // max(1, len(found) - 1))
+            start, _ = chunk_box(shape, one, i * (count - 1) // max(1, len(found) - 1))
             found[i] = read_box(sources, source, start, one).flat[0]
         return values.pack(found)
 

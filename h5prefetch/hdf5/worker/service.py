@@ -38,7 +38,7 @@ class Service:
                     self._index(request, emit)
                 case Read():
                     links = Links(self._files, Scope(request.cwd))
-                    blocks.read_cells(request, Sources(links, request.version), emit)
+                    blocks.read_chunks(request, Sources(links, request.version), emit)
         except Exception as error:
             return Failure.of(error)
         return None

@@ -1,0 +1,98 @@
+"""Plugin filters, decoded without HDF5."""
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+from hdf5plugin import Bitshuffle, Blosc2, Zfp
+
+from h5prefetch.chunks import codec, filters
+
+FILTERS = {
+    **{f"bitshuffle-{name}": Bitshuffle(cname=name) for name in ("none", "lz4", "zstd")},
+    **{f"bitshuffle-{name}-16": Bitshuffle(16, cname=name) for name in ("none", "lz4", "zstd")},
+    **{f"blosc2-{name}": Blosc2(name) for name in ("blosclz", "lz4", "lz4hc", "zlib", "zstd")},
+    "blosc2-bits": Blosc2(filters=Blosc2.BITSHUFFLE),
+    "blosc2-delta": Blosc2(filters=Blosc2.DELTA),
+    "blosc2-stored": Blosc2(clevel=0),
+    "bzip2": hdf5plugin.BZip2(),
+    "lz4": hdf5plugin.LZ4(512),
+    "zfp-rate": Zfp(rate=9),
+    "zfp-precision": Zfp(precision=14),
+    "zfp-accuracy": Zfp(accuracy=0.01),
+    "zfp-reversible": Zfp(reversible=True),
+    "scaleoffset": {"scaleoffset": 2},
+}
+GRIDS = [((4000,), (1003,)), ((9, 40, 31), (2, 33, 20)), ((3, 5, 9, 6), (1, 5, 4, 6))]
+
+
+def values(shape, dtype):
+    """Zeros, then noise, then what compresses well."""
+    data = np.random.default_rng(0).normal(0, 30, shape).cumsum().astype(dtype)
+    data[: data.size // 3] = 0
+    data[2 * data.size // 3 :] //= 100
+    return data.reshape(shape)
+
+
+def check(stack, file, data, chunks, **options):
+    with h5py.File(file, "w") as f:
+        f.create_dataset("x", data=data, chunks=chunks, **options)
+    layout = stack.check(file)
+    assert layout.storage == "chunked"
+    return layout
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_values_equal_those_of_the_plugin(stack, file, name):
+    types = ["f4", "f8"] if name == "scaleoffset" else ["f4", "i8", "f8" if "zfp" in name else "u1"]
+    for shape, chunks in GRIDS:
+        for dtype in types[:: 2 if name == "zfp-accuracy" else 1]:
+            check(stack, file, values(shape, dtype), chunks, **FILTERS[name])
+
+
+def test_blosc2_blocks_are_put_in_their_places(stack, file):
+    data = np.arange(2 * 500 * 300, dtype="f4").reshape(2, 500, 300)
+    check(stack, file, data, data.shape, **Blosc2())
+    assert stack.tally.bytes_read < data.nbytes  # The fallback counts what it decoded.
+
+
+def test_a_bitshuffle_block_may_compress_to_its_own_length(stack, file):
+    noise = np.random.default_rng(0).integers(0, 256, (64, 64), "u1")
+    noise[np.arange(64) < np.arange(64)[:, None]] &= 0xFE
+    check(stack, file, noise, (1, 64), **Bitshuffle())
+    with h5py.File(file) as f:
+        assert 12 + 4 + 64 in {f["x"].id.get_chunk_info(i).size for i in range(64)}
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "u8", "i8"])
+@pytest.mark.parametrize("fill", [None, 7])
+def test_scale_offset_integers_of_every_width_equal_h5py(stack, file, dtype, fill):
+    rng, width = np.random.default_rng(0), 8 * np.dtype(dtype).itemsize
+    rows = [rng.integers(0, 1 << bits, 21, "u8") - np.uint64(9) for bits in range(width + 1)]
+    data = np.array(rows).astype(dtype)
+    data[::2, 3] = 7
+    check(stack, file, data, (1, 21), scaleoffset=0, fillvalue=fill)
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_damaged_bytes_give_an_error_or_fill_the_whole_chunk(stack, file, name):
+    """What a codec leaves unwritten would show another client's values."""
+    data, rng = values((12, 50), "f4"), np.random.default_rng(0)
+    layout = check(stack, file, data, data.shape, **FILTERS[name])
+    with h5py.File(file) as f:
+        mask, sound = f["x"].id.read_direct_chunk((0, 0))
+    decode, refused = filters.pipeline(layout.filters, mask, data.nbytes).decode, 0
+    for _ in range(150):
+        stored = np.frombuffer(sound, "u1")[: rng.choice([None, rng.integers(len(sound))])].copy()
+        if len(stored):
+            stored[rng.integers(0, min(len(stored), rng.choice([24, 250, 9999])), 2)] = rng.choice(
+                [0, 255, rng.integers(256)]
+            )
+        outs = [np.full(data.nbytes, dirt, "u1") for dirt in (0, 255)]
+        try:
+            lengths = {len(decode(stored.data, out=out)) for out in outs}
+        except (*codec.FAULTS, codec.UnusualError):
+            lengths = set()
+        refused += lengths != {data.nbytes}
+        assert lengths != {data.nbytes} or (outs[0] == outs[1]).all()
+    assert refused or "zfp" in name  # Any bits are a ZFP stream.
