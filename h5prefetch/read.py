@@ -10,7 +10,7 @@ from h5prefetch.dataset.fields import encode_name
 from h5prefetch.dataset.files import Path, working_directory
 from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.gpu.arrays import is_instance, on_device
-from h5prefetch.gpu.reading import read_to_device
+from h5prefetch.gpu.client.reading import read_to_device
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.local import LocalWorker
 from h5prefetch.model import values

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zmq
 from daemons import Daemon, id_file
 from hypothesis import HealthCheck, settings
 from processes import Script, gzip_file
@@ -68,6 +69,21 @@ def socket(request):
     third's disk."""
     name = "_shared_daemon" if request.param == "roomy" else f"{request.param}_daemon"
     return request.getfixturevalue(name).socket
+
+
+@pytest.fixture
+def dealers(monkeypatch):
+    """The ZeroMQ sockets that are made from here on, the latest last."""
+    made, make = [], zmq.Context.socket
+
+    def socket(context, kind, *arguments):
+        result = make(context, kind, *arguments)
+        if kind == zmq.DEALER:
+            made.append(result)
+        return result
+
+    monkeypatch.setattr(zmq.Context, "socket", socket)
+    return made
 
 
 @pytest.fixture

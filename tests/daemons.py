@@ -34,9 +34,9 @@ class Daemon:
     def start(self):
         with open(os.path.join(self.folder, "log"), "ab") as log:
             self.process = subprocess.Popen(self._command, stderr=log, **self._options)
-        until(self._answers, "the daemon to start")
+        until(self.answers, "the daemon to start")
 
-    def _answers(self):
+    def answers(self):
         assert self.process.poll() is None, self.log
         try:
             return self.status()

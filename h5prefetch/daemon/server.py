@@ -8,13 +8,13 @@ from h5prefetch import __version__
 from h5prefetch.daemon import figures
 from h5prefetch.daemon.access import Access
 from h5prefetch.daemon.config import Config
+from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.lifetime import Lifetime
 from h5prefetch.daemon.listener import Listener, Peer
 from h5prefetch.daemon.lookups import Lookups
 from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.daemon.session import Session
-from h5prefetch.gpu.daemon.devices import Devices
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.pool import WorkerPool
 from h5prefetch.model.status import ClientStatus, Status

@@ -9,12 +9,12 @@ from typing import Any, Protocol, TypeVar
 import aiofiles.ospath
 
 from h5prefetch.daemon import checks, figures, lookups
+from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.listener import Peer
 from h5prefetch.daemon.lookups import Lookups
 from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.errors import DaemonError, Error, Failure, TouchedError, UsageError
-from h5prefetch.gpu.daemon.devices import Devices
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.status import Status
 from h5prefetch.planner.window import Slot

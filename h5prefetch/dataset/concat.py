@@ -232,7 +232,7 @@ def _layout(dataset: Dataset) -> Hashable:
             return None
         options = (each for name, each in vars(field).items() if name != "files")
         keys += [
-            type(leaf),
+            type(leaf).__name__,
             *(a.tobytes() if isinstance(a, np.ndarray) else repr(a) for a in options),
         ]
         keys.append(list(recipe.lookups).index(field) if isinstance(field, Field) else None)

@@ -6,7 +6,7 @@ with one copy, and one that takes from a single binding is delivered as it lies.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import msgspec
@@ -50,7 +50,7 @@ class Joined:
         sources: list[Source],
         table: Array | None,
         specs: list[Spec],
-        indices: dict[int, Callable[[BatchGroup], Array]],
+        indices: Mapping[int, Callable[[BatchGroup], Array]],
     ) -> None:
         """
         Args:
@@ -118,22 +118,19 @@ class Joined:
         """The bindings take turns with each batch's generator, or their boxes would be alike."""
         if not self.has_boxes:
             return group
-        rng, faults = functools.cache(rng), {}
+        rng = functools.cache(rng)
+        faults: dict[int, BaseException] = {}
         for number, share in self._shares(group).items():
             batches = list(share.batches)
             own = self._bindings[number].prepare(share.group, _renumbered(rng, batches))
-            if own.batches < len(batches):
+            if own.error is not None:
                 faults.setdefault(batches[own.batches], own.error)
             for key, arrays in own.boxes.items():
                 spread = [np.zeros((len(group.samples), *a.shape[1:]), a.dtype) for a in arrays]
                 for whole, array in zip(spread, arrays, strict=True):
                     whole[share.places[: len(array)]] = array
                 group.boxes[key * len(self._bindings) + number] = tuple(spread)
-        if not faults:
-            return group
-        error = faults[min(faults)]
-        assert error is not None
-        return group.failing_at(min(faults), error)
+        return group.failing_at(min(faults), faults[min(faults)]) if faults else group
 
     def plan(self, group: BatchGroup) -> Plan:
         plans = {n: self._bindings[n].plan(share.group) for n, share in self._shares(group).items()}

@@ -8,8 +8,8 @@ DELAY_SECONDS = 2.0
 
 
 class ProgressBar:
-    def __init__(self, label: str) -> None:
-        self._label = label
+    def __init__(self, label: str, unit: str = "it") -> None:
+        self._label, self._unit = label, unit
         self._began = time.monotonic()
         self._bar: Any = None
 
@@ -27,7 +27,13 @@ class ProgressBar:
 
             text = None if total else "{desc} [{elapsed}]"
             self._bar = tqdm(
-                desc=self._label, total=total, initial=done, leave=False, bar_format=text
+                desc=self._label,
+                total=total,
+                initial=done,
+                leave=False,
+                bar_format=text,
+                unit=self._unit,
+                unit_scale=self._unit == "B",
             )
         self._bar.total = total
         self._bar.update(done - self._bar.n)

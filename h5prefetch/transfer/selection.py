@@ -12,6 +12,7 @@ from h5prefetch.hdf5.local import LocalWorker
 from h5prefetch.model import dtypes, machine
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.memory import Region
+from h5prefetch.model.progress import ProgressBar
 from h5prefetch.model.running_work import RunningWork
 from h5prefetch.model.selection import Pick, View
 from h5prefetch.model.status import Tally
@@ -38,6 +39,7 @@ class Selection:
         self._store = Store(LocalWorker(), self._reader, self.threads)
         self._pool = ThreadPoolExecutor(2 * self.threads, "h5prefetch-read")
         self._running = RunningWork()
+        self._bar, self._filled = ProgressBar("h5prefetch: reading", "B"), 0
 
     def fill(self, memory: Region, select: tuple[Pick, ...] | None = None) -> None:
         """Read the selection into `memory`, or else another one of the same dataset."""
@@ -58,9 +60,9 @@ class Selection:
                 raise error
 
         if offset is None:
-            self._in_parallel(decode, range(geometry.units))
+            self._in_parallel(decode, range(geometry.units), nbytes)
         else:
-            self._in_parallel(read_bytes, range(0, nbytes, _READ_BYTES))
+            self._in_parallel(read_bytes, range(0, nbytes, _READ_BYTES), nbytes)
 
     def file_offset(self, geometry: Geometry) -> int | None:
         """Where the values start, if the file holds them as one run of finished bytes."""
@@ -85,6 +87,7 @@ class Selection:
         self._running.close()
         self._pool.shutdown(cancel_futures=True)
         self._reader.close()
+        self._bar.close()
 
     def _table(self, select: tuple[Pick, ...]) -> Table:
         """The selection as the single row of a table, so that it takes a loader's own path."""
@@ -92,8 +95,12 @@ class Selection:
         table.bind(table.parts)
         return table
 
-    def _in_parallel(self, work: Callable[[int], None], numbers: range) -> None:
+    def _in_parallel(self, work: Callable[[int], None], numbers: range, nbytes: int) -> None:
         if len(numbers) == 1:
             work(numbers[0])
         else:
-            list(self._pool.map(partial(self._running.run, work), numbers))
+            finished = self._pool.map(partial(self._running.run, work), numbers)
+            for done, _ in enumerate(finished, 1):
+                filled = self._filled + nbytes * done // len(numbers)
+                self._bar.update(filled, self.geometry.row_bytes)
+        self._filled += nbytes

@@ -206,8 +206,6 @@ class Opened(Message):
 class Grant(Message):
     ahead_bytes: int
     slot_bytes: int
-    stride: int = 1
-    """How many slots the client may take for each `Step`."""
 
 
 class Rewind(Message):

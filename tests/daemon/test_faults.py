@@ -70,16 +70,18 @@ def test_a_loop_goes_on_at_the_exact_sample_whenever_the_daemon_is_replaced(star
     assert ids(kept) == expected
 
 
-def test_a_new_daemon_that_hears_from_an_old_client_does_not_end_its_loop(start_daemon, id_path):
+def test_a_new_daemon_that_hears_from_an_old_client_does_not_end_its_loop(
+    start_daemon, id_path, dealers
+):
     daemon = start_daemon("8MiB")
     with shuffled(id_path) as loader:
         loop = iter(loader)
         found = ids(islice(loop, 3))
+        dealer = dealers[-1]
         daemon.kill()
         daemon.start()
         # The request reaches the new daemon once ZeroMQ has reconnected, and is refused.
         loader.stats()
-        dealer = loader._run.source._channel._connection._dealer
         while not dealer.poll(10):
             loader.stats()
         assert is_epoch(found + ids(loop))

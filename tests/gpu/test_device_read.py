@@ -10,7 +10,7 @@ from standin import on_both, on_standin
 from standin.selections import STORAGE, expected, selections
 
 import h5prefetch
-from h5prefetch.gpu import reading as reading_device
+from h5prefetch.gpu.client import reading as reading_device
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu
 from h5prefetch.gpu.device_array import DeviceArray
 

@@ -44,9 +44,15 @@ def test_the_decoder_gives_a_request_or_a_refusal(data, cut):
 
 
 @pytest.fixture
-def connection(daemon):
+def connection(daemon, dealers):
     with contextlib.closing(Connection(daemon.socket)) as connection:
         yield connection
+
+
+@pytest.fixture
+def dealer(connection, dealers):
+    """The connection's own socket, for what `send` would refuse."""
+    return dealers[-1]
 
 
 @pytest.mark.parametrize(
@@ -65,8 +71,8 @@ def connection(daemon):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_message_is_answered_with_the_reason(connection, frames, complaint):
-    connection._dealer.send_multipart(frames)
+def test_a_bad_message_is_answered_with_the_reason(connection, dealer, frames, complaint):
+    dealer.send_multipart(frames)
     assert complaint in connection.receive(60).failure.message
     connection.request(protocol.GetStatus(), protocol.Report)
 
@@ -84,12 +90,12 @@ def test_a_client_of_another_version_is_told_what_to_install(daemon, id_path, mo
         shuffled(id_path)
 
 
-def test_an_oversized_message_drops_the_connection_unread(daemon, connection):
+def test_an_oversized_message_drops_the_connection_unread(daemon, dealer):
     before = figure(daemon.process.pid, "VmHWM")
-    with connection._dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
-        connection._dealer.send(np.zeros(protocol.MAX_MESSAGE_BYTES + 1, "u1"), copy=False)
+    with dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+        dealer.send(np.zeros(protocol.MAX_MESSAGE_BYTES + 1, "u1"), copy=False)
         assert monitor.poll(60_000)
-        connection._dealer.disable_monitor()
+        dealer.disable_monitor()
     assert figure(daemon.process.pid, "VmHWM") - before < 16 << 20
     assert daemon.status()
 
@@ -103,7 +109,7 @@ def test_a_client_past_the_limit_is_refused_until_another_leaves(start_daemon):
     daemon = start_daemon(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)))
     with contextlib.ExitStack() as stack, pytest.raises(DaemonError, match="its limit"):
         [stack.callback(Connection(daemon.socket).close) for _ in range(128)]
-    until(daemon._answers)
+    until(daemon.answers)
 
 
 class Nonsense:

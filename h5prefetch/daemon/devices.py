@@ -4,13 +4,13 @@ import asyncio
 import threading
 
 from h5prefetch.daemon.config import Config
+from h5prefetch.daemon.device_window import DeviceWindow
 from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.listener import Peer
 from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.errors import UsageError
 from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.daemon.memory import GpuMemory
-from h5prefetch.gpu.daemon.window import DeviceWindow
 from h5prefetch.model.status import DeviceStatus
 from h5prefetch.planner.window import Lane
 from h5prefetch.storage.backend import Backend
