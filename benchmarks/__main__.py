@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 import h5prefetch
-from benchmarks import report, scaling, throughput, training
+from benchmarks import disk, report, scaling, throughput, training
 from benchmarks.options import Options
 from benchmarks.report import Row
 from benchmarks.timing import CORES
@@ -30,6 +30,10 @@ SECTIONS: dict[str, Section] = {
     for section in (
         throughput.shuffle,
         throughput.layouts,
+        disk.disk,
+        disk.uncached,
+        disk.converted,
+        disk.ratio,
         throughput.cached,
         throughput.storage,
         training.cost,

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from benchmarks.timing import check, time_epoch
-from benchmarks.workloads import Workload
+from benchmarks.workloads import SEED, Workload
 from h5prefetch import Index, Loader  # Now, since no peer is timed importing either.
 from h5prefetch.client.endpoint import fetch_status
 from h5prefetch.errors import DaemonError
@@ -79,11 +79,12 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def running(budget: int, *, slow: bool = False) -> Iterator[Daemon]:
-    """A daemon at rest, with an empty cache. Its log is shown if anything fails."""
+def running(budget: int, *flags: str, disk: int = 0, slow: bool = False) -> Iterator[Daemon]:
+    """A daemon at rest, with empty caches of these sizes. Its log is shown if anything fails."""
     with tempfile.TemporaryDirectory(prefix="h5prefetch-bench-") as name:
         folder = Path(name)
-        process = _launch(folder, budget, slow)
+        sizes = "--host-cache", str(budget), "--disk-cache", str(disk)
+        process = _launch(folder, [*sizes, *flags], slow)
         daemon, stop = Daemon(process, str(folder / "daemon.sock")), threading.Event()
         try:
             daemon.await_start()
@@ -131,7 +132,7 @@ def run_epochs(daemon: Daemon, workload: Workload, epochs: int = 2, **options: A
 
 
 def loader(workload: Workload, socket: str, *more: Any, **options: Any) -> Any:
-    options = {"batch_size": workload.batch, "shuffle": True, **options}
+    options = {"batch_size": workload.batch, "shuffle": True, "seed": SEED, **options}
     return Loader(workload.dataset(socket, *more), **options)
 
 
@@ -141,13 +142,13 @@ def check_batches(daemon: Daemon, workload: Workload, **options: Any) -> None:
             check(workload, "h5prefetch", samples, batch)
 
 
-def _launch(folder: Path, budget: int, slow: bool) -> subprocess.Popen[bytes]:
+def _launch(folder: Path, flags: list[str], slow: bool) -> subprocess.Popen[bytes]:
     command = [str(Path(sys.executable).with_name("h5prefetchd"))]
     if slow:
         config = folder / "config.toml"
         config.write_text('[io]\nbackend = "posix"\n')
         command = [sys.executable, "-m", "benchmarks.slow_daemon", "--config", str(config)]
-    command += ["--socket", str(folder / "daemon.sock"), "--host-cache", str(budget)]
+    command += ["--socket", str(folder / "daemon.sock"), *flags]
     with open(folder / "log", "wb") as log:
         root = Path(__file__).parents[1]
         return subprocess.Popen(command, stdout=log, stderr=log, env=environment(), cwd=root)
