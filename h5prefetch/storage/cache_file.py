@@ -68,6 +68,8 @@ class CacheFile:
         self.descriptor, self.label, self.path, self.writable = descriptor, label, path, writable
         self.least_free_bytes = 0
         """Writing stops before the disk has less than this left for other programs."""
+        self.serves_devices = path is None
+        """Whether kvikio may read it straight into a GPU, where no checksum can be verified."""
         self._packed = label.packed
         self._label_offset = label.file_bytes - len(self._packed)
         self._seed = int.from_bytes(label.version[:4], "little")
@@ -123,11 +125,14 @@ class CacheFile:
                     raise OSError("a checksum is wrong")
                 memory[places[at] : places[at] + len(again)] = again
 
-    def _read(self, offsets: Array, sizes: Array, places: Array, memory: Array) -> None:
-        runs.read(self.descriptor, offsets, sizes, places, memory)
-        # A write after a truncation would have put zeros where the data was.
+    def check_label(self) -> None:
+        """After a read. A write after a truncation would have put zeros where the data was."""
         if os.pread(self.descriptor, len(self._packed), self._label_offset) != self._packed:
             raise OSError("it was cut short or overwritten")
+
+    def _read(self, offsets: Array, sizes: Array, places: Array, memory: Array) -> None:
+        runs.read(self.descriptor, offsets, sizes, places, memory)
+        self.check_label()
 
     def _write(
         self, offsets: ArrayLike, sizes: ArrayLike, places: ArrayLike, memory: Array | bytes

@@ -58,8 +58,7 @@ class KvikioReader(Reader):
         try:
             handle = files.acquire(file)
             try:
-                for first in range(0, len(reads), _GROUP):
-                    _read_group(handle, reads[first : first + _GROUP])
+                read_all(handle, reads)
                 stat = os.fstat(handle.fileno())
             finally:
                 files.release(file)
@@ -78,6 +77,12 @@ class KvikioReader(Reader):
             return kvikio_library.reopen(self._kvikio, fd, "r", device=device)
         finally:
             os.close(fd)
+
+
+def read_all(handle: Any, reads: list[tuple[int, Any]]) -> None:
+    """Fill each buffer from its offset in a `CuFile`. None is in flight when this ends."""
+    for first in range(0, len(reads), _GROUP):
+        _read_group(handle, reads[first : first + _GROUP])
 
 
 def _sheltered(work: Callable[[], None]) -> None:

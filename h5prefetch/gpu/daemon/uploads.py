@@ -1,7 +1,7 @@
 """Fills one loader's device slots, in order, on a thread and a stream of its own.
 
 A row reaches its slot by one of three routes: from the host slot that the planner filled, from
-the device cache, or straight from its file.
+the device cache, or straight from a file: its own, or the disk cache's.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from h5prefetch.errors import BudgetError, DeviceError, Error, Failure
+from h5prefetch.errors import BudgetError, DeviceError, Error, Failure, TouchedError
 from h5prefetch.gpu.arrays import ALIGNMENT
 from h5prefetch.gpu.cuda import Stream
 from h5prefetch.gpu.daemon.memory import Cached, GpuMemory, Ring
@@ -23,9 +23,12 @@ from h5prefetch.model.arrays import Array, round_up
 from h5prefetch.model.memory import HostSegment
 from h5prefetch.model.outputs import is_numeric
 from h5prefetch.model.status import Tally
+from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import Demand, RowPlaces
+from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.table import Table
-from h5prefetch.planner.window import Slot, Window
+from h5prefetch.planner.window import Lane, Slot, Window
+from h5prefetch.storage.cache_to_device import DeviceCacheReader
 from h5prefetch.storage.reader import Reader
 from h5prefetch.transfer.fetching import fetch
 from h5prefetch.wire import protocol
@@ -47,6 +50,8 @@ class Route:
     """False for rows of zeros."""
     skip: Array
     """True for rows that are not in the host slot."""
+    disk: DiskTable | None
+    """What has those rows, if they do not come from their own files."""
 
 
 @dataclass(slots=True, eq=False)
@@ -84,7 +89,8 @@ class Uploader:
         """`stuck` is told of a slot that does not fit unless the client releases others."""
         self._gpu_memory, self._reader, self._done, self._stuck = gpu_memory, reader, done, stuck
         lanes = [lane for lane in window.lanes if is_numeric(lane.table.dtype)]
-        self._fields = [lane.index for lane in lanes]
+        self._lanes = {lane.index: lane for lane in lanes}
+        self._cache_reader = DeviceCacheReader()
         self._stream = Stream(gpu_memory.gpu)
         segment: HostSegment = window.memory
         self._host, self._pins = segment.pointer, Pins(gpu_memory.gpu, segment)
@@ -104,17 +110,20 @@ class Uploader:
     def route(self, index: int, demand: Demand) -> Route | None:
         """Keep the planner from the rows that do not go by way of the host."""
         table, cached = demand.table, self._cached.get(index)
-        direct = self._reader is not None and table.has_direct and index in self._fields
-        if not (demand.count and (direct or cached)):
+        lane = self._lanes.get(index) if self._reader else None
+        direct, disk = lane and table.has_direct, _whole_on_disk(lane) if lane else None
+        if not (demand.count and (direct or disk or cached)):
             return None
         rows = demand.rows
         real = np.ones(len(rows), bool) if demand.zero is None else ~demand.zero
         skip = cached.valid[rows] if cached else np.zeros(len(rows), bool)
-        if direct:
+        if disk:
+            skip[:] = True
+        elif direct:
             skip |= table.direct[table.part_of_row(rows)]
         skip &= real
         demand.skip = skip if skip.any() else None
-        return Route(rows, real, skip)
+        return Route(rows, real, skip, disk)
 
     def add(self, slot: RoutedSlot) -> None:
         self._queue.append(slot)
@@ -140,6 +149,7 @@ class Uploader:
 
     def close(self) -> None:
         self._queue.clear()
+        self._cache_reader.close()
         self._pins.close()
         self._stream.close()
         self._ring.close()
@@ -162,7 +172,7 @@ class Uploader:
     def _try(self, upload: Upload, patient: bool) -> bool:
         """False if the slot has to wait for room."""
         slot, ring = upload.slot, self._ring
-        *starts, size = _lay_out(slot.demands[index].nbytes for index in self._fields)
+        *starts, size = _lay_out(slot.demands[index].nbytes for index in self._lanes)
         if not (size and slot.size):
             return True
         if size > ring.slot_bytes:
@@ -177,7 +187,7 @@ class Uploader:
             return False
         number, offset = ring.take(slot.number)
         segment = ring.segments[number]
-        places = {index: offset + at for index, at in zip(self._fields, starts, strict=True)}
+        places = {index: offset + at for index, at in zip(self._lanes, starts, strict=True)}
         self._fill(upload, segment.view(0, segment.size), places)
         if number not in self._known:
             upload.descriptor = segment.export()
@@ -244,14 +254,39 @@ class Uploader:
     def _read(self, upload: Upload, index: int, items: Array, target: DeviceArray) -> None:
         assert self._reader is not None
         demand = upload.slot.demands[index]
-        table, rows = demand.table, upload.slot.routes[index].rows[items]
+        table, route = demand.table, upload.slot.routes[index]
+        rows = route.rows[items]
         parts = np.broadcast_to(table.part_of_row(rows), len(rows))
         wanted = RowPlaces(parts, rows - table.starts[parts], demand.places[items])
         self._stream.synchronize()  # kvikio waits for no stream, and the upload may span its rows.
-        errors = fetch(self._reader, table, wanted, target, upload.tally)
-        if errors:
+        if route.disk:
+            self._load(route.disk, wanted, target, upload.tally)
+        elif errors := fetch(self._reader, table, wanted, target, upload.tally):
             first = min(errors)
             upload.failures.append((index, int(wanted.place[first]), Failure.of(errors[first])))
+
+    def _load(self, disk: DiskTable, rows: RowPlaces, target: DeviceArray, tally: Tally) -> None:
+        began, sizes = time.perf_counter(), disk.layout.row_bytes[rows.part]
+        offsets = disk.layout.start[rows.part] + rows.row * sizes
+        buffers = list(map(target.view, rows.place.tolist(), sizes.tolist()))
+        try:
+            self._cache_reader.read(disk.file, offsets.tolist(), buffers)
+        except OSError as error:
+            log.info("%s; its rows now go by way of the host", error)
+            # Its client connects again, and sends the same plans.
+            raise TouchedError(str(error)) from error
+        tally.reads += len(buffers)
+        tally.disk_bytes_read += int(sizes.sum())
+        tally.read_seconds += time.perf_counter() - began
+
+
+def _whole_on_disk(lane: Lane) -> DiskTable | None:
+    """The disk cache, if it has every row of the lane and each is worth a read of its own."""
+    disk, table = lane.disk_in_use, lane.table
+    if not (disk and disk.is_whole and disk.layout.by_row and disk.file.serves_devices):
+        return None
+    large = table.row_bytes.min() >= tuning.OWN_READ_BYTES
+    return disk if large and table.rank == 1 and not table.has_direct else None
 
 
 def _key(user: int, table: Table) -> Hashable:
