@@ -102,4 +102,5 @@ def test_the_demo_prints_both_rates_without_torch(daemon, tmp_path, monkeypatch)
     output = subprocess.check_output([sys.executable, "-c", code, "demo"], text=True)
     assert re.findall(r"^(\w+) +[\d,.]+ samples/s", output, re.MULTILINE) == ["h5py", "h5prefetch"]
     assert "values agree" in output
+    assert "Decodes of each chunk: 1.0." in output
     assert not list(tmp_path.iterdir())
