@@ -4,10 +4,11 @@ from setuptools import Extension, setup
 
 kernel = Extension(
     "h5prefetch.native._kernel",
-    ["h5prefetch/native/_kernel.c", "h5prefetch/native/_inflate.c"],
-    depends=["h5prefetch/native/_inflate.h"],
+    [f"h5prefetch/native/{name}.c" for name in ("_kernel", "_inflate", "_read")],
+    depends=["h5prefetch/native/_inflate.h", "h5prefetch/native/_read.h"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=["-O3", "-fvisibility=hidden"],
+    extra_compile_args=["-O3", "-fvisibility=hidden", "-pthread"],
+    extra_link_args=["-pthread"],
     py_limited_api=True,
     optional=True,
 )

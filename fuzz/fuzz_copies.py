@@ -1,7 +1,9 @@
-"""`scatter` and `unshuffle`, against loops over Python's unbounded integers."""
+"""The loops that copy, against loops over Python's unbounded integers."""
 
-from itertools import accumulate, product
+from collections.abc import Iterator
+from itertools import accumulate, islice, product
 from math import prod
+from operator import mul
 from random import Random
 from typing import Any
 
@@ -137,4 +139,62 @@ def try_unshuffle(kernel: Any, chance: Random) -> str:
     return "equal"
 
 
-CASES = [try_scatter, try_unshuffle]
+def try_copy(kernel: Any, chance: Random) -> str:
+    source, right = chance.randbytes(chance.randint(0, 200)), bytearray(200)
+    sizes = [chance.randint(0, len(source)) for _ in range(chance.randint(0, 8))]
+    starts = [chance.randint(0, len(source) - size) for size in sizes]
+    places = [chance.randint(0, len(right) - size) for size in sizes]
+    if chance.random() < 0.5:
+        damage(chance, starts, places, sizes)
+    runs, out = list(zip(starts, places, sizes, strict=False)), exact(right)
+    sound = len(starts) == len(places) == len(sizes) and all(
+        0 <= start <= start + size <= len(source) and 0 <= place <= len(right) - size
+        for start, place, size in runs
+    )
+    try:
+        kernel.copy(exact(source), int64s(starts), out, int64s(places), int64s(sizes))
+    except ValueError:
+        assert not sound, "sound arguments were refused"
+        return "refused"
+    assert sound, "a copy that leaves its buffers was not refused"
+    for start, place, size in runs:
+        right[place : place + size] = source[start : start + size]
+    assert out.raw == right, "the copy differs"
+    return "equal"
+
+
+def try_list_runs(kernel: Any, chance: Random) -> str:
+    rank, lines, counts = chance.randint(0, 4), [], []
+    for _ in range(chance.randint(1, 4)):
+        axes = [[chance.randint(0, 4), *chance.choices(range(-9, 99), k=2)] for _ in range(rank)]
+        lines += [*chance.choices(range(1000), k=3), *(n for axis in axes for n in axis)]
+        counts.append(prod(axis[0] for axis in axes))
+    skip = chance.randrange(max(1, counts[0]))
+    numbers, room = [rank, skip], chance.randint(0, sum(counts) - skip)
+    if not (sound := chance.random() < 0.5):
+        damage(chance, lines)
+        damage(chance, numbers, resize=False)
+        room += chance.randint(0, 3)
+    out = exact(bytes(24 * room))
+    try:
+        kernel.list_runs(int64s(lines), *numbers, out)
+    except (ValueError, OverflowError):
+        assert not sound, "sound arguments were refused"
+        return "refused"
+    if not sound:
+        return "stayed in its buffers"
+    right = list(islice(_runs(lines, rank), skip, skip + room))
+    found = np.frombuffer(out.raw, np.int64).reshape(3, room).T.tolist()
+    assert found == right, "the runs differ"
+    return "equal"
+
+
+def _runs(lines: Line, rank: int) -> Iterator[Line]:
+    for at in range(0, len(lines), 3 + 3 * rank):
+        start, place, size, *axes = lines[at : at + 3 + 3 * rank]
+        for index in product(*map(range, axes[::3])):
+            taken, placed = (sum(map(mul, index, axes[side::3])) for side in (1, 2))
+            yield [start + taken, size, place + placed]
+
+
+CASES = [try_copy, try_list_runs, try_scatter, try_unshuffle]

@@ -1,8 +1,8 @@
-"""`open` and `read`, against `os.open` and `os.pread`, on files in the scratch folder."""
+"""`open`, `read` and `write`, against the calls of `os`, on files in the scratch folder."""
 
 import contextlib
 import os
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -39,17 +39,19 @@ def try_open(kernel: Any, chance: Random) -> str:
 def try_read(kernel: Any, chance: Random) -> str:
     with contextlib.ExitStack() as stack:
         files, (offsets, sizes, places) = [], ([], [], [])
-        end = 0
+        end, scale = 0, chance.choice([1, 1, 30, 400])
         for name in NAMES[: chance.randint(0, 3)]:
-            file, size = stack.enter_context(open(name, "w+b", 0)), chance.randint(1, 500)
+            file, size = stack.enter_context(open(name, "w+b", 0)), chance.randint(1, 500 * scale)
             file.write(chance.randbytes(size))
-            reads, offset = chance.randint(0, 6), 0
-            files.append([file.fileno(), size, os.fstat(file.fileno()).st_ctime_ns, reads])
+            reads, offset = chance.choice([chance.randint(0, 6), 40]), 0
+            stamp = chance.choice([[size, os.fstat(file.fileno()).st_ctime_ns], [-1, 0]])
+            files.append([file.fileno(), *stamp, reads])
             for _ in range(reads):
-                # Those that follow each other in the file and in memory are joined.
-                offset = chance.choice([offset, chance.randint(0, size)])
+                # Those that follow each other, or lie close, are joined.
+                near = min(size, offset + chance.randint(0, 5 * scale))
+                offset = chance.choice([offset, *[near] * 10, chance.randint(0, size)])
                 offsets.append(offset)
-                sizes.append(chance.randint(0, min(size - offset, 60)))
+                sizes.append(chance.randint(0, min(size - offset, chance.choice([60, 8 * scale]))))
                 places.append(end + chance.choice([0, 0, 5]))
                 offset, end = offset + sizes[-1], places[-1] + sizes[-1]
         sound = chance.random() < 0.4
@@ -64,8 +66,61 @@ def try_read(kernel: Any, chance: Random) -> str:
         done = kernel.read(*map(int64s, (lines, offsets, sizes, places)), out)
     assert right is not None or not sound
     assert done == (right is not None), f"it said {done}"
-    assert not done or out.raw == right, "the bytes differ"
+    assert not done or _overlap(places, sizes) or out.raw == right, "the bytes differ"
     return "equal" if done else "refused"
+
+
+def try_set_depth(kernel: Any, chance: Random) -> str:
+    """The read after it starts with helper threads."""
+    kernel.set_depth(chance.choice([-1, 0, 1, 2, 5, 1000]))
+    return try_read(kernel, chance)
+
+
+def try_write(kernel: Any, chance: Random) -> str:
+    memory, (offsets, sizes, places) = chance.randbytes(300), ([], [], [])
+    offset = 0
+    for _ in range(chance.choice([0, 1, 5, 600])):
+        offset = (
+            chance.choice([offset, chance.randint(0, 2000)]) if chance.random() < 0.1 else offset
+        )
+        offsets.append(offset)
+        sizes.append(chance.randint(0, 30))
+        places.append(chance.randint(0, len(memory) - sizes[-1]))
+        offset += sizes[-1]
+    if chance.random() < 0.5:
+        damage(chance, offsets, sizes, places)
+    if any(1 << 20 < offset < 1 << 62 for offset in offsets):
+        return "too large to try"
+    right = _write(memory, offsets, sizes, places)
+    with open("written", "w+b", 0) as file:
+        try:
+            kernel.write(file.fileno(), *map(int64s, (offsets, sizes, places)), exact(memory))
+        except OSError:
+            assert right is None, "sound arguments were refused"
+            return "refused"
+        if max(offsets, default=0) >= 1 << 62:
+            return "up to the file system"
+        assert file.read() == right, "the bytes differ"
+    return "equal"
+
+
+def _write(memory: bytes, offsets: Line, sizes: Line, places: Line) -> bytes | None:
+    if not len(offsets) == len(sizes) == len(places):
+        return None
+    out = bytearray()
+    for offset, size, place in zip(offsets, sizes, places, strict=True):
+        if not (0 <= place <= place + size <= len(memory) and 0 <= offset < 1 << 62):
+            return None
+        if size:
+            out += bytes(max(0, offset - len(out)))
+            out[offset : offset + size] = memory[place : place + size]
+    return bytes(out)
+
+
+def _overlap(places: Line, sizes: Line) -> bool:
+    """Which of two such runs wins is not promised."""
+    runs = sorted(run for run in zip(places, sizes, strict=True) if run[1])
+    return any(place + size > following for (place, size), (following, _) in pairwise(runs))
 
 
 def _read(files: list[Line], offsets: Line, sizes: Line, places: Line, end: int) -> bytes | None:
@@ -82,11 +137,11 @@ def _read(files: list[Line], offsets: Line, sizes: Line, places: Line, end: int)
                     return None
                 out[place : place + size] = data
             now = os.fstat(descriptor)
-            if stamp != [now.st_size, now.st_ctime_ns]:
+            if stamp[0] != -1 and stamp != [now.st_size, now.st_ctime_ns]:
                 return None
     except OSError:
         return None
     return bytes(out)
 
 
-CASES = [try_open, try_read]
+CASES = [try_open, try_read, try_set_depth, try_write]

@@ -14,10 +14,10 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "_inflate.h"
+#include "_read.h"
 
 #define MAX_RANK 64
 #define INLINE static inline __attribute__((always_inline))
@@ -26,6 +26,14 @@ static int64_t count_of(const Py_buffer *array) { return array->len / 8; }
 
 static bool inside(const Py_buffer *buffer, int64_t start, int64_t length) {
     return start >= 0 && length >= 0 && length <= buffer->len && start <= buffer->len - length;
+}
+
+static bool each_inside(const Py_buffer *buffer, const Py_buffer *starts, const Py_buffer *sizes) {
+    if (starts->len != sizes->len) return false;
+    for (int64_t i = 0; i < count_of(starts); i++)
+        if (!inside(buffer, ((const int64_t *)starts->buf)[i], ((const int64_t *)sizes->buf)[i]))
+            return false;
+    return true;
 }
 
 static void release(Py_buffer *buffers, Py_ssize_t count) {
@@ -62,21 +70,6 @@ static PyObject *kernel_open(PyObject *self, PyObject *args) {
 
 /* ---- read ---- */
 
-typedef struct { int64_t fd, size, ctime_ns, reads; } File;
-
-/* A read that takes this much longer than 2 GB/s would did not come from the page cache. */
-#define STALL_NANOSECONDS 50000
-
-static bool read_fully(int fd, char *to, int64_t length, int64_t offset) {
-    while (length) {
-        ssize_t got = pread(fd, to, length, offset);
-        if (got < 0 && errno == EINTR) continue;
-        if (got <= 0) return false;
-        to += got, offset += got, length -= got;
-    }
-    return true;
-}
-
 /* A size of -1 asks for no check. */
 static bool is_unchanged(const File *file) {
     struct stat now;
@@ -85,48 +78,16 @@ static bool is_unchanged(const File *file) {
            now.st_ctim.tv_sec * (int64_t)1000000000 + now.st_ctim.tv_nsec == file->ctime_ns;
 }
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
-}
-
-/* Has the system start the reads from `first` on, all at once, where they would wait in turn. */
-static void announce(const Py_buffer *b, int64_t first) {
-    const File *files = b[0].buf;
-    const int64_t *offsets = b[1].buf, *sizes = b[2].buf;
-    int64_t i = 0;
-    for (const File *file = files; file < files + b[0].len / sizeof(File); file++)
-        for (int64_t end = i + file->reads; i < end; i++)
-            if (i >= first && sizes[i] > 0)
-                posix_fadvise(file->fd, offsets[i], sizes[i], POSIX_FADV_WILLNEED);
-}
-
 static bool read_all(const Py_buffer *b) {
-    const File *files = b[0].buf, *files_end = files + b[0].len / sizeof(File);
-    const int64_t *offsets = b[1].buf, *sizes = b[2].buf, *places = b[3].buf;
-    int64_t left = count_of(&b[1]), i = 0;
-    bool announced = false;
-    for (const File *file = files; file < files_end; left -= file++->reads)
+    const File *files = b[0].buf, *end = files + b[0].len / sizeof(File);
+    Runs runs = {files, b[1].buf, b[2].buf, b[3].buf, count_of(&b[1]), b[4].buf};
+    int64_t left = runs.count;
+    for (const File *file = files; file < end; left -= file++->reads)
         if (file->reads < 0 || file->reads > left) return false;
-    if (left || b[2].len != b[1].len || b[3].len != b[1].len) return false;
-    for (const File *file = files; file < files_end; file++) {
-        for (int64_t end = i + file->reads; i < end;) {
-            int64_t offset = offsets[i], place = places[i], size = 0, began = nanoseconds();
-            /* Rows that follow each other both in the file and in memory are one read. */
-            do {
-                if (!inside(&b[4], places[i], sizes[i])) return false;
-                size += sizes[i++];
-            } while (i < end && offsets[i] >= size && offsets[i] - size == offset &&
-                     places[i] == place + size);
-            if (!read_fully(file->fd, (char *)b[4].buf + place, size, offset)) return false;
-            if (!announced && nanoseconds() - began > STALL_NANOSECONDS + size / 2) {
-                announce(b, i);
-                announced = true;
-            }
-        }
+    if (left || b[2].len != b[1].len || !each_inside(&b[4], &b[3], &b[2]) || !read_runs(&runs))
+        return false;
+    for (const File *file = files; file < end; file++)
         if (!is_unchanged(file)) return false;
-    }
     return true;
 }
 
@@ -139,6 +100,13 @@ static PyObject *kernel_read(PyObject *self, PyObject *args) {
     Py_END_ALLOW_THREADS
     release(b, 5);
     return PyBool_FromLong(done);
+}
+
+static PyObject *kernel_set_depth(PyObject *self, PyObject *args) {
+    int depth;
+    if (!PyArg_ParseTuple(args, "i", &depth)) return NULL;
+    set_read_depth(depth);
+    Py_RETURN_NONE;
 }
 
 /* ---- write ---- */
@@ -334,6 +302,71 @@ static PyObject *kernel_scatter(PyObject *self, PyObject *args) {
     return PyErr_Format(PyExc_ValueError, "a copy would leave its buffer");
 }
 
+/* ---- copy ---- */
+
+static PyObject *kernel_copy(PyObject *self, PyObject *args) {
+    Py_buffer b[5];
+    bool sound;
+    if (!PyArg_ParseTuple(args, "y*y*w*y*y*", b, b + 1, b + 2, b + 3, b + 4)) return NULL;
+    const int64_t *starts = b[1].buf, *places = b[3].buf, *sizes = b[4].buf;
+    Py_BEGIN_ALLOW_THREADS
+    sound = each_inside(&b[0], &b[1], &b[4]) && each_inside(&b[2], &b[3], &b[4]);
+    for (int64_t i = 0; sound && i < count_of(&b[4]); i++)
+        memmove((char *)b[2].buf + places[i], (char *)b[0].buf + starts[i], sizes[i]);
+    Py_END_ALLOW_THREADS
+    release(b, 5);
+    if (sound) Py_RETURN_NONE;
+    return PyErr_Format(PyExc_ValueError, "a copy would leave its buffer");
+}
+
+/* ---- list_runs ---- */
+
+/* Unsigned, so that sums may wrap: whoever uses the runs checks them. */
+typedef struct { uint64_t count, start_step, place_step; } Repeat;
+typedef struct { uint64_t start, place, size; Repeat axes[]; } Box;
+
+/* Lists a box's runs after the first `skip`, into `out` from `at`. Gives where they end. */
+static int64_t list_box(const Box *box, int rank, uint64_t skip, uint64_t *out, int64_t at,
+                        int64_t room) {
+    uint64_t index[MAX_RANK], start = box->start, place = box->place;
+    for (int axis = rank; axis--;) {
+        const Repeat *each = &box->axes[axis];
+        if (!each->count) return at;
+        index[axis] = skip % each->count, skip /= each->count;
+        start += index[axis] * each->start_step, place += index[axis] * each->place_step;
+    }
+    while (at < room) {
+        out[at] = start, out[room + at] = box->size, out[2 * room + at] = place;
+        at++;
+        for (int axis = rank;;) {
+            if (!axis--) return at;
+            const Repeat *each = &box->axes[axis];
+            start += each->start_step, place += each->place_step;
+            if (++index[axis] < each->count) break;
+            start -= each->count * each->start_step, place -= each->count * each->place_step;
+            index[axis] = 0;
+        }
+    }
+    return at;
+}
+
+static PyObject *kernel_list_runs(PyObject *self, PyObject *args) {
+    Py_buffer b[2];
+    int rank;
+    long long skip;
+    if (!PyArg_ParseTuple(args, "y*iLw*", b, &rank, &skip, b + 1)) return NULL;
+    int64_t at = 0, room = count_of(&b[1]) / 3;
+    bool sound = 0 <= rank && rank <= MAX_RANK && skip >= 0;
+    int64_t step = sizeof(Box) + (sound ? rank : 0) * sizeof(Repeat);
+    Py_BEGIN_ALLOW_THREADS
+    for (int64_t i = 0; sound && at < room && i + step <= b[0].len; i += step, skip = 0)
+        at = list_box((const Box *)((char *)b[0].buf + i), rank, skip, b[1].buf, at, room);
+    Py_END_ALLOW_THREADS
+    release(b, 2);
+    if (sound && at == room) Py_RETURN_NONE;
+    return PyErr_Format(PyExc_ValueError, "the boxes do not have that many runs");
+}
+
 /* ---- unshuffle ---- */
 
 INLINE void interleave(int64_t size, char *restrict to, const char *restrict from, int64_t count) {
@@ -398,6 +431,9 @@ end:
 static PyMethodDef methods[] = {
     {"open", kernel_open, METH_VARARGS, NULL},
     {"read", kernel_read, METH_VARARGS, NULL},
+    {"set_depth", kernel_set_depth, METH_VARARGS, NULL},
+    {"copy", kernel_copy, METH_VARARGS, NULL},
+    {"list_runs", kernel_list_runs, METH_VARARGS, NULL},
     {"write", kernel_write, METH_VARARGS, NULL},
     {"scatter", kernel_scatter, METH_VARARGS, NULL},
     {"unshuffle", kernel_unshuffle, METH_VARARGS, NULL},

@@ -1,4 +1,4 @@
-"""The compiled loops of `_kernel.c`. Where there was no compiler to build them, `loops` is None."""
+"""The compiled loops of the C files. Where there was no compiler to build them, `loops` is None."""
 
 import importlib
 from collections.abc import Sequence
@@ -23,6 +23,20 @@ class Loops(Protocol):
 
         Each line of `files` is a descriptor, the size and the ctime that it should
         have, and how many of the reads are its own. A size of -1 asks for no check.
+        """
+
+    def set_depth(self, depth: int, /) -> None:
+        """How many reads the process keeps in flight, over all calls, while storage is slow."""
+
+    def copy(
+        self, source: Array, starts: Array, target: Array, places: Array, sizes: Array, /
+    ) -> None:
+        """Copy runs, each of its own size."""
+
+    def list_runs(self, boxes: Array, rank: int, skip: int, out: Array, /) -> None:
+        """Fill `out` with starts, sizes and places. `boxes` are the lines of `strided.Boxes`.
+
+        The first `skip` runs of the first box are left out.
         """
 
     def write(

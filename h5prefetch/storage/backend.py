@@ -11,6 +11,7 @@ import numpy as np
 
 from h5prefetch.errors import ConfigError, DamagedError
 from h5prefetch.model.layout import Stamp
+from h5prefetch.native import runs
 from h5prefetch.storage import kvikio_library, standby
 from h5prefetch.storage.kvikio_reader import KvikioReader
 from h5prefetch.storage.posix_reader import PosixReader
@@ -48,6 +49,7 @@ def choose(backend: Literal["auto", "kvikio", "posix"], max_open: int, threads: 
         ConfigError: kvikio was asked for, and does not work.
     """
     posix = PosixReader(max_open)
+    runs.set_depth(threads)
     if backend == "posix":
         return Backend(posix, None, "posix, as configured")
     trial = kvikio_library.absence() or _bounded_trial(posix, max_open, threads)
