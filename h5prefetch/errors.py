@@ -43,6 +43,10 @@ class MissingDatasetError(Error, KeyError):
     """A dataset or attribute that the file does not have."""
 
 
+class MissingMemberError(MissingDatasetError, UsageError):
+    """A member that a compound type does not have."""
+
+
 class DamagedError(Error, OSError, ValueError):
     """A file that is not HDF5, or stored data that cannot be read or decoded."""
 

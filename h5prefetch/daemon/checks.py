@@ -6,7 +6,8 @@ An exception in the planner stops the daemon, so one client's mistake must not g
 from h5prefetch.errors import UnsupportedError, UsageError
 from h5prefetch.model import dtypes, limits
 from h5prefetch.model.layout import Layout
-from h5prefetch.model.selection import Span, View, resolve
+from h5prefetch.model.selection import Span, View
+from h5prefetch.planner.geometry import conversion_of
 from h5prefetch.planner.table import Table
 from h5prefetch.wire import protocol
 
@@ -24,8 +25,9 @@ def check_rows(layouts: list[Layout], view: View) -> None:
     """Only a slice that runs backwards is spelled out in memory, position by position."""
     if not any(isinstance(pick, Span) and (pick.step or 1) < 0 for pick in view.select):
         return
-    for layout in {layout.shape: layout for layout in layouts}.values():
-        picks = resolve(view.axes, view.select, layout.shape, layout).picks
+    for layout in {(layout.shape, layout.dtype): layout for layout in layouts}.values():
+        conversion = conversion_of(layout, view)
+        picks = conversion.resolve(view.axes, view.select, layout.shape, layout).picks
         backwards = (pick for pick in picks if isinstance(pick, range) and pick.step < 0)
         if max(map(len, backwards), default=0) > limits.REVERSED_LENGTH:
             raise UnsupportedError(

@@ -10,6 +10,7 @@ from h5prefetch.daemon import checks
 from h5prefetch.errors import ChangedError, UsageError
 from h5prefetch.hdf5.catalog import Catalog, Match
 from h5prefetch.model.layout import Stamp
+from h5prefetch.model.names import CONTENTS
 from h5prefetch.planner import tuning
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane
@@ -36,8 +37,11 @@ class Lookups:
         stamps = (stamp for _, _, layout in matches for stamp in (layout.file, *layout.depends))
         inodes = file_ids(stamps)
         warning = unfinished(match.layout for match in matches)
+        packings = [(n, m.layout.packing) for n, m in enumerate(matches) if m.layout.packing]
         return protocol.Described(
-            _digest(matches), list(kinds), numbers, files, names, inodes, warning
+            *(_digest(matches), list(kinds), numbers, files, names, inodes, warning),
+            packed=next((each for each in packings if each[1].changes_values), None),
+            unusable=next((each for each in packings if each[1].fault), None),
         )
 
     def attributes(self, lookup: protocol.Lookup, name: bytes) -> protocol.Attributes:
@@ -57,7 +61,9 @@ class Lookups:
                 lookup.files, lookup.patterns, known.name, lookup.cwd
             )
             if self.attributes(lookup, known.name).digest != known.digest:
-                raise _outdated(f"attribute {os.fsdecode(known.name)!r}")
+                what = "offsets" if known.name == CONTENTS else "attribute"
+                shown = lookup.patterns[0] if known.name == CONTENTS else known.name
+                raise _outdated(f"{what} {os.fsdecode(shown)!r}")
         return stamps
 
     def lanes(self, request: protocol.Open, progress: Progress) -> list[Lane]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from h5prefetch.dataset.fields import Field
+from h5prefetch.dataset.fields import Attr, Field
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.errors import OutOfRangeError, UsageError
 from h5prefetch.model.arrays import Array, distinct, offsets, ranges
@@ -73,8 +73,11 @@ class Windows:
         assert parts.field.window is not None
         self.offsets = parts.field.window
         edges = parts.starts
-        if len(parts.field.axes) > 1:
-            shapes = parts.lead_shapes[parts.kind]
+        if parts.field.continuous:
+            _check_one_series(parts)
+            edges = edges[[0, -1]]
+        elif len(parts.field.axes) > 1:
+            shapes = parts.spans.shapes
             edges = offsets(np.repeat(shapes[:, -1], shapes[:, :-1].prod(axis=1)))
         self._edges = distinct(edges) if episodes is None else distinct(edges, episodes)
 
@@ -99,8 +102,28 @@ class Windows:
         return changes[::2], changes[1::2]
 
 
-def common_rows(fields: list[Parts], wholes: list[tuple[str, int]], length: int | None) -> int:
-    """The number of common rows. `wholes` gives the part counts of fields that repeat."""
+def _check_one_series(parts: Parts) -> None:
+    for kind, part in enumerate(parts.examples):
+        if parts.row_shapes[kind] != parts.row_shapes[0]:
+            raise UsageError(
+                f"a row of {parts.name(0)} has shape {parts.row_shapes[0]}, and one of "
+                f"{parts.name(part)} {parts.row_shapes[kind]}, so no window can hold both; crop "
+                "them alike with select=, or leave out continuous="
+            )
+    if parts.widths is not None:
+        raise UsageError(
+            f"the parts of {parts} have elements of unlike sizes, so no window can hold both; "
+            "leave out ragged= or continuous="
+        )
+
+
+def common_rows(fields: list[Parts], wholes: list[tuple[str, int]], given: dict[str, int]) -> int:
+    """The number of common rows.
+
+    Args:
+        wholes: The part counts of fields that repeat.
+        given: Other counts that must agree, under the words that say so.
+    """
     lengths = {}
     for parts in fields:
         rows = parts.field.rows
@@ -116,8 +139,7 @@ def common_rows(fields: list[Parts], wholes: list[tuple[str, int]], length: int 
         lengths[f"rows= of {parts.field} has {len(rows)} entries"] = len(rows)
     if not fields:
         lengths = {f"{name} has {count} parts": count for name, count in wholes if count > 1}
-    if length is not None:
-        lengths[f"length is {length}"] = length
+    lengths |= given
     if not lengths and not wholes:
         raise UsageError("no field says how many samples there are; give the Dataset a length=")
     first = next(iter(lengths), "")
@@ -155,19 +177,90 @@ def repeat_map(
     for parts in fields:
         if parts.field.rows is not None and len(parts) == count:
             return RowMap(rows=parts.part_of(parts.field.rows))
+    if not fields:
+        raise UsageError(f"{name} has {count} parts, but there are {rows} samples; give it rows=")
     raise UsageError(
         f"{name} has {count} parts, but {fields[0].field} has {len(fields[0])} parts and {rows} "
         "rows; it needs one part, or one for each part, episode, file or row of that field"
     )
 
 
-def checked_episodes(episodes: Array, rows: int) -> Array:
+def attribute_map(
+    attr: Attr,
+    files: tuple[bytes, ...],
+    file: Array,
+    fields: list[Parts],
+    episodes: dict[Field, Array],
+) -> RowMap:
+    """Line up an attribute that has `rows`, which are those of a field with the same parts.
+
+    Numbers that no such field shares, and that all could be parts, are parts, as with `axis=None`.
+    """
+    rows = attr.rows
+    assert rows is not None
+    found = [(p, owner_starts(p, episodes.get(p.field), files, file)) for p in fields]
+    beside = [(parts, starts) for parts, starts in found if starts is not None]
+    beside.sort(key=lambda pair: pair[0].field.patterns != attr.patterns)
+    sharing = [
+        pair
+        for pair in beside
+        if pair[0].field.rows is not None and np.array_equal(pair[0].field.rows, rows)
+    ]
+    starts, owner = np.arange(len(file) + 1), f"it has {len(file)} parts"
+    if sharing or (beside and rows.max(initial=0) >= len(file)):
+        parts, starts = (sharing or beside)[0]
+        owner = f"{parts.field} has {parts.rows} rows"
+    if len(bad := rows[(rows < 0) | (rows >= starts[-1])]):
+        raise OutOfRangeError(
+            f"rows= of {attr} holds {bad[0]}, but {owner}; keep it within 0 to {starts[-1] - 1}"
+        )
+    return RowMap(rows=starts.searchsorted(rows, "right") - 1)
+
+
+def owner_starts(
+    parts: Parts, episodes: Array | None, files: tuple[bytes, ...], file: Array
+) -> Array | None:
+    """Where a field's rows start for each single value, if it has a part, episode or file each."""
+    if len(file) == 1:
+        return parts.starts[[0, -1]]
+    for starts in (parts.starts, parts.cut_at(episodes)[0]):
+        if len(starts) - 1 == len(file):
+            return starts
+    if parts.lookup.files == files and np.array_equal(file, np.arange(len(files))):
+        return parts.starts[parts.file.searchsorted(np.arange(len(files) + 1))]
+    return None
+
+
+def cut_episodes(
+    episodes: Array | None, with_rows: list[Parts], boxed: list[Parts]
+) -> dict[Field, Array]:
+    """Episodes cut the fields whose rows they count, and a span then applies to each episode."""
+    fields = with_rows + boxed
+    if episodes is None or not fields:
+        return {}
+    plain = [parts for parts in with_rows if parts.field.rows is None]
+    counted = min(plain, key=lambda parts: parts.field.span is not None, default=fields[0])
+    rows, result = int(counted.stored_starts[-1]), {}
+    _check_episodes(episodes, rows)
+    for parts in fields:
+        field, stored = parts.field, parts.stored_starts[-1]
+        if field.span is not None and stored == rows:
+            result[field] = (
+                parts.span_each(episodes)
+                if len(field.axes) == 1
+                else parts.spans.before(episodes[episodes < rows])
+            )
+        elif parts.rows == rows:
+            result[field] = episodes
+    return result
+
+
+def _check_episodes(episodes: Array, rows: int) -> None:
     if (np.diff(episodes) < 0).any() or ((episodes < 0) | (episodes > rows)).any():
         raise UsageError(
             f"episodes must be the first row of each episode: ascending, and from 0 to {rows}; "
             "from lengths, make it with np.cumsum"
         )
-    return episodes
 
 
 def block_starts(starts: Array, sizes: Array) -> Array:

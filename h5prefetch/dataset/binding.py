@@ -1,6 +1,5 @@
 """A dataset's fields, bound to the files as they were at one moment. It never changes."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Container, Iterator
 from typing import Any
@@ -10,33 +9,21 @@ import numpy as np
 
 from h5prefetch.client.channel import Plan
 from h5prefetch.client.delivery import Contents
-from h5prefetch.dataset import alignment, blocks, casts, pairing
+from h5prefetch.dataset import alignment, blocks, doubts, pairing
 from h5prefetch.dataset.alignment import RowMap, Samples, Windows
 from h5prefetch.dataset.boxes import Boxed, same_function
 from h5prefetch.dataset.columns import MakeArray, Rows, Spec, Stored
 from h5prefetch.dataset.derived import Attributes, Derived, LocalNumbers, Numbers, RealRows, Seeds
-from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask, Seed, encode_name
+from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask, Seed
+from h5prefetch.dataset.findings import Findings, Recipe
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
-from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError, UsageError
+from h5prefetch.dataset.ranges import Ranges
+from h5prefetch.errors import UsageError
 from h5prefetch.model import values
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.names import EXAMPLES
-from h5prefetch.model.warning import warn
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import Connection
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """All that a user gave to `Dataset`, with globs expanded."""
-
-    leaves: list[Leaf]
-    lookups: dict[Field | Attr, protocol.Lookup]
-    episodes: Array | None
-    length: int | None
-    warned: set[str] = dataclasses.field(default_factory=set, compare=False)
-    """So that binding the fields again does not repeat a warning."""
 
 
 class Binding:
@@ -44,29 +31,14 @@ class Binding:
     """Whether a batch lies in its slot as it is delivered."""
 
     def __init__(self, recipe: Recipe, connection: Connection) -> None:
-        self.parts, found = _look_up(recipe, connection)
+        findings = Findings(recipe, connection)
+        self.parts, found, self._attributes = findings.parts, findings.attributes, findings.known
         self.inodes = {inode for parts in self.parts.values() for inode in parts.inodes}
-        self._attributes = [
-            protocol.KnownAttribute(recipe.lookups[attr], encode_name(attr.name), each.digest)
-            for attr, each in found.items()
-        ]
         with_rows = [parts for parts in self.parts.values() if _has_rows(parts.field)]
-        wholes: dict[Field | Attr, Array] = {
-            field: parts.file for field, parts in self.parts.items() if _is_whole(field)
-        }
-        wholes |= {attr: np.array(each.file) for attr, each in found.items()}
-        counts = [(repr(leaf), len(file)) for leaf, file in wholes.items()]
-        rows = self.common_rows = alignment.common_rows(with_rows, counts, recipe.length)
-
-        self.row_maps: dict[Field | Attr, RowMap] = {
-            parts.field: RowMap(parts.field.rows) for parts in with_rows
-        }
         boxed = [p for f, p in self.parts.items() if f.boxes is not None and len(f.axes) == 1]
-        self.episodes = _episodes(recipe.episodes, with_rows, boxed)
-        for leaf, file in wholes.items():
-            self.row_maps[leaf] = alignment.repeat_map(
-                repr(leaf), recipe.lookups[leaf].files, file, with_rows, rows, self.episodes
-            )
+        self.episodes = alignment.cut_episodes(recipe.episodes, with_rows, boxed)
+        self.row_maps: dict[Field | Attr, RowMap] = {}
+        rows = self.common_rows = self._line_up(recipe, with_rows, found)
         self._windows = {
             field: Windows(parts, self.episodes.get(field))
             for field, parts in self.parts.items()
@@ -87,7 +59,46 @@ class Binding:
                 "datasets that hold further rows of one field go in that field's path"
             )
 
+        self._check_pairs(recipe, with_rows, found)
+
+    def _line_up(
+        self, recipe: Recipe, with_rows: list[Parts], found: dict[Attr, protocol.Attributes]
+    ) -> int:
+        """Fill in `row_maps`, and give the number of common rows."""
+        wholes: dict[Field | Attr, Array] = {
+            field: parts.file for field, parts in self.parts.items() if _is_whole(field)
+        }
+        wholes |= {attr: np.array(each.file) for attr, each in found.items()}
+        counts = [(repr(leaf), len(file)) for leaf, file in wholes.items() if leaf.rows is None]
+        lengths = ((attr, len(attr.rows)) for attr in found if attr.rows is not None)
+        given = {f"rows= of {attr} has {n} entries": n for attr, n in lengths}
+        if recipe.length is not None:
+            given[f"length is {recipe.length}"] = recipe.length
+        rows = alignment.common_rows(with_rows, counts, given)
+        self.row_maps |= {parts.field: RowMap(parts.field.rows) for parts in with_rows}
+        for leaf, file in wholes.items():
+            files, episodes = recipe.lookups[leaf].files, self.episodes
+            self.row_maps[leaf] = (
+                alignment.attribute_map(leaf, files, file, with_rows, episodes)
+                if isinstance(leaf, Attr) and leaf.rows is not None
+                else alignment.repeat_map(repr(leaf), files, file, with_rows, rows, episodes)
+            )
+        return rows
+
+    def _check_pairs(
+        self, recipe: Recipe, with_rows: list[Parts], found: dict[Attr, protocol.Attributes]
+    ) -> None:
+        # One that is given twice, once with rows, has been thought about.
+        placed = {(attr.patterns, attr.name) for attr in found if attr.rows is not None}
+        for attr in (each for each in found if (each.patterns, each.name) not in placed):
+            own = recipe.lookups[attr], found[attr], self.row_maps[attr]
+            recipe.warn_once(doubts.stray_attribute(attr, *own, with_rows, self.episodes))
         pairing.check(self._lineups(recipe, found), recipe.warned)
+        for parts in with_rows:
+            if (offsets := parts.offsets) is not None:
+                named = "its offsets", offsets.lookup, offsets.file, offsets.names
+                both = _lineup(parts, parts.starts), pairing.Lineup(*named, parts.starts)
+                pairing.check(both, recipe.warned)
         for function in {column.function for column in self.boxed}:
             shared = (column.parts for column in self.boxed if column.function == function)
             pairing.check((_lineup(p, np.arange(len(p) + 1)) for p in shared), recipe.warned)
@@ -123,7 +134,7 @@ class Binding:
     @property
     def sample_bytes(self) -> float:
         """The mean size of a sample, without its boxes."""
-        return sum(column.sample_bytes for column in self.stored if isinstance(column, Rows))
+        return sum(column.sample_bytes for column in self.stored)
 
     def numbering(self) -> tuple[list[bytes], list[bytes]]:
         """What of the fields, and what of the files, decides which sample has which number.
@@ -135,6 +146,8 @@ class Binding:
             fields.append(b"\0".join(name.lstrip(b"/") for name in parts.names))
             fields.append(np.asarray(parts.starts, "<i8").tobytes())
             fields.append(msgspec.json.encode(sorted({kind.shape for kind in parts.kinds})))
+            if parts.field.span is not None:
+                fields.append(msgspec.json.encode(parts.field.span))
             files.append(b"\0".join(map(os.path.basename, parts.lookup.files)))
         return fields, files
 
@@ -240,56 +253,12 @@ class Binding:
                 return RealRows(self.row_maps[field], self._windows[field])
             case Attr():
                 return Attributes(self.row_maps[leaf], list(map(values.unpack, found[leaf].packed)))
+            case Field(offsets=tuple()):
+                return Ranges(self.parts[leaf], self.row_maps[leaf])
             case Field(boxes=None):
                 return Rows(self.parts[leaf], self.row_maps[leaf], self._windows.get(leaf))
         function = [same_function(leaf.boxes, each.boxes) for each in self.parts].index(True)
         return Boxed(self.parts[leaf], function, self.episodes.get(leaf))
-
-
-def _look_up(
-    recipe: Recipe, connection: Connection
-) -> tuple[dict[Field, Parts], dict[Attr, protocol.Attributes]]:
-    described: dict[protocol.Lookup, protocol.Described] = {}
-    parts, attributes = {}, {}
-    for leaf, lookup in recipe.lookups.items():
-        if isinstance(leaf, Attr):
-            request = protocol.GetAttributes(lookup, encode_name(leaf.name))
-            attributes[leaf] = connection.request(request, protocol.Attributes)
-            continue
-        if lookup not in described:
-            described[lookup] = connection.request(protocol.Describe(lookup), protocol.Described)
-            if described[lookup].warning:
-                warn(described[lookup].warning)
-        parts[leaf] = Parts(leaf, lookup, described[lookup])
-        _check_text(parts[leaf], connection)
-    return parts, attributes
-
-
-def _check_text(parts: Parts, connection: Connection) -> None:
-    """Refuse to read text as numbers if none of a few values is one."""
-    # A selection may take just the numbers from a table of text.
-    if (wanted := parts.field.dtype) is None or parts.field.select:
-        return
-    kinds = zip(parts.stored, parts.examples, strict=True)
-    if (text := next((kind for kind in kinds if casts.parses(kind[0], wanted)), None)) is None:
-        return
-    stored, part = text
-    file = parts.lookup.files[parts.file[part]]
-    first = protocol.Lookup((file,), (parts.names[part],), parts.lookup.cwd)
-    try:
-        found = connection.request(protocol.GetAttributes(first, EXAMPLES), protocol.Attributes)
-    except (MissingDatasetError, DamagedError, UnsupportedError):
-        return  # The batch that needs these values will tell.
-    why = ""
-    for example in values.unpack(found.packed[0]):
-        try:
-            casts.cast(example, wanted)
-        except casts.FAULTS as error:
-            why = why or f"{error!s:.200}"
-        else:
-            return
-    if why:
-        raise casts.refusal(parts.name(part), stored, wanted, why)
 
 
 def _lineup(parts: Parts, starts: Array) -> pairing.Lineup:
@@ -301,16 +270,4 @@ def _has_rows(field: Field) -> bool:
 
 
 def _is_whole(field: Field) -> bool:
-    return not field.axes and field.rows is None
-
-
-def _episodes(
-    episodes: Array | None, with_rows: list[Parts], boxed: list[Parts]
-) -> dict[Field, Array]:
-    """Episodes cut the fields whose own rows they count."""
-    fields = with_rows + boxed
-    if episodes is None or not fields:
-        return {}
-    counted = next((parts for parts in with_rows if parts.field.rows is None), fields[0])
-    episodes = alignment.checked_episodes(episodes, counted.rows)
-    return {parts.field: episodes for parts in fields if parts.rows == counted.rows}
+    return not field.axes and field.rows is None and not field.continuous

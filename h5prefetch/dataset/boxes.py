@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.dataset.columns import Shape, Spec, Stored, common_shape
+from h5prefetch.dataset.columns import Shape, Stored, common_shape
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
@@ -35,10 +35,10 @@ class Boxed(Stored):
             self._origins = (starts[:-1] - parts.starts[self._owners])[:, None]
 
     @property
-    def spec(self) -> Spec:
+    def _shape(self) -> tuple[int | None, ...]:
         rank = len(self.field.axes)
-        shapes = [self._shape(kind, [None] * rank) for kind in range(len(self.parts.kinds))]
-        return self._spec(common_shape(shapes))
+        shapes = [self._box_shape(kind, [None] * rank) for kind in range(len(self.parts.kinds))]
+        return common_shape(shapes)
 
     def describe(self, files: int, group: BatchGroup | None) -> protocol.FieldSpec:
         nbytes = self.items(group, group.samples)[1] / max(1, len(group.samples)) if group else 0
@@ -106,15 +106,4 @@ class Boxed(Stored):
     def shapes(self, group: BatchGroup, common: Array) -> list[Shape]:
         _, start, stop = group.boxes[self.function]
         kinds = self.kinds(group, common)
-        return list(map(self._shape, kinds.tolist(), (stop - start).tolist()))
-
-    def _shape(self, kind: int, extents: list[Any]) -> tuple[Any, ...]:
-        """In the order of axes that the file has."""
-        cut = self.parts.cuts[kind]
-        if not cut.rest and len(extents) == 1:
-            return (extents[0],)
-        lengths = dict(zip(cut.axes, extents, strict=True))
-        lengths |= {
-            axis: n for axis, n, kept in zip(cut.rest, cut.cell, cut.kept, strict=True) if kept
-        }
-        return tuple(lengths[axis] for axis in sorted(lengths))
+        return list(map(self._box_shape, kinds.tolist(), (stop - start).tolist()))

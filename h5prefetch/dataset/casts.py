@@ -62,7 +62,7 @@ def cast(values: Any, wanted: Type) -> Any:
 def refusal(name: str, stored: Type, wanted: Type, why: str = "") -> UsageError:
     remedy = "leave out dtype, and convert it in a transform"
     if stored.names:
-        remedy = f"leave out dtype, and take a member in a transform, as batch[{stored.names[0]!r}]"
+        remedy = f"name a member of it, as member={stored.names[0]!r}, or leave out dtype"
     elif is_opaque(stored):
         remedy = "leave out dtype, and decode each sample's .tobytes() in a transform"
     return UsageError(

@@ -12,6 +12,7 @@ from h5prefetch.dataset import casts
 from h5prefetch.dataset.alignment import RowMap, Windows
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
+from h5prefetch.dataset.records import RecordMembers
 from h5prefetch.errors import UsageError
 from h5prefetch.model import values
 from h5prefetch.model.arrays import Array, offsets
@@ -33,6 +34,8 @@ class Stored(ABC):
     """A field whose values the daemon reads."""
 
     sample_items = 1
+    sample_bytes = 0.0
+    """The mean size of a sample, where it is known beforehand."""
     fixed_shape: Shape | None = None
     """The shape of every sample, if there is just one."""
 
@@ -40,6 +43,7 @@ class Stored(ABC):
         self.parts, self.field, self.dtype = parts, parts.field, parts.dtype
         self._element = _element(parts) if self.field.ragged else None
         """Of variable-length arrays that are to take the forms of other ragged fields."""
+        self._members = RecordMembers(parts) if parts.late_conversion else None
 
     @property
     def _is_single(self) -> bool:
@@ -48,7 +52,8 @@ class Stored(ABC):
 
     @property
     @abstractmethod
-    def spec(self) -> Spec: ...
+    def _shape(self) -> tuple[int | None, ...]:
+        """Of a sample as the daemon delivers it."""
 
     @abstractmethod
     def describe(self, files: int, group: BatchGroup | None) -> protocol.FieldSpec:
@@ -81,6 +86,9 @@ class Stored(ABC):
         self, contents: Contents, start: int, stop: int, make: MakeArray, keep: Callable[..., Any]
     ) -> Any:
         """Samples `start` to `stop` of a slot. `keep` converts an array that is not in the slot."""
+        if self._members is not None:
+            records = self._batch(contents, start, stop, make, keep)
+            return self._members.batch(records, self._shape, keep)
         if self.parts.widths is not None:
             return self._trimmed(contents, start, stop, make, keep)
         if self.parts.cast is None or self.dtype.hasobject:
@@ -146,7 +154,11 @@ class Stored(ABC):
             name = parts.name(0) if len(parts) == 1 else f"a part of {parts}"
             raise casts.refusal(name, self.dtype, wanted, f"{error!s:.200}") from None
 
-    def _spec(self, shape: tuple[int | None, ...]) -> Spec:
+    @property
+    def spec(self) -> Spec:
+        shape = self._shape
+        if self._members is not None:
+            return Spec(*self._members.spec(shape))
         if self._element is not None and self._is_single:
             return Spec((None,), self._element)
         if self.parts.cast is None or self.dtype.hasobject:
@@ -173,11 +185,22 @@ class Stored(ABC):
             sample = values.unpack(elements[0])
         return self._cast(sample)
 
+    def _box_shape(self, kind: int, extents: list[Any]) -> tuple[Any, ...]:
+        """In the order of axes that the file has."""
+        cut = self.parts.cuts[kind]
+        if not cut.rest and len(extents) == 1:
+            return (extents[0],)
+        lengths = dict(zip(cut.axes, extents, strict=True))
+        lengths |= {
+            axis: n for axis, n, kept in zip(cut.rest, cut.cell, cut.kept, strict=True) if kept
+        }
+        return tuple(lengths[axis] for axis in sorted(lengths))
+
     def _field_spec(self, files: int, sample_bytes: float, reused: bool) -> protocol.FieldSpec:
         parts, field = self.parts, self.field
         return protocol.FieldSpec(
             *(files, field.patterns, parts.digest, parts.view, self.sample_items, sample_bytes),
-            boxes=field.boxes is not None,
+            boxes=field.boxes is not None or field.offsets is not None,
             reused=reused,
             repeat_edges=field.edge == "repeat",
         )
@@ -202,8 +225,8 @@ class Rows(Stored):
         return self.windows is None and not any(self.parts.row_shapes)
 
     @property
-    def spec(self) -> Spec:
-        return self._spec(self._window_shape + common_shape(self.parts.row_shapes))
+    def _shape(self) -> tuple[int | None, ...]:
+        return self._window_shape + common_shape(self.parts.row_shapes)
 
     def describe(self, files: int, group: BatchGroup | None) -> protocol.FieldSpec:
         reused = self.sample_items > 1 or not self.row_map.is_identity
@@ -211,15 +234,15 @@ class Rows(Stored):
 
     def items(self, group: BatchGroup, common: Array) -> tuple[protocol.Items, int]:
         parts, rows = self.parts, self.row_map(common)
+        rows, real = (rows, None) if self.windows is None else self.windows.spread(rows)
         if parts.uniform:
-            nbytes = len(rows) * int(parts.row_bytes[0])
+            nbytes = rows.size * int(parts.row_bytes[0])
         else:
             nbytes = int(parts.row_bytes[parts.kind[parts.part_of(rows)]].sum())
-        if self.windows is not None:
-            rows, real = self.windows.spread(rows)
-            if self.field.edge == "zero":
-                rows = np.where(real, rows, ~rows)
-        return protocol.Items.of(rows, parts.rows), nbytes * self.sample_items
+        rows = parts.spans.stored(rows)
+        if real is not None and self.field.edge == "zero":
+            rows = np.where(real, rows, ~rows)
+        return protocol.Items.of(rows, int(parts.stored_starts[-1])), nbytes
 
     def kinds(self, group: BatchGroup, common: Array) -> Array:
         return self.parts.kind[self.parts.part_of(self.row_map(common))]

@@ -13,11 +13,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from h5prefetch.dataset import matching
-from h5prefetch.dataset.binding import Binding, Recipe
-from h5prefetch.dataset.dataset import Dataset, Part
+from h5prefetch.dataset.binding import Binding
+from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.dataset.fields import Attr, Field, Index, Mask
+from h5prefetch.dataset.findings import Recipe
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.joined import Joined, Source
+from h5prefetch.dataset.locating import Part
 from h5prefetch.errors import ArgumentTypeError, ChangedError, UsageError
 from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array, group_order, offsets, run_edges
@@ -241,7 +243,7 @@ def _layout(dataset: Dataset) -> Hashable:
 
 def _is_by_part(field: Field) -> bool:
     """Whether each part alone decides its samples."""
-    return bool(field.axes) and field.rows is None and field.boxes is None
+    return bool(field.axes) and field.rows is None and not (field.boxes or field.continuous)
 
 
 def _over_all_files(recipes: list[Recipe]) -> Recipe:

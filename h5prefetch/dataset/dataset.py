@@ -6,7 +6,7 @@ import inspect
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Self, cast
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,26 +15,18 @@ from h5prefetch.client import tracebacks
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dataset import files as paths
 from h5prefetch.dataset import picked, splits, statistics, structure
-from h5prefetch.dataset.binding import Binding, Recipe
+from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.by_index import IndexReader
-from h5prefetch.dataset.columns import Stored
 from h5prefetch.dataset.fields import Attr, Field, Leaf, Mask
 from h5prefetch.dataset.files import Files
+from h5prefetch.dataset.findings import Recipe
+from h5prefetch.dataset.locating import Locator, Part
 from h5prefetch.dataset.scan import Scan
 from h5prefetch.errors import ArgumentTypeError, ChangedError, UsageError
 from h5prefetch.model import arguments, in_use
 from h5prefetch.model.arrays import Array
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import Connection
-
-
-class Part(NamedTuple):
-    """One HDF5 dataset, or one episode of it."""
-
-    file: str
-    path: str
-    first_sample: int
-    shape: tuple[int, ...]
 
 
 class Dataset:
@@ -108,35 +100,13 @@ class Dataset:
     @property
     def parts(self) -> list[Part]:
         """The first stored field's parts. In a subset they are those of the whole."""
-        binding, column = self._binding, self._first_stored()
-        parts, (starts, owners) = column.parts, self._cut_parts(column)
-        row_map = binding.row_maps.get(column.field)
-        if row_map is None:
-            firsts = np.zeros_like(owners)
-        else:
-            firsts = binding.samples.before(row_map.first_common_rows(starts[:-1]))
-        result = []
-        for part, first, rows in zip(
-            owners.tolist(), firsts.tolist(), np.diff(starts), strict=True
-        ):
-            kind = parts.kind[part]
-            shape, axes = list(parts.kinds[kind].shape), parts.cuts[kind].axes
-            if len(axes) == 1:
-                shape[axes[0]] = int(rows)
-            result.append(Part(parts.file_name(part), parts.path(part), first, tuple(shape)))
-        return result
+        return Locator(self._binding).parts()
 
     def locate(self, samples: ArrayLike) -> tuple[Array, Array]:
-        """For each sample: its place in `parts`, and its row within that part."""
-        column = self._first_stored()
-        row_map = self._binding.row_maps.get(column.field)
-        if row_map is None:
-            raise UsageError(f"the samples of {column.field} lie wherever its boxes put them")
+        """For each sample: its place in `parts`, and its row within that part as it is stored."""
         numbers = self._whole_numbers(arguments.samples(np.ravel(samples), self._bound))
-        rows = row_map(self._binding.samples.rows(numbers)).reshape(np.shape(samples))
-        starts, _ = self._cut_parts(column)
-        part = starts.searchsorted(rows, "right") - 1
-        return part, rows - starts[part]
+        part, row = Locator(self._binding).locate(numbers)
+        return part.reshape(np.shape(samples))[()], row.reshape(np.shape(samples))[()]
 
     def subset(self, indices: ArrayLike | slice) -> Self:
         """A dataset of these samples, in this order."""
@@ -253,14 +223,6 @@ class Dataset:
         if reader is None or not reader.serves(self._binding):
             reader = self._local.reader = IndexReader(self._endpoint, self._binding)
         return reader.read(local, self._whole_numbers(local), each)
-
-    def _first_stored(self) -> Stored:
-        if not self._binding.stored:
-            raise UsageError("this Dataset has no field that reads an HDF5 dataset")
-        return self._binding.stored[0]
-
-    def _cut_parts(self, column: Stored) -> tuple[Array, Array]:
-        return column.parts.cut_at(self._binding.episodes.get(column.field))
 
 
 def _is_inside(dataset: Dataset, method: str) -> bool:

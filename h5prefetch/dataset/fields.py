@@ -11,7 +11,7 @@ from h5prefetch.dataset.files import Files, as_paths
 from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.model import arguments, containers, dtypes
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.selection import parse_select
+from h5prefetch.model.selection import Span, parse_select
 
 Boxes = Callable[[Array, np.random.Generator], tuple[Any, Any, Any]]
 Paths = str | bytes | Sequence[str | bytes]
@@ -21,7 +21,8 @@ class Field:
     """One array of each batch, and how its samples lie in the files.
 
     Args:
-        path: The dataset, or a list of them. `*` matches within one level, sorted naturally.
+        path: The dataset, or a list of them. `*` matches within one level and `**` any levels,
+            sorted naturally.
         files: This field's own files, in place of the dataset's.
         axis: The axis that samples run along. A tuple runs over several, the last fastest. With
             None, a whole dataset is one sample.
@@ -32,6 +33,11 @@ class Field:
         boxes: `f(samples, rng) -> (part, start, stop)`, for patches, crops and ragged ranges.
         ragged: True gives a list of arrays, and "concat" gives `(values, offsets)`.
         dtype: Cast as NumPy's `astype` does. `str` decodes UTF-8.
+        member: One member of a compound type. A list stacks several on a new last axis.
+        unpack: Apply each part's netCDF scale, offset and missing values, as xarray does.
+        offsets: A dataset of integers. Row `i` is `path[offsets[i]:offsets[i + 1]]`, in each part.
+        span: A slice: the rows of each part that count.
+        continuous: The parts are one series, so a window may cross from one into the next.
     """
 
     def __init__(
@@ -45,8 +51,13 @@ class Field:
         edge: Literal["drop", "repeat", "zero"] = "drop",
         rows: ArrayLike | None = None,
         boxes: Boxes | None = None,
-        ragged: bool | Literal["concat"] = False,
+        ragged: bool | Literal["concat"] | None = None,
         dtype: DTypeLike | None = None,
+        member: str | Sequence[str] | None = None,
+        unpack: bool = False,
+        offsets: Paths | None = None,
+        span: slice | tuple[slice, ...] | None = None,
+        continuous: bool = False,
     ) -> None:
         self.path = _listed(path)
         self.patterns = _patterns(self.path)
@@ -54,31 +65,61 @@ class Field:
         self.axes = _axes(axis)
         self.select = parse_select(select)
         self.window = _window(window)
-        self.edge, self.boxes, self.ragged = edge, boxes, ragged
+        self.edge, self.boxes = edge, boxes
+        self.ragged = offsets is not None if ragged is None else ragged
         self.rows = None if rows is None else arguments.integers(rows, "rows")
-        self.dtype = _dtype(dtype)
+        self.member, self.unpack = _member(member), _flag(unpack, "unpack")
+        self.dtype = _dtype(np.float32 if dtype is None and unpack else dtype)
+        self.offsets = None if offsets is None else _patterns(_listed(offsets))
+        self.span = None if span is None else _span(span, len(self.axes))
+        self.continuous = _flag(continuous, "continuous")
         self._check()
 
     def __repr__(self) -> str:
-        return f"Field({_shown(self.path)})"
+        member = list(self.member) if isinstance(self.member, tuple) else self.member
+        return f"Field({_shown(self.path)}{f', member={_shown(member)}' if member else ''})"
 
     def _check(self) -> None:
         if self.edge not in ("drop", "repeat", "zero"):
             raise UsageError(f'edge must be "drop", "repeat" or "zero", not {self.edge!r}')
         if self.ragged not in (False, True, "concat"):
             raise UsageError(f'ragged must be False, True or "concat", not {self.ragged!r}')
-        if not self.axes and (self.window is not None or self.boxes is not None):
+        if self.unpack and self.dtype is not None and self.dtype.kind != "f":
+            raise UsageError(f"unpacked values are floats, so dtype cannot be {self.dtype}")
+        if not self.axes and self.window is not None and not self.continuous:
             raise UsageError(
-                f"{self} has axis=None, so a window or boxes have no axis to lie along"
+                f"{self} has axis=None, so a window has no axis to lie along; with "
+                "continuous=True it takes consecutive parts"
             )
-        if self.boxes is None:
-            return
+        if len(self.axes) > 1 and self.continuous:
+            raise UsageError(f"{self} has several axes, and a series runs along one; name that one")
+        if self.offsets is not None:
+            self._check_offsets()
+        if self.boxes is not None:
+            self._check_boxes()
+
+    def _check_offsets(self) -> None:
+        if len(self.axes) != 1:
+            raise UsageError(f"{self} has offsets, which count along one axis; name that one")
+        if self.window is not None:
+            raise UsageError(
+                f"{self} has offsets, and rows of unequal lengths make no window; give each row "
+                "of the window a Field of its own, with span= or rows="
+            )
+
+    def _check_boxes(self) -> None:
+        if not self.axes:
+            raise UsageError(f"{self} has axis=None, so boxes have no axis to lie along")
         if not callable(self.boxes):
             raise ArgumentTypeError(
                 "boxes must be a function: f(samples, rng) -> part, start, stop"
             )
-        if self.window is not None or self.rows is not None:
-            raise UsageError(f"{self} has boxes, which say what to read; leave out window and rows")
+        others = self.window, self.rows, self.offsets, self.span
+        if self.continuous or any(each is not None for each in others):
+            raise UsageError(
+                f"{self} has boxes, which say what to read; leave out window and rows, and "
+                "offsets, span and continuous"
+            )
 
 
 class Index:
@@ -89,9 +130,7 @@ class Index:
     """
 
     def __init__(self, *, local: bool = False) -> None:
-        if not isinstance(local, bool | np.bool_):
-            raise ArgumentTypeError(f"local must be True or False, not {local!r}")
-        self.local = bool(local)
+        self.local = _flag(local, "local")
 
     def __repr__(self) -> str:
         return "Index(local=True)" if self.local else "Index()"
@@ -121,14 +160,26 @@ class Mask:
 
 
 class Attr:
-    """An attribute of a dataset, a group or "/". It repeats as a field with `axis=None` does."""
+    """An attribute of a dataset, a group or "/". It repeats as a field with `axis=None` does.
 
-    def __init__(self, path: Paths, name: str | bytes, *, files: Files | None = None) -> None:
+    Args:
+        rows: As in `Field`. Each sample gets the attribute of the part that this row lies in.
+    """
+
+    def __init__(
+        self,
+        path: Paths,
+        name: str | bytes,
+        *,
+        files: Files | None = None,
+        rows: ArrayLike | None = None,
+    ) -> None:
         if not isinstance(name, str | bytes):
             raise ArgumentTypeError(f"an attribute's name must be a string, not {name!r}")
         self.path, self.name = _listed(path), name
         self.patterns = _patterns(self.path)
         self.files = None if files is None else as_paths(files)
+        self.rows = None if rows is None else arguments.integers(rows, "rows")
 
     def __repr__(self) -> str:
         return f"Attr({_shown(self.path)}, {self.name!r})"
@@ -170,6 +221,42 @@ def _axes(axis: Any) -> tuple[int, ...]:
         return ()
     axes = axis if containers.is_list(axis) else [axis]
     return tuple(arguments.integer(each, "axis") for each in axes)
+
+
+def _flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentTypeError(f"{name} must be True or False, not {value!r:.200}")
+    return bool(value)
+
+
+def _member(member: Any) -> str | tuple[str, ...] | None:
+    if member is None:
+        return None
+    if isinstance(member, str):
+        return str(member)
+    names = tuple(member) if containers.is_list(member) else ()
+    if not names or not all(isinstance(each, str) for each in names):
+        raise ArgumentTypeError(f"member must be a name or a list of names, not {member!r:.200}")
+    return tuple(map(str, names))
+
+
+def _span(span: Any, rank: int) -> tuple[Span, ...]:
+    """A slice for each sample axis. A single one is for the last, which windows move along."""
+    given = span if isinstance(span, tuple) else (span,)
+    if not all(isinstance(each, slice) for each in given):
+        raise ArgumentTypeError(
+            f"span must be a slice such as np.s_[:-1], not {span!r:.200}; rows= takes a list"
+        )
+    if not rank or len(given) not in (1, rank):
+        raise UsageError(f"span has {len(given)} slices, and the field has {rank} sample axes")
+    slices = []
+    for each in given:
+        bounds = each.start, each.stop, each.step
+        start, stop, step = (b if b is None else arguments.integer(b, "span") for b in bounds)
+        if step is not None and step < 1:
+            raise UsageError(f"span has the step {step}; give a positive one, or use rows=")
+        slices.append(Span(start, stop, step))
+    return (Span(),) * (rank - len(slices)) + tuple(slices)
 
 
 def _window(window: Any) -> Array | None:

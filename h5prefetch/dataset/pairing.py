@@ -62,8 +62,9 @@ class Lineup:
     @cached_property
     def groups(self) -> list[tuple[int, Key]]:
         """For each part of a field with one pattern: its file, and what the stars matched."""
-        depth, pairs = len(self.starred[0]), zip(self.file.tolist(), self.names, strict=True)
-        return [(file, _levels(name)[:depth]) for file, name in pairs]
+        tail = len(_levels(self.lookup.patterns[0])) - len(self.starred[0])
+        pairs = zip(self.file.tolist(), self.names, strict=True)
+        return [(file, _levels(name)[: -tail or None]) for file, name in pairs]
 
     def shown(self, part: int) -> str:
         if part >= len(self.names):

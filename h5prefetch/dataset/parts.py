@@ -7,10 +7,13 @@ import numpy as np
 
 from h5prefetch.dataset import casts
 from h5prefetch.dataset.fields import Field
+from h5prefetch.dataset.offsets import Offsets
+from h5prefetch.dataset.spans import Spans
 from h5prefetch.errors import UsageError
 from h5prefetch.model import dtypes
-from h5prefetch.model.arrays import Array, offsets
-from h5prefetch.model.selection import View, resolve
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.conversion import Conversion
+from h5prefetch.model.selection import Cut, View
 from h5prefetch.wire import protocol
 
 _RAGGED = "ragged=True to get each sample's own bytes"
@@ -18,21 +21,36 @@ _DTYPE = "a dtype= to cast both to"
 
 
 class Parts:
-    def __init__(self, field: Field, lookup: protocol.Lookup, found: protocol.Described) -> None:
+    def __init__(
+        self,
+        field: Field,
+        lookup: protocol.Lookup,
+        found: protocol.Described,
+        offsets: Offsets | None = None,
+    ) -> None:
         self.field, self.lookup, self.digest = field, lookup, found.digest
         self.kinds, self.names, self.inodes = found.kinds, found.name, found.inodes
         self.kind, self.file = np.array(found.kind), np.array(found.file)
         examples = self.examples = np.unique(self.kind, return_index=True)[1].tolist()
-        self.cuts = [
-            resolve(field.axes, field.select, kind.shape, self.name(part))
-            for kind, part in zip(self.kinds, examples, strict=True)
-        ]
-        self.stored = [dtypes.native(dtypes.decode(kind.dtype)) for kind in self.kinds]
+        self.cuts: list[Cut] = []
+        self.stored: list[casts.Type] = []
+        """Both are by kind, and of the members if the daemon takes any."""
+        self.late_conversion: Conversion | None = None
+        """For records with variable-length members, which are whole until they have arrived."""
+        for kind, name in zip(self.kinds, map(self.name, examples), strict=True):
+            stored = dtypes.native(dtypes.decode(kind.dtype))
+            conversion = Conversion.of(stored, field.member, field.unpack, field.dtype, name)
+            if stored.hasobject and conversion:
+                self.late_conversion = self.late_conversion or conversion
+                conversion = Conversion.of(stored, None, False, None, name)
+            self.cuts.append(conversion.resolve(field.axes, field.select, kind.shape, name))
+            self.stored.append(conversion.dtype)
         self.cast: casts.Type | None = None
         """What the client casts to, where the daemon does not."""
         self.widths: Array | None = None
         """By kind: the bytes of an element, where each sample is cut back to its own."""
-        self.dtype = self._own_dtype() if field.dtype is None else self._cast_dtype(field.dtype)
+        wanted = None if self.late_conversion else field.dtype
+        self.dtype = self._own_dtype() if wanted is None else self._cast_dtype(wanted)
         """The type in which the daemon delivers."""
         pairs = list(zip(self.kinds, self.cuts, strict=True))
         self.lead_shapes = np.array(
@@ -41,8 +59,15 @@ class Parts:
         """By kind, as are `row_shapes` and `row_bytes`."""
         self.row_shapes = [cut.row_shape for cut in self.cuts]
         self.row_bytes = np.array([cut.row_bytes(self.dtype, k.element_bytes) for k, cut in pairs])
-        self.starts = offsets(self.lead_shapes.prod(axis=1)[self.kind])
-        self.rows = int(self.starts[-1])
+        self.offsets, lengths = offsets, self.lead_shapes[self.kind]
+        if offsets is not None:
+            offsets.check(repr(field), self.file, lengths[:, 0])
+            lengths = offsets.rows[:, None]
+        self.spans = Spans(lengths, field.span)
+        self._span_owners: Array | None = None
+        """The part of each span, if each episode has its own."""
+        self.stored_starts, self.starts = self.spans.stored_starts, self.spans.starts
+        """Each part's first row: among all that are stored, and among those that count."""
         self.uniform = len(set(zip(self.row_shapes, self.row_bytes.tolist(), strict=True))) == 1
 
     def __len__(self) -> int:
@@ -54,8 +79,14 @@ class Parts:
         return f"{self.field} of {self.file_name(0)}{more}"
 
     @property
+    def rows(self) -> int:
+        return int(self.starts[-1])
+
+    @property
     def view(self) -> View:
-        return View(self.field.axes, self.field.select, dtypes.encode(self.dtype))
+        field = self.field
+        conversion = (None, False) if self.late_conversion else (field.member, field.unpack)
+        return View(field.axes, field.select, dtypes.encode(self.dtype), *conversion)
 
     def name(self, part: int) -> str:
         return f"dataset {self.path(part)!r} of {self.file_name(part)}"
@@ -69,14 +100,25 @@ class Parts:
     def part_of(self, rows: Array) -> Array:
         return self.starts.searchsorted(rows, "right") - 1
 
+    def span_each(self, episodes: Array) -> Array:
+        """Apply the span to each of these episodes. Gives their first rows, of those that count."""
+        starts, owners = _cut(self.stored_starts, episodes)
+        self.spans, self._span_owners = Spans(np.diff(starts)[:, None], self.field.span), owners
+        self.starts = self.spans.starts[owners.searchsorted(np.arange(len(self) + 1))]
+        return self.spans.starts[:-1]
+
     def cut_at(self, episodes: Array | None) -> tuple[Array, Array]:
         """Where parts start once episodes have cut them, and which uncut part each comes from."""
-        owners = np.arange(len(self))
-        if episodes is None:
-            return self.starts, owners
-        cuts = np.setdiff1d(episodes, self.starts)
-        at = self.starts.searchsorted(cuts)
-        return np.insert(self.starts, at, cuts), np.insert(owners, at, at - 1)
+        if self._span_owners is not None:
+            return self.spans.starts, self._span_owners
+        return _cut(self.starts, episodes)
+
+    def stored_cut_at(self, episodes: Array | None) -> Array:
+        """The same starts, among all the rows that are stored."""
+        if episodes is None or self._span_owners is not None:
+            return self.spans.stored_starts
+        cuts = self.spans.stored(np.setdiff1d(episodes, self.starts))
+        return _cut(self.stored_starts, cuts)[0]
 
     def spread(self, kind: int) -> int | None:
         """How many consecutive rows it takes to use up the chunks of one, if it has chunks."""
@@ -130,3 +172,12 @@ class Parts:
         """A type such as `str` takes its length from what is cast."""
         cast = (np.empty(0, dtype).astype(wanted).dtype for dtype in self.stored)
         return wanted if wanted.itemsize else max(cast, key=lambda dtype: dtype.itemsize)
+
+
+def _cut(starts: Array, episodes: Array | None) -> tuple[Array, Array]:
+    owners = np.arange(len(starts) - 1)
+    if episodes is None:
+        return starts, owners
+    cuts = np.setdiff1d(episodes, starts)
+    at = starts.searchsorted(cuts)
+    return np.insert(starts, at, cuts), np.insert(owners, at, at - 1)

@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from h5prefetch.model.packing import Packing
+
 INFLATED_TOGETHER = 4
 """The kernel inflates chunks in sets of so many, and leaves any others to the library."""
 
@@ -82,6 +84,7 @@ class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, cache_ha
     """The stored chunks, where they are read in pieces and `chunks` is therefore None."""
     streamed: bool = False
     """Whether the file is marked as open in a SWMR writer, which holds no lock."""
+    packing: Packing | None = None
 
     def __str__(self) -> str:
         return f"dataset {os.fsdecode(self.path)!r} of {os.fsdecode(self.file.path)}"

@@ -12,3 +12,5 @@ NESTED_SOURCES = 10_000
 """Visited for one request. Virtual datasets that overlap and nest multiply without end."""
 LEAST_WORKER_BYTES = 1 << 30
 """What h5py may take for one request, if the budget is smaller."""
+OFFSET_BYTES = 256 << 20
+"""Of one part's `offsets`. A worker holds them three times over while it sends them."""

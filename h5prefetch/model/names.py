@@ -1,9 +1,12 @@
-"""The order of file and dataset names, and one name that no file can hold."""
+"""The order of file and dataset names, and the names that have a meaning of their own."""
 
 import re
 
 EXAMPLES = b"\0examples"
 """Asked for as an attribute, it gives a few of the dataset's own values."""
+CONTENTS = b"\0contents"
+"""Asked for as an attribute, it gives the whole of a list of integers."""
+ANY_DEPTH = b"**"
 
 _DIGITS = re.compile(rb"(\d+)")
 

@@ -34,6 +34,9 @@ class View(msgspec.Struct, frozen=True):
     select: tuple[Pick, ...]
     dtype: str
     """The delivered type, as `dtypes.encode` writes it."""
+    member: str | tuple[str, ...] | None = None
+    """Of a compound type. Several are stacked on a new last axis."""
+    unpack: bool = False
 
 
 @dataclass(frozen=True, slots=True)

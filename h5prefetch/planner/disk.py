@@ -223,7 +223,9 @@ def digests(table: Table) -> tuple[bytes, bytes]:
 def _view(geometry: Geometry, boxes: bool) -> bytes:
     picks = [repr(pick) for pick in geometry.cut.picks]
     grid = geometry.block, geometry.direct, _block_rows(geometry, boxes)
-    view = geometry.cut.axes, picks, dtypes.encode(geometry.dtype), boxes, grid
+    members = geometry.conversion.members
+    converted = members and (members.paths, members.stacked), geometry.conversion.unpack
+    view = geometry.cut.axes, picks, dtypes.encode(geometry.dtype), converted, boxes, grid
     return hashlib.blake2b(msgspec.msgpack.encode(view), digest_size=16).digest()
 
 

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from h5prefetch.errors import UsageError
 from h5prefetch.model import dtypes
 from h5prefetch.model.arrays import Array, offsets
+from h5prefetch.model.conversion import Conversion
 from h5prefetch.model.layout import INFLATED_TOGETHER, Layout
-from h5prefetch.model.selection import Cut, View, item_bytes, resolve
+from h5prefetch.model.selection import Cut, View, item_bytes
 from h5prefetch.planner import tuning
 from h5prefetch.planner.touched import Indexer, touched_chunks
 
@@ -43,20 +45,30 @@ class Geometry:
     """The chunk grid of every part with one shape, type, storage and view."""
 
     def __init__(self, layout: Layout, view: View, boxes: bool, block_bytes: int) -> None:
-        shape = self.shape = layout.shape
-        cut = self.cut = resolve(view.axes, view.select, shape, layout)
-        self.stored = dtypes.decode(layout.dtype)
+        conversion = self.conversion = conversion_of(layout, view)
+        shape = self.shape = layout.shape + conversion.axes
+        cut = self.cut = conversion.resolve(view.axes, view.select, layout.shape, layout)
+        self.stored = conversion.dtype
+        """The type that rows are taken from: the file's, unless there is a conversion."""
         self.dtype = np.dtype(object) if self.stored.hasobject else dtypes.decode(view.dtype)
         self.cell, self.row_elements = cut.cell, prod(cut.cell)
         self.contiguous = layout.storage == "contiguous"
 
-        stored_bytes = item_bytes(self.stored, layout.element_bytes)
+        stored_bytes = item_bytes(conversion.stored, layout.element_bytes)
         self.row_bytes = cut.row_bytes(self.dtype, layout.element_bytes)
 
-        self.block = layout.chunks or _block(shape, cut, stored_bytes, boxes, block_bytes)
-        self.chunk_bytes = prod(self.block) * stored_bytes
+        self.chunk_shape = layout.chunks or _block(
+            layout.shape, cut, stored_bytes, boxes, block_bytes
+        )
+        self.chunk_bytes = prod(self.chunk_shape) * stored_bytes
+        self.block = self.chunk_shape + conversion.axes
+        """The shape of a chunk once it is converted."""
+        self.block_bytes = prod(self.block) * self.stored.itemsize
         # Beside the decoded chunk lie its stored bytes, and the output of any filter in between.
         self.buffer_factor = 1 if self.contiguous else 2 + (len(layout.filters) > 1)
+        if conversion:
+            converted = -(-self.block_bytes // self.chunk_bytes)
+            self.buffer_factor = max(self.buffer_factor, 1 + converted)
         self._filtered = bool(layout.filters)
         self.grid = tuple(-(-n // step) for n, step in zip(shape, self.block, strict=True))
         self.lead_shape = tuple(shape[axis] for axis in cut.axes)
@@ -77,7 +89,7 @@ class Geometry:
         """About how much of a row one chunk holds."""
         self._columns: dict[int, Column] = {}
 
-        whole = cut.picks == tuple(range(shape[axis]) for axis in cut.rest)
+        whole = not conversion and cut.picks == tuple(range(shape[axis]) for axis in cut.rest)
         self.verbatim = whole and self.stored == self.dtype and not self.stored.hasobject
         """Whether a row is the stored values with nothing selected or converted."""
         in_order = self.verbatim and cut.axes == tuple(range(len(cut.axes)))
@@ -203,6 +215,13 @@ class Geometry:
         return numbers
 
 
+def conversion_of(layout: Layout, view: View) -> Conversion:
+    stored, wanted = dtypes.decode(layout.dtype), dtypes.decode(view.dtype)
+    if stored.hasobject and view.member is not None:
+        raise UsageError(f"{layout} has variable-length members; ask for its whole records")
+    return Conversion.of(stored, view.member, view.unpack, wanted, layout)
+
+
 def steps_of(shape: tuple[int, ...], size: int) -> list[int]:
     return [size * prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
@@ -211,9 +230,8 @@ def _block(
     shape: tuple[int, ...], cut: Cut, item_bytes: int, boxes: bool, block_bytes: int
 ) -> tuple[int, ...]:
     """A block that is one run of bytes, and that holds little which a row does not need."""
-    narrowed = {
-        axis for axis, pick in zip(cut.rest, cut.picks, strict=True) if len(pick) < shape[axis]
-    }
+    picks = dict(zip(cut.rest, cut.picks, strict=True))
+    narrowed = {axis for axis, n in enumerate(shape) if axis in picks and len(picks[axis]) < n}
     if not boxes:
         narrowed.update(cut.axes)
     block, run = [1] * len(shape), item_bytes

@@ -160,6 +160,7 @@ def _parts(layouts: Sequence[Layout], view: View, boxes: bool, block_bytes: int)
         if kind not in geometries:
             geometries[kind] = Geometry(layout, view, boxes, block_bytes)
         geometry = geometries[kind]
-        key = (layout, geometry.cut.axes, view.select, view.dtype, geometry.block, geometry.direct)
+        values = view.select, view.dtype, view.member, view.unpack
+        key = (layout, geometry.cut.axes, values, geometry.block, geometry.direct)
         parts.append(TablePart(layout, geometry, key))
     return parts

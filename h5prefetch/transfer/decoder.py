@@ -90,18 +90,20 @@ class Decoder:
             yield first, PartUnits(table.parts[parts[first]], units[first:end], self._pass_bytes)
 
     def _decode(self, run: PartUnits, step: Pass) -> Array:
-        dtype = object if run.geometry.stored.hasobject else run.geometry.stored
-        chunks = np.empty((len(step.numbers), *run.geometry.block), dtype)
+        conversion = run.geometry.conversion
+        dtype = object if conversion.stored.hasobject else conversion.stored
+        chunks = np.empty((len(step.numbers), *run.geometry.chunk_shape), dtype)
         self._load(run, step, chunks)
-        return chunks
+        return conversion.apply(chunks, run.layout.packing)
 
     def _load(self, run: PartUnits, step: Pass, outs: Array | list[Array]) -> None:
-        errors = self._store.load(run.layout, run.geometry.block, step.numbers, outs, self._tally)
+        shape = run.geometry.chunk_shape
+        errors = self._store.load(run.layout, shape, step.numbers, outs, self._tally)
         for position, error in errors.items():
             self.errors.setdefault(
                 int(run.units[step.start + position // len(step.columns)]), error
             )
-            if not run.geometry.stored.hasobject:
+            if not run.geometry.conversion.stored.hasobject:
                 # The buffer may hold another client's data.
                 out = outs[position] if isinstance(outs, list) else outs[position, ...]
                 out.reshape(-1).view(np.uint8).fill(0)

@@ -90,7 +90,7 @@ class Compiled(Spreader):
 
     def _prepare(self) -> None:
         geometry, (band, *inside) = self._geometry, self._positions()
-        self._starts = band * (geometry.columns * geometry.chunk_bytes)
+        self._starts = band * (geometry.columns * geometry.block_bytes)
         for axis, positions in zip(geometry.cut.axes, inside, strict=True):
             self._starts += positions * geometry.chunk_steps[axis]
 
@@ -101,7 +101,7 @@ class Compiled(Spreader):
         kernel.loops.scatter(
             *(chunks, self._starts[cut]),
             *(self._destination.memory.bytes, self._pieces.place[cut], *geometry.strides),
-            *(chunks.itemsize, step.columns.start, len(step.columns), geometry.chunk_bytes),
+            *(chunks.itemsize, step.columns.start, len(step.columns), geometry.block_bytes),
         )
 
 

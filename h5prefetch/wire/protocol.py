@@ -12,6 +12,7 @@ import numpy as np
 
 from h5prefetch.errors import Failure, UsageError
 from h5prefetch.model.arrays import Array
+from h5prefetch.model.packing import Packing
 from h5prefetch.model.selection import View
 from h5prefetch.model.status import ClientStatus, Status
 
@@ -188,6 +189,10 @@ class Described(Message):
     inodes: list[tuple[int, int]]
     """The device and inode of each file that the values come from, through links too."""
     warning: str = ""
+    packed: tuple[int, Packing] | None = None
+    """The first part whose values do not mean what they say."""
+    unusable: tuple[int, Packing] | None = None
+    """The first whose attributes make no sense as a packing."""
 
 
 class Attributes(Message):

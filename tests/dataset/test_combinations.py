@@ -79,6 +79,7 @@ class World:
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.filterwarnings("ignore:an attribute may be")
 def test_any_mix_of_fields_equals_the_model(socket, same, tmp_path, seed):
     rng = np.random.default_rng(seed)
     world = World(tmp_path, rng)

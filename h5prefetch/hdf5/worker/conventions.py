@@ -36,11 +36,11 @@ def of_group(links: Links, node: Node, name: str) -> str:
             turn = ". It is stored by column, so convert it to CSR first" * form.startswith("csc")
             return (
                 f"it is a sparse matrix{form and f' ({form})'}, as AnnData stores one; read "
-                f"'{prefix}/data' and '{prefix}/indices' with boxes from '{prefix}/indptr', as "
-                f'the recipe "Sparse rows" does{turn}'
+                f"Field('{prefix}/data', offsets='{prefix}/indptr'), and '{prefix}/indices' "
+                f'likewise, as the recipe "Sparse rows" does{turn}'
             )
         if "MATLAB_sparse" in attributes:
-            return "it is a MATLAB sparse matrix; read 'data' and 'ir' with boxes from 'jc'"
+            return "it is a MATLAB sparse matrix; read 'data' and 'ir' with offsets= naming 'jc'"
         if has(b"codes", b"categories"):
             return (
                 f"it is a categorical column; read '{prefix}/codes', which are positions in "
@@ -70,8 +70,8 @@ def _within(links: Links, node: Node, name: str, word: str) -> str:
     if isinstance(opened, h5d.DatasetID):
         if word in (opened.dtype.names or ()):
             return (
-                f"{word!r} is a member of the compound dataset {name!r}; name that dataset, and "
-                f"take batch[{word!r}] in the loop or a transform"
+                f"{word!r} is a member of the compound dataset {name!r}; read it with "
+                f"Field({name!r}, member={word!r})"
             )
     elif "pandas_type" in attributes and (hint := _pandas(links, node, name.rstrip("/"), word)):
         return hint
@@ -115,14 +115,14 @@ def _table_columns(links: Links, node: Node, name: str) -> dict[str, str]:
         return {}
     columns = {}
     for member in table.dtype.names or ():
-        way = f"read '{name}/table', and take batch[{member!r}]"
+        way = f"use Field('{name}/table', member={member!r}"
         if not member.startswith("values_block_"):
-            columns[member] = way
+            columns[member] = f"{way})"
             continue
         # The names are a pickled list, which is taken apart and never run.
         steps = pickletools.genops(bytes(table.attrs[f"{member}_kind"]))
         items = (item for step, item, _ in steps if re.search("UNICODE|STRING|INT", step.name))
-        columns |= {str(item): f"{way}[:, {position}]" for position, item in enumerate(items)}
+        columns |= {str(item): f"{way}, select={at})" for at, item in enumerate(items)}
     return columns
 
 

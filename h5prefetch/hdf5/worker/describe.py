@@ -18,6 +18,7 @@ from h5prefetch.hdf5.worker import library, stored_types
 from h5prefetch.hdf5.worker.blocks import read_box
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
+from h5prefetch.hdf5.worker.packing import packing
 from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.hdf5.worker.sources import OpenDataset, Sources, Virtual
 from h5prefetch.hdf5.worker.stored_types import StoredType
@@ -37,8 +38,11 @@ _replace = msgspec.structs.replace
 
 def describe(links: Links, node: Node) -> Layout | None:
     """None if the node is not a dataset."""
-    layout = _describe(links, node)
-    if layout is not None and links.files.file(node.file).get_intent() & h5f.ACC_SWMR_READ:
+    if (layout := _describe(links, node)) is None:
+        return None
+    if (packed := packing(links.files.object(node), layout.dtype)) is not None:
+        layout = _replace(layout, packing=packed)
+    if links.files.file(node.file).get_intent() & h5f.ACC_SWMR_READ:
         return _replace(layout, streamed=True)
     return layout
 

@@ -19,8 +19,9 @@ from h5prefetch.hdf5.worker.blocks import read_box
 from h5prefetch.hdf5.worker.describe import describe
 from h5prefetch.hdf5.worker.links import Links, spellings
 from h5prefetch.hdf5.worker.sources import Sources
-from h5prefetch.model import values
-from h5prefetch.model.names import EXAMPLES
+from h5prefetch.model import dtypes, limits, values
+from h5prefetch.model.names import CONTENTS, EXAMPLES
+from h5prefetch.model.sizes import format_size
 
 _MATCHES_A_FRAME = 512
 _LARGE_GROUP = 1024
@@ -66,7 +67,11 @@ class Finder:
         """Whether any of the hits is what the request looks for."""
         attribute, recorded = self._request.attribute, False
         for name, node in hits:
-            if attribute is not None:
+            if attribute == CONTENTS:
+                if (contents := self._contents(node)) is None:
+                    continue
+                self._found.values.append((pattern, name, contents))
+            elif attribute is not None:
                 self._found.values.append((pattern, name, self._attribute(node, attribute)))
             elif (layout := describe(self._links, node)) is not None:
                 self._found.layouts.append((pattern, name, layout))
@@ -101,6 +106,24 @@ class Finder:
             start, _ = chunk_box(shape, one, i * (count - 1) // max(1, len(found) - 1))
             found[i] = read_box(sources, source, start, one).flat[0]
         return values.pack(found)
+
+    def _contents(self, node: Node) -> bytes | None:
+        """A list of offsets. None if the node is not a dataset."""
+        if (layout := describe(self._links, node)) is None:
+            return None
+        dtype = dtypes.decode(layout.dtype)
+        if dtype.kind not in "iu" or len(layout.shape) != 1 or not layout.shape[0]:
+            raise UnsupportedError(
+                f"{layout} is {dtype} of shape {layout.shape}; offsets must be a list of integers: "
+                "where each row starts, and then where the last one ends"
+            )
+        if layout.shape[0] * dtype.itemsize > limits.OFFSET_BYTES:
+            raise UnsupportedError(
+                f"{layout} is larger than {format_size(limits.OFFSET_BYTES)}, the limit for the "
+                "offsets of one part; use boxes, or split the file"
+            )
+        sources = Sources(self._links)
+        return values.pack(read_box(sources, sources.open(node), (0,), layout.shape))
 
     def _attribute(self, node: Node, name: bytes) -> bytes:
         if name == EXAMPLES:

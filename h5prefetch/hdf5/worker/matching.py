@@ -13,7 +13,7 @@ from h5prefetch.errors import Error, MissingDatasetError
 from h5prefetch.hdf5.requests import Link, Node
 from h5prefetch.hdf5.worker import conventions, library
 from h5prefetch.hdf5.worker.links import Links, spellings, split
-from h5prefetch.model.names import natural_key
+from h5prefetch.model.names import ANY_DEPTH, natural_key
 
 Defer = Callable[[Node, bytes, list[Link], list[bytes]], bool]
 """Offered the members that a `*` matched, with the group, its name and the rest of the pattern.
@@ -32,6 +32,8 @@ def matches(
         yield name or b"/", node
     elif (link := links.member(node, rest[0])) is not None:
         yield from through(links, node, name, [link], rest[1:], defer)
+    elif rest[0] == ANY_DEPTH:
+        yield from _at_any_depth(links, node, name, rest[1:] or [b"*"], defer)
     elif b"*" in rest[0]:
         fits = _matcher(rest[0])
         hits = [link for link in links.members(node) if fits(link.name)]
@@ -47,6 +49,20 @@ def through(
             yield from matches(links, child, join(name, link.name), rest, defer)
 
 
+def _at_any_depth(
+    links: Links, top: Node, name: bytes, rest: list[bytes], defer: Defer | None
+) -> Iterator[tuple[bytes, Node]]:
+    # With a second `**` there are several ways to one name, which must all be seen here.
+    defer, seen = None if ANY_DEPTH in rest else defer, set()
+    for path, found, kind in _walk(links, top, name):
+        if isinstance(found, Exception):
+            raise found
+        for match, node in matches(links, found, path, rest, defer) if kind is h5g.GroupID else ():
+            if match not in seen:
+                seen.add(match)
+                yield match, node
+
+
 def start(pattern: bytes) -> tuple[bytes, list[bytes]]:
     """The name of the root as the pattern writes it, and the pattern's levels."""
     return b"/" if pattern.startswith(b"/") else b"", split(pattern)
@@ -57,7 +73,15 @@ def join(group: bytes, name: bytes) -> bytes:
 
 
 def datasets(links: Links, top: Node, name: bytes) -> Iterator[tuple[bytes, Node | Exception]]:
-    """Every dataset at or under `top`, and every link that fails. A group is entered once."""
+    """Every dataset at or under `top`, and every link that fails."""
+    walk = _walk(links, top, name)
+    return ((name, found) for name, found, kind in walk if kind in (h5d.DatasetID, None))
+
+
+def _walk(
+    links: Links, top: Node, name: bytes
+) -> Iterator[tuple[bytes, Node | Exception, type | None]]:
+    """All that is at or under `top`, with its class. A group comes once, whatever links to it."""
     # Hard links go first, so that a group is listed under its own name.
     pending: deque[tuple[bytes, Node, Link | None]] = deque([(name, top, None)])
     entered = set()
@@ -69,14 +93,15 @@ def datasets(links: Links, top: Node, name: bytes) -> Iterator[tuple[bytes, Node
                 continue
             kind, address = _identify(links, node)
             members = []
-            if kind is h5g.GroupID and (node.file, address) not in entered:
+            if kind is h5g.GroupID:
+                if (node.file, address) in entered:
+                    continue
                 entered.add((node.file, address))
                 members = links.members(node)
         except (Error, *library.FAULTS) as error:
-            yield name, error
+            yield name, error, None
             continue
-        if kind is h5d.DatasetID:
-            yield name, node
+        yield name, node, kind
         for member in sorted(members, key=lambda each: natural_key(each.name), reverse=True):
             add = pending.appendleft if member.kind == h5l.TYPE_HARD else pending.append
             add((join(name, member.name), node, member))
@@ -149,8 +174,8 @@ def _misreading(links: Links, root: Node, pattern: bytes) -> str:
         return f"{os.fsdecode(name)!r} is a dataset, not a group, and {inside}"
     if meaning := conventions.of_group(links, node, os.fsdecode(name)):
         return f"as for {os.fsdecode(name or b'/')!r}, {meaning}"
-    if re.search(rb"\*\*|[?\[{]", pattern):
-        return "the only wildcard is *, which stays within one level, and select= takes a part"
+    if re.search(rb"[?\[{]", pattern):
+        return "the wildcards are * within a level and ** for any levels, and select= takes a part"
     return "levels are separated by /" if b"\\" in pattern else ""
 
 
