@@ -16,6 +16,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "_heaps.h"
 #include "_inflate.h"
 #include "_read.h"
 
@@ -428,6 +429,28 @@ end:
     return result;
 }
 
+/* ---- walk_heaps ---- */
+
+static bool is_walkable(const Stretch *s, const Py_buffer *data, int64_t objects) {
+    return inside(data, s->place, s->length) && s->offset >= 0 && s->offset <= 2 * LARGEST_OBJECT &&
+           s->first >= 0 && s->first <= s->stop && s->stop <= objects;
+}
+
+static PyObject *kernel_walk_heaps(PyObject *self, PyObject *args) {
+    Py_buffer b[5];
+    if (!PyArg_ParseTuple(args, "y*w*y*w*w*", b, b + 1, b + 2, b + 3, b + 4)) return NULL;
+    Stretch *stretches = b[1].buf;
+    bool sound = b[1].len % sizeof(Stretch) == 0 && b[3].len == b[2].len && b[4].len == b[2].len;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; sound && i < b[1].len / sizeof(Stretch); i++)
+        if ((sound = is_walkable(&stretches[i], &b[0], count_of(&b[2]))))
+            walk_heap(b[0].buf, &stretches[i], b[2].buf, b[3].buf, b[4].buf);
+    Py_END_ALLOW_THREADS
+    release(b, 5);
+    if (sound) Py_RETURN_NONE;
+    return PyErr_Format(PyExc_ValueError, "a walk would leave its buffer");
+}
+
 static PyMethodDef methods[] = {
     {"open", kernel_open, METH_VARARGS, NULL},
     {"read", kernel_read, METH_VARARGS, NULL},
@@ -438,6 +461,7 @@ static PyMethodDef methods[] = {
     {"scatter", kernel_scatter, METH_VARARGS, NULL},
     {"unshuffle", kernel_unshuffle, METH_VARARGS, NULL},
     {"inflate", kernel_inflate, METH_VARARGS, NULL},
+    {"walk_heaps", kernel_walk_heaps, METH_VARARGS, NULL},
     {0},
 };
 

@@ -63,6 +63,11 @@ class Loops(Protocol):
     def unshuffle(self, planes: Array, out: Array, chunk_bytes: int, item_bytes: int, /) -> None:
         """Undo HDF5's shuffle filter on chunks that lie end to end."""
 
+    def walk_heaps(
+        self, data: Array, lines: Array, indexes: Array, starts: Array, sizes: Array, /
+    ) -> None:
+        """As `heaps.walk`."""
+
     def inflate(
         self, streams: Sequence[Any], outs: Sequence[Any], few_matches: bool, /
     ) -> list[bool]:
