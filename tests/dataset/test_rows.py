@@ -171,7 +171,7 @@ def test_samples_are_located_when_the_first_field_has_boxes(episodes):
 def test_two_stars_match_groups_at_any_depth(daemon, file):
     names = ["a/b/c/x", "a/x", "a10/x", "a2/b/x", "x"]
     with h5py.File(write(file, **{name: [n] for n, name in enumerate(names)}), "a") as out:
-        out["a/b/loop"] = h5py.SoftLink("/a")
+        out["a/b/loop"] = h5py.SoftLink("/a/b")
         out["a2/b"].attrs["n"] = out["a/b"].attrs["n"] = 4
 
     def found(pattern):
