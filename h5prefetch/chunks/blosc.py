@@ -21,6 +21,8 @@ _FRAME = struct.Struct(">11si15xq1xq")
 _LAYERS = slice(87, None)
 _BUFFER = struct.Struct("<2xBxi4xi6s9xB")
 """Its flags, its decoded and stored sizes, its filters, and more flags."""
+_ZEROS = bytes(7) + b"\x81"
+"""What the frame's list of offsets has for a buffer of zeros, which is not stored."""
 _OWN_FILTERS = frozenset({0, 1, 2, 3, 4, 35})
 _PLUGIN_CODECS = 5
 """Codecs from this one on, and other filters, make the library look for code to load."""
@@ -38,24 +40,31 @@ def blosc(data: memoryview, out: Any) -> Any:
 def blosc2(data: memoryview, out: Any) -> Any:
     buffer, nbytes, layers = _open_frame(data)
     if b"b2nd" not in layers:
-        return imagecodecs.blosc2_decode(buffer, numthreads=1, out=fitted(out, nbytes))
+        return _decode(buffer, fitted(out, nbytes))
     shape, block = _shapes(layers)
     counts = [-(-length // step) for length, step in zip(shape, block, strict=True)]
     size, odd = divmod(nbytes, math.prod(counts) * math.prod(block))
     if odd or not size or nbytes > _MOST_PADDING * len(out):
         raise UnusualError
     out = fitted(out, math.prod(shape) * size)
-    if block[1:] == shape[1:] and nbytes == len(out):
-        return imagecodecs.blosc2_decode(buffer, numthreads=1, out=out)
+    if not buffer or (block[1:] == shape[1:] and nbytes == len(out)):
+        return _decode(buffer, out)
     blocks = np.empty(nbytes, np.uint8)
-    if len(imagecodecs.blosc2_decode(buffer, numthreads=1, out=blocks)) != nbytes:
+    if len(_decode(buffer, blocks)) != nbytes:
         raise ValueError("its blosc2 header does not match its size")
     _join(blocks.reshape(*counts, *block, size), np.asarray(out).reshape(*shape, size))
     return out
 
 
+def _decode(buffer: memoryview, out: Any) -> Any:
+    if buffer:
+        return imagecodecs.blosc2_decode(buffer, numthreads=1, out=out)
+    np.asarray(out).fill(0)
+    return out
+
+
 def _open_frame(data: memoryview) -> tuple[memoryview, int, bytes]:
-    """The frame's one buffer, its decoded size, and the metadata."""
+    """The frame's one buffer, its decoded size, and the metadata. Zeros have no buffer."""
     try:
         magic, start, total, stored = _FRAME.unpack_from(data)
         flags, nbytes, length, stages, more = _BUFFER.unpack_from(data, start)
@@ -63,11 +72,14 @@ def _open_frame(data: memoryview) -> tuple[memoryview, int, bytes]:
         raise ValueError("its blosc2 frame is cut short") from None
     if magic != _MAGIC or not 0 < start <= len(data) - stored:
         raise ValueError("its blosc2 header does not match its size")
+    layers = bytes(data[:start][_LAYERS])
+    if not stored and total > 0 and data[start + _BUFFER.size :][: len(_ZEROS)] == _ZEROS:
+        return data[:0], total, layers
     # The last flags are for dictionaries, and for buffers that stand for a repeated value.
     usual = flags >> 5 < _PLUGIN_CODECS and _OWN_FILTERS.issuperset(stages) and not more
     if not usual or (nbytes, length) != (total, stored) or min(nbytes, length - _BUFFER.size) < 1:
         raise UnusualError
-    return data[start : start + length], nbytes, bytes(data[:start][_LAYERS])
+    return data[start : start + length], nbytes, layers
 
 
 def _shapes(layers: bytes) -> tuple[list[int], list[int]]:

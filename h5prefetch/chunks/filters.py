@@ -79,8 +79,8 @@ def pipeline(filters: tuple[Filter, ...], mask: int, nbytes: int) -> Pipeline:
         if stage.id == FLETCHER32:
             limit += _CHECKSUM_BYTES
         elif stage.id != SHUFFLE:
-            # Compression can grow data, though never by this much.
-            limit += nbytes + 1024
+            # Compression can grow data, most of all in tiny blocks, though never by this much.
+            limit += 2 * nbytes + 1024
     inflates = [stage.id for stage in stages] == [DEFLATE]
     return Pipeline(decode, shuffled, limit, Inflater() if inflates else None)
 

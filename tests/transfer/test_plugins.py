@@ -17,6 +17,10 @@ FILTERS = {
     "blosc2-stored": Blosc2(clevel=0),
     "bzip2": hdf5plugin.BZip2(),
     "lz4": hdf5plugin.LZ4(512),
+    "lz4-whole": hdf5plugin.LZ4(),
+    "zstd": hdf5plugin.Zstd(),
+    "zfp-default": Zfp(),
+    "zfp-expert": Zfp(minbits=100, maxbits=400, maxprec=20, minexp=-5),
     "zfp-rate": Zfp(rate=9),
     "zfp-precision": Zfp(precision=14),
     "zfp-accuracy": Zfp(accuracy=0.01),
@@ -54,6 +58,18 @@ def test_blosc2_blocks_are_put_in_their_places(stack, file):
     data = np.arange(2 * 500 * 300, dtype="f4").reshape(2, 500, 300)
     check(stack, file, data, data.shape, **Blosc2())
     assert stack.tally.bytes_read < data.nbytes  # The fallback counts what it decoded.
+
+
+@pytest.mark.parametrize("shape", [(4096,), (500, 301)])
+def test_blosc2_chunks_of_zeros_need_no_hdf5(stack, file, shape):
+    data = np.zeros(shape, "f4")
+    check(stack, file, data, shape, **Blosc2())
+    assert stack.tally.bytes_read < data.nbytes
+
+
+def test_tiny_blocks_may_more_than_double_a_chunk(stack, file):
+    noise = np.random.default_rng(0).integers(0, 256, 4096, "u1")
+    check(stack, file, noise, noise.shape, **Bitshuffle(8, cname="zstd"))
 
 
 def test_a_bitshuffle_block_may_compress_to_its_own_length(stack, file):
