@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 import h5prefetch
-from benchmarks import disk, report, scaling, throughput, training
+from benchmarks import disk, report, scaling, storage, throughput, training
 from benchmarks.options import Options
 from benchmarks.report import Row
 from benchmarks.timing import CORES
@@ -35,7 +35,8 @@ SECTIONS: dict[str, Section] = {
         disk.converted,
         disk.ratio,
         throughput.cached,
-        throughput.storage,
+        storage.storage,
+        storage.beyond,
         training.cost,
         training.start,
         training.paced,
@@ -73,7 +74,8 @@ def _measure(args: argparse.Namespace) -> Row:
     options = Options(args.names, args.data.resolve(), args.scale, args.peers, args.peer_seconds)
     results: Row = {"machine": _machine(), "arguments": sys.argv[1:], "sections": {}}
     print(results["machine"], end="\n\n", flush=True)
-    for name in [name for name in SECTIONS if args.all or getattr(args, name)] or ["shuffle"]:
+    chosen = [name for name in SECTIONS if getattr(args, name) or (args.all and name != "beyond")]
+    for name in chosen or ["shuffle"]:
         before = psutil.cpu_times()
         rows = report.median([list(_rows(name, options)) for _ in range(args.repeat)])
         _warn_of_steal(before)
@@ -137,7 +139,7 @@ def _arguments() -> argparse.Namespace:
     sections = parser.add_argument_group("sections", "With none named, --shuffle runs.")
     for name, section in SECTIONS.items():
         sections.add_argument(f"--{name}", action="store_true", help=_description(section)[0])
-    sections.add_argument("--all", action="store_true", help="Every section")
+    sections.add_argument("--all", action="store_true", help="Every section but --beyond")
     args = parser.parse_args()
     if unknown := set(args.names) - set(NAMES + LAYOUTS):
         parser.error(f"no workload is called {unknown.pop()}: choose from {names}")

@@ -1,4 +1,4 @@
-"""Two rates that no loader of a shuffle from files can be expected to pass."""
+"""Rates that no loader of a shuffle from files can be expected to pass."""
 
 import itertools
 import os
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import imagecodecs
 import numpy as np
 
-from benchmarks.timing import CORES, check, consume, shuffled, warm
-from benchmarks.workloads import Workload
+from benchmarks.timing import CORES, check, chill, consume, shuffled, warm
+from benchmarks.workloads import SEED, Single, Workload
 
 _BLOCK = 1 << 20
 _SECONDS = 1.0
@@ -50,6 +50,32 @@ def in_ram(workload: Workload) -> float:
     while (seconds := time.perf_counter() - start) < _SECONDS:
         samples += sum(consume(take(batch)) for batch in order)
     return samples / seconds
+
+
+def sample_ranges(workload: Workload) -> list[tuple[int, int]]:
+    """The offset and size of each chunk, or of each contiguous row, of a single dataset."""
+    if not isinstance(workload, Single):
+        return []
+    extents, size = _extents(workload), workload.nbytes // workload.samples
+    if workload.chunks:
+        return [(extent.offset, extent.stored) for extent in extents]
+    return [(extents[0].offset + row * size, size) for row in range(workload.samples)]
+
+
+def cold_read(workload: Workload, ranges: list[tuple[int, int]], depth: int) -> float:
+    """Samples a second if these ranges are only read, shuffled, with the file out of memory."""
+    shuffled_ranges = np.random.default_rng(SEED).permutation(ranges)
+
+    def read(share: Any) -> None:
+        buffer = np.empty(share[:, 1].max(initial=0), np.uint8)
+        for offset, size in share.tolist():
+            os.preadv(file.fileno(), [buffer[:size]], offset)
+
+    chill(workload)
+    with open(workload.path, "rb", buffering=0) as file, ThreadPoolExecutor(depth) as pool:
+        start = time.perf_counter()
+        list(pool.map(read, np.array_split(shuffled_ranges, depth)))
+        return workload.samples / (time.perf_counter() - start)
 
 
 def _extents(workload: Workload) -> list[_Extent]:

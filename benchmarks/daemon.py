@@ -79,12 +79,19 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def running(budget: int, *flags: str, disk: int = 0, slow: bool = False) -> Iterator[Daemon]:
-    """A daemon at rest, with empty caches of these sizes. Its log is shown if anything fails."""
+def running(
+    budget: int, *flags: str, disk: int = 0, preload: str = "", **variables: str
+) -> Iterator[Daemon]:
+    """A daemon at rest, with empty caches of these sizes. Its log is shown if anything fails.
+
+    `preload` names a C file of this folder, which is built and loaded into it before all else.
+    """
     with tempfile.TemporaryDirectory(prefix="h5prefetch-bench-") as name:
         folder = Path(name)
         sizes = "--host-cache", str(budget), "--disk-cache", str(disk)
-        process = _launch(folder, [*sizes, *flags], slow)
+        if preload:
+            variables["LD_PRELOAD"] = _build(preload, folder)
+        process = _launch(folder, [*sizes, *flags], variables)
         daemon, stop = Daemon(process, str(folder / "daemon.sock")), threading.Event()
         try:
             daemon.await_start()
@@ -142,16 +149,18 @@ def check_batches(daemon: Daemon, workload: Workload, **options: Any) -> None:
             check(workload, "h5prefetch", samples, batch)
 
 
-def _launch(folder: Path, flags: list[str], slow: bool) -> subprocess.Popen[bytes]:
+def _build(source: str, folder: Path) -> str:
+    library = str(folder / "preloaded.so")
+    command = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-O2", "-o", library]
+    subprocess.run([*command, Path(__file__).with_name(source), "-ldl"], check=True)
+    return library
+
+
+def _launch(folder: Path, flags: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
     command = [str(Path(sys.executable).with_name("h5prefetchd"))]
-    if slow:
-        config = folder / "config.toml"
-        config.write_text('[io]\nbackend = "posix"\n')
-        command = [sys.executable, "-m", "benchmarks.slow_daemon", "--config", str(config)]
     command += ["--socket", str(folder / "daemon.sock"), *flags]
     with open(folder / "log", "wb") as log:
-        root = Path(__file__).parents[1]
-        return subprocess.Popen(command, stdout=log, stderr=log, env=environment(), cwd=root)
+        return subprocess.Popen(command, stdout=log, stderr=log, env=environment() | variables)
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

@@ -2,15 +2,11 @@
 
 import functools
 import multiprocessing
-import re
 import resource
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -20,7 +16,7 @@ import h5py
 import numpy as np
 
 import h5prefetch
-from benchmarks.daemon import Daemon, loader, run_epochs, running
+from benchmarks.daemon import loader, run_epochs, running
 from benchmarks.options import Options
 from benchmarks.report import MIB, Row
 from benchmarks.timing import time_epoch
@@ -28,7 +24,6 @@ from benchmarks.workloads import Workload, make_once
 
 _JOBS = 4
 _DESCRIPTORS = 1024
-_SPY_RATE = 100
 
 
 def sharing(options: Options) -> Iterator[Row]:
@@ -94,26 +89,31 @@ def many(options: Options) -> Iterator[Row]:
 def gil(options: Options) -> Iterator[Row]:
     """The daemon's time under the GIL, with memory for a quarter of the data
 
-    Sampled by py-spy over two epochs. The whole time is divided once by decodes and once by
-    batches. The ceiling is the samples a second at which the GIL would never be free, however many
-    cores there were.
+    The processor time of whichever thread holds the GIL, over two epochs, divided once by decodes
+    and once by batches. The ceiling is the samples a second at which the GIL would never be free,
+    and the cores are how many the daemon's whole work would keep busy at that rate. Neither counts
+    the time that the GIL takes to pass between threads, so its turns are given too.
     """
-    spy = shutil.which("py-spy", path=str(Path(sys.executable).parent)) or shutil.which("py-spy")
-    if spy is None:
-        print("skipping the GIL: it needs `pip install py-spy`", file=sys.stderr)
-        return
     for workload in options.workloads("tiles", "rows", "raw", "pairs-gzip"):
-        with running(workload.nbytes // 4) as daemon:
-            seconds, frames = _profile(spy, daemon, workload)
-            status = daemon.status()
-        held = frames.total() / _SPY_RATE
+        with tempfile.NamedTemporaryFile() as file:
+            clock = np.memmap(file, np.int64, "w+", shape=2)
+            with running(
+                workload.nbytes // 4, preload="gil_clock.c", GIL_CLOCK=file.name
+            ) as daemon:
+                before, busy = clock.copy(), daemon.cpu_seconds()
+                decodes = run_epochs(daemon, workload).decodes[-1]
+                (nanoseconds, turns), busy = (clock - before).tolist(), daemon.cpu_seconds() - busy
+        if not turns:
+            raise SystemExit("the clock saw no GIL: this Python does not keep it as CPython does")
+        held, batches = nanoseconds / 1e9, 2 * -(-workload.samples // workload.batch)
         yield {
             "workload": workload.name,
-            "held %": 100 * held / seconds,
-            "us a decode": 1e6 * held / status.chunks_decoded if status.chunks_decoded else None,
-            "us a batch": 1e6 * held / (2 * -(-workload.samples // workload.batch)),
-            "ceiling": 2 * workload.samples / held if held else None,
-            "mostly in": ", ".join(frame for frame, _ in frames.most_common(3)),
+            "serial s": held,
+            "us a decode": 1e6 * held / decodes if decodes else None,
+            "us a batch": 1e6 * held / batches,
+            "turns a batch": turns / batches,
+            "ceiling": 2 * workload.samples / held,
+            "cores": busy / held,
         }
 
 
@@ -143,26 +143,6 @@ def _first_batch(files: str, path: str) -> Row:
         with h5prefetch.Loader(data, 64, shuffle=True) as batches:
             next(iter(batches))
             return {"seconds": time.perf_counter() - start, "peak MiB": daemon.peak_bytes() / MIB}
-
-
-def _profile(spy: str, daemon: Daemon, workload: Workload) -> tuple[float, Counter[str]]:
-    """The seconds that two epochs take, and the samples of each function that held the GIL."""
-    with tempfile.NamedTemporaryFile("r") as stacks:
-        command = [spy, "record", "--gil", "--nonblocking", "--format", "raw"]
-        command += ["--rate", str(_SPY_RATE), "--pid", str(daemon.pid), "--output", stacks.name]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            assert process.stdout is not None
-            try:
-                if not process.stdout.readline():  # It prints a line once it is sampling.
-                    raise SystemExit("py-spy could not attach: it needs the right to ptrace")
-                seconds = sum(run_epochs(daemon, workload).seconds)
-            finally:
-                process.send_signal(signal.SIGINT)
-                process.communicate()
-        frames: Counter[str] = Counter()
-        for frame, count in re.findall(r"([^;\n]*) (\d+)$", stacks.read(), re.MULTILINE):
-            frames[re.sub(r" \((?:.*/)?(.*):\d+\)", r" (\1)", frame)] += int(count)
-        return seconds, frames
 
 
 def _write_files(path: Path, count: int) -> None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from benchmarks import bounds, timing
+from benchmarks import bounds
 from benchmarks.daemon import Run, check_batches, run_epochs, running
 from benchmarks.options import Options
 from benchmarks.report import MIB, Row
-from benchmarks.workloads import LAYOUTS, NAMES, Single, Workload
+from benchmarks.workloads import LAYOUTS, NAMES, Single
 
 FIRST, TWO, LATER = slice(0, 1), slice(0, 2), slice(1, None)
 _SHORT_EPOCHS = 6
@@ -91,32 +91,6 @@ def cached(options: Options) -> Iterator[Row]:
             rate = bounds.in_ram(workload)
             row |= {"in RAM": rate, "of in RAM": run.rate(LATER) / rate}
         yield row
-
-
-def storage(options: Options) -> Iterator[Row]:
-    """Cold and slow storage, with memory for a quarter of the data
-
-    Samples a second. Cold: the first epoch, after the files are dropped from the page cache.
-    Slow: two epochs, with 2 ms added to each read. Each is set against the same epochs when warm.
-    """
-    for workload in options.workloads("rows", "raw"):
-        warm, slow = _quarter_run(workload), _quarter_run(workload, slow=True)
-        # The workload's sizes are known by now, so nothing opens its files again before the run.
-        timing.chill(workload)
-        cold = _quarter_run(workload, epochs=1)
-        yield {
-            "workload": workload.name,
-            "warm": warm.rate(),
-            "cold": cold.rate(),
-            "cold, of warm": cold.rate() / warm.rate(FIRST),
-            "slow": slow.rate(),
-            "slow, of warm": slow.rate() / warm.rate(),
-        }
-
-
-def _quarter_run(workload: Workload, epochs: int = 2, slow: bool = False) -> Run:
-    with running(workload.nbytes // 4, slow=slow) as daemon:
-        return run_epochs(daemon, workload, epochs)
 
 
 def _against_peers(run: Run, budget: int, seconds: float) -> Row:
