@@ -34,10 +34,11 @@ class Pieces:
 
 @dataclass(slots=True)
 class RowPlaces:
-    """Whole rows that need no chunk: zeros, or bytes that are read straight from the file."""
+    """Whole rows or boxes that need no chunk: zeros, or what is read straight from the file."""
 
     part: Array
     row: Array
+    """A row's number within the part, or a box as `[start, stop]`."""
     place: Array
 
 
@@ -129,12 +130,11 @@ class Demand:
         """The pieces that come from bands, the rows read directly, and the rows of zeros."""
         table, places = self.table, self.places
         if table.boxes:
-            unit, box = table.locate_boxes(self.part, self.boxes)
-            return Pieces(unit, self.boxes[box], places[box]), None, None
+            return *self._split_boxes(places), None
         rows = self.rows.astype(np.int64, copy=False)
         part = table.part_of_row(rows)
         alike = self.zero is None and self.skip is None and not table.has_empty
-        if alike and not table.has_direct:
+        if alike and not table.has_fetched:
             return Pieces(*table.locate(part, rows), places), None, None
         parts = np.zeros(self.count, np.int64) if isinstance(part, int) else part
         if alike and self.count and not table.units:
@@ -144,7 +144,7 @@ class Demand:
         if self.skip is not None:
             wanted &= ~self.skip
         zero = wanted & (False if self.zero is None else self.zero)
-        direct = wanted & ~zero & table.direct[parts]
+        direct = wanted & ~zero & table.fetched[parts]
         banded = wanted & ~zero & ~direct
 
         def whole(mask: Array) -> RowPlaces | None:
@@ -155,6 +155,17 @@ class Demand:
 
         pieces = Pieces(*table.locate(parts[banded], rows[banded]), places[banded])
         return pieces, whole(direct), whole(zero)
+
+    def _split_boxes(self, places: Array) -> tuple[Pieces, RowPlaces | None]:
+        assert self._edges is not None
+        items, fetched = (self.part, self.boxes, places), self.table.fetched[self.part]
+        filled = fetched & (self._edges[1:] > places)
+        direct = RowPlaces(*(each[filled] for each in items)) if filled.any() else None
+        if fetched.all():
+            return _NO_PIECES, direct
+        part, boxes, places = (each[~fetched] for each in items)
+        unit, box = self.table.locate_boxes(part, boxes)
+        return Pieces(unit, boxes[box], places[box]), direct
 
 
 def plan_bytes(table: Table, pieces: int) -> int:

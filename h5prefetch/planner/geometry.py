@@ -95,14 +95,47 @@ class Geometry:
         in_order = self.verbatim and cut.axes == tuple(range(len(cut.axes)))
         self.plain = in_order and self.block == self.band_shape + self.cell
         """Whether a decoded chunk is a band of finished rows."""
-        self.direct = (
-            in_order and self.contiguous and not boxes and self.row_bytes >= tuning.OWN_READ_BYTES
-        )
-        """Whether rows are read straight into slots. The page cache already holds them."""
+        self.converts = bool(conversion) or self.stored != self.dtype
+        self.one_run = in_order and self.contiguous
+        """Whether the file holds each row as one run of finished bytes."""
+        self.direct = self.one_run and not boxes and self.row_bytes >= tuning.OWN_READ_BYTES
+        """Whether those runs are worth a read each, which can go straight to a GPU too."""
+        self.strided = self.contiguous and self._is_strided()
+        """Whether any row or box can be read as runs of bytes, with no blocks."""
+        self.by_row = self.strided and self._has_long_runs()
+        """Whether a row costs about its own bytes that way."""
+        narrowed = self.row_elements < prod(shape[axis] for axis in cut.rest)
+        large = narrowed and self.by_row and self.row_bytes >= tuning.OWN_READ_BYTES
+        self.fetched = self.direct or (self.strided if boxes else large)
+        """Whether samples are read straight into slots. The page cache already holds them."""
+
+    def _is_strided(self) -> bool:
+        # Text may refuse a cast, and that is reported by the block.
+        refusing = self.stored != self.dtype and self.stored.kind in "SV"
+        if refusing or self.conversion.axes or self.dtype.hasobject:
+            return False
+        steps, stretches = steps_of(self.shape, self.conversion.stored.itemsize), 1
+        for axis, pick in zip(self.cut.rest, self.cut.picks, strict=True):
+            if len(pick) > 1 and not (isinstance(pick, range) and pick.step > 0):
+                stretches *= len(pick)
+                if steps[axis] < tuning.LISTED_STEP_BYTES:
+                    return False
+        return stretches <= tuning.MOST_STRETCHES
+
+    def _has_long_runs(self) -> bool:
+        if self.cut.axes != tuple(range(len(self.cut.axes))):
+            return False
+        run = self.conversion.stored.itemsize
+        for axis, pick in zip(self.cut.rest[::-1], self.cut.picks[::-1], strict=True):
+            if isinstance(pick, range) and pick.step == 1:
+                run *= len(pick)
+            if len(pick) != self.shape[axis] or (len(pick) > 1 and pick != range(len(pick))):
+                return run >= tuning.SHORT_RUN_BYTES
+        return True
 
     @property
     def units(self) -> int:
-        return 0 if self.direct else self.bands * self.band_units
+        return 0 if self.fetched else self.bands * self.band_units
 
     @property
     def spread(self) -> int:
@@ -112,7 +145,7 @@ class Geometry:
     @property
     def cached_bytes(self) -> int:
         rows = self.rows if len(self.band_shape) == 1 else self.bands * self.band_rows
-        return 0 if self.direct else rows * self.row_bytes
+        return 0 if self.fetched else rows * self.row_bytes
 
     def cached_band_shape(self, band: int) -> tuple[int, ...]:
         """A band's extent in the cache. The last along a single sample axis is not padded."""
@@ -197,6 +230,16 @@ class Geometry:
             after //= len(touched)
             shapes[:, axis] = np.resize(touched.counts().repeat(after), self.columns)
         return shapes
+
+    @cached_property
+    def column_slices(self) -> Array:
+        """By column and axis, a line of `touched.slices`. Only where there are `strides`."""
+        lines = np.empty((self.columns, len(self.touched), 5), np.int64)
+        rest = np.arange(self.columns)
+        for axis, touched in reversed(list(enumerate(self.touched))):
+            rest, index = np.divmod(rest, len(touched))
+            lines[:, axis] = np.asarray(touched.slices())[index]
+        return lines
 
     @cached_property
     def placements(self) -> tuple[Array, Array] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from h5prefetch.model.arrays import Array, offsets, ranges
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.selection import View
 from h5prefetch.planner import tuning
+from h5prefetch.planner.file_boxes import FileBoxes
 from h5prefetch.planner.geometry import Geometry
 
 
@@ -39,14 +41,16 @@ class Table:
         self.boxes = boxes
         self.parts = _parts(layouts, view, boxes, block_bytes)
         grids = [part.geometry for part in self.parts]
-        kinds = self.geometries = list({id(grid): grid for grid in grids}.values())
+        numbers: dict[Geometry, int] = {}
+        self.kind = np.array([numbers.setdefault(grid, len(numbers)) for grid in grids])
+        kinds = self.geometries = list(numbers)
         self.rank = len(view.axes)
         self.dtype = kinds[0].dtype
         if any(kind.dtype != self.dtype for kind in kinds):
             raise UsageError(f"{layouts[0]} shares a field with parts of another kind of type")
 
         def by_part(name: str) -> Array:
-            return np.array([getattr(grid, name) for grid in grids], np.int64)
+            return np.array([getattr(kind, name) for kind in kinds], np.int64).take(self.kind, 0)
 
         self.starts = offsets(by_part("rows"))
         self.lead_shape = by_part("lead_shape").reshape(len(grids), self.rank)
@@ -54,7 +58,8 @@ class Table:
         self.band_grid = by_part("band_grid").reshape(len(grids), self.rank)
         self.band_units, self.unit_bytes = by_part("band_units"), by_part("unit_bytes")
         self.row_bytes, self.direct = by_part("row_bytes"), by_part("direct").astype(bool)
-        self.row_elements = by_part("row_elements")
+        self.fetched, self.one_run = by_part("fetched") > 0, by_part("one_run") > 0
+        self.row_elements, self.band_rows = by_part("row_elements"), by_part("band_rows")
         self.chunks = int((by_part("bands") * by_part("columns"))[by_part("contiguous") == 0].sum())
         self.units, self.cached_bytes = (
             int(by_part("units").sum()),
@@ -72,11 +77,28 @@ class Table:
             self.uniform_bytes = 0
         planned = [kind for kind in kinds if kind.units]
         self.has_direct = any(kind.direct for kind in kinds)
+        self.has_fetched = any(kind.fetched for kind in kinds)
         self.has_empty = not all(kind.row_bytes for kind in kinds)
         self.contiguous = all(kind.contiguous for kind in kinds)
         self.most_band_rows = max((kind.band_rows for kind in planned), default=0)
         self.most_band_units = max((kind.band_units for kind in planned), default=0)
         self.spread = max((kind.spread for kind in planned), default=0)
+        self.by_row = self.rank < 2 and self.most_band_units < 2 and all(k.by_row for k in kinds)
+        """Whether the rows of any unit can be read without their block."""
+
+    @cached_property
+    def file_boxes(self) -> FileBoxes:
+        return FileBoxes(self.geometries)
+
+    @cached_property
+    def converter(self) -> Array:
+        """By part: a number that those share whose values are converted alike."""
+        numbers: dict[Any, int] = {}
+        ways = (
+            (part.layout.dtype, part.geometry.conversion.unpack and part.layout.packing)
+            for part in self.parts
+        )
+        return np.array([numbers.setdefault(way, len(numbers)) for way in ways])
 
     def bind(self, parts: list[TablePart]) -> None:
         """Adopt the numbered parts that all tables share, in place of its own."""
@@ -117,6 +139,14 @@ class Table:
             band_stride = band_stride * self.band_grid[part, axis]
             inside_stride = inside_stride * self.band_shape[part, axis]
         return self._first_units(part, band), inside
+
+    def boxes_of_rows(self, part: Array, rows: Array) -> Array:
+        """The box of each row, which is counted within its part."""
+        boxes = np.empty((len(rows), 2, self.rank), np.int64)
+        for axis in reversed(range(self.rank)):
+            rows, boxes[:, 0, axis] = np.divmod(rows, self.lead_shape[part, axis])
+        boxes[:, 1] = boxes[:, 0] + 1
+        return boxes
 
     def band_ranges(self, part: Array, boxes: Array) -> tuple[Array, Array]:
         """Along each sample axis: the first band that each box touches, and how many.
@@ -161,6 +191,6 @@ def _parts(layouts: Sequence[Layout], view: View, boxes: bool, block_bytes: int)
             geometries[kind] = Geometry(layout, view, boxes, block_bytes)
         geometry = geometries[kind]
         values = view.select, view.dtype, view.member, view.unpack
-        key = (layout, geometry.cut.axes, values, geometry.block, geometry.direct)
+        key = (layout, geometry.cut.axes, values, geometry.block, geometry.fetched)
         parts.append(TablePart(layout, geometry, key))
     return parts

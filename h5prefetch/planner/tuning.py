@@ -10,6 +10,14 @@ BLOCK_BYTES = 256 * KIB
 """Contiguous data is cut into blocks that stay in a core's cache while rows are taken from them."""
 OWN_READ_BYTES = 8 * KIB
 """From this size on, a run of bytes is worth a read of its own."""
+SHORT_RUN_BYTES = 64
+"""A selection with shorter runs is taken faster from a block than by a list of those runs."""
+LISTED_STEP_BYTES = 1 * KIB
+"""Listed positions are read one after another, so closer ones would read the same pages again."""
+MOST_STRETCHES = 1024
+"""Each listed position is worked out for each sample."""
+PART_OVERHEAD_BYTES = 1 * MIB
+"""The fixed cost of a part in a job, as the bytes that could be read in that time."""
 TEMPORARY_BYTES = 256 * KIB
 """The most that a copy holds on its way, where it cannot go straight to its place."""
 SHORT_PASS_BYTES = 512 * KIB

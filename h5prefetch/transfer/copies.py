@@ -8,9 +8,7 @@ import numpy as np
 
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.memory import Region
-from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.geometry import Geometry
-from h5prefetch.planner.table import Table
 from h5prefetch.planner.touched import Indexer
 from h5prefetch.transfer.passes import PartUnits, Pass
 
@@ -121,16 +119,3 @@ def copy_bands(
             column = geometry.column(number)
             piece = take(chunk, 0, (*lead, *column.taken))
             put(target, (*(slice(None),) * len(lead), *column.placed), piece)
-
-
-def copy_boxes(
-    table: Table, pieces: Pieces, starts: Array, cache: Region, memory: Region, repeat_edges: bool
-) -> None:
-    """Copy pieces of boxes out of finished bands, which begin at `starts` in a cache."""
-    arrays = (table.part_of_unit(pieces.unit), pieces.unit, starts, pieces.position, pieces.place)
-    for number, unit, start, box, place in zip(*(each.tolist() for each in arrays), strict=True):
-        geometry = table.parts[number].geometry
-        band = (unit - table.parts[number].first_unit) // geometry.band_units
-        shape = (1, *geometry.cached_band_shape(band), *geometry.cell)
-        values, origin = cache.array(start, shape, geometry.dtype)[0], geometry.band_origin(band)
-        copy_box(geometry, values, origin, box, memory, place, (), repeat_edges)

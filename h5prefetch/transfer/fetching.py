@@ -1,64 +1,63 @@
-"""Reads uncompressed rows from their files straight into their places."""
+"""Reads rows and boxes of contiguous parts from their files into their places, with no blocks."""
 
-import time
 from itertools import pairwise
-from typing import Any, Protocol
 
 import numpy as np
 
 from h5prefetch.errors import Error
-from h5prefetch.model.arrays import Array, run_edges
+from h5prefetch.model.arrays import Array, distinct, offsets, run_edges
 from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
+from h5prefetch.native import runs
+from h5prefetch.native.strided import Boxes
 from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import RowPlaces
-from h5prefetch.planner.table import Table
+from h5prefetch.planner.table import Table, TablePart
 from h5prefetch.storage.reader import Reader
+from h5prefetch.transfer import box_copies
+from h5prefetch.transfer.run_reading import Memory, RunReader
 from h5prefetch.transfer.spreading import Destination
 
-
-class Memory(Protocol):
-    """On the host or on a GPU."""
-
-    def view(self, offset: int, nbytes: int) -> Any: ...
+_BOXES_AT_ONCE = 1 << 14
+"""Each takes some hundred bytes of bookkeeping."""
 
 
 def fetch(
-    reader: Reader, table: Table, rows: RowPlaces, memory: Memory, tally: Tally
+    reader: Reader,
+    table: Table,
+    rows: RowPlaces,
+    memory: Memory,
+    tally: Tally,
+    repeat_edges: bool = False,
 ) -> dict[int, Error]:
-    """Returns errors by position in `rows`."""
-    began = time.perf_counter()
-    sizes, files = table.row_bytes[rows.part], table.file[rows.part]
-    starts = table.offset[rows.part] + rows.row * sizes
-    order = np.lexsort((starts, files))
-    files, reads = files[order], (starts[order], sizes[order], rows.place[order])
-    edges = run_edges(files).tolist()
-    stamps = [table.files[file] for file in files[edges[:-1]].tolist()]
-
+    """Returns errors by position in `rows`. Only rows that are one run each can go to a GPU."""
+    run_reader = RunReader(reader, table.files, tally)
+    if rows.row.ndim == 1 and table.one_run[rows.part].all():
+        _fetch_whole(run_reader, table, rows, memory)
+    else:
+        assert isinstance(memory, Region)
+        _fetch_strided(run_reader, table, rows, memory)
+        if rows.row.ndim > 1:
+            box_copies.pad(table, rows, memory, repeat_edges)
     errors: dict[int, Error] = {}
-    if not (isinstance(memory, Region) and reader.read_many(stamps, edges, reads, memory.bytes)):
-        for stamp, (a, b) in zip(stamps, pairwise(edges), strict=True):
-            try:
-                reader.read(stamp, *_buffers(memory, *(each[a:b].tolist() for each in reads)))
-            except Error as error:
-                for position in order[a:b].tolist():
-                    layout, row = table.parts[rows.part[position]].layout, rows.row[position]
-                    errors[position] = type(error)(f"cannot read row {row} of {layout}: {error}")
-    tally.reads += len(sizes)
-    tally.bytes_read += int(sizes.sum())
-    tally.read_seconds += time.perf_counter() - began
+    for file, error in run_reader.errors.items():
+        for position in np.flatnonzero(table.file[rows.part] == file).tolist():
+            layout, row = table.parts[rows.part[position]].layout, rows.row[position]
+            what = f"the box at {tuple(row[0].tolist())}" if row.ndim else f"row {row}"
+            errors[position] = type(error)(f"cannot read {what} of {layout}: {error}")
     return errors
 
 
 def is_sparse(table: Table, units: Array, destinations: list[Destination]) -> bool:
-    """Whether so few rows of these contiguous blocks are wanted that each is best read alone."""
-    if not table.contiguous or table.rank != 1 or any(each.boxes for each in destinations):
+    """Whether the rows that are wanted of these blocks cost less alone than the blocks do."""
+    if not table.by_row or any(each.boxes for each in destinations):
         return False
-    rows = sum(len(each.pieces) for each in destinations)
-    nbytes = table.unit_bytes[table.part_of_unit(units)].sum()
-    return rows * 2 * tuning.OWN_READ_BYTES < nbytes and all(
-        kind.plain for kind in table.geometries
-    )
+    parts = table.part_of_unit(units)
+    row_cost = 2 * tuning.OWN_READ_BYTES
+    if not table.one_run[parts].all():
+        row_cost += 2 * int(table.row_bytes[parts].max())
+    cost = table.unit_bytes[parts].sum() + (len(run_edges(parts)) - 2) * tuning.PART_OVERHEAD_BYTES
+    return bool(row_cost * sum(len(each.pieces) for each in destinations) < cost)
 
 
 def fetch_pieces(
@@ -69,20 +68,90 @@ def fetch_pieces(
     for destination in destinations:
         pieces = destination.pieces
         part = table.part_of_unit(pieces.unit)
-        row = (pieces.unit - table.first_unit[part]) * table.band_shape[part, 0] + pieces.position
+        row = (pieces.unit - table.first_unit[part]) * table.band_rows[part] + pieces.position
         failed = fetch(reader, table, RowPlaces(part, row, pieces.place), destination.memory, tally)
         errors |= {int(pieces.unit[position]): error for position, error in failed.items()}
     return errors
 
 
-def _buffers(
-    memory: Memory, starts: list[int], sizes: list[int], places: list[int]
-) -> tuple[list[int], list[Any]]:
-    """Rows that follow each other both in the file and in memory are one buffer."""
-    runs: list[list[int]] = []
-    for start, size, place in zip(starts, sizes, places, strict=True):
-        if runs and start - runs[-1][0] == place - runs[-1][1] == runs[-1][2]:
-            runs[-1][2] += size
+def has_small_parts(table: Table, units: Array) -> bool:
+    """Whether these blocks are of so many parts that taking those in turn would be the cost."""
+    if not table.by_row:
+        return False
+    parts = table.part_of_unit(units)
+    overhead = (len(run_edges(parts)) - 2) * tuning.PART_OVERHEAD_BYTES
+    return bool(table.unit_bytes[parts].sum() < overhead)
+
+
+def fetch_bands(
+    reader: Reader, table: Table, units: Array, addresses: Array, cache: Region, tally: Tally
+) -> dict[int, Error]:
+    """Returns errors by unit."""
+    part = table.part_of_unit(units)
+    start = (units - table.first_unit[part])[:, None] * table.band_shape[part]
+    stop = np.minimum(start + table.band_shape[part], table.lead_shape[part])
+    bands = RowPlaces(part, np.stack([start, stop], axis=1), addresses)
+    failed = fetch(reader, table, bands, cache, tally)
+    return {int(units[position]): error for position, error in failed.items()}
+
+
+def _fetch_whole(reader: RunReader, table: Table, rows: RowPlaces, memory: Memory) -> None:
+    sizes, files = table.row_bytes[rows.part], table.file[rows.part]
+    starts = table.offset[rows.part] + rows.row * sizes
+    order = np.lexsort((starts, files))
+    edges = run_edges(files := files[order])
+    reader.read(files[edges[:-1]], edges, (starts[order], sizes[order], rows.place[order]), memory)
+
+
+def _fetch_strided(reader: RunReader, table: Table, rows: RowPlaces, memory: Region) -> None:
+    boxes = rows.row if rows.row.ndim > 1 else table.boxes_of_rows(rows.part, rows.row)
+    converter = table.converter[rows.part]
+    step = max(1, _BOXES_AT_ONCE // table.file_boxes.most_an_item)
+    for number in distinct(converter).tolist():
+        chosen = np.flatnonzero(converter == number)
+        for at in range(0, len(chosen), step):
+            some = chosen[at : at + step]
+            _fetch_alike(reader, table, rows.part[some], boxes[some], rows.place[some], memory)
+
+
+def _fetch_alike(
+    reader: RunReader, table: Table, part: Array, boxes: Array, places: Array, memory: Region
+) -> None:
+    """For parts whose values are converted in one way."""
+    found = table.file_boxes.locate(table.kind[part], boxes, table.lead_shape[part])
+    example, part = table.parts[part[0]], part[found.item]
+    files, starts = table.file[part], table.offset[part] + found.starts
+    order = np.lexsort((starts, files))
+    lines = (starts, places[found.item] + found.places, *found[3:])
+    item_bytes = example.geometry.conversion.stored.itemsize, table.dtype.itemsize
+    strided = Boxes(*(each[order] for each in lines), item_bytes=item_bytes)
+    edges = run_edges(files := files[order])
+    files, edges = files[edges[:-1]], strided.edges[edges]
+    for first, reads in strided.runs():
+        within = (edges - first).clip(0, reads.shape[1])
+        if example.geometry.converts:
+            _read_converting(reader, example, files, within, reads, memory)
         else:
-            runs.append([start, place, size])
-    return [start for start, _, _ in runs], [memory.view(place, size) for _, place, size in runs]
+            reader.read(files, within, reads, memory)
+
+
+def _read_converting(
+    reader: RunReader, part: TablePart, files: Array, edges: Array, reads: Array, memory: Region
+) -> None:
+    """The runs pass end to end through a buffer, which cuts some of them in two."""
+    conversion, dtype = part.geometry.conversion, part.geometry.dtype
+    before, after = conversion.stored.itemsize, dtype.itemsize
+    bounds, step = offsets(reads[1] // before), max(1, tuning.TEMPORARY_BYTES // max(before, after))
+    # Zeros, since what a failed read leaves must not be another client's data.
+    buffer = np.zeros(min(step, bounds[-1]) * before, np.uint8)
+    for low, high in pairwise([*range(0, bounds[-1], step), bounds[-1]]):
+        a, b = bounds.searchsorted(low, "right") - 1, bounds.searchsorted(high)
+        inside = bounds[a : b + 1].clip(low, high)
+        skipped, counts, inside = inside[:-1] - bounds[a:b], np.diff(inside), inside[:-1] - low
+        some = (reads[0, a:b] + skipped * before, counts * before, inside * before)
+        reader.read(files, (edges - a).clip(0, b - a), some, Region(buffer))
+        stored = buffer[: (high - low) * before].view(conversion.stored)
+        values = np.zeros(high - low, dtype) if dtype.names else np.empty(high - low, dtype)
+        values[...] = conversion.apply(stored, part.layout.packing)
+        places = reads[2, a:b] + skipped * after
+        runs.copy(values.view(np.uint8), inside * after, memory.bytes, places, counts * after)

@@ -14,7 +14,7 @@ from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.table import Table
 from h5prefetch.storage.cache_file import CacheFile
-from h5prefetch.transfer import copies
+from h5prefetch.transfer import box_copies
 from h5prefetch.transfer.spreading import Destination
 
 
@@ -89,7 +89,7 @@ class _Wanted:
         starts = places.repeat(counts)
         if self._destination.boxes:
             repeat = self._destination.repeat_edges
-            copies.copy_boxes(self._table, pieces, starts, Region(buffer), self.memory, repeat)
+            box_copies.from_bands(self._table, pieces, starts, Region(buffer), self.memory, repeat)
             return
         parts = self._layout.first_block.searchsorted(blocks, "right") - 1
         sizes, before = self._layout.row_bytes[parts], edges - edges[0]

@@ -15,7 +15,7 @@ from h5prefetch.planner.demand import RowPlaces
 from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.jobs import Arrange, Clear, Fetch, Fill, Gather, Job, Load, Visit
 from h5prefetch.planner.table import Table
-from h5prefetch.transfer import copies, fetching, loading
+from h5prefetch.transfer import box_copies, fetching, loading
 from h5prefetch.transfer.decoder import Decoder, Destination
 from h5prefetch.transfer.saving import Saver
 from h5prefetch.transfer.store import Store
@@ -58,17 +58,21 @@ class Runner:
                 if fetching.is_sparse(table, job.units, destinations):
                     return fetching.fetch_pieces(self.store.reader, table, destinations, tally)
                 decoder.visit(table, job.units, destinations)
+            case Fill() if fetching.has_small_parts(table, job.units):
+                reader, cache = self.store.reader, self._cache
+                return fetching.fetch_bands(reader, table, job.units, job.addresses, cache, tally)
             case Fill():
                 decoder.fill(table, job.units, job.addresses, self._cache)
             case Gather() if table.boxes:
                 repeat = job.lane.repeat_edges
-                copies.copy_boxes(table, job.pieces, job.addresses, self._cache, memory, repeat)
+                box_copies.from_bands(table, job.pieces, job.addresses, self._cache, memory, repeat)
             case Gather() if table.dtype.hasobject:
                 self._gather_objects(job, memory)
             case Gather():
                 self._gather_rows(job, memory)
             case Fetch():
-                return fetching.fetch(self.store.reader, table, job.rows, memory, tally)
+                repeat = job.lane.repeat_edges
+                return fetching.fetch(self.store.reader, table, job.rows, memory, tally, repeat)
             case Clear():
                 _clear(table, job.rows, memory)
         return decoder.errors
@@ -80,10 +84,8 @@ class Runner:
             starts = job.addresses + pieces.position.astype(np.int64) * size
             runs.copy(cache, starts, memory.bytes, pieces.place, size)
             return
-        sizes, target = table.row_bytes[table.part_of_unit(pieces.unit)], memory.bytes
-        starts = job.addresses + pieces.position * sizes
-        for start, place, n in zip(*_lists(starts, pieces.place, sizes), strict=True):
-            target[place : place + n] = cache[start : start + n]
+        sizes = table.row_bytes[table.part_of_unit(pieces.unit)]
+        runs.copy(cache, job.addresses + pieces.position * sizes, memory.bytes, pieces.place, sizes)
 
     def _gather_objects(self, job: Gather, memory: Region) -> None:
         table, pieces = job.lane.table, job.pieces

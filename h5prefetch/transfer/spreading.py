@@ -9,12 +9,13 @@ from math import prod
 
 import numpy as np
 
+from h5prefetch.chunks.grid import as_bytes
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.memory import Region
 from h5prefetch.native import kernel
 from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import Pieces
-from h5prefetch.transfer import copies
+from h5prefetch.transfer import box_copies, copies
 from h5prefetch.transfer.passes import PartUnits, Pass
 
 _ONE_BY_ONE_BYTES = 32 << 10
@@ -180,20 +181,43 @@ class LargePieces(Spreader):
 
 class Boxes(Spreader):
     def _prepare(self) -> None:
-        columns = (self._band, self._pieces.position, self._pieces.place)
-        self._wanted = list(zip(*(each.tolist() for each in columns), strict=True))
+        self._slices = None if self._geometry.strides is None else self._geometry.column_slices
 
     def spread(self, step: Pass, chunks: Array) -> None:
         geometry, destination = self._geometry, self._destination
+        pieces, bands = self._pieces[self._cut(step)], self._band[self._cut(step)]
+        if self._slices is not None:
+            quick = box_copies.together(geometry, pieces.position, len(step.columns))
+            if quick.any():
+                self._together(step, chunks, pieces[quick], bands[quick], self._slices)
+                if quick.all():
+                    return
+                pieces, bands = pieces[~quick], bands[~quick]
+        wanted = list(
+            zip(bands.tolist(), pieces.position.tolist(), pieces.place.tolist(), strict=True)
+        )
         origins = list(map(geometry.band_origin, self._run.bands[step.start : step.stop]))
         for chunk, number in zip(self._run.sample_major(step, chunks), step.columns, strict=True):
             column = geometry.column(number)
             values = copies.take(chunk, 1 + len(geometry.band_shape), column.taken)
-            for band, box, place in self._wanted[self._cut(step)]:
+            for band, box, place in wanted:
                 copies.copy_box(
                     *(geometry, values[band], origins[band], box),
                     *(destination.memory, place, column.placed, destination.repeat_edges),
                 )
+
+    def _together(
+        self, step: Pass, chunks: Array, pieces: Pieces, bands: Array, slices: Array
+    ) -> None:
+        geometry, width = self._geometry, len(step.columns)
+        piece, column = np.divmod(np.arange(len(pieces) * width), width)
+        starts = (bands[piece] * width + column) * geometry.block_bytes
+        numbers = np.take(self._run.bands[step.start : step.stop], bands[piece])
+        box_copies.copy_together(
+            *(geometry, as_bytes(chunks), geometry.chunk_steps),
+            (starts, numbers, pieces.position[piece], pieces.place[piece]),
+            *(slices[step.columns.start + column], self._destination.memory),
+        )
 
 
 def spreader(run: PartUnits, destination: Destination) -> Spreader | None:

@@ -15,16 +15,19 @@ from h5prefetch import Field
 
 # Small pieces make small data take the paths of large data.
 SMALL = """
+from h5prefetch.native import strided
 from h5prefetch.planner import shares, tuning
 from h5prefetch.transfer import spreading
 tuning.UNIT_BYTES = spreading._ONE_BY_ONE_BYTES = 256
 tuning.OWN_READ_BYTES = 32
-tuning.TEMPORARY_BYTES = 512
+tuning.TEMPORARY_BYTES = 64
+tuning.SHORT_RUN_BYTES = tuning.LISTED_STEP_BYTES = 4
+strided._RUNS_AT_ONCE = 7
 shares.Machine.of = classmethod(lambda cls, *_: cls(2, 4, 1024))
 """
 NO_CACHE = """
 from h5prefetch.planner import rounds
-tuning.Rounds._keeps = lambda *_: False
+rounds.Rounds._keeps = lambda *_: False
 """
 NO_KERNEL = """
 from h5prefetch.native import kernel
@@ -67,7 +70,7 @@ def random_file(rng, folder):
     shape = tuple(rng.integers(1, rng.choice([4, 9, 14]), rng.integers(1, 5)).tolist())
     values, dtype = random_values(rng, shape)
     options = {}
-    if rng.random() < 0.75:
+    if rng.random() < 0.6:
         chunks = [rng.choice([1, n, n, rng.integers(1, n + 1)]) for n in shape]
         options = {
             "chunks": tuple(map(int, chunks)),
@@ -148,11 +151,16 @@ def test_boxes_equal_padded_slices(socket, tmp_path_factory, seed):
     edge = str(rng.choice(["zero", "repeat"]))
     start = rng.integers(-4, [values.shape[axis] + 2 for axis in axes], (12, len(axes)))
     stop = start + rng.integers(0, 7, start.shape)
+    if rng.random() < 0.5:
+        lengths = [values.shape[axis] for axis in axes]
+        start, stop = start.clip(0, lengths), stop.clip(0, lengths)
 
     def boxes(samples, _):
         return np.zeros_like(samples), start[samples], stop[samples]
 
-    field = Field("x", axis=axes, select=select, boxes=boxes, edge=edge, ragged=True)
+    dtype = "f4" if values.dtype.kind in "iu" and rng.random() < 0.3 else None
+    values = values.astype(dtype or values.dtype)
+    field = Field("x", axis=axes, select=select, dtype=dtype, boxes=boxes, edge=edge, ragged=True)
     data = h5prefetch.Dataset(path, field, length=12, socket=socket)
     with h5prefetch.Loader(data, 5) as loader:
         samples = [sample for _ in range(2) for batch in loader for sample in batch]
@@ -164,3 +172,29 @@ def test_boxes_equal_padded_slices(socket, tmp_path_factory, seed):
                 outside = (wanted < 0) | (wanted >= values.shape[axis])
                 np.moveaxis(expected, axis, 0)[outside] = b"" if values.dtype.kind in "OS" else 0
         assert_same(found, expected.squeeze(removed))
+
+
+@settings(max_examples=12)
+@given(seed=st.integers(0, 1 << 32))
+def test_many_small_parts_equal_h5py(socket, tmp_path_factory, seed):
+    rng = np.random.default_rng(seed)
+    path = tmp_path_factory.getbasetemp() / f"{next(serial)}.h5"
+    dtype, by_row = rng.choice([None, "f4"]), rng.random() < 0.5
+    select = (..., slice(1, 3)) if rng.random() < 0.3 else (...,)
+    storage = [{}, {}, {"compression": "gzip", "shuffle": rng.random() < 0.5}]
+    storage, parts = rng.choice(storage), []
+    with h5py.File(path, "w") as file:
+        for number in range(20):
+            kind = rng.choice(["i2", ">i2", "u1", "f8"] if dtype else ["i2"])
+            values = rng.integers(0, 200, (rng.integers(1, 9), 3)).astype(kind)
+            file.create_dataset(f"part{number}/x", data=values, **storage)
+            parts.append(values[select].astype(dtype or kind))
+    expected = [row for part in parts for row in part] if by_row else parts
+    field = Field("*/x", axis=0 if by_row else None, select=select, dtype=dtype, ragged=True)
+    sampler = rng.permutation(len(expected))
+    with h5prefetch.Loader(
+        h5prefetch.Dataset(path, field, socket=socket), 7, sampler=sampler
+    ) as loader:
+        found = [sample for _ in range(2) for batch in loader for sample in batch]
+    for sample, number in zip(found, [*sampler, *sampler], strict=True):
+        assert_same(sample, expected[number])
