@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from h5prefetch.dataset.concat import concat
     from h5prefetch.dataset.dataset import Dataset
     from h5prefetch.dataset.fields import Attr, Field, Index, Mask, Seed
+    from h5prefetch.dropin.loader import DataLoader as DataLoader
     from h5prefetch.errors import Error
     from h5prefetch.loader.loader import Loader
     from h5prefetch.read import read
@@ -33,8 +34,10 @@ __all__ = [
     "read",
 ]
 
+# `DataLoader` is not in `__all__`, since `import *` must work without torch.
 _HOMES = {
     "Attr": "dataset.fields",
+    "DataLoader": "dropin.loader",
     "Dataset": "dataset.dataset",
     "Error": "errors",
     "Field": "dataset.fields",

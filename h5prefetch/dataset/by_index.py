@@ -40,11 +40,7 @@ class IndexReader:
 
         `local` are their numbers in a subset, and `samples` those in the whole.
         """
-        edges = list(range(len(samples) + 1)) if each else [0, len(samples)]
-        group = BatchGroup(samples, edges, local)
-        if self._binding.wants_seeds:
-            group.seeds = _fresh_rng().integers(1 << 63, size=len(samples))
-        group = self._binding.prepare(group, lambda _: _fresh_rng())
+        group = prepared(self._binding, local, samples, each)
         if group.error:
             raise group.error
         if not group.batches:
@@ -116,6 +112,15 @@ class IndexReader:
                 into.memory[into.start :][:size] = read.memory[read.start :][:size]
                 into.objects += read.objects
                 into.start += size
+
+
+def prepared(binding: Binding, local: Array, samples: Array, each: bool) -> BatchGroup:
+    """The samples with their seeds and boxes, which are drawn here."""
+    edges = list(range(len(samples) + 1)) if each else [0, len(samples)]
+    group = BatchGroup(samples, edges, local)
+    if binding.wants_seeds:
+        group.seeds = _fresh_rng().integers(1 << 63, size=len(samples))
+    return binding.prepare(group, lambda _: _fresh_rng())
 
 
 def _view(contents: Contents, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:

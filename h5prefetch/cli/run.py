@@ -1,0 +1,40 @@
+"""`h5prefetch run`: an unchanged program, with every torch `DataLoader` working as ours does."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from h5prefetch import dropin
+from h5prefetch.errors import UsageError
+
+_USAGE = "h5prefetch run [--no-foresight] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "run a Python program with the h5py reads of its torch DataLoaders served"
+    parser = subparsers.add_parser(
+        "run", help=summary, description=summary, usage=_USAGE, allow_abbrev=False
+    )
+    parser.add_argument(
+        "--no-foresight", action="store_true", help="run none of the program's code early or twice"
+    )
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, as with python -m"
+    )
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    """It becomes a plain Python, so the program's `__main__`, signals and status are its own."""
+    program = args.script if args.module is None else ["-m", *args.module, *args.script]
+    if program in ([], ["-m"]):
+        raise UsageError(f"name the program to run: {_USAGE}")
+    startup = os.path.join(os.path.dirname(dropin.__file__), "startup")
+    paths = filter(None, [startup, os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    if args.no_foresight:
+        os.environ["H5PREFETCH_NO_FORESIGHT"] = "1"
+    unbuffered = ["-u"] if getattr(sys.stdout, "write_through", False) else []  # As torchrun asks.
+    os.execv(sys.executable, [sys.executable, *unbuffered, *program])

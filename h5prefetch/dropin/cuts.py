@@ -1,0 +1,88 @@
+"""How a read becomes the rows or the box that the daemon delivers, and how those become it again.
+
+The daemon caches by rows along fixed axes, so all the reads of a dataset should share one cut. The
+axes that a read takes most of are therefore delivered whole, and trimmed here.
+"""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5prefetch.dropin.selections import Shape, as_index, bounds, count, shape_of
+from h5prefetch.dropin.sources import Read
+from h5prefetch.model.arrays import Array
+
+_LEAST_SHARE = 0.5
+"""Of what a new cut delivers, the read wants at least this."""
+_MOST_WASTE, _FREE_BYTES = 8, 64 << 10
+"""A cut serves later reads while it delivers at most so many times their size, and so much more."""
+_SMALL_ROW_BYTES = 2 << 10
+"""A run of smaller rows is cheaper as a box, which is planned as one item."""
+_MOST_ROWS = 1 << 16
+
+
+class Cut(NamedTuple):
+    axes: tuple[int, ...]
+    boxes: bool
+
+    def suits(self, read: Read) -> bool:
+        wanted = prod(shape_of(read.picks)) * read.source.dtype.itemsize
+        if self.nbytes(read) > _MOST_WASTE * wanted + _FREE_BYTES:
+            return False
+        return self.boxes or prod(count(read.picks[axis]) for axis in self.axes) <= _MOST_ROWS
+
+    def nbytes(self, read: Read) -> int:
+        return prod(self._extents(read)) * read.source.dtype.itemsize
+
+    def rows_in(self, shape: Shape) -> int:
+        return prod(shape[axis] for axis in self.axes)
+
+    def items(self, read: Read, part: int, first_row: int) -> list[int]:
+        """The numbers that ask for a read of this part."""
+        if self.boxes:
+            starts, stops = zip(*(bounds(read.picks[axis]) for axis in self.axes), strict=True)
+            return [part, *starts, *stops]
+        rows = [0]
+        for axis in self.axes:
+            pick, length = read.picks[axis], read.source.shape[axis]
+            positions = (pick,) if isinstance(pick, int) else pick
+            rows = [row * length + position for row in rows for position in positions]
+        return [first_row + row for row in rows]
+
+    def values(self, read: Read, memory: Array, offset: int, dtype: np.dtype[Any]) -> Array:
+        """What h5py would give, perhaps as a view of `memory`."""
+        extents, picks = self._extents(read), read.picks
+        if self.boxes:
+            block = np.ndarray(extents, dtype, memory, offset)
+            origins = [bounds(p)[0] if axis in self.axes else 0 for axis, p in enumerate(picks)]
+            index = list(map(as_index, picks, origins))
+        else:
+            order = [*self.axes, *(axis for axis in range(len(picks)) if axis not in self.axes)]
+            block = np.ndarray([extents[axis] for axis in order], dtype, memory, offset)
+            block = block.transpose([order.index(axis) for axis in range(len(picks))])
+            index = [
+                slice(None) if axis in self.axes else as_index(pick, 0)
+                for axis, pick in enumerate(picks)
+            ]
+        return block[tuple(index)].reshape(shape_of(picks))
+
+    def _extents(self, read: Read) -> list[int]:
+        extents = list(read.source.shape)
+        for axis in self.axes:
+            start, stop = bounds(read.picks[axis])
+            extents[axis] = stop - start if self.boxes else count(read.picks[axis])
+        return extents
+
+
+def choose(read: Read) -> Cut | None:
+    shape, picks = read.source.shape, read.picks
+    shares = {axis: count(pick) / shape[axis] for axis, pick in enumerate(picks)}
+    rest = {a: share for a, share in shares.items() if share == 1 or type(picks[a]) is not int}
+    while prod(rest.values()) < _LEAST_SHARE:
+        del rest[min(rest, key=rest.__getitem__)]
+    axes = tuple(axis for axis in shares if axis not in rest)
+    row_bytes = prod(shape[axis] for axis in rest) * read.source.dtype.itemsize
+    runs = row_bytes < _SMALL_ROW_BYTES and any(isinstance(picks[axis], range) for axis in axes)
+    cuts = [Cut(axes, boxes=True)] * runs + [Cut(axes, boxes=False)]
+    return next((cut for cut in cuts if cut.suits(read)), None)

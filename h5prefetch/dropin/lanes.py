@@ -1,0 +1,196 @@
+"""The fields that a user would have declared, worked out from the datasets that are read.
+
+A few datasets are a field each. A family of many, such as a file or a group for each episode, is
+one field. Its parts are then all that match its members' pattern, and not those read so far, so
+that every worker and epoch names the same field and shares its place in the disk cache.
+"""
+
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import islice
+from typing import NamedTuple
+
+from h5prefetch.client.endpoint import Endpoint
+from h5prefetch.dropin import cuts
+from h5prefetch.dropin.cuts import Cut
+from h5prefetch.dropin.ledger import Family, Ledger, Member, UnservedError, Why
+from h5prefetch.dropin.selections import Shape
+from h5prefetch.dropin.sources import Read, Source, Version, version_at
+from h5prefetch.errors import DaemonError, Error, WaitError
+from h5prefetch.model import dtypes
+from h5prefetch.model.selection import View
+from h5prefetch.wire import protocol
+
+_FEW_MEMBERS = 4
+_MOST_FILES = 20_000
+"""All of a family's files are opened before its first read is served."""
+_MOST_FIELDS = 64
+"""Each costs the daemon some time for every slot."""
+
+
+class _Part(NamedTuple):
+    number: int
+    shape: Shape
+    version: Version | None
+
+
+class Parts:
+    """What the daemon finds for a lookup."""
+
+    def __init__(self, endpoint: Endpoint, lookup: protocol.Lookup, example: Source) -> None:
+        before = list(map(version_at, lookup.files))
+        request = protocol.Describe(lookup)
+        found = endpoint.ask(lambda connection: connection.request(request, protocol.Described))
+        if found.warning:
+            raise UnservedError(Why.WRITABLE)
+        # The daemon has described the version that was there both before and after.
+        after = map(version_at, lookup.files)
+        versions = [old if old == new else None for old, new in zip(before, after, strict=True)]
+        alike = [
+            len(kind.shape) == len(example.shape) and dtypes.decode(kind.dtype) == example.dtype
+            for kind in found.kinds
+        ]
+        self.lookup, self.digest = lookup, found.digest
+        self.shapes = [found.kinds[kind].shape for kind in found.kind]
+        self.members: dict[Member, _Part] = {}
+        self.strangers: set[Member] = set()
+        for number, (kind, file, name) in enumerate(
+            zip(found.kind, found.file, found.name, strict=True)
+        ):
+            member = lookup.files[file], name
+            if alike[kind]:
+                self.members[member] = _Part(number, self.shapes[number], versions[file])
+            else:
+                self.strangers.add(member)
+        self.lanes: list[Lane] = []
+
+    def has(self, source: Source) -> bool:
+        part = self.members.get((source.file, source.path))
+        return part is not None and (part.shape, part.version) == (source.shape, source.version)
+
+
+class Lane:
+    """Those parts under one cut: a field of the daemon's."""
+
+    def __init__(self, parts: Parts, cut: Cut, example: Source) -> None:
+        self.cut, self.dtype = cut, dtypes.native(example.dtype)
+        self.files = parts.lookup.files
+        self.failures = 0
+        self._patterns, self._digest = parts.lookup.patterns, parts.digest
+        self._members, self._first_rows = parts.members, [0]
+        for shape in parts.shapes:
+            self._first_rows.append(self._first_rows[-1] + cut.rows_in(shape))
+
+    def items(self, read: Read) -> list[int]:
+        part = self._members[read.source.file, read.source.path].number
+        return self.cut.items(read, part, self._first_rows[part])
+
+    def spec(self, files: int, example: Read, sample_bytes: float) -> protocol.FieldSpec:
+        """To the daemon, each read is a sample."""
+        items = 1 if self.cut.boxes else len(self.items(example))
+        return protocol.FieldSpec(
+            *(files, self._patterns, self._digest),
+            View(self.cut.axes, (), dtypes.encode(self.dtype)),
+            sample_items=items,
+            sample_bytes=sample_bytes,
+            boxes=self.cut.boxes,
+            reused=self.cut.boxes or items > 1,
+        )
+
+
+class Lanes:
+    def __init__(self, endpoint: Endpoint, ledger: Ledger, known: dict[Family, list[Member]]):
+        self._endpoint, self._ledger, self._known = endpoint, ledger, known
+        self._seen: defaultdict[Family, dict[Member, None]] = defaultdict(dict)
+        self._seen |= {family: dict.fromkeys(members) for family, members in known.items()}
+        self._wide: dict[Family, Parts | None] = {}
+        """None where the family cannot be one field."""
+        self._single: dict[Member, Parts | str] = {}
+        self._made = 0
+
+    def notice(self, source: Source) -> None:
+        """Say that this dataset will be read."""
+        if len(members := self._seen[source.family]) <= _FEW_MEMBERS:
+            members[source.file, source.path] = None
+
+    def find(self, read: Read) -> Lane:
+        parts = self._parts(read.source)
+        for lane in parts.lanes:
+            if lane.cut.suits(read):
+                return lane
+        if (cut := cuts.choose(read)) is None:
+            raise UnservedError(Why.INDEX)
+        parts.lanes.append(Lane(parts, cut, read.source))
+        return parts.lanes[-1]
+
+    def _parts(self, source: Source) -> Parts:
+        family, member = source.family, (source.file, source.path)
+        self.notice(source)
+        if len(self._seen[family]) > _FEW_MEMBERS:
+            wide = self._wide.get(family)
+            if family not in self._wide or (wide and not wide.has(source)):
+                wide = self._wide[family] = self._widen(source)
+            if wide:
+                return wide
+        single = self._single.get(member)
+        if single is None or (isinstance(single, Parts) and not single.has(source)):
+            single = self._single[member] = self._look_up((source.file,), (source.path,), source)
+        if isinstance(single, str):
+            raise UnservedError(single)
+        return single
+
+    def _widen(self, source: Source) -> Parts | None:
+        members = self._seen[source.family]
+        members[source.file, source.path] = None
+        pattern = _pattern(glob.escape(file) for file, _ in members)
+        files = tuple(sorted(islice(glob.iglob(pattern), _MOST_FILES + 1)))
+        if not 0 < len(files) <= _MOST_FILES:
+            return None
+        paths: tuple[bytes, ...] = (_pattern(path for _, path in members),)
+        parts = self._look_up(files, paths, source)
+        if isinstance(parts, Parts) and parts.strangers:
+            if len(files) == 1:
+                paths = tuple(path for _, path in parts.members)
+            else:
+                files = tuple(sorted(set(files) - {file for file, _ in parts.strangers}))
+            parts = self._look_up(files, paths, source)
+        if isinstance(parts, str) or parts.strangers:
+            return None
+        self._known[source.family] = self._ledger.families[source.family] = list(members)
+        return parts
+
+    def _look_up(
+        self, files: tuple[bytes, ...], paths: tuple[bytes, ...], source: Source
+    ) -> Parts | str:
+        """Or why the source cannot be served."""
+        self._made += 1
+        if self._made > _MOST_FIELDS:
+            return Why.SCATTERED
+        try:
+            parts = Parts(self._endpoint, protocol.Lookup(files, paths, b"/"), source)
+        except (DaemonError, WaitError):
+            raise
+        except UnservedError as error:
+            return error.why
+        except Error as error:
+            return refusal(error)
+        return parts if parts.has(source) else Why.CHANGED
+
+
+def refusal(error: Exception) -> str:
+    return f"{Why.REFUSED}: {error}"
+
+
+def _pattern(names: Iterable[bytes]) -> bytes:
+    """The names, which have one depth, with a star wherever they differ."""
+    levels = zip(*(name.split(b"/") for name in names), strict=True)
+    return b"/".join(_level_pattern(set(level)) for level in levels)
+
+
+def _level_pattern(names: set[bytes]) -> bytes:
+    numbered = {re.sub(rb"(?<!\.h)\d+", b"*", name) for name in names}
+    extensions = {b"*" + os.path.splitext(name)[1] for name in names}
+    return next((each.pop() for each in (names, numbered, extensions) if len(each) == 1), b"*")
