@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 import h5prefetch
-from benchmarks import disk, report, scaling, storage, throughput, training
+from benchmarks import disk, dropin, report, scaling, storage, throughput, training
 from benchmarks.options import Options
 from benchmarks.report import Row
 from benchmarks.timing import CORES
@@ -34,6 +34,7 @@ SECTIONS: dict[str, Section] = {
         disk.uncached,
         disk.converted,
         disk.ratio,
+        dropin.dropin,
         throughput.cached,
         storage.storage,
         storage.beyond,
