@@ -35,7 +35,7 @@ def rank(number, barrier, variables):
     _, data = load()
     assert data[number] == number
     barrier.wait(60)
-    print(sum(name.endswith(".sock") for name in os.listdir(folder + "/private")), flush=True)
+    os.write(1, b"%d\\n" % sum(name.endswith(".sock") for name in os.listdir(folder + "/private")))
     barrier.wait(60)
 
 if __name__ == "__main__":
@@ -130,7 +130,7 @@ def test_a_ranks_confinement_is_not_the_daemons_but_a_lone_jobs_is(start, launch
 
 
 class OtherDaemon(Daemon):
-    def _answers(self):
+    def answers(self):
         return "serving on" in self.log
 
 

@@ -86,7 +86,7 @@ def test_stats_blames_the_slow_stage(start_daemon, tmp_path, bottleneck):
 
 
 def test_stats_blames_a_budget_that_costs_decodes(start_daemon, id_path):
-    start_daemon("4MiB")
+    start_daemon("4MiB", "--disk-cache", 0)
     with shuffled(id_path) as loader:
         for _ in loader:
             pass

@@ -195,7 +195,7 @@ def test_leaving_a_loop_and_closing_give_everything_back(card, tmp_path):
 @on_standin
 def test_tables_are_shared_kept_while_in_use_and_evicted_oldest_first(card, tmp_path):
     # Room for two tables of 8 MiB, and on the host for none.
-    daemon = serve(tmp_path, "2MiB", "24MiB")
+    daemon = serve(tmp_path, "2MiB", "24MiB", env={"H5PREFETCH_DISK_CACHE": "0"})
     a, b, c = (numbered(id_file(tmp_path / f"{n}.h5", 512, WIDTH, **GZIP)) for n in "abc")
 
     def decodes(data):
