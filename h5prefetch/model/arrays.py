@@ -31,6 +31,14 @@ def run_edges(values: Array) -> Array:
     return changes.nonzero()[0]
 
 
+def lots(edges: Array, size: int) -> list[int]:
+    """Where to cut the items between these edges, into lots of at most `size` or of one item."""
+    cuts = [0]
+    while (first := cuts[-1]) < len(edges) - 1:
+        cuts.append(max(first + 1, int(edges.searchsorted(edges[first] + size, "right")) - 1))
+    return cuts
+
+
 def distinct(*arrays: Any) -> Array:
     """Their values in order, once each. `np.unique` would first spend 20 ms importing `np.ma`."""
     values = np.sort(np.concatenate(arrays, axis=None))

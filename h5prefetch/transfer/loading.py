@@ -1,12 +1,12 @@
 """Reads finished rows back from the disk cache. Any fault of the disk's is an OSError."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array, distinct, group_order, offsets, run_edges
+from h5prefetch.model.arrays import Array, distinct, group_order, lots, offsets, run_edges
 from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.native import runs
@@ -29,18 +29,21 @@ def load(table: Table, disk: DiskTable, destinations: Sequence[Destination], tal
 
 
 def _load_blocks(disk: DiskTable, wanted: list["_Wanted"], tally: Tally) -> None:
-    """Each block is read once, however many destinations have pieces in it."""
+    """Each block is read once, however many destinations have pieces in it.
+
+    A job has many passes, so all that can be is worked out before the first.
+    """
     blocks = distinct(*(each.blocks[each.edges[:-1]] for each in wanted))
     where, sizes = disk.layout.locate(blocks)
     edges, buffer = offsets(sizes), np.empty(disk.layout.block_bytes, np.uint8)
-    first = 0
-    while first < len(blocks):
-        cut = slice(first, int(edges.searchsorted(edges[first] + len(buffer), "right")) - 1)
-        places = edges[cut] - edges[first]
-        _read(disk.file, blocks[cut], where[cut], sizes[cut], places, buffer, tally)
-        for each in wanted:
-            each.copy(blocks[cut], places, buffer)
-        first = cut.stop
+    passes = lots(edges, len(buffer))
+    places = edges[:-1] - edges[passes[:-1]].repeat(np.diff(passes))
+    copiers = [each.copier(blocks, places, buffer) for each in wanted]
+    for first, stop in pairwise(passes):
+        cut = slice(first, stop)
+        _read(disk.file, blocks[cut], where[cut], sizes[cut], places[cut], buffer, tally)
+        for copy in copiers:
+            copy(first, stop)
 
 
 def _read(
@@ -80,20 +83,26 @@ class _Wanted:
             blocks, pieces = blocks.take(order), pieces[order]
         self.blocks, self.pieces, self.edges = blocks, pieces, run_edges(blocks)
 
-    def copy(self, blocks: Array, places: Array, buffer: Array) -> None:
-        """From a buffer that holds these blocks at these places."""
+    def copier(self, blocks: Array, places: Array, buffer: Array) -> Callable[[int, int], None]:
+        """Copies from a range of these blocks, while the buffer holds them at their places."""
+        pieces, destination = self.pieces, self._destination
         edges = self.blocks.searchsorted(np.append(blocks, blocks[-1] + 1))
-        pieces, counts = self.pieces[edges[0] : edges[-1]], np.diff(edges)
-        if not len(pieces):
-            return
-        starts = places.repeat(counts)
-        if self._destination.boxes:
-            repeat = self._destination.repeat_edges
-            box_copies.from_bands(self._table, pieces, starts, Region(buffer), self.memory, repeat)
-            return
-        parts = self._layout.first_block.searchsorted(blocks, "right") - 1
-        sizes, before = self._layout.row_bytes[parts], edges - edges[0]
-        for a, b in pairwise(run_edges(sizes).tolist()):
-            cut, size = slice(before[a], before[b]), int(sizes[a])
-            starts[cut] += pieces.position[cut].astype(np.int64) * size
-            runs.copy(buffer, starts[cut], self.memory.bytes, pieces.place[cut], size)
+        starts, bounds = places.repeat(np.diff(edges)), edges.tolist()
+
+        def copy_boxes(first: int, stop: int) -> None:
+            if (a := bounds[first]) < (b := bounds[stop]):
+                arguments = starts[a:b], Region(buffer), self.memory, destination.repeat_edges
+                box_copies.from_bands(self._table, pieces[a:b], *arguments)
+
+        def copy_rows(first: int, stop: int) -> None:
+            if (a := bounds[first]) < (b := bounds[stop]):
+                size = sizes[a:b] if isinstance(sizes, np.ndarray) else sizes
+                runs.copy(buffer, starts[a:b], self.memory.bytes, pieces.place[a:b], size)
+
+        if destination.boxes:
+            return copy_boxes
+        sizes: int | Array = self._table.uniform_bytes
+        if not sizes:
+            sizes = self._layout.row_bytes[self._table.part_of_unit(pieces.unit)]
+        starts += pieces.position.astype(np.int64) * sizes
+        return copy_rows

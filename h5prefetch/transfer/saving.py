@@ -5,13 +5,13 @@ column, then of the second. A piece is C-contiguous, and already selected and ca
 """
 
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from itertools import pairwise
 from math import prod
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array, offsets, ranges, run_edges
+from h5prefetch.model.arrays import Array, lots, offsets, ranges, run_edges
 from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.native import kernel
@@ -110,7 +110,7 @@ class Saver:
         where, sizes = layout.locate(blocks)
 
         finished, edges = _buffer(rows * geometry.row_bytes, geometry), rows * geometry.column_edges
-        for first, stop in _lots(edges, self._disk.pass_bytes):
+        for first, stop in pairwise(lots(edges, self._disk.pass_bytes)):
             packed = np.empty(edges[stop] - edges[first], np.uint8)
             self._file.read_run(int(where[0] + edges[first]), packed)
             _unpack(geometry, range(first, stop), rows, packed, finished)
@@ -121,15 +121,6 @@ def _buffer(nbytes: int, geometry: Geometry) -> Array:
     """Padding is never copied, and must not carry another client's data to the disk."""
     padded = geometry.dtype.names is not None or len(geometry.band_shape) > 1
     return np.zeros(nbytes, np.uint8) if padded else np.empty(nbytes, np.uint8)
-
-
-def _lots(edges: Array, nbytes: int) -> Iterator[tuple[int, int]]:
-    """Ranges of columns that take at most so many bytes, or else a single one."""
-    first = 0
-    while first < len(edges) - 1:
-        stop = max(first + 1, int(edges.searchsorted(edges[first] + nbytes, "right")) - 1)
-        yield first, stop
-        first = stop
 
 
 def _unpack(geometry: Geometry, columns: range, rows: int, packed: Array, finished: Array) -> None:
