@@ -59,6 +59,10 @@ class TouchedError(ChangedError):
     """A file that has kept its size and modification time, and has to be described again."""
 
 
+class RemoteError(Error, OSError):
+    """A server that cannot be reached, keeps failing, or cannot send parts of a file."""
+
+
 class UnsupportedError(Error, TypeError, ValueError):
     """Data that cannot be a batch, such as object references."""
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from h5prefetch.dataset.fields import encode_name
-from h5prefetch.dataset.files import Path, working_directory
+from h5prefetch.dataset.files import Path, reaching, working_directory
 from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.gpu.arrays import is_instance, on_device
 from h5prefetch.gpu.client.reading import read_to_device
@@ -32,6 +33,7 @@ def read(
     device: Any = "cpu",
     output: str | None = None,
     out: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Read and decode a dataset in parallel.
 
@@ -41,11 +43,15 @@ def read(
         output: "numpy", "torch", "cupy" or "jax". By default NumPy, or CuPy on a GPU.
         out: An array of the result's shape and type to read into, which is then returned. It may
             be on the host or on a GPU.
+        storage_options: Credentials and settings, if `file` is a URL.
     """
     if str(device) == "cpu" and on_device(out):
         device = "cuda"
     name, on_gpu = resolve(output, device)
-    with contextlib.closing(Selection(describe(file, path), parse_select(select))) as selection:
+    with (
+        reaching(file, storage_options) as found,
+        contextlib.closing(Selection(describe(found, path), parse_select(select))) as selection,
+    ):
         if on_gpu:
             return read_to_device(selection, device, name, out)
         if out is not None:
@@ -56,14 +62,11 @@ def read(
         return convert(array)
 
 
-def describe(file: Path, path: str | bytes) -> Layout:
-    if not isinstance(file, str | bytes | os.PathLike):
-        raise ArgumentTypeError(f"file must be a path, not {type(file).__name__}")
+def describe(file: bytes, path: str | bytes) -> Layout:
+    """`file` is from `reaching`."""
     if not isinstance(path, str | bytes):
         raise ArgumentTypeError(f"path must name one dataset, and {path!r} does not")
-    cwd = working_directory()
-    absolute = os.path.join(cwd, os.path.expanduser(os.fsencode(file)))
-    matches = Catalog(LocalWorker()).describe([absolute], [encode_name(path)], cwd)
+    matches = Catalog(LocalWorker()).describe([file], [encode_name(path)], working_directory())
     if len(matches) > 1:
         raise UsageError(f"{path!r} matches {len(matches)} datasets; name one, or use a Dataset")
     # What this process has written with h5py has just been flushed.

@@ -34,6 +34,11 @@ class ChunkIndex:
         self.nbytes = _OVERHEAD_BYTES + sum(column.nbytes for column in columns)
         self.nbytes += 0 if self._numbers is None else numbers.nbytes
 
+    @property
+    def ranges(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The offsets and sizes of all stored chunks."""
+        return self._offsets, self._sizes
+
     def find(self, numbers: NDArray[np.int64]) -> tuple[list[Entry], list[int]]:
         """The stored chunks in file order, and the positions of those never written."""
         positions: Iterable[int]

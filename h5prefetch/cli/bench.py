@@ -4,9 +4,11 @@ import argparse
 import os
 from typing import Any
 
+from h5prefetch.cli import storage_options
 from h5prefetch.cli.table import render
 from h5prefetch.errors import UsageError
 from h5prefetch.model.sizes import format_size
+from h5prefetch.model.urls import is_url
 
 _TELLING_SECONDS = 0.25
 
@@ -20,19 +22,25 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--batch-size", type=int, default=64, help="(default: 64)")
     parser.add_argument("--seconds", type=float, default=10, help="for each side (default: 10)")
     parser.add_argument("--socket", metavar="PATH", help="the daemon's socket")
+    storage_options.add_to(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
     from h5prefetch.cli.race import race
+    from h5prefetch.dataset.files import reaching
     from h5prefetch.read import describe
 
-    layout = describe(args.file, args.path)
+    options = dict(args.storage_options)
+    with reaching(args.file, options) as name:
+        layout = describe(name, args.path)
     if not layout.shape:
         raise UsageError(f"{layout} is a single value; name a dataset that has samples")
     print(f"{layout}, shape {layout.shape}, in shuffled batches of {args.batch_size}:", flush=True)
     file, path = os.fsdecode(layout.file.path), os.fsdecode(layout.path)
-    result = race(file, path, args.axis, args.batch_size, args.seconds, args.socket)
+    if is_url(name):  # A stamp's name lacks the URL's query.
+        file = args.file if layout.file.path == name else file
+    result = race(file, path, args.axis, args.batch_size, args.seconds, args.socket, options)
     stats = result.stats
     stages = {"reading": "read_seconds", "decoding": "decode_seconds", "copying": "copy_seconds"}
     total = sum(stats[key] for key in stages.values()) or 1.0

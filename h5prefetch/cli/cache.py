@@ -6,6 +6,7 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
+from h5prefetch.cli import storage_options
 from h5prefetch.cli.table import printable, render
 from h5prefetch.errors import ConfigError
 from h5prefetch.model.sizes import format_size
@@ -28,6 +29,7 @@ def add_parser(subparsers: Any) -> None:
     add("--axis", type=int, nargs="+", default=[0], help="the field's sample axes (default: 0)")
     add("--dtype", help="the field's type, if it casts")
     add("--disk-cache", metavar="SIZE", help="the folder's limit (H5PREFETCH_DISK_CACHE)")
+    storage_options.add_to(warm)
     warm.set_defaults(run=run_warm)
 
     for parser in (cache, warm):
@@ -63,7 +65,8 @@ def run_cache(args: argparse.Namespace) -> None:
 def run_warm(args: argparse.Namespace) -> None:
     from h5prefetch.cli.warming import warm
 
-    print(printable(warm(_settings(args), args.files, args.path, tuple(args.axis), args.dtype)))
+    axes, options = tuple(args.axis), dict(args.storage_options)
+    print(printable(warm(_settings(args), args.files, args.path, axes, args.dtype, options)))
 
 
 def _settings(args: argparse.Namespace) -> "Config":

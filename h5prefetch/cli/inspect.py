@@ -8,6 +8,7 @@ import textwrap
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+from h5prefetch.cli import storage_options
 from h5prefetch.cli.table import printable, render
 from h5prefetch.errors import DaemonError
 from h5prefetch.model.layout import Layout
@@ -30,17 +31,18 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("path", metavar="PATH", nargs="?", help="a dataset or group in the file")
     parser.add_argument("--axis", type=int, default=0, help="the axis of the samples (default: 0)")
     parser.add_argument("--socket", metavar="PATH", help="the daemon whose budget to assume")
+    storage_options.add_to(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    from h5prefetch.dataset.files import working_directory
+    from h5prefetch.dataset.files import reaching, working_directory
     from h5prefetch.hdf5.catalog import Catalog
     from h5prefetch.hdf5.local import LocalWorker
 
     cwd = working_directory()
-    file = os.path.join(cwd, os.fsencode(os.path.expanduser(args.file)))
-    listing = Catalog(LocalWorker()).listing(file, args.path and os.fsencode(args.path), cwd)
+    with reaching(args.file, dict(args.storage_options)) as file:
+        listing = Catalog(LocalWorker()).listing(file, args.path and os.fsencode(args.path), cwd)
     budget = _budget(args.socket)
     rows = []
     notes: dict[str, list[str]] = {}

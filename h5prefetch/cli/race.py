@@ -13,7 +13,12 @@ import numpy as np
 from tqdm import tqdm
 
 from h5prefetch import Dataset, Field, Index, Loader
+from h5prefetch.dataset.files import reaching
 from h5prefetch.errors import DamagedError, UsageError
+from h5prefetch.hdf5.worker.remote_file import RemoteFile
+from h5prefetch.model.urls import is_url
+from h5prefetch.storage.remote import current
+from h5prefetch.storage.remote.names import Given
 
 _COMPARED_BYTES = 64 << 20
 
@@ -40,10 +45,16 @@ class Race:
 
 
 def race(
-    file: str, path: str, axis: int, batch_size: int, seconds: float, socket: str | None = None
+    file: str,
+    path: str,
+    axis: int,
+    batch_size: int,
+    seconds: float,
+    socket: str | None = None,
+    options: Given = None,
 ) -> Race:
     """Each side gets `seconds`, or at most two epochs. h5prefetch goes first, on a cold cache."""
-    data = Dataset(file, (Field(path, axis=axis), Index()), socket=socket)
+    data = Dataset(file, (Field(path, axis=axis), Index()), socket=socket, storage_options=options)
     if not len(data):
         raise UsageError(f"{path!r} has no samples along axis {axis}; choose another --axis")
     order: list[int] = []
@@ -63,7 +74,8 @@ def race(
         stats = loader.stats()
 
     try:
-        plain, count, plain_rate = _with_h5py(file, path, axis, order, len(kept), seconds)
+        with reaching(file, options) as name:
+            plain, count, plain_rate = _with_h5py(name, path, axis, order, len(kept), seconds)
     except OSError as error:
         raise DamagedError(
             f"h5prefetch read {path!r} at {rate:,.1f} samples/s, but h5py cannot read it for "
@@ -76,10 +88,11 @@ def race(
 
 
 def _with_h5py(
-    file: str, path: str, axis: int, order: list[int], keep: int, seconds: float
+    file: bytes, path: str, axis: int, order: list[int], keep: int, seconds: float
 ) -> tuple[list[Any], int, float]:
     """The first `keep` samples, how many were read, and their rate."""
-    with h5py.File(file, "r", locking=False) as handle:
+    source = RemoteFile(current.get().look([file], None)[0], []) if is_url(file) else file
+    with h5py.File(source, "r", locking=False) as handle:
         dataset, kept = handle[os.fsencode(path)], []
         # h5py cannot index the axes of an array type, so those are taken from what it gives.
         lead = (slice(None),) * (axis % (dataset.ndim + dataset.dtype.ndim))

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 
@@ -30,26 +29,37 @@ from h5prefetch.planner.extents import PAGE
 from h5prefetch.planner.table import Table
 from h5prefetch.storage.cache_folder import CacheFolder
 from h5prefetch.storage.posix_reader import PosixReader
+from h5prefetch.storage.remote import current
+from h5prefetch.storage.remote.extents import Extents
+from h5prefetch.storage.remote.files import WithRemote, in_this_process
+from h5prefetch.storage.remote.names import Given
 from h5prefetch.transfer.decoder import Decoder
 from h5prefetch.transfer.saving import Saver
 from h5prefetch.transfer.store import Store
 
 
 def warm(
-    config: Config, files: list[str], path: str, axes: tuple[int, ...], dtype: str | None
+    config: Config,
+    files: list[str],
+    path: str,
+    axes: tuple[int, ...],
+    dtype: str | None,
+    options: Given,
 ) -> str:
     """Returns what came of it, for the user."""
     choice = choose(config)
     if choice.off:
         raise ConfigError(f"there is no disk cache: {choice.off}")
+    names, storage = expand(as_paths(files), working_directory(), options)
+    folder = CacheFolder(choice.folder, True, choice.limit)
     with (
+        in_this_process(storage, Extents(folder=folder)),
         contextlib.closing(WorkerPool(config.threads)) as workers,
-        contextlib.closing(PosixReader(64)) as reader,
+        contextlib.closing(WithRemote(PosixReader(64))) as reader,
     ):
-        table = _table(Catalog(workers), files, Field(path, axis=axes, dtype=dtype))
+        table = _table(Catalog(workers), names, Field(path, axis=axes, dtype=dtype))
         if not can_keep(table):
             return f"{path!r} gains nothing from a disk cache, so nothing was written."
-        folder = CacheFolder(choice.folder, True, choice.limit)
         try:
             disk = open_table(folder, table, *digests(table), tuning.DISK_BUFFER_BYTES)
         except OSError as error:
@@ -66,9 +76,8 @@ def warm(
     return f"{folder.path} holds {share:.0%} of the {size} of {path!r}. For more, raise {SET_SIZE}."
 
 
-def _table(catalog: Catalog, files: list[str], field: Field) -> Table:
-    cwd = working_directory()
-    matches = catalog.describe(expand(as_paths(files), cwd), field.patterns, cwd)
+def _table(catalog: Catalog, files: tuple[bytes, ...], field: Field) -> Table:
+    matches = catalog.describe(files, field.patterns, working_directory())
     layouts = [match.layout for match in matches]
     dtype = field.dtype or dtypes.native(dtypes.decode(layouts[0].dtype))
     view = View(field.axes, field.select, dtypes.encode(dtype))
@@ -101,7 +110,7 @@ def _fill(table: Table, disk: DiskTable, store: Store, threads: int) -> None:
     edges = run_edges(done[:-1] // (4 * threads * tuning.UNIT_BYTES)).tolist()
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(contextlib.closing(ProgressBar("h5prefetch: MiB decoded")))
-        pool = ThreadPoolExecutor(2 * threads)
+        pool = current.thread_pool(2 * threads, "h5prefetch-warm")
         stack.callback(partial(pool.shutdown, cancel_futures=True))
         for a, b in pairwise(edges):
             units = np.sort(ranges(heads[a:b], counts[a:b]))

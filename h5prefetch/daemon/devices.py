@@ -23,13 +23,16 @@ class Devices:
         self._memories: dict[str, GpuMemory] = {}
         self._lock = threading.Lock()
 
-    async def window(self, request: protocol.Open, lanes: list[Lane], peer: Peer) -> ServedWindow:
+    async def window(
+        self, request: protocol.Open, lanes: list[Lane], peer: Peer, remote: bool
+    ) -> ServedWindow:
+        """Rows of `remote` files always go by way of the host."""
         if request.device is None or not request.planned:
             raise UsageError("only a loader can have its batches delivered to a GPU")
         loop = asyncio.get_running_loop()
         gpu_memory = await loop.run_in_executor(self._engine.pool, self._gpu_memory, request.device)
         served = DeviceWindow(self._engine, request, lanes, peer)
-        await served.start(gpu_memory, self._backend.device)
+        await served.start(gpu_memory, None if remote else self._backend.device)
         return served
 
     def resize(self, config: Config) -> None:

@@ -24,6 +24,8 @@ from h5prefetch.planner.jobs import Job
 from h5prefetch.planner.planner import Planner
 from h5prefetch.planner.shares import Machine
 from h5prefetch.planner.window import Lane, Window
+from h5prefetch.storage.remote.current import working_with
+from h5prefetch.storage.remote.files import RemoteFiles
 from h5prefetch.transfer.runner import Runner
 from h5prefetch.transfer.store import Store
 from h5prefetch.wire import protocol
@@ -40,6 +42,8 @@ class Owner(Protocol):
     """Whoever opened a window."""
 
     tally: Tally
+    remote: RemoteFiles | None
+    """It stays open until the window's last job has ended, since jobs serve other windows too."""
 
     def notice(self, command: Notice) -> None:
         """Must not call back into the engine before it returns."""
@@ -81,6 +85,10 @@ class Engine:
     def handle(self, *happened: events.Event) -> None:
         self._carry_out(self.planner.handle(*happened))
 
+    def release(self, remote: RemoteFiles | None) -> None:
+        if remote and not self._closed:
+            self.pool.submit(remote.close)
+
     def close(self) -> None:
         self._closed = True
         for task in self._tasks:
@@ -105,6 +113,7 @@ class Engine:
                 case events.Forget(window):
                     for disk in self._disks.pop(window, []):
                         self._start(window, self.disk_cache.leave(disk))
+                    self.release(self._owners[window.memory].remote)
                     self._owners.pop(window.memory).notice(command)
                     in_use = _layouts(self.planner.budget.windows)
                     self._runner.store.forget(_layouts([window]) - in_use)
@@ -146,7 +155,8 @@ class Engine:
         began, tally, event = time.perf_counter(), Tally(), events.Finished(job)
         faults = _page_faults()
         try:
-            event.failures = self._runner.run(job, tally)
+            with working_with(self._owners[job.lane.window.memory].remote):
+                event.failures = self._runner.run(job, tally)
         except BaseException as error:
             log.exception("a job failed")
             event.broken = Failure.of(error)

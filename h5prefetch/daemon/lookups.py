@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable
+from itertools import filterfalse
 
 import msgspec
 
@@ -11,9 +12,11 @@ from h5prefetch.errors import ChangedError, UsageError
 from h5prefetch.hdf5.catalog import Catalog, Match
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.names import CONTENTS
+from h5prefetch.model.urls import is_url
 from h5prefetch.planner import tuning
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane
+from h5prefetch.storage.remote.files import active
 from h5prefetch.storage.stamps import changed, file_ids, is_current
 from h5prefetch.storage.writers import unfinished
 from h5prefetch.wire import protocol
@@ -71,7 +74,8 @@ class Lookups:
         for field in request.fields:
             if field.files >= len(request.files):
                 raise UsageError("a field names a list of files that the request does not have")
-            lookup = protocol.Lookup(request.files[field.files], field.patterns, request.cwd)
+            files = request.files[field.files]
+            lookup = protocol.Lookup(files, field.patterns, request.cwd, field.storage)
             matches = self._find(lookup, progress)
             if _digest(matches) != field.digest:
                 raise _outdated(f"{matches[0].layout}, or another part of that field,")
@@ -114,6 +118,8 @@ def _digest(matches: list[Match]) -> bytes:
 
 
 def _check_paths(lookup: protocol.Lookup) -> None:
-    for path in (*lookup.files, lookup.cwd):
+    """Also takes up the credentials that its URLs are to be opened with."""
+    active().use(lookup.storage)
+    for path in (*filterfalse(is_url, lookup.files), lookup.cwd):
         if not path.startswith(b"/") or b"\0" in path:
             raise UsageError(f"{path!r} is not an absolute path")

@@ -15,6 +15,7 @@ from h5prefetch.planner import events
 from h5prefetch.planner.demand import Demand
 from h5prefetch.planner.extents import PAGE
 from h5prefetch.planner.window import Lane, Slot, Window
+from h5prefetch.storage.remote.files import RemoteFiles
 from h5prefetch.wire import protocol
 
 _IDLE_SECONDS = 2.0
@@ -28,6 +29,7 @@ class ServedWindow:
         self._pinned = request.pinned
         self._freed: list[tuple[int, int]] = []
         self.tally = Tally()
+        self.remote: RemoteFiles | None = None
         self.batches = self.samples = self.bytes_delivered = 0
         self.began: float | None = None
         self.busy_seconds = self.wait_seconds = self.later_wait_seconds = 0.0

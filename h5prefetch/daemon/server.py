@@ -20,6 +20,9 @@ from h5prefetch.hdf5.pool import WorkerPool
 from h5prefetch.model.status import ClientStatus, Status
 from h5prefetch.planner.events import Resized
 from h5prefetch.storage import backend
+from h5prefetch.storage.remote.extents import Extents
+from h5prefetch.storage.remote.files import RemoteFiles, WithRemote
+from h5prefetch.storage.remote.policy import Policy
 from h5prefetch.transfer.store import Store
 
 _MOST_OPEN_FILES = 8192
@@ -42,8 +45,10 @@ class Server:
         self._past = figures.Totals()
         open_files = min(_MOST_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
         self.backend = backend.choose(config.backend, open_files, config.reads)
-        store = Store(workers, self.backend.host, config.threads)
-        self.engine = Engine(config, store, lifetime.private)
+        self.store = Store(workers, WithRemote(self.backend.host), config.threads)
+        self.engine = Engine(config, self.store, lifetime.private)
+        self._extents = Extents(config.host_cache, self.engine.disk_cache.folder)
+        self._policy = Policy(lifetime.private, config.roots)
         self.devices = Devices(config, self.backend, self.engine)
         self.lookups = Lookups(
             Catalog(workers, config.roots), self.engine.planner.machine.pass_bytes
@@ -111,7 +116,7 @@ class Server:
         )
 
     def _admit(self, peer: Peer) -> Session:
-        session = Session(self, peer)
+        session = Session(self, peer, RemoteFiles(self._extents, self._policy))
         self._sessions.add(session)
         self._lifetime.connected()
         return session

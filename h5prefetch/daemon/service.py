@@ -21,6 +21,7 @@ from h5prefetch.errors import DaemonError, Error
 from h5prefetch.hdf5.pool import WorkerPool
 from h5prefetch.model.sizes import format_size
 from h5prefetch.model.status import Status
+from h5prefetch.storage.remote.policy import drop_own_credentials
 from h5prefetch.wire import addresses
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ async def serve(
     path = addresses.checked(config.socket or addresses.user_socket())
     access = Access(config.allow_groups)
     _tune_process()
+    drop_own_credentials()
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(SocketLock(path, access.shared, lock).release)
         workers = WorkerPool(min(config.threads, _MOST_WORKERS))

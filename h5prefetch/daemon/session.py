@@ -18,6 +18,9 @@ from h5prefetch.errors import DaemonError, Error, Failure, TouchedError, UsageEr
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.status import Status
 from h5prefetch.planner.window import Slot
+from h5prefetch.storage.remote.current import working_with
+from h5prefetch.storage.remote.files import RemoteFiles
+from h5prefetch.transfer.store import Store
 from h5prefetch.wire import protocol
 
 log = logging.getLogger(__name__)
@@ -34,6 +37,7 @@ class Services(Protocol):
     engine: Engine
     lookups: Lookups
     devices: Devices
+    store: Store
 
     def status(self) -> Status: ...
 
@@ -41,8 +45,8 @@ class Services(Protocol):
 
 
 class Session:
-    def __init__(self, server: Services, peer: Peer) -> None:
-        self.peer = peer
+    def __init__(self, server: Services, peer: Peer, remote: RemoteFiles) -> None:
+        self.peer, self._remote = peer, remote
         self.served: ServedWindow | None = None
         self.used = False
         """Whether it has asked about files."""
@@ -61,6 +65,8 @@ class Session:
             self._task.cancel()
         if self.served:
             self.served.close()
+        else:
+            self._server.engine.release(self._remote)
         self._server.leave(self)
 
     def _dispatch(self, request: protocol.Request) -> None:
@@ -125,8 +131,11 @@ class Session:
 
     async def _in_thread(self, function: Callable[..., T], *args: Any) -> T:
         # The engine's pool has a thread for every client, so a slow scan holds up no other.
-        pool = self._server.engine.pool
-        return await asyncio.get_running_loop().run_in_executor(pool, function, *args)
+        def work() -> T:
+            with working_with(self._remote):
+                return function(*args)
+
+        return await asyncio.get_running_loop().run_in_executor(self._server.engine.pool, work)
 
     async def _answer(self, function: Callable[..., protocol.Reply], *args: Any) -> None:
         self.peer.send(await self._in_thread(function, *args))
@@ -136,6 +145,8 @@ class Session:
         threads = min(_CHECKING_THREADS, 1 + len(stamps) // _FILES_A_THREAD)
         pool = self._server.engine.pool
         await asyncio.gather(*(_verify(stamps[n::threads], executor=pool) for n in range(threads)))
+        if self._remote.in_use:
+            await self._in_thread(self._remote.verify, stamps)
 
     async def _verify(self, served: ServedWindow) -> None:
         await self._check_files(served.stamps)
@@ -155,10 +166,13 @@ class Session:
         checks.check_open(request)
         lanes = await self._in_thread(server.lookups.lanes, request, self._reporter())
         watched = await self._in_thread(server.lookups.attribute_files, request)
+        layouts = (part.layout for lane in lanes for part in lane.table.parts)
+        self._remote.expect(layouts, server.store.ranges)
         if request.device is None:
             served = ServedWindow(server.engine, request, lanes, self.peer)
         else:
-            served = await server.devices.window(request, lanes, self.peer)
+            served = await server.devices.window(request, lanes, self.peer, self._remote.in_use)
+        served.remote = self._remote if self._remote.in_use else None
         served.watch(watched)
         served.open()
         self.served = served

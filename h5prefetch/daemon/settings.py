@@ -15,6 +15,7 @@ import aiofiles
 
 from h5prefetch.errors import ConfigError
 from h5prefetch.model.sizes import parse_size
+from h5prefetch.model.urls import is_url
 
 # Each section's keys, and the attribute of `Config` that each one sets.
 _SECTIONS = {
@@ -59,7 +60,7 @@ def check(name: str, value: object, source: str, folder: str = "") -> object:
         "reads": _count,
         "socket": lambda value: _path(_string(value).removeprefix("ipc://"), folder),
         "allow_groups": _groups,
-        "roots": lambda value: tuple(_path(_string(root), folder) for root in _listed(value)),
+        "roots": lambda value: tuple(_root(_string(root), folder) for root in _listed(value)),
         "metrics": _metrics,
     }
     try:
@@ -212,6 +213,16 @@ def _groups(value: object) -> tuple[str, ...]:
     if any("," in name for name in names):
         raise ConfigError(f'{value!r} joins names with a comma: list them, as ["lab", "guests"]')
     return tuple(names)
+
+
+def _root(text: str, folder: str) -> str:
+    if not is_url(text.encode()):
+        return _path(text, folder)
+    if not re.fullmatch(r"\w+://[^/@?#*\s]+(/[^?#*]*)?", text):
+        raise ConfigError(
+            "a URL here is a host or a bucket and a folder, with no login, query or *"
+        )
+    return text
 
 
 def _path(text: str, folder: str) -> str:

@@ -163,7 +163,8 @@ class Binding:
             own = column.parts.lookup.files
             if own not in files:
                 files.append(own)
-            fields.append(column.describe(files.index(own), first))
+            field = column.describe(files.index(own), first)
+            fields.append(msgspec.structs.replace(field, storage=column.parts.lookup.storage))
         cwd = self.stored[0].parts.lookup.cwd if self.stored else b"/"
         return protocol.Open(files, cwd, fields, self._attributes, **options)
 

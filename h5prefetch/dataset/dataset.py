@@ -5,7 +5,7 @@ import copy
 import inspect
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, cast
 
 import numpy as np
@@ -38,6 +38,7 @@ class Dataset:
         episodes: The first row of each episode. Windows stay inside their episode.
         length: The number of samples, where no field sets it.
         socket: The daemon to use. By default, a running service or one that starts by itself.
+        storage_options: Credentials and settings for the files that are URLs.
     """
 
     def __init__(
@@ -48,11 +49,12 @@ class Dataset:
         episodes: ArrayLike | None = None,
         length: int | None = None,
         socket: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         leaves, self._build = structure.flatten(fields)
         self._recipe = Recipe(
             leaves,
-            _lookups(files, leaves),
+            _lookups(files, leaves, storage_options),
             None if episodes is None else arguments.integers(episodes, "episodes"),
             None if length is None else arguments.integer(length, "length", least=0),
         )
@@ -236,10 +238,12 @@ def _is_inside(dataset: Dataset, method: str) -> bool:
     return False
 
 
-def _lookups(files: Files | None, leaves: list[Leaf]) -> dict[Field | Attr, protocol.Lookup]:
+def _lookups(
+    files: Files | None, leaves: list[Leaf], options: Mapping[str, Any] | None
+) -> dict[Field | Attr, protocol.Lookup]:
     cwd = paths.working_directory()
     shared = None
-    expanded: dict[tuple[bytes, ...], tuple[bytes, ...]] = {}
+    expanded = {}
     lookups = {}
     for each in leaves:
         leaf = each.field if isinstance(each, Mask) else each
@@ -251,6 +255,7 @@ def _lookups(files: Files | None, leaves: list[Leaf]) -> dict[Field | Attr, prot
             shared = paths.as_paths(files)
         given = leaf.files or shared or ()
         if given not in expanded:
-            expanded[given] = paths.expand(given, cwd)
-        lookups[leaf] = protocol.Lookup(expanded[given], leaf.patterns, cwd)
+            expanded[given] = paths.expand(given, cwd, options)
+        names, storage = expanded[given]
+        lookups[leaf] = protocol.Lookup(names, leaf.patterns, cwd, storage)
     return lookups

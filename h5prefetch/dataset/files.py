@@ -1,14 +1,18 @@
 """Turns the paths and globs that a user gives into the absolute paths that a daemon needs."""
 
+import contextlib
 import functools
 import glob
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from h5prefetch.errors import ArgumentTypeError, MissingFileError, UsageError
 from h5prefetch.model import absences
 from h5prefetch.model.names import natural_key
+from h5prefetch.model.urls import StorageOptions, is_url
+from h5prefetch.storage.remote.names import Given, conceal, matching
 
 Path = str | bytes | os.PathLike[str]
 Files = Path | Iterable[Path]
@@ -22,7 +26,7 @@ def as_paths(files: Any) -> tuple[bytes, ...]:
         paths = tuple(map(os.fsencode, [files] if single else files))
     except TypeError:
         raise ArgumentTypeError(
-            f"files must be a path, a glob or a list of them, not {files!r:.200}"
+            f"files must be a path, a glob or a list of them, not {_shown(files):.200}"
         ) from None
     if isinstance(files, set | frozenset):
         paths = tuple(sorted(paths, key=natural_key))  # Its own order differs between ranks.
@@ -33,16 +37,48 @@ def as_paths(files: Any) -> tuple[bytes, ...]:
     return paths
 
 
+def _shown(value: Any) -> str:
+    """Without the logins and queries of URLs."""
+    return re.sub(r"(://)(?:[^/\s]*@)?([^?\s]*)\S*", r"\1\2", repr(value))
+
+
 class NoFilesError(MissingFileError, ValueError):
     pass
 
 
-def expand(paths: tuple[bytes, ...], cwd: bytes) -> tuple[bytes, ...]:
-    """A list keeps its order, and each glob's matches sort naturally."""
-    return tuple(found for path in paths for found in _expand(os.path.expanduser(path), cwd))
+def expand(
+    paths: tuple[bytes, ...], cwd: bytes, given: Given = None
+) -> tuple[tuple[bytes, ...], StorageOptions | None]:
+    """The files' names, and what it takes to reach those that are remote.
+
+    A list keeps its order, and each glob's matches sort naturally.
+    """
+    found = [each for path in paths for each in _expand(os.path.expanduser(path), cwd, given)]
+    return conceal(found, given)
 
 
-def _expand(path: bytes, cwd: bytes) -> list[bytes]:
+@contextlib.contextmanager
+def reaching(file: Path, given: Given) -> Iterator[bytes]:
+    """The name by which this thread can read one file, for as long as the context lasts."""
+    if not isinstance(file, str | bytes | os.PathLike):
+        raise ArgumentTypeError(f"file must be a path, not {type(file).__name__}")
+    path = os.path.expanduser(os.fsencode(file))
+    if not is_url(path):
+        path = os.path.join(working_directory(), path)
+    [name], options = conceal([path], given)
+    if options is None:
+        yield name
+    else:
+        # Here, since a trainer that leaves its reading to a daemon has no use for it.
+        from h5prefetch.storage.remote.files import in_this_process
+
+        with in_this_process(options):
+            yield name
+
+
+def _expand(path: bytes, cwd: bytes, given: Given) -> list[bytes]:
+    if is_url(path):
+        return matching(path, given)
     absolute = os.path.join(cwd, path)
     if not glob.has_magic(path) or os.path.exists(absolute):
         return [absolute]

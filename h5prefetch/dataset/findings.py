@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from h5prefetch.dataset import casts, doubts
 from h5prefetch.dataset.fields import Attr, Field, Leaf, encode_name
@@ -90,7 +91,7 @@ def _check_text(parts: Parts, connection: Connection) -> None:
         return
     stored, part = text
     file = parts.lookup.files[parts.file[part]]
-    first = protocol.Lookup((file,), (parts.names[part],), parts.lookup.cwd)
+    first = replace(parts.lookup, files=(file,), patterns=(parts.names[part],))
     try:
         found = connection.request(protocol.GetAttributes(first, EXAMPLES), protocol.Attributes)
     except (MissingDatasetError, DamagedError, UnsupportedError):

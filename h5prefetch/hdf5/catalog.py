@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from h5prefetch.errors import TouchedError
 from h5prefetch.hdf5.requests import List, Listed, Workers
 from h5prefetch.hdf5.search import Findings, Progress, Query, Search
 from h5prefetch.model.layout import Layout, Stamp
+from h5prefetch.model.urls import is_url
+from h5prefetch.storage.remote import current
 from h5prefetch.storage.stamps import leads_to
 
 __all__ = ["Catalog", "Listed", "Match"]
@@ -44,16 +46,18 @@ class Catalog:
     """Blocking, and safe to call from many threads.
 
     With `roots`, any file outside them is an AccessError, however it is reached. `files` are
-    absolute paths, and `cwd` is the client's directory, the last place to look for linked files.
+    absolute paths or URLs, and `cwd` is the client's directory, the last place to look for linked
+    files.
     """
 
     def __init__(self, workers: Workers, roots: Sequence[str] = ()) -> None:
         self._workers = workers
-        self._roots = [os.path.realpath(os.fsencode(root)) for root in roots]
+        # A URL among them admits no folder, but stays, since an empty list would admit all.
+        self._roots = [r if is_url(r) else os.path.realpath(r) for r in map(os.fsencode, roots)]
         self._lock = threading.Lock()
         self._known: OrderedDict[tuple[bytes, Query], Findings] = OrderedDict()
         self._known_bytes = 0
-        self._flights: dict[tuple[tuple[bytes, ...], Query, bytes], _Flight] = {}
+        self._flights: dict[Hashable, _Flight] = {}
 
     def describe(
         self,
@@ -99,7 +103,8 @@ class Catalog:
     def _find(
         self, files: tuple[bytes, ...], query: Query, cwd: bytes, progress: Progress | None
     ) -> list[Findings]:
-        key, mine = (files, query, cwd), _Flight()
+        # What a URL leads to depends on who asks.
+        key, mine = (files, query, cwd, any(map(is_url, files)) and current.get()), _Flight()
         with self._lock:
             flight = self._flights.setdefault(key, mine)
             if progress is not None:
@@ -123,6 +128,7 @@ class Catalog:
     def _recall_or_search(
         self, files: tuple[bytes, ...], query: Query, cwd: bytes, progress: Progress
     ) -> list[Findings]:
+        current.look_ahead(files)
         found = {
             file: findings
             for file in dict.fromkeys(files)
@@ -144,6 +150,8 @@ class Catalog:
         own, *others = findings.stamps
         if others and findings.cwd != cwd:
             return None
+        if others and is_url(own.path) and leads_to(file, own):
+            current.open_soon([each.path for each in others], own)
         if file != own.path and not leads_to(file, own):
             return None
         return findings if all(leads_to(each.path, each) for each in findings.stamps) else None

@@ -17,7 +17,8 @@ import threading
 
 import msgspec
 
-from h5prefetch.errors import BudgetError, DaemonError, DamagedError, Failure
+from h5prefetch.errors import BudgetError, DaemonError, DamagedError, Error, Failure
+from h5prefetch.hdf5 import relay
 from h5prefetch.hdf5.requests import HEADER, TOO_LARGE, Frame, Request, subject
 from h5prefetch.model import limits
 
@@ -56,7 +57,7 @@ class _Worker:
 
     def ask(self, message: bytes, most: int) -> tuple[list[bytes], bytes]:
         self.reusable = False
-        self._socket.sendall(HEADER.pack(Frame.DATA, len(message)) + message, socket.MSG_NOSIGNAL)
+        self._send(Frame.DATA, message)
         return self.answer(most)
 
     def answer(self, most: int = 0) -> tuple[list[bytes], bytes]:
@@ -64,6 +65,9 @@ class _Worker:
         frames: list[bytes] = []
         while True:
             kind, length = HEADER.unpack(self._receive(HEADER.size))
+            if kind == Frame.QUESTION and length <= most:
+                self._reply(self._receive(length))
+                continue
             if (most := most - length) < 0:
                 raise BudgetError(TOO_LARGE)
             frame = self._receive(length)
@@ -76,6 +80,16 @@ class _Worker:
         self.process.kill()
         self._input.close()
         self._socket.close()
+
+    def _reply(self, question: bytes) -> None:
+        try:
+            kind, reply = Frame.DATA, relay.reply(question)
+        except Error as error:
+            kind, reply = Frame.END, msgspec.msgpack.encode(Failure.of(error))
+        self._send(kind, reply)
+
+    def _send(self, kind: Frame, message: bytes) -> None:
+        self._socket.sendall(HEADER.pack(kind, len(message)) + message, socket.MSG_NOSIGNAL)
 
     def _receive(self, length: int) -> bytes:
         data = self._input.read(length)

@@ -34,6 +34,8 @@ class Frame(enum.IntEnum):
     """Ends an answer. It holds a `Failure`, or nothing. A new worker sends one when it is ready."""
     LAST = 2
     """As END, from a worker that then exits to give its memory back."""
+    QUESTION = 3
+    """About a remote file, as `relay` has it. The reply is DATA, or an END with a `Failure`."""
 
 
 class Node(msgspec.Struct, frozen=True, gc=False, array_like=True):

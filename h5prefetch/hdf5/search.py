@@ -1,7 +1,6 @@
 """Spreads the matching of patterns over workers: files in groups, and large groups in slices."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,6 +9,8 @@ from h5prefetch.errors import DamagedError, UsageError
 from h5prefetch.hdf5.requests import Branch, Explain, Find, Found, Workers
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.names import natural_key
+from h5prefetch.model.urls import is_url
+from h5prefetch.storage.remote import current
 from h5prefetch.storage.stamps import changed
 
 Progress = Callable[[int, int], None]
@@ -69,8 +70,10 @@ class Search:
 
     def run(self, progress: Progress) -> list[Findings]:
         """Findings for each file. Errors come in the order of the files."""
-        starts = range(0, len(self._files), _FILES_A_CALL)
-        jobs = [self._job(start, self._files[start : start + _FILES_A_CALL]) for start in starts]
+        count, step = len(self._files), _FILES_A_CALL
+        if is_url(self._files[0]):  # Even a few take long enough to be worth every worker.
+            step = min(step, -(-count // self._workers.processes))
+        jobs = [self._job(at, self._files[at : at + step]) for at in range(0, count, step)]
         done, total = 0, len(self._files)
         while jobs:
             later: list[_Job] = []
@@ -95,7 +98,7 @@ class Search:
         if len(jobs) == 1 or self._workers.processes == 1:
             yield from map(self._call, jobs)
             return
-        threads = ThreadPoolExecutor(self._workers.processes, "h5prefetch-search")
+        threads = current.thread_pool(self._workers.processes, "h5prefetch-search")
         try:
             yield from threads.map(self._call, jobs)
         finally:

@@ -3,6 +3,8 @@
 import os
 import re
 
+from h5prefetch.model.urls import is_url
+
 _URL = re.compile(rb"(?:^|/)(?:(\w[\w+.-]+)://|(https?|ftp|s3a?|gs|gcs|az|abfss?|hdfs|hf):/)")
 _LEFTOVERS = {
     "unpack that first": (b".gz", b".zip", b".bz2", b".xz", b".zst", b".tar", b".tar.gz"),
@@ -14,9 +16,12 @@ _LEFTOVERS = {
 def explain(path: bytes) -> str:
     """The cause and the remedy. Empty if nothing shows."""
     if url := _URL.search(path):
+        scheme = (url[1] or url[2]).decode()
+        if is_url(f"{scheme}://".encode()):
+            return f"a Path drops one of the slashes after {scheme}:, so give a URL as a string"
         return (
-            f"{(url[1] or url[2]).decode()}:// makes it a URL, and only files on a mounted file "
-            "system can be read: download it, or mount its store, and give that path"
+            f"{scheme}:// makes it a URL, and only s3://, gs://, az://, http:// and https:// can "
+            "be read: download it, or mount its store, and give that path"
         )
     # The first level that is missing is the one to explain.
     missing = path.rstrip(b"/")

@@ -1,10 +1,12 @@
-"""What a worker needs of a local file before HDF5 opens it."""
+"""What a worker needs of a file before HDF5 opens it."""
 
 import os
 import stat
 from collections.abc import Iterable
 
 from h5prefetch.model.layout import Stamp
+from h5prefetch.model.urls import is_url
+from h5prefetch.storage.remote import current
 from h5prefetch.storage.stamps import is_open_as, stamp_of
 
 
@@ -33,6 +35,8 @@ def look_up(path: bytes) -> Stamp:
 
 def read_once(file: Stamp, runs: Iterable[tuple[int, int]]) -> dict[int, bytes]:
     """Runs of bytes by their starts, with nothing left open. Empty if the file has changed."""
+    if is_url(file.path):
+        return {at: bytes(current.get().read_bytes(file, at, at + size)) for at, size in runs}
     descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         data = {start: os.pread(descriptor, size, start) for start, size in runs}

@@ -3,14 +3,18 @@
 The marks are the modification time, the change time and the inode. `cp -p` and `rsync -t` set the
 first back, and network and FUSE mounts renumber the last. The device is left out, since a reboot
 may renumber it.
+
+A remote file has only the first mark, a digest of what its server says of it.
 """
 
 import contextlib
 import os
 from collections.abc import Iterable
 
-from h5prefetch.errors import ChangedError, TouchedError
+from h5prefetch.errors import ChangedError, Error, TouchedError
 from h5prefetch.model.layout import Stamp
+from h5prefetch.model.urls import is_url
+from h5prefetch.storage.remote import current
 
 FileId = tuple[int, int]
 """One file under any of its names, for as long as it is mounted."""
@@ -36,18 +40,23 @@ def is_open_as(stamp: Stamp, descriptor: int) -> bool:
 
 def is_current(stamp: Stamp) -> bool:
     """Whether the stamp's path still leads to that file, unchanged."""
+    if is_url(stamp.path):
+        return True  # Each fetch is conditional, and fails by itself.
     now = _look(stamp.path, stamp)
     return now is not None and now.is_like(stamp)
 
 
 def leads_to(path: bytes, stamp: Stamp) -> bool:
     """Stricter, for where a mistaken no only costs time: the inode must be the same too."""
+    if is_url(path):
+        with contextlib.suppress(Error):
+            return current.get().look([path], None) == [stamp]
     return _look(path, stamp) == stamp
 
 
 def are_versions(one: Stamp, other: Stamp) -> bool:
     """Whether these may be one file at two times, or under two names."""
-    return one.instance_mark == other.instance_mark and one != other
+    return one.instance_mark == other.instance_mark != 0 and one != other
 
 
 def changed(stamp: Stamp) -> ChangedError:
@@ -68,7 +77,7 @@ def device(stamp: Stamp) -> int | None:
 def file_ids(stamps: Iterable[Stamp]) -> list[FileId]:
     """Of those that still exist."""
     ids = []
-    for path in {stamp.path for stamp in stamps}:
+    for path in {stamp.path for stamp in stamps if not is_url(stamp.path)}:
         with contextlib.suppress(OSError):
             stat = os.stat(path)
             ids.append((stat.st_dev, stat.st_ino))
@@ -77,6 +86,6 @@ def file_ids(stamps: Iterable[Stamp]) -> list[FileId]:
 
 def _look(path: bytes, stamp: Stamp) -> Stamp | None:
     try:
-        return stamp_of(stamp.path, os.stat(path))
+        return None if is_url(path) else stamp_of(stamp.path, os.stat(path))
     except OSError:
         return None

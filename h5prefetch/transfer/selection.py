@@ -1,7 +1,6 @@
 """One selection of one dataset, read and decoded into host memory on this process's threads."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -16,15 +15,20 @@ from h5prefetch.model.progress import ProgressBar
 from h5prefetch.model.running_work import RunningWork
 from h5prefetch.model.selection import Pick, View
 from h5prefetch.model.status import Tally
+from h5prefetch.model.urls import is_url
 from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
 from h5prefetch.storage.posix_reader import PosixReader
+from h5prefetch.storage.remote import current
+from h5prefetch.storage.remote.files import WithRemote
 from h5prefetch.transfer.decoder import Decoder, Destination
 from h5prefetch.transfer.store import Store
 
 _PASS_BYTES = 1 << 20
 _READ_BYTES = 4 << 20
+_REMOTE_READERS = 32
+"""They spend most of their time waiting for the network."""
 
 
 class Selection:
@@ -35,9 +39,11 @@ class Selection:
         self.geometry = self._whole.geometries[0]
         self.shape = self.geometry.cut.row_shape
         self.threads = machine.cores()
-        self._reader = PosixReader(max_open=1)
+        self._reader = WithRemote(PosixReader(max_open=1))
         self._store = Store(LocalWorker(), self._reader, self.threads)
-        self._pool = ThreadPoolExecutor(2 * self.threads, "h5prefetch-read")
+        self.remote = is_url(layout.file.path)
+        readers = max(2 * self.threads, _REMOTE_READERS * self.remote)
+        self._pool = current.thread_pool(readers, "h5prefetch-read")
         self._running = RunningWork()
         self._bar, self._filled = ProgressBar("h5prefetch: reading", "B"), 0
 

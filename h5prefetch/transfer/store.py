@@ -1,6 +1,8 @@
 """Turns chunks of a dataset into values, by whichever path its layout allows."""
 
+import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +11,7 @@ from h5prefetch.chunks.grid import Out, Shape, chunk_at, chunk_error
 from h5prefetch.errors import Error
 from h5prefetch.hdf5.indexes import ChunkIndexes
 from h5prefetch.hdf5.requests import Workers
+from h5prefetch.model import dtypes
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.status import Tally
 from h5prefetch.storage.reader import Reader
@@ -51,6 +54,13 @@ class Store:
             position: chunk_error(layout, block, int(numbers[position]), cause)
             for position, cause in causes.items()
         }
+
+    def ranges(self, layout: Layout) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The offsets and sizes of the bytes that are read directly."""
+        if layout.storage == "chunked" and (index := self._indexes.get(layout)):
+            return index.ranges
+        nbytes = math.prod(layout.shape) * dtypes.decode(layout.dtype).itemsize
+        return np.array([layout.offset]), np.array([nbytes * (layout.storage == "contiguous")])
 
     def forget(self, layouts: Iterable[Layout]) -> None:
         """Let these layouts' chunk indexes be dropped. A later load holds its index again."""

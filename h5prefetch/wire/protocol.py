@@ -15,6 +15,7 @@ from h5prefetch.model.arrays import Array
 from h5prefetch.model.packing import Packing
 from h5prefetch.model.selection import View
 from h5prefetch.model.status import ClientStatus, Status
+from h5prefetch.model.urls import StorageOptions
 
 VERSION = 2
 MAX_MESSAGE_BYTES = 128 << 20
@@ -41,11 +42,12 @@ class Message(msgspec.Struct, tag=True, omit_defaults=True):
 
 
 class Lookup(msgspec.Struct, frozen=True):
-    """Which datasets to find. All paths are absolute, and globs have been expanded."""
+    """Which datasets to find. All paths are absolute or URLs, and globs have been expanded."""
 
     files: Names
     patterns: Names
     cwd: bytes
+    storage: StorageOptions | None = None
 
 
 class Attach(Message):
@@ -73,6 +75,7 @@ class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     boxes: bool = False
     reused: bool = False
     repeat_edges: bool = False
+    storage: StorageOptions | None = None
 
 
 class KnownAttribute(msgspec.Struct, frozen=True):

@@ -53,7 +53,7 @@ def read_to_device(selection: Selection, device: Any, output: str, out: Any) -> 
 
 def _read_directly(selection: Selection, target: DeviceArray) -> bool:
     offset = selection.file_offset(selection.geometry)
-    if offset is None:
+    if offset is None or selection.remote:
         return False
     try:
         kvikio = KvikioReader(1, min(selection.threads, GUEST_THREADS))

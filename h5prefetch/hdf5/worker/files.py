@@ -5,21 +5,25 @@ import os
 from collections.abc import Hashable
 from typing import Any
 
-from h5py import h5f, h5g, h5p
+from h5py import h5f, h5fd, h5g, h5p
 
 from h5prefetch.errors import DamagedError, Error, MissingFileError
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import formats, library
 from h5prefetch.hdf5.worker.library import Id
+from h5prefetch.hdf5.worker.remote_file import RemoteFile
 from h5prefetch.hdf5.worker.scope import Scope, refusal
 from h5prefetch.model import absences
 from h5prefetch.model.layout import Stamp
+from h5prefetch.model.urls import is_url
 from h5prefetch.storage import local
 from h5prefetch.storage.stamps import are_versions, changed, is_current, is_open_as
 
 ROOT = 0
 """Stands for the address of a root group. The superblock is there, so no object can be."""
 
+OPENED_AHEAD = 32
+"""Remote files that will be opened in turn are fetched at least so far ahead."""
 _MAX_FILES = 4
 _MAX_DATASETS = 8
 _CHUNK_CACHE_BYTES = 1 << 20
@@ -48,6 +52,8 @@ class Files:
     """Small LRUs of both. HDF5 closes a file once nothing refers to it or to its objects."""
 
     def __init__(self, shares_process: bool) -> None:
+        self.faults: list[Error] = []
+        """Of the fetches that HDF5 has asked for."""
         self._shares_process = shares_process
         self._files: dict[Stamp, Id] = {}
         self._datasets: dict[tuple[Stamp, Hashable], Any] = {}
@@ -59,7 +65,7 @@ class Files:
         try:
             return Node(scope.stamp(path), path, b"/", ROOT)
         except MissingFileError:
-            if b"\0" in path or not (why := absences.explain(path)):
+            if b"\0" in path or is_url(path) or not (why := absences.explain(path)):
                 raise
             raise MissingFileError(f"there is no file {os.fsdecode(path)}; {why}") from None
 
@@ -68,7 +74,7 @@ class Files:
         if file is None:
             self._drop_versions(stamp)
             _make_room(self._files, _MAX_FILES)
-            file = _open(stamp)
+            file = _open_remote(stamp, self.faults) if is_url(stamp.path) else _open(stamp)
         self._files[stamp] = file
         return file
 
@@ -116,6 +122,15 @@ def _open(stamp: Stamp) -> Id:
     return file
 
 
+def _open_remote(stamp: Stamp, faults: list[Error]) -> Id:
+    access = _access((False, False))
+    access.set_fileobj_driver(h5fd.fileobj_driver, RemoteFile(stamp, faults))
+    try:
+        return h5f.open(stamp.path, h5f.ACC_RDONLY, access)
+    except library.FAULTS as error:
+        raise _open_error(stamp, error) from None
+
+
 def _open_compatibly(path: bytes, flags: int, attempt: int = 0) -> Id:
     try:
         return h5f.open(path, flags, _ACCESSES[attempt])
@@ -135,7 +150,7 @@ def _open_error(stamp: Stamp, error: Exception) -> Error:
     if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM):
         return refusal(stamp.path, PermissionError())
     if "signature not found" in str(error):
-        why = formats.of_file(stamp.path) or "check the path, and that it was copied whole"
+        why = formats.of_file(stamp) or "check the path, and that it was copied whole"
         return DamagedError(f"{name} is not an HDF5 file: {why}")
     if "truncated file" in str(error):
         return DamagedError(

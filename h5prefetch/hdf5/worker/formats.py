@@ -3,6 +3,9 @@
 import os
 import re
 
+from h5prefetch.model.layout import Stamp
+from h5prefetch.storage.local import read_once
+
 _HEAD_BYTES = 512
 _UNPACK = "unpack it, and name the HDF5 files that it holds"
 _REWRITE = "and write its arrays to HDF5 with h5py"
@@ -84,15 +87,11 @@ _FOLDERS = [
 ]
 
 
-def of_file(path: bytes) -> str:
+def of_file(file: Stamp) -> str:
     """What the file is, and the remedy. Empty if its first bytes do not say."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            head = os.pread(descriptor, _HEAD_BYTES, 0)
-        finally:
-            os.close(descriptor)
-    except OSError:
+        head = read_once(file, [(0, _HEAD_BYTES)])[0]
+    except (OSError, KeyError):
         return ""
     for pattern, kind, remedy in _FORMATS:
         if re.match(pattern, head, re.DOTALL):

@@ -11,7 +11,10 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from h5prefetch.errors import Failure
+from h5prefetch.hdf5.relay import Relay
 from h5prefetch.hdf5.requests import HEADER, Frame, Read, Request
+from h5prefetch.storage.remote.current import working_with
 
 _PR_SET_PDEATHSIG = 1
 _GROWTH_BYTES = 32 << 20
@@ -42,6 +45,15 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
         answers.write(HEADER.pack(kind, len(frame)))
         answers.write(frame)
 
+    def ask(question: bytes) -> bytes:
+        send(question, Frame.QUESTION)
+        answers.flush()
+        kind, length = HEADER.unpack(requests.read(HEADER.size))
+        reply = requests.read(length)
+        if kind == Frame.END:
+            raise msgspec.msgpack.decode(reply, type=Failure).error()
+        return reply
+
     service, decoder = Service(), msgspec.msgpack.Decoder(tuple[int, Request])
     limit = _private_bytes() + _GROWTH_BYTES
     send(b"", Frame.END)
@@ -50,7 +62,8 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
         most, request = decoder.decode(requests.read(HEADER.unpack(header)[1]))
         _limit_memory(most)
         _die_if_stuck(request)
-        failure = service.answer(request, send)
+        with working_with(Relay(ask)):
+            failure = service.answer(request, send)
         bloated = _private_bytes() > limit
         if bloated:
             service.close_files()

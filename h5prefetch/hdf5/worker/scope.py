@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from h5prefetch.errors import AccessError, DamagedError, Error, MissingFileError
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import formats
+from h5prefetch.model import urls
 from h5prefetch.model.layout import Stamp
 from h5prefetch.storage import local
+from h5prefetch.storage.remote import current
 
 
 class Scope:
@@ -28,8 +30,12 @@ class Scope:
         for stamp in stamps:
             self.stamps[stamp] = None
 
-    def stamp(self, path: bytes) -> Stamp:
-        """The identity of the regular file at an absolute path."""
+    def stamp(self, path: bytes, origin: Stamp | None = None) -> Stamp:
+        """The identity of the regular file at an absolute path, or at a URL that `origin` names."""
+        if urls.is_url(path):
+            [stamp] = current.get().look([path], origin)
+            self.stamps[stamp] = None
+            return stamp
         try:
             stamp = local.look_up(path)
         except (OSError, ValueError) as error:
@@ -45,8 +51,10 @@ class Scope:
 
         The order is HDF5's: an absolute name as it is, and then its last part, or a relative name,
         in the folders of an environment variable, beside the file, in the working directory and
-        beside the target of a symlinked file.
+        beside the target of a symlinked file. What a remote file names is only ever beside it.
         """
+        if urls.is_url(origin.file.path):
+            return self.beside_remote(name, origin)
         beside = os.path.dirname(origin.opened_as)
         prefixes = os.environb.get(variable, b"").replace(b"${ORIGIN}", beside).split(b":")
         folders = [os.path.join(self.cwd or b"/", prefix) for prefix in prefixes if prefix]
@@ -59,6 +67,11 @@ class Scope:
                 name = os.path.basename(name)
         stamp, folder = self.search(name, folders, origin)
         return stamp, os.path.join(folder, name)
+
+    def locate_soon(self, names: Sequence[bytes], origin: Node) -> None:
+        file = origin.file
+        if urls.is_url(file.path):
+            current.open_soon([urls.beside(file.path, n) for n in names if n != b"."], file)
 
     def search(self, name: bytes, folders: list[bytes], origin: Node) -> tuple[Stamp, bytes]:
         """The file in the first of `folders` that has it, and that folder."""
@@ -86,6 +99,17 @@ class Scope:
             f"{need} in {' or '.join(map(os.fsdecode, folders))}; "
             "put it beside the file that names it"
         )
+
+    def beside_remote(self, name: bytes, origin: Node) -> tuple[Stamp, bytes]:
+        url = urls.beside(origin.file.path, name)
+        try:
+            return self.stamp(url, origin.file), url
+        except MissingFileError:
+            self.settled = False
+            raise MissingFileError(
+                f"{origin} needs the file {os.fsdecode(name)!r}, which is not at "
+                f"{os.fsdecode(url)}; put it beside the file that names it"
+            ) from None
 
     def _admit(self, real: bytes, path: bytes) -> None:
         if self.roots and not any(

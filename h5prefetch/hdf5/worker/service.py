@@ -10,12 +10,13 @@ from h5prefetch.errors import DamagedError, Error, Failure
 from h5prefetch.hdf5.requests import Emit, Explain, Find, Index, List, Listed, Node, Read, Request
 from h5prefetch.hdf5.worker import blocks, library, matching
 from h5prefetch.hdf5.worker.describe import describe
-from h5prefetch.hdf5.worker.files import Files
+from h5prefetch.hdf5.worker.files import OPENED_AHEAD, Files
 from h5prefetch.hdf5.worker.finder import Finder
 from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.hdf5.worker.sources import Sources
 from h5prefetch.hdf5.worker.twins import Twins
+from h5prefetch.storage.remote import current
 from h5prefetch.storage.stamps import changed, is_current
 
 
@@ -26,6 +27,15 @@ class Service:
 
     def answer(self, request: Request, emit: Emit) -> Failure | None:
         """Emit the answer's frames. An error is returned: its traceback would hold files open."""
+        failure = self._answer(request, emit)
+        if self._files.faults:
+            # Whatever HDF5 made of a fetch that failed, this is the cause.
+            failure = Failure.of(self._files.faults[0])
+            self._files.faults.clear()
+            self._files.close()
+        return failure
+
+    def _answer(self, request: Request, emit: Emit) -> Failure | None:
         try:
             match request:
                 case Find():
@@ -49,6 +59,8 @@ class Service:
     def _find(self, request: Find, emit: Emit) -> None:
         twins = Twins(self._files, emit)
         for number, file in enumerate(request.files):
+            if not number % OPENED_AHEAD and request.branch is None:
+                current.open_soon(request.files[number : number + 2 * OPENED_AHEAD])
             with self._exploring(file, Scope(request.cwd, request.roots)) as links:
                 if not twins.answer(number, file, links.scope):
                     Finder(request, number, links, twins.pass_on).run()

@@ -26,13 +26,15 @@ from h5prefetch.errors import (
     UnsupportedError,
 )
 from h5prefetch.hdf5.requests import Node
-from h5prefetch.hdf5.worker import library, stored_types
+from h5prefetch.hdf5.worker import library, remote_external, stored_types
 from h5prefetch.hdf5.worker.files import ROOT
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.mappings import Mapping, bounds, read_mappings
+from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.model import limits
 from h5prefetch.model.layout import Stamp
+from h5prefetch.model.urls import is_url
 
 _MAX_DEPTH = 16
 MISSING = (MissingFileError, MissingDatasetError)
@@ -108,6 +110,24 @@ class External(OpenDataset):
             # The user has it open in this process, so their rules hold.
             dataset = sources.files.object(self.node)
         dataset.read(places, wanted, out, as_)
+
+
+class RemoteExternal(OpenDataset):
+    """A dataset of a remote file whose values are in raw files beside it."""
+
+    def __init__(self, node: Node, dataset: Id, creation: Id, scope: Scope) -> None:
+        super().__init__(node, dataset, creation, dataset.shape)
+        if self.type.dtype.hasobject:
+            raise UnsupportedError("its variable-length values are in external files; download it")
+        entries = map(creation.get_external, range(creation.get_external_count()))
+        self._files = [
+            remote_external.RawFile(scope.beside_remote(name, node)[0], offset, nbytes)
+            for name, offset, nbytes in entries
+        ]
+        self.stamps, self._stored = [file.stamp for file in self._files], dataset.get_type().copy()
+
+    def read(self, sources: "Sources", wanted: Id, places: Id, out: NDArray[Any], as_: Id) -> None:
+        remote_external.read(self._files, self._stored, wanted, places, out, as_)
 
 
 class Virtual(OpenDataset):
@@ -246,6 +266,8 @@ class Sources:
         creation = dataset.get_create_plist()
         if creation.get_layout() == h5d.VIRTUAL:
             return Virtual(node, dataset, creation, self)
+        if creation.get_external_count() and is_url(node.file.path):
+            return RemoteExternal(node, dataset, creation, self.scope)
         if creation.get_external_count():
             return External(node, dataset, creation, *self._external_storage(node, creation))
         return PlainDataset(node, dataset, creation)

@@ -8,6 +8,7 @@ from h5py import h5d, h5s
 
 from h5prefetch.chunks.grid import Shape
 from h5prefetch.errors import DamagedError
+from h5prefetch.hdf5.worker.files import OPENED_AHEAD
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.mappings import bounds
 from h5prefetch.hdf5.worker.sources import MISSING, OpenDataset, Sources, Virtual
@@ -44,7 +45,10 @@ def _survey_virtual(
     # Along each axis, what a block's length must divide if it is not to straddle a gap.
     grain = [0] * len(dataset.shape)
     whole = True
-    for mapping in dataset.mappings:
+    for number, mapping in enumerate(dataset.mappings):
+        if not number % OPENED_AHEAD:
+            coming = dataset.mappings[number : number + 2 * OPENED_AHEAD]
+            sources.scope.locate_soon([each.file for each in coming], dataset.node)
         try:
             source = sources.mapped(dataset.node, mapping.file, mapping.path)
             dataset.selection(mapping, source)

@@ -1,0 +1,125 @@
+"""Turns names into objects, with one client's `StorageOptions` and within a `Policy`."""
+
+import functools
+import os
+import re
+import threading
+from typing import TYPE_CHECKING
+from urllib.parse import quote, urlsplit
+
+from h5prefetch.errors import UsageError
+from h5prefetch.model.urls import StorageOptions
+from h5prefetch.storage.remote.objects import RemoteObject, require_extra
+from h5prefetch.storage.remote.options import Options
+from h5prefetch.storage.remote.policy import Policy
+
+if TYPE_CHECKING:
+    from h5prefetch.storage.remote.cloud import Bucket
+    from h5prefetch.storage.remote.web import Web
+
+# For each way of signing: the parameter that shows it, and those that belong to the signature.
+_SIGNATURES = {
+    "x-amz-signature": "x-amz-.*",
+    "x-goog-signature": "x-goog-.*",
+    "signature": "signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid|x-amz-.*",
+    "sig": "sig|s[vsrtepi]|srt|sip|spr|sdd|sk[a-z]+",
+}
+
+
+class Connections:
+    """Safe to call from many threads. It imports the extra's packages only as they are needed."""
+
+    def __init__(self, options: StorageOptions, policy: Policy) -> None:
+        require_extra()
+        self._values, self._policy = options.values, policy
+        self._urls = dict(options.urls)
+        self._lock = threading.Lock()
+        self._buckets: dict[tuple[str, str], Bucket] = {}
+        self._webs: dict[str, Web] = {}
+
+    def options(self, name: bytes) -> Options:
+        scheme = name.partition(b":")[0].decode()
+        return {key: value for each, key, value in self._values if each == scheme}
+
+    def inherit(self, name: bytes, origin: bytes) -> None:
+        """A file that another one names is on the same host, and gets its login and query."""
+        if origin in self._urls:
+            whole, own = urlsplit(self._urls[origin]), urlsplit(name)
+            self._urls.setdefault(name, whole._replace(path=own.path).geturl())
+
+    def object(self, name: bytes) -> RemoteObject:
+        try:
+            text, url = name.decode(), self._urls.get(name, name).decode()
+            return self._web_object(text, url) if text.startswith("http") else self._in_bucket(text)
+        except UsageError:
+            raise
+        except ValueError:
+            raise UsageError(f"{os.fsdecode(name)!r} is not a well-formed URL") from None
+
+    def bucket(self, name: str) -> "tuple[Bucket, str]":
+        """The bucket of a name, and the rest of it."""
+        from h5prefetch.storage.remote.cloud import Bucket
+
+        scheme, _, rest = name.partition("://")
+        bucket, _, key = rest.partition("/")
+        with self._lock:
+            if (scheme, bucket) not in self._buckets:
+                options = self._policy.usable(name, scheme, self.options(name.encode()))
+                self._buckets[scheme, bucket] = Bucket(scheme, bucket, options)
+            return self._buckets[scheme, bucket], key
+
+    def close(self) -> None:
+        with self._lock:
+            self._buckets.clear()
+            for web in self._webs.values():
+                web.close()
+
+    def _web(self, name: str) -> "Web":
+        from h5prefetch.storage.remote.web import Web
+
+        scheme = name.partition(":")[0]
+        with self._lock:
+            if scheme not in self._webs:
+                options = self._policy.usable(name, scheme, self.options(name.encode()))
+                self._webs[scheme] = Web(options, self._policy)
+            return self._webs[scheme]
+
+    def _web_object(self, name: str, url: str) -> RemoteObject:
+        from h5prefetch.storage.remote.web import WebObject
+
+        parts = urlsplit(url)
+        plain = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        if plain != name.partition("#")[0]:
+            raise ValueError("a client may not call one URL by another's name")
+        if not self._policy.admits(plain):
+            raise self._policy.outside(f"{name} is")
+        return WebObject.at(self._web(name), name, f"{plain}?{_unsigned(parts.query)}", url)
+
+    def _in_bucket(self, name: str) -> RemoteObject:
+        from h5prefetch.storage.remote.cloud import CloudObject, is_forked
+
+        bucket, key = self.bucket(name)
+        if not key or key.endswith("/"):
+            raise UsageError(
+                f"{name} is a folder; name a file, or a glob such as {bucket.name}/{key}*.h5"
+            )
+        found = CloudObject(bucket, key)
+        if not (self._policy.roots or is_forked()):
+            return found
+        from h5prefetch.storage.remote.web import WebObject
+
+        # A bucket's name says nothing of where it is once the client picks the endpoint, and on
+        # Azure the account.
+        usual = "endpoint" not in self.options(name.encode()) and not name.startswith("az:")
+        listed = usual and self._policy.admits(f"{bucket.name}/{quote(key)}")
+        if not (listed or self._policy.admits(found.address)):
+            raise self._policy.outside(f"{name}, at {found.address}, is")
+        url = functools.partial(bucket.url, key)
+        return WebObject(self._web(name), name, found.address, url, bucket.headers())
+
+
+def _unsigned(query: str) -> str:
+    """The parameters that may choose the object, so that a new signature finds the old bytes."""
+    pairs = [(each.partition("=")[0].lower(), each) for each in query.split("&")]
+    signature = next((_SIGNATURES[name] for name, _ in pairs if name in _SIGNATURES), "")
+    return "&".join(each for name, each in pairs if not re.fullmatch(signature, name))

@@ -1,0 +1,218 @@
+"""The remote files of one client.
+
+No byte is read for a client, from the network or from a cache, before its own credentials have
+opened the object: `_opened` has only what `look` has put there.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+
+from h5prefetch.errors import Error, MissingFileError, UsageError
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.layout import Layout, Stamp
+from h5prefetch.model.urls import StorageOptions, is_url
+from h5prefetch.storage.reader import Reader
+from h5prefetch.storage.remote import current, objects
+from h5prefetch.storage.remote.connections import Connections
+from h5prefetch.storage.remote.extents import Extents
+from h5prefetch.storage.remote.fetcher import Fetcher, Opened
+from h5prefetch.storage.remote.policy import Policy
+
+
+class RemoteFiles(Reader):
+    """A `Remote` too. It costs nothing until it meets a URL."""
+
+    name = "remote"
+
+    def __init__(self, extents: Extents, policy: Policy) -> None:
+        self._extents, self._policy = extents, policy
+        self._lock = threading.Lock()
+        self._closed = False
+        self._started: Fetcher | None = None
+        self._options: StorageOptions | None = None
+        self._connections: dict[StorageOptions, Connections] = {}
+        self._looks: dict[tuple[Connections, bytes], Stamp] = {}
+        self._opened: dict[Stamp, tuple[Connections, Opened]] = {}
+
+    @property
+    def in_use(self) -> bool:
+        return self._started is not None
+
+    def use(self, options: StorageOptions | None) -> None:
+        """For the names that the client gives next. It asks one question at a time."""
+        self._options = options
+
+    def expect(self, layouts: Iterable[Layout], ranges: Callable[[Layout], Any]) -> None:
+        """These datasets will be read. `ranges` gives the offsets and sizes of one's values."""
+        for layout in layouts if self.in_use else ():
+            if layout.file in self._opened:
+                self._file(layout.file).want(functools.partial(ranges, layout))
+
+    def look(self, names: Sequence[bytes], origin: Stamp | None) -> list[Stamp]:
+        connections = self._connect(names, origin)
+        new = [name for name in dict.fromkeys(names) if (connections, name) not in self._looks]
+        self._fetcher.downloads.each(functools.partial(self._look, connections), new)
+        return [self._looks[connections, name] for name in names]
+
+    def verify(self, stamps: Iterable[Stamp]) -> None:
+        """Ask the servers whether these are unchanged. Local files are passed over."""
+        if self.in_use:
+            files = [self._file(stamp) for stamp in stamps if is_url(stamp.path)]
+            self._fetcher.downloads.each(_verify, files)
+            self._fetcher.down_until = 0.0
+
+    def open_soon(self, names: Sequence[bytes], origin: Stamp | None) -> None:
+        def start(name: bytes) -> None:
+            with contextlib.suppress(MissingFileError):
+                self._fetcher.open_soon(self._file(self._look(connections, name)))
+
+        with contextlib.suppress(Error):
+            connections = self._connect(names, origin)
+            self._fetcher.downloads.each(start, list(dict.fromkeys(names)))
+
+    def read_soon(self, file: Stamp, starts: Sequence[int], nbytes: int) -> None:
+        for start in starts:
+            self._fetcher.read_soon(self._file(file), start, start + nbytes)
+
+    def read_bytes(self, file: Stamp, start: int, stop: int) -> Any:
+        data = bytearray(max(0, min(stop, file.size) - start))
+        if data:
+            self._fetcher.read_onward(self._file(file), start, memoryview(data))
+        return data
+
+    def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
+        opened, views = self._file(file), map(memoryview, buffers)
+        pairs = zip(offsets, views, strict=True)
+        self._fetcher.read((opened, at, view.cast("B")) for at, view in pairs if view.nbytes)
+
+    def read_many(
+        self,
+        files: Sequence[Stamp],
+        edges: list[int],
+        reads: Array | Sequence[Array],
+        memory: Array,
+    ) -> bool:
+        if len(files) == 1:
+            return False  # `read` is as quick, and a failure is then not waited for twice.
+        rows, view = list(zip(*(each.tolist() for each in reads), strict=True)), memory.data
+        try:
+            self._fetcher.read(
+                (self._file(file), offset, view[place : place + size])
+                for file, (a, b) in zip(files, pairwise(edges), strict=True)
+                for offset, size, place in rows[a:b]
+            )
+        except Error:
+            return False
+        return True
+
+    def close(self) -> None:
+        """It blocks for the disk cache, but not for the network."""
+        with self._lock:
+            self._closed = True
+        if self._started:
+            self._started.close()
+        for connections in self._connections.values():
+            connections.close()
+
+    @property
+    def _fetcher(self) -> Fetcher:
+        assert self._started is not None
+        return self._started
+
+    def _file(self, stamp: Stamp) -> Opened:
+        if stamp not in self._opened:
+            raise objects.replaced(os.fsdecode(stamp.path))
+        return self._opened[stamp][1]
+
+    def _connect(self, names: Sequence[bytes], origin: Stamp | None) -> Connections:
+        if origin is not None:
+            self._file(origin)
+            connections = self._opened[origin][0]
+            for name in names:
+                connections.inherit(name, origin.path)
+            return connections
+        if (options := self._options) is None:
+            raise UsageError("a URL has come without its storage options")
+        with self._lock:
+            if self._closed:
+                raise objects.abandoned(os.fsdecode(names[0]))
+            if options not in self._connections:
+                self._connections[options] = Connections(options, self._policy)
+            self._started = self._started or Fetcher(self._extents)
+            return self._connections[options]
+
+    def _look(self, connections: Connections, name: bytes) -> Stamp:
+        if (stamp := self._looks.get((connections, name))) is None:
+            found = connections.object(name)
+            version = found.look()
+            objects.check_identity(os.fsdecode(name), version, connections.options(name))
+            identity = msgspec.msgpack.encode((found.address, version))
+            key = hashlib.blake2b(identity, digest_size=16).digest()
+            stamp, opened = (
+                Stamp(name, version.size, key),
+                Opened(name.decode(), key, found, version),
+            )
+            self._opened.setdefault(stamp, (connections, opened))
+            stamp = self._looks.setdefault((connections, name), stamp)
+        return stamp
+
+
+def _verify(file: Opened) -> None:
+    with contextlib.suppress(MissingFileError):
+        if file.object.look() == file.version:
+            return
+    raise objects.replaced(file.name)
+
+
+def active() -> RemoteFiles:
+    """Those that this thread works with. Not for a worker, which has none of its own."""
+    remote = current.get()
+    assert isinstance(remote, RemoteFiles)
+    return remote
+
+
+@contextlib.contextmanager
+def in_this_process(
+    options: StorageOptions | None, extents: Extents | None = None
+) -> Iterator[None]:
+    """Lets this thread read URLs with no daemon."""
+    if options is None:
+        yield
+        return
+    with contextlib.closing(RemoteFiles(extents or Extents(), Policy())) as files:
+        files.use(options)
+        with current.working_with(files):
+            yield
+
+
+class WithRemote(Reader):
+    """Reads local files with one reader, and remote ones with the thread's own."""
+
+    def __init__(self, local: Reader) -> None:
+        self.name, self._local = local.name, local
+
+    def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
+        (active() if is_url(file.path) else self._local).read(file, offsets, buffers)
+
+    def read_many(
+        self,
+        files: Sequence[Stamp],
+        edges: list[int],
+        reads: Array | Sequence[Array],
+        memory: Array,
+    ) -> bool:
+        remote = sum(is_url(file.path) for file in files) if current.peek() else 0
+        if 0 < remote < len(files):
+            return False
+        return (active() if remote else self._local).read_many(files, edges, reads, memory)
+
+    def close(self) -> None:
+        self._local.close()

@@ -1,0 +1,186 @@
+"""What works on local files works on remote ones."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+from daemons import id_file, write
+from processes import FIELDS, ids, is_epoch
+from web import KEYS
+
+import h5prefetch
+from h5prefetch import Attr, Dataset, Field, Index, Loader
+
+VALUES = np.random.default_rng(0).integers(0, 1000, (300, 40, 60)).astype("i4")
+WORDS = np.array([b"w" * (n % 50) for n in range(300)], h5py.string_dtype())
+LAYOUTS = {
+    "large rows": VALUES,
+    "small rows": VALUES[:, 0],
+    "gzip": (VALUES, {"chunks": (1, 40, 60), "compression": "gzip", "shuffle": True}),
+    "tiles": (VALUES, {"chunks": (100, 7, 9), **hdf5plugin.Zstd()}),
+    "no filter": (VALUES.astype(">i2"), {"chunks": (16, 40, 30)}),
+    "text": WORDS,
+}
+
+
+@pytest.fixture(scope="module")
+def layouts(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("layouts") / "layouts.h5", **LAYOUTS)
+
+
+def check_shuffle(data, expected):
+    seen = 0
+    with Loader(data, 16, shuffle=True) as loader:
+        for values, numbers in loader:
+            assert np.array_equal(values, expected[numbers])
+            seen += len(numbers)
+    assert seen == len(expected)
+
+
+def test_every_layout_gives_h5pys_values(socket, store, bucket, layouts):
+    (bucket / "a.h5").symlink_to(layouts)
+    url, options = store
+    with h5py.File(layouts) as file:
+        for name in LAYOUTS:
+            data = Dataset(f"{url}/a.h5", (name, Index()), socket=socket, storage_options=options)
+            check_shuffle(data, file[name][()])
+            assert np.array_equal(data[[7, 3]][0], file[name][()][[7, 3]])
+
+
+def test_read_gives_h5pys_values(store, bucket, layouts, same):
+    (bucket / "a.h5").symlink_to(layouts)
+    url, options = store
+    with h5py.File(layouts) as file:
+        for name in LAYOUTS:
+            same(h5prefetch.read(f"{url}/a.h5", name, storage_options=options), file[name][()])
+            part = h5prefetch.read(f"{url}/a.h5", name, np.s_[5:200:3], storage_options=options)
+            same(part, file[name][5:200:3])
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_a_user_block_shifts_nothing(server, bucket, libver):
+    with h5py.File(bucket / "a.h5", "w", userblock_size=1024, libver=libver) as file:
+        file.create_dataset("x", data=VALUES, chunks=(1, 40, 60), maxshape=(None, None, 60))
+    assert np.array_equal(h5prefetch.read(f"{server.url}/bucket/a.h5", "x"), VALUES)
+
+
+def test_links_and_sources_are_found_beside_the_file(daemon, store, bucket):
+    (bucket / "the parts").mkdir()
+    layout = h5py.VirtualLayout(VALUES.shape, VALUES.dtype)
+    for n in range(3):
+        write(bucket / f"the parts/{n}.h5", x=VALUES[100 * n :][:100])
+        source = h5py.VirtualSource(f"the parts/{n}.h5", "x", (100, 40, 60))
+        layout[100 * n : 100 * n + 100] = source
+    write(bucket / "whole.h5", x=VALUES)
+    with h5py.File(bucket / "a.h5", "w") as file:
+        file.create_virtual_dataset("virtual", layout)
+        file["relative"] = h5py.ExternalLink("the parts/../whole.h5", "x")
+        file["absolute"] = h5py.ExternalLink("/where/it/was/made/whole.h5", "x")
+        file["missing"] = h5py.ExternalLink("gone.h5", "x")
+    url, options = store
+    for name in ("virtual", "relative", "absolute"):
+        check_shuffle(Dataset(f"{url}/a.h5", (name, Index()), storage_options=options), VALUES)
+        assert np.array_equal(h5prefetch.read(f"{url}/a.h5", name, storage_options=options), VALUES)
+    with pytest.raises(FileNotFoundError, match=r"gone\.h5.*beside"):
+        Dataset(f"{url}/a.h5", "missing", storage_options=options)
+
+
+def test_external_storage_is_read_from_beside_the_file(daemon, server, bucket):
+    raw, cut = VALUES.astype(">i4").tobytes(), 100_002
+    (bucket / "1.raw").write_bytes(b"head" + raw[:cut])
+    (bucket / "2.raw").write_bytes(raw[cut:])
+    with h5py.File(bucket / "a.h5", "w") as file:
+        external = [("1.raw", 4, cut), ("2.raw", 0, h5py.h5f.UNLIMITED)]
+        file.create_dataset("x", VALUES.shape, ">i4", external=external)
+    url = f"{server.url}/bucket/a.h5"
+    check_shuffle(Dataset(url, ("x", Index())), VALUES)
+    assert np.array_equal(h5prefetch.read(url, "x", np.s_[9:, 3, ::2]), VALUES[9:, 3, ::2])
+
+
+def test_local_and_remote_files_share_a_field(daemon, server, bucket, tmp_path):
+    files = [id_file(bucket / f"{n}.h5", 20, 4096, first=20 * n) for n in range(3)]
+    for file in files:
+        with h5py.File(file, "a") as opened:
+            opened.attrs["name"] = file.name
+    names = [f"{server.url}/bucket/0.h5", files[1], f"{server.url}/bucket/2.h5"]
+    data = Dataset(names, FIELDS | {"name": Attr("/", "name")})
+    assert is_epoch(ids(Loader(data, 16, shuffle=True)), 60)
+    assert pickle.loads(pickle.dumps(data))[45]["name"] == "2.h5"
+
+
+def test_urls_that_differ_only_in_their_queries_are_different_files(daemon, server, bucket):
+    for n in range(2):
+        id_file(bucket / f"{n}.h5", 10, first=10 * n)
+    contents = [(bucket / f"{n}.h5").read_bytes() for n in range(2)]
+
+    def choose(reply):
+        reply.refuse(200, contents[int(reply.target[-1])], ETag='"the same"')
+
+    server.meddle = choose
+    first, second = (f"{server.url}/download?id={n}" for n in range(2))
+    assert Dataset([first, second], "y")[:].tolist() == [*range(20)]
+    assert Dataset(first, ("y", Field("y", files=second)))[3] == (3, 13)
+    both = h5prefetch.concat([Dataset(first, "y"), Dataset(second, "y")])
+    assert np.concatenate(list(Loader(both, 20))).tolist() == [*range(20)]
+
+
+def test_a_state_resumes_on_a_mirror(daemon, server, bucket):
+    path = id_file(bucket / "a.h5", 100, chunks=(8, 8), compression="gzip")
+    remote = Loader(Dataset(f"{server.url}/bucket/a.h5", FIELDS), 10, shuffle=True, seed=1)
+    first = ids([next(iter(remote))])
+    local = Loader(Dataset(path, FIELDS), 10, shuffle=True, seed=1)
+    local.load_state_dict(remote.state_dict())
+    assert is_epoch(first + ids(local), 100)
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_the_other_stores_are_asked_in_their_own_way(server, bucket, scheme):
+    write(bucket / "a.h5", x=VALUES)
+    options = {"endpoint": server.url, "skip_signature": True, "account_name": "lab"}
+    values = h5prefetch.read(f"{scheme}://bucket/a.h5", "x", storage_options=options)
+    assert np.array_equal(values, VALUES)
+
+
+def test_the_commands_take_urls(daemon, server, bucket, tmp_path):
+    id_file(bucket / "a.h5", 100, chunks=(8, 8), compression="gzip")
+    keys = {f"AWS_{name.upper()}": value for name, value in KEYS.items()}
+
+    def run(command, *arguments):
+        line = [command, "s3://bucket/a.h5", *arguments, "-o", f"endpoint={server.url}"]
+        command = [sys.executable, "-m", "h5prefetch", *line]
+        return subprocess.check_output(command, text=True, env=os.environ | keys)
+
+    assert "(100, 8)" in run("inspect")
+    assert "values agree" in run("bench", "x", "--seconds", "0.1")
+    assert "holds all" in run("warm", "x", "--cache-dir", str(tmp_path / "cache"))
+
+
+def test_a_forked_child_reads_what_its_parent_has_read(store, bucket, run_script):
+    id_file(bucket / "a.h5", 10)
+    url, options = store
+    script = run_script(
+        f"""
+        import os, signal, h5prefetch
+        def read():
+            print(h5prefetch.read("{url}/a.h5", "y", storage_options={options}).sum(), flush=True)
+        read()
+        if not os.fork():
+            signal.alarm(20)
+            read()
+        else:
+            os.wait()
+        """
+    )
+    assert [script.line(), script.line()] == ["45", "45"]
+
+
+def test_without_the_extra_a_url_names_it(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    for call in (Dataset, h5prefetch.read):
+        with pytest.raises(ImportError, match=r"h5prefetch\[remote\]"):
+            call(f"{server.url}/bucket/a.h5", "x")
