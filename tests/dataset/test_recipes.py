@@ -152,11 +152,10 @@ def test_weather_steps(run, check, joined):
             layout[15 * n : 15 * n + 15] = source
         with make("era5/all.h5") as file:
             file.create_virtual_dataset("fields", layout)
-        years = [np.concatenate(years)]
+    series = np.concatenate(years)
     samples = [
-        (year[[t - 6, t]][:, [5, 1, 2], :720], year[[t + 6]][:, [2, 0], :720])
-        for year in years
-        for t in range(6, len(year) - 6)
+        (series[[t - 6, t]][:, [5, 1, 2], :720], series[[t + 6]][:, [2, 0], :720])
+        for t in range(6, len(series) - 6)
     ]
     check(run("Weather steps")["data"], samples)
 
@@ -193,16 +192,71 @@ def test_patches_of_volumes(run, check, same):
     check(recipe["tiled"], tiles)
 
 
-def test_sparse_rows(run, same):
-    indptr = np.array([0, 3, 3, 10, 11, 20], "i4")
-    with make("cells.h5ad", **{"X/data": ("f4", 20), "X/indices": ("i4", 20)}) as file:
-        file["X/indptr"] = indptr
-        columns = {name: file["X"][name][:] for name in ("data", "indices")}
-    with Loader(run("Sparse rows")["data"], 3, shuffle=True) as loader:
-        for batch in loader:
-            for name, column in columns.items():
-                rows = [column[indptr[i] : indptr[i + 1]] for i in batch["cell"]]
-                same(batch[name], (np.concatenate(rows), np.cumsum([0, *map(len, rows)])))
+def test_one_more_observation_than_actions(run, check):
+    kinds = {f"episode_{n}/observations": ("f4", n + 2, 3) for n in range(5)}
+    kinds |= {f"episode_{n}/actions": ("i8", n + 1) for n in range(5)}
+    file, samples = loaded("main_data.hdf5", **kinds), []
+    for n in range(5):
+        seen, actions = file[f"episode_{n}/observations"], file[f"episode_{n}/actions"]
+        steps = zip(seen, actions, seen[1:], strict=False)
+        samples += [{"observation": a, "action": b, "next": c} for a, b, c in steps]
+    recipe = run("One more observation than actions")
+    check(recipe["data"], samples)
+    sets = (recipe["train"], recipe["validation"])
+    assert sorted(n for each in sets for n in set(each.locate(range(len(each)))[0])) == [*range(5)]
+
+
+def test_packed_reanalysis(run):
+    series = {"t2m": [], "u10": []}
+    for year in range(2):
+        with make(f"reanalysis/{year}.nc", t2m=("i2", 5, 2, 3), u10=("i2", 5, 2, 3)) as file:
+            for name, steps in series.items():
+                file[name].attrs.update(scale_factor=0.5 + year, add_offset=len(steps) - 9.0)
+                steps += list(file[name][:] * (0.5 + year) + len(steps) - 9)
+    scaled = np.stack([(np.array(v) - np.mean(v)) / np.std(v) for v in series.values()], 1)
+    recipe = run("Packed reanalysis")
+    [batch] = Loader(recipe["data"], 7, transform=recipe["transform"])
+    np.testing.assert_allclose(batch, [scaled[t : t + 4] for t in range(7)], atol=1e-5)
+
+
+def test_tables(run, check):
+    names = ["pt", "eta", "phi", "mass", *(f"other{n}" for n in range(25))]
+    jets = np.zeros(50, [("flavour", "i1"), *((name, "f8") for name in reversed(names))])
+    for n, name in enumerate(jets.dtype.names):
+        jets[name] = np.arange(50) + n
+    write("jets.h5", jets=jets)
+    samples = [(np.float32([jet[name] for name in names[:4]]), jet["flavour"]) for jet in jets]
+    check(run("Tables")["data"], samples)
+
+
+def cell_files(categories):
+    """Gives the dense matrix, and each cell's type."""
+    rng, blocks, types = np.random.default_rng(0), [], []
+    Path("cells").mkdir()
+    for n, own in enumerate(categories):
+        block = (rng.integers(1, 9, (6 + n, 11)) * (rng.random((6 + n, 11)) < 0.2)).astype("f4")
+        codes = np.arange(len(block), dtype="i1") % (len(own) + 1) - 1
+        with h5py.File(f"cells/{n}.h5ad", "w") as file:
+            file["X/data"], file["X/indices"] = block[block > 0], block.nonzero()[1].astype("i4")
+            file["X/indptr"] = np.append(0, (block > 0).sum(axis=1).cumsum())
+            file["X"].attrs["shape"] = block.shape
+            file["obs/cell_type/codes"], file["obs/cell_type/categories"] = codes, own
+        blocks.append(block)
+        types += [[*own, None][code] for code in codes]
+    return np.concatenate(blocks), types
+
+
+def test_sparse_rows(run, check):
+    matrix, _ = cell_files([[b"T"], [b"T"]])
+    recipe = run("Sparse rows")
+    check(recipe["data"], matrix, transform=recipe["dense"])
+
+
+def test_categories_across_files(run):
+    _, types = cell_files([[b"B", b"T"], [b"T", b"NK", b"B"]])
+    recipe = run("Categories across files")
+    [(_, labels)] = Loader(recipe["data"], len(types), transform=recipe["transform"])
+    assert [[*recipe["names"], None][label] for label in labels] == types
 
 
 def test_encoded_images(run, same):
@@ -211,4 +265,4 @@ def test_encoded_images(run, same):
     write("photos.h5", jpegs=rows, **{f"images/{n}": np.void(b) for n, b in enumerate(images)})
     made = run("Encoded images")
     assert list(Loader(made["data"], 3, transform=made["transform"])) == [images]
-    same(made["blobs"][:], list(rows))
+    same(made["blobs"][:][0], list(rows))
