@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 import h5prefetch
-from benchmarks import disk, dropin, report, scaling, storage, throughput, training
+from benchmarks import disk, dropin, report, scaling, storage, tables, throughput, training
 from benchmarks.options import Options
 from benchmarks.report import Row
 from benchmarks.timing import CORES
@@ -30,6 +30,7 @@ SECTIONS: dict[str, Section] = {
     for section in (
         throughput.shuffle,
         throughput.layouts,
+        tables.members,
         disk.disk,
         disk.uncached,
         disk.converted,

@@ -66,14 +66,18 @@ def reaching(file: Path, given: Given) -> Iterator[bytes]:
     if not is_url(path):
         path = os.path.join(working_directory(), path)
     [name], options = conceal([path], given)
-    if options is None:
+    with reading_here(options):
         yield name
-    else:
-        # Here, since a trainer that leaves its reading to a daemon has no use for it.
-        from h5prefetch.storage.remote.files import in_this_process
 
-        with in_this_process(options):
-            yield name
+
+def reading_here(options: StorageOptions | None) -> contextlib.AbstractContextManager[object]:
+    """Lets this thread read the files that `expand` gave with these options."""
+    if options is None:
+        return contextlib.nullcontext()
+    # Here, since a trainer that leaves its reading to a daemon has no use for it.
+    from h5prefetch.storage.remote.files import in_this_process
+
+    return in_this_process(options)
 
 
 def _expand(path: bytes, cwd: bytes, given: Given) -> list[bytes]:

@@ -8,7 +8,7 @@ import msgspec
 from h5prefetch.errors import DamagedError, UsageError
 from h5prefetch.hdf5.requests import Branch, Explain, Find, Found, Workers
 from h5prefetch.model.layout import Layout, Stamp
-from h5prefetch.model.names import natural_key
+from h5prefetch.model.names import match_key
 from h5prefetch.model.urls import is_url
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.stamps import changed
@@ -141,7 +141,8 @@ class Search:
             findings.stamps = list(dict.fromkeys(findings.stamps))
         matches: list[Any] = findings.layouts or findings.values
         if len(matches) > 1:
-            matches.sort(key=lambda match: (match[0], natural_key(match[1])))
+            patterns = self._template.patterns
+            matches.sort(key=lambda match: (match[0], match_key(patterns[match[0]], match[1])))
         elif not matches:
             find = self._template
             self._workers.call(Explain(file, find.patterns[0], find.cwd, find.roots))

@@ -17,3 +17,16 @@ def natural_key(name: bytes) -> tuple[list[bytes | int], bytes]:
     pieces: list[bytes | int] = list(_DIGITS.split(name.replace(b"/", b"\0")))
     pieces[1::2] = map(int, pieces[1::2])
     return pieces, name
+
+
+def match_key(pattern: bytes, name: bytes) -> tuple[list[bytes | int], bytes]:
+    """The place of a name among a pattern's matches.
+
+    Under `**` groups may nest. Their order must not depend on what follows the last wildcard, or
+    `**/a` and `**/z` would pair wrongly.
+    """
+    if ANY_DEPTH in pattern and ANY_DEPTH in pattern.split(b"/"):
+        tail = pattern.rpartition(b"*")[2].split(b"/")[1:]
+        count = sum(level not in (b"", b".") for level in tail)
+        name = b"/".join(name.split(b"/")[: -count or None])
+    return natural_key(name)

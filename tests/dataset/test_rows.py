@@ -177,7 +177,7 @@ def test_two_stars_match_groups_at_any_depth(daemon, file):
     def found(pattern):
         return [part.path for part in Dataset(file, pattern).parts]
 
-    assert found("**/x") == ["a2/b/x", "a10/x", "a/b/c/x", "a/x", "x"]
+    assert found("**/x") == ["x", "a/x", "a2/b/x", "a10/x", "a/b/c/x"]
     assert found("a*/**/b/**/x") == ["a2/b/x", "a/b/c/x"]
     assert found("a/**") == ["a/b/c/x", "a/x"]
     assert Dataset(file, Attr("**/b", "n"))[:].tolist() == [4, 4]

@@ -63,26 +63,94 @@ def _reader(chance, files, array):
     return {"path": f"g*/{array.name}", "axis": array.axis, "select": select, "dtype": dtype}, read
 
 
+def _member_reader(chance, files):
+    member = chance.choice(["a", "b", ["c", "a"], ["b", "c", "b"]])
+
+    def read(contents, row):
+        part, position = files.rows[row]
+        records = contents[part].arrays["table"][position, ...]
+        if isinstance(member, str):
+            return records[member].astype(records.dtype[member].newbyteorder("="))
+        return np.stack([records[name] for name in member], -1).astype("f4")
+
+    dtype = None if isinstance(member, str) else "f4"
+    return {"path": "g*/table", "member": member, "dtype": dtype}, read
+
+
+def _packed_reader(chance, files):
+    select, apply = _select(chance, files.packed.sample)
+
+    def read(contents, row):
+        part, position = files.rows[row]
+        return np.asarray(apply(contents[part].arrays["packed"][position, ...]))
+
+    return {"path": "g*/packed", "axis": files.packed.axis, "select": select, "unpack": True}, read
+
+
+def _span_reader(chance, files):
+    select, apply = _select(chance, files.longer.sample)
+    span = chance.choice([np.s_[:-2], np.s_[1:-1], np.s_[2:]])
+
+    def read(contents, row):
+        part, position = files.rows[row]
+        return np.asarray(apply(contents[part].arrays["longer"][span][position]))
+
+    return {"path": "g*/longer", "axis": files.longer.axis, "select": select, "span": span}, read
+
+
+def _any_reader(chance, files, array):
+    if chance.one_in(2):
+        return _reader(chance, files, array)
+    return chance.choice([_member_reader, _packed_reader, _span_reader])(chance, files)
+
+
 def _numbers(chance, files):
     return chance.choice([array for array in files.arrays if array.dtype.kind in "iufcb"])
 
 
 def rows(chance, files, stretches):
     array, count = chance.choice(files.arrays), len(files.rows)
-    options, read = _reader(chance, files, array)
+    options, read = _any_reader(chance, files, array)
     own = chance.indices(count, count) if chance.one_in(5) else None
     field = Field(**options, rows=own)
 
     def value(contents, row, _):
         return read(contents, row if own is None else own[row])
 
-    return [Column(field, value, array.dtype.hasobject)]
+    return [Column(field, value, array.dtype.hasobject and field.path == f"g*/{array.name}")]
+
+
+def siblings(chance, files, stretches):
+    """Several fields over the same chunks."""
+    array = _numbers(chance, files)
+    reader = chance.choice(
+        [_member_reader, _packed_reader, functools.partial(_reader, array=array)]
+    )
+    readers = [reader(chance, files) for _ in range(chance.randint(2, 3))]
+    return [
+        Column(Field(**options), lambda contents, row, _, read=read: read(contents, row))
+        for options, read in readers
+    ]
+
+
+def ranges(chance, files, stretches):
+    form, (select, apply) = chance.choice([True, "concat"]), _select(chance, (2,))
+
+    def value(contents, row, _):
+        part, position = files.rows[row]
+        arrays = contents[part].arrays
+        return apply(arrays["entries"][slice(*arrays["edges"][position : position + 2])])
+
+    field = Field("**/entries", offsets="**/edges", ragged=form, select=select)
+    return [Column(field, value, form)]
 
 
 def window(chance, files, stretches):
-    options, read = _reader(chance, files, _numbers(chance, files))
+    options, read = _any_reader(chance, files, _numbers(chance, files))
     offsets, edge = chance.choice(WINDOWS), chance.choice(["drop", "repeat", "zero"])
-    field = Field(**options, window=offsets, edge=edge)
+    field = Field(**options, window=offsets, edge=edge, continuous=chance.one_in(3))
+    if field.continuous:
+        stretches = stretches.in_series
 
     def real(row):
         return np.array([row + offset in stretches[row] for offset in offsets])
@@ -137,9 +205,14 @@ def whole_parts(chance, files, stretches):
 
 
 def attribute(chance, files, stretches):
-    return [
-        Column(Attr("g*", "label"), lambda contents, row, _: contents[files.rows[row][0]].label)
-    ]
+    count = len(files.rows)
+    own = [*chance.indices(count, count - 1), count - 1]
+    own = own if count > len(files.parts) and chance.one_in(2) else None
+
+    def value(contents, row, _):
+        return contents[files.rows[row if own is None else own[row]][0]].label
+
+    return [Column(Attr("g*", "label", rows=own), value)]
 
 
 def checked(chance, files, stretches):
@@ -152,7 +225,7 @@ def checked(chance, files, stretches):
     return [Column(Field("g*/checked"), value)]
 
 
-KINDS = [rows, rows, rows, window, boxes, whole_parts, attribute]
+KINDS = [rows, rows, rows, window, window, siblings, ranges, boxes, whole_parts, attribute]
 
 
 class Samples:
@@ -161,7 +234,7 @@ class Samples:
     def __init__(self, chance, files, address, socket):
         count = len(files.rows)
         episodes = sorted({0, *chance.indices(count, 3)}) if chance.one_in(4) else None
-        stretches = _stretches(files, episodes or [])
+        stretches = Stretches(files, episodes or [])
         kinds = [checked, rows, *chance.choices(KINDS, k=chance.randint(0, 3))]
         self.columns = [Column(Index(), lambda _, __, sample: np.int64(sample))]
         self.columns += [column for kind in kinds for column in kind(chance, files, stretches)]
@@ -204,15 +277,23 @@ def same(field, got, right):
         assert got == right, f"{field} gave {got!r:.200}, and h5py {right!r:.200}"
         return 1
     assert (got.dtype, got.shape) == (right.dtype, right.shape), (field, got, right)
-    assert np.array_equal(got, right), f"{field} gave\n{got}\nand h5py\n{right}"
+    equal = np.array_equal(got, right, equal_nan=right.dtype.kind == "f")
+    assert equal, f"{field} gave\n{got}\nand h5py\n{right}"
     return right.size
 
 
-def _stretches(files, episodes):
-    """For each row, the rows that share its part and its episode."""
-    stretches = []
-    keys = [(part, sum(e <= row for e in episodes)) for row, (part, _) in enumerate(files.rows)]
+class Stretches(list):
+    """For each row, the rows that share its part and its episode. `in_series` ignores parts."""
+
+    def __init__(self, files, episodes):
+        numbers = [sum(e <= row for e in episodes) for row in range(len(files.rows))]
+        super().__init__(_runs(zip((part for part, _ in files.rows), numbers, strict=True)))
+        self.in_series = _runs(numbers)
+
+
+def _runs(keys):
+    runs = []
     for _, members in groupby(keys):
         size = len(list(members))
-        stretches += [range(len(stretches), len(stretches) + size)] * size
-    return stretches
+        runs += [range(len(runs), len(runs) + size)] * size
+    return runs

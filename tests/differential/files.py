@@ -16,6 +16,8 @@ TYPES = [
     [("a", "i2"), ("b", "f8")],
     *[h5py.string_dtype(), h5py.vlen_dtype("i4"), h5py.vlen_dtype("u1")] * 2,
 ]
+TABLE = [("a", "i2"), ("skipped", "S3"), ("b", ">f8"), ("c", "f4")]
+FILL = 3
 FILTERS = [
     {},
     {"compression": "gzip", "compression_opts": 1},
@@ -79,6 +81,10 @@ class Files:
         self.rows = [(n, row) for n, part in enumerate(self.parts) for row in range(part.rows)]
         self.arrays = [self._array("a0", NUMBERS)]
         self.arrays += [self._array(f"a{n}", TYPES) for n in range(1, chance.randint(2, 4))]
+        self.table = Array("table", np.dtype(TABLE), chance.choice([(), (), (4,)]), 0)
+        self.packed = self._array("packed", ["i2", ">i2", "u1"])
+        self.longer = Array("longer", np.dtype("i4"), (5,), chance.randint(0, 1))
+        """It has two more rows than its part."""
         self.damage = chance.one_in(4)
         self.contents = (None,) * len(self.parts)
         for file in range(len(self.names)):
@@ -124,6 +130,7 @@ class Files:
                     dataset[row] = value
             elif written:
                 dataset[(*[slice(None)] * array.axis, slice(written))] = values
+        self._fill_special(group, rows)
         checked = group.create_dataset(
             "checked",
             data=_values(chance, np.dtype("i4"), (rows, 50)),
@@ -135,6 +142,23 @@ class Files:
             if chance.one_in(12):
                 _, stored = checked.id.read_direct_chunk((row, 0))
                 checked.id.write_direct_chunk((row, 0), bytes([stored[0] ^ 1]) + stored[1:])
+
+    def _fill_special(self, group, rows):
+        """What `member`, `unpack`, `span` and `offsets` read."""
+        chance = self.chance
+        group["edges"] = edges = np.cumsum(chance.indices(6, rows + 1))
+        entries = Array("entries", np.dtype("f4"), (2,), 0)
+        counts = rows, rows, rows + 2, int(edges[-1]) + 1
+        for array, count in zip(
+            (self.table, self.packed, self.longer, entries), counts, strict=True
+        ):
+            values = _values(chance, array.dtype, array.shape(count))
+            if array is self.table:
+                values["b"], values["c"] = -values["b"], values["c"] / 4
+            storage = self._storage(array, values.shape) if count else {}
+            group.create_dataset(array.name, data=values, **storage)
+        scale, offset = chance.random() + 0.5, chance.random()
+        group["packed"].attrs.update(scale_factor=scale, add_offset=offset, _FillValue=FILL)
 
     def _storage(self, array, shape):
         chance, rows = self.chance, shape[array.axis]
@@ -155,7 +179,12 @@ class Files:
         return storage | chance.choice(FILTERS[:2] if array.dtype.hasobject else FILTERS)
 
     def _read(self, group):
-        arrays = {a.name: np.moveaxis(group[a.name][()], a.axis, 0) for a in self.arrays}
+        every = *self.arrays, self.table, self.packed, self.longer
+        arrays = {a.name: np.moveaxis(group[a.name][()], a.axis, 0) for a in every}
+        arrays |= {name: group[name][()] for name in ("edges", "entries")}
+        packed, said = arrays["packed"], group["packed"].attrs
+        unpacked = packed * said["scale_factor"] + said["add_offset"]
+        arrays["packed"] = np.where(packed == FILL, np.nan, unpacked).astype("f4")
         checked, damaged = group["checked"], set()
         arrays |= {"whole": group["whole"][()], "checked": np.zeros(checked.shape, checked.dtype)}
         for row in range(0, len(checked), CHECKED_ROWS):
