@@ -14,7 +14,6 @@ from h5prefetch.gpu.arrays import is_instance, on_device
 from h5prefetch.gpu.client.reading import read_to_device
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.local import LocalWorker
-from h5prefetch.model import values
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.memory import Region
@@ -78,13 +77,10 @@ def describe(file: bytes, path: str | bytes) -> Layout:
 def _fill(selection: Selection, array: Array) -> None:
     if not array.nbytes:
         return
-    if not array.dtype.hasobject:
+    if array.dtype.hasobject:
+        selection.fill_variable(array.reshape(-1))
+    else:
         selection.fill(Region(array.reshape(-1).view(np.uint8)))
-        return
-    memory = Region(np.empty(0, np.uint8))
-    selection.fill(memory)
-    packed = memory.array(0, selection.geometry.cell, np.dtype(object)).ravel().tolist()
-    array[...] = values.unpack_array(packed, array.dtype, array.shape)
 
 
 def _host_view(out: Any, selection: Selection) -> Array:

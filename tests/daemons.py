@@ -15,6 +15,9 @@ import numpy as np
 from h5prefetch.client.endpoint import fetch_status
 from h5prefetch.errors import DaemonError
 
+FALLBACK = {"compression": 40001, "allow_unknown_filter": True}
+"""Options for a dataset that only h5py reads. HDF5 skips this filter, which nobody has."""
+
 
 class Daemon:
     """An `h5prefetchd` process. `prelude` is Python that runs in it first, as to hold its reads."""

@@ -15,11 +15,12 @@ from h5prefetch.errors import Error
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.pool import WorkerPool
 from h5prefetch.hdf5.requests import Workers
-from h5prefetch.model import dtypes, values
+from h5prefetch.model import dtypes, variable
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.status import Tally
 from h5prefetch.storage.posix_reader import PosixReader
 from h5prefetch.transfer.store import Store
+from h5prefetch.transfer.variable import VariableValues
 
 
 class Stack:
@@ -45,9 +46,8 @@ class Stack:
         shape, dtype = layout.shape, dtypes.decode(layout.dtype)
         block = block or layout.chunks or tuple(max(n, 1) for n in (3, *shape[1:])[: len(shape)])
         numbers = np.random.default_rng(0).permutation(math.prod(chunk_counts(shape, block)))
-        out = np.empty((len(numbers), *block), object if dtype.hasobject else dtype)
-        if not dtype.hasobject:
-            out.reshape(-1).view(np.uint8)[:] = 0xA5
+        out = np.empty((len(numbers), *block), variable.in_rows(dtype))
+        out.reshape(-1).view(np.uint8)[:] = 0xA5
         chunks = [out[i, ...] for i in range(len(out))]
         errors = self.store.load(layout, block, numbers, out if stacked else chunks, self.tally)
         whole = np.zeros(shape, out.dtype)
@@ -55,9 +55,19 @@ class Stack:
             start, extent = chunk_box(shape, block, number)
             place = [slice(a, a + n) for a, n in zip(start, extent, strict=True)]
             whole[(*place, ...)] = chunk[(*map(slice, extent), ...)]
-        if dtype.hasobject and not errors:
-            whole = values.unpack_array(list(whole.flat), dtype, shape)
-        return whole, {int(numbers[position]): error for position, error in errors.items()}
+        errors = {int(numbers[position]): error for position, error in errors.items()}
+        return self._follow(layout, whole) if dtype.hasobject and not errors else (whole, errors)
+
+    def _follow(
+        self, layout: Layout, references: np.ndarray
+    ) -> tuple[np.ndarray, dict[int, Error]]:
+        """Its one error is by the value's number."""
+        dtype, parts = dtypes.decode(layout.dtype), np.zeros(references.size, int)
+        values = VariableValues(self.store, [layout], parts, None, self.tally)
+        values.locate(references.ravel(), 0, 1 << 30)
+        values.read(data := np.full(values.edges[-1], 0xA5, np.uint8))
+        found = variable.from_bytes(data, values.edges.tolist(), dtype)
+        return variable.as_array(found, dtype, layout.shape), dict(filter(None, [values.failure]))
 
     def load(self, layout: Layout, **options: Any) -> np.ndarray:
         whole, errors = self.attempt(layout, **options)

@@ -126,8 +126,8 @@ def _cells(layout: Layout, geometry: "Geometry", budget: int) -> list[str]:
     size = geometry.rows * geometry.row_bytes
     fits = size <= _WINDOW_SHARE * budget
     decodes = "once" if fits else f"{_decodes(geometry, budget):.1f}"
-    dtype = geometry.stored
-    chunks = layout.chunks or layout.split_chunks
+    dtype, chunks = geometry.conversion.stored, layout.chunks
+    size += prod(layout.shape) * layout.element_bytes
     return [
         str(layout.shape),
         _type_name(dtype),

@@ -26,11 +26,27 @@ class Contents:
     memory: Any
     """The slot's base array."""
     start: int
-    objects: list[bytes | None]
+    value_edges: Array | None = None
+    """For variable-length values: the byte at which each one starts, and then their end."""
+    overflow: Array | None = None
+    """Their bytes, if those are not in the slot."""
+    kinds: Array | None = None
+    """Of each sample's part, where its values may differ in type."""
     shapes: list[Shape] | None = None
     """Each sample's, where they may differ. Whoever made the plan fills this in."""
     edges: list[int] = field(default_factory=list)
     """With `shapes`: each sample's first element, then their number."""
+
+    @classmethod
+    def of(cls, memory: Any, start: int, values: protocol.Values | None) -> "Contents":
+        if values is None:
+            return cls(memory, start)
+        overflow = None if values.overflow is None else np.frombuffer(values.overflow, np.uint8)
+        return cls(memory, start, np.frombuffer(values.edges, np.int64), overflow)
+
+
+MakeArray = Callable[[Contents, int, Shape, np.dtype[Any]], Any]
+"""Gives the array that starts at a byte offset within a field's contents."""
 
 
 class Delivery:
@@ -89,5 +105,6 @@ class Slot:
     def _lease(self) -> list[Contents]:
         ready = self._ready
         base = self._leases.take(ready)
-        objects = ready.objects
-        return [Contents(base, start, objects.get(n, [])) for n, start in enumerate(ready.starts)]
+        return [
+            Contents.of(base, start, ready.values.get(n)) for n, start in enumerate(ready.starts)
+        ]

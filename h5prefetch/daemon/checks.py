@@ -4,7 +4,7 @@ An exception in the planner stops the daemon, so one client's mistake must not g
 """
 
 from h5prefetch.errors import UnsupportedError, UsageError
-from h5prefetch.model import dtypes, limits
+from h5prefetch.model import limits
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.selection import Span, View
 from h5prefetch.planner.geometry import conversion_of
@@ -37,9 +37,6 @@ def check_rows(layouts: list[Layout], view: View) -> None:
 
 
 def check_table(table: Table) -> None:
-    for layout in {part.layout.dtype: part.layout for part in table.parts}.values():
-        if dtypes.decode(layout.dtype).hasobject != table.dtype.hasobject:
-            raise UsageError(f"{layout} cannot be cast to {table.dtype}; leave dtype out")
     for count, most, noun in (
         (table.chunks, limits.FIELD_CHUNKS, "chunks"),
         (table.units, limits.FIELD_UNITS, "groups of chunks that are decoded together"),

@@ -42,10 +42,7 @@ class DeviceWindow(ServedWindow):
         self._first = self._delivered = 0
         """The client wants no slot before the first, and has been sent all before the second."""
         self._patience: asyncio.TimerHandle | None = None
-        # Variable-length values travel in the message.
-        self._keeps_host = any(
-            not (is_numeric(lane.table.dtype) or lane.table.dtype.hasobject) for lane in lanes
-        )
+        self._keeps_host = any(not is_numeric(lane.table.dtype) for lane in lanes)
 
     async def start(self, gpu_memory: GpuMemory, reader: Reader | None) -> None:
         """Take the ring and the cached tables, or raise with nothing taken."""

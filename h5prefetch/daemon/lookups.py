@@ -10,7 +10,7 @@ import msgspec
 from h5prefetch.daemon import checks
 from h5prefetch.errors import ChangedError, UsageError
 from h5prefetch.hdf5.catalog import Catalog, Match
-from h5prefetch.model.layout import Stamp
+from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.names import CONTENTS
 from h5prefetch.model.urls import is_url
 from h5prefetch.planner import tuning
@@ -112,9 +112,14 @@ def _digest(matches: list[Match]) -> bytes:
     digest = hashlib.blake2b(digest_size=16)
     for file, name, layout in matches:
         outlines = [stamp.outline for stamp in (layout.file, *layout.depends)]
-        unstamped = msgspec.structs.replace(layout, file=None, depends=())
-        digest.update(protocol.encode((file, name, outlines, unstamped)))
+        digest.update(protocol.encode((file, name, outlines, _unstamped(layout))))
     return digest.digest()
+
+
+def _unstamped(layout: Layout) -> Layout:
+    replace = msgspec.structs.replace
+    boxes = [replace(box, source=_unstamped(box.source)) for box in layout.boxes]
+    return replace(layout, file=layout.file.path, depends=(), boxes=boxes)
 
 
 def _check_paths(lookup: protocol.Lookup) -> None:

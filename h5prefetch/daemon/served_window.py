@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from h5prefetch.daemon.engine import Engine, Notice
 from h5prefetch.daemon.listener import Peer
-from h5prefetch.errors import Failure, TouchedError, UsageError
+from h5prefetch.errors import TouchedError, UsageError
 from h5prefetch.model.arrays import distinct, round_up
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.memory import HostSegment
@@ -173,14 +173,11 @@ class ServedWindow:
         for index, (place, failure) in slot.failures.items():
             item = slot.demands[index].item_at(place) if slot.demands else 0
             ready.failures.append((index, item, failure))
-        for index, demand in enumerate(slot.demands):
-            if demand.table.dtype.hasobject and slot.size:
-                start = slot.offset + slot.starts[index]
-                objects = ready.objects[index] = self.segment.objects(start, demand.nbytes)
-                if len(objects) != demand.elements and index not in slot.failures:
-                    error = RuntimeError(f"{len(objects)} values came for {demand.elements}")
-                    ready.failures.append((index, 0, Failure.of(error)))
-        self.segment.forget_objects(slot.offset, slot.size)
+        for index, (edges, overflow) in slot.values.items():
+            beside = None if overflow is None else overflow.data
+            ready.values[index] = protocol.Values(edges.tobytes(), beside)
+            self.bytes_delivered += int(edges[-1]) - slot.demands[index].nbytes
+        slot.values.clear()
         ready.freed, self._freed = self._freed, []
         return ready
 

@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 
 from h5prefetch.client.channel import Plan
-from h5prefetch.client.delivery import Contents
+from h5prefetch.client.delivery import Contents, MakeArray
 from h5prefetch.dataset import alignment, blocks, doubts, pairing
 from h5prefetch.dataset.alignment import RowMap, Samples, Windows
 from h5prefetch.dataset.boxes import Boxed, same_function
-from h5prefetch.dataset.columns import MakeArray, Rows, Spec, Stored
+from h5prefetch.dataset.columns import Rows, Spec, Stored
 from h5prefetch.dataset.derived import Attributes, Derived, LocalNumbers, Numbers, RealRows, Seeds
 from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask, Seed
 from h5prefetch.dataset.findings import Findings, Recipe

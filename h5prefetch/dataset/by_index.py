@@ -16,7 +16,7 @@ from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.columns import Shape
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.errors import BudgetError
-from h5prefetch.model.arrays import Array
+from h5prefetch.model.arrays import Array, offsets
 
 _PIECE_BYTES = 256 << 20
 """A larger read goes in pieces even if it fits, so that it does not push out loaders' windows."""
@@ -86,32 +86,45 @@ class IndexReader:
     def _gather(self, group: BatchGroup) -> list[Contents]:
         """What one slot would hold, put together in this process from pieces that fit."""
         count, sizes = len(group.samples), self._binding.sizes(group)
-        whole = [Contents(np.empty(size, np.uint8), 0, []) for size in sizes]
+        whole = [Contents(np.empty(size, np.uint8), 0) for size in sizes]
+        values: list[list[tuple[Array, Array]]] = [[] for _ in sizes]
         step = max(1, min(count // 2, _PIECE_SAMPLES, count * _PIECE_BYTES // max(1, sum(sizes))))
         done = 0
         while done < count:
             piece = group.piece(done, done + step)
             try:
-                self._append(piece, whole)
+                self._append(piece, whole, values)
                 done += step
             except BudgetError:
                 if step == 1:
                     raise
                 step = max(1, step // 4)
-        for contents in whole:
+        for contents, pieces in zip(whole, values, strict=True):
             contents.start = 0
+            if pieces:
+                contents.memory, lengths = map(np.concatenate, zip(*pieces, strict=True))
+                contents.value_edges = offsets(lengths)
         self._binding.measure(group, whole)
         return whole
 
-    def _append(self, piece: BatchGroup, whole: list[Contents]) -> None:
-        """Each `start` in `whole` is how far that field has been filled."""
+    def _append(
+        self, piece: BatchGroup, whole: list[Contents], values: list[list[tuple[Array, Array]]]
+    ) -> None:
+        """Each `start` in `whole` is how far that field has been filled.
+
+        The size of variable-length values is not known beforehand. They go to `values`, with their
+        lengths.
+        """
         self._push(piece)
         sizes = self._binding.sizes(piece)
         with contextlib.closing(self._take(piece)) as slot:
-            for into, read, size in zip(whole, slot.contents(), sizes, strict=True):
-                into.memory[into.start :][:size] = read.memory[read.start :][:size]
-                into.objects += read.objects
-                into.start += size
+            for into, own, read, size in zip(whole, values, slot.contents(), sizes, strict=True):
+                data = read.memory[read.start :] if read.overflow is None else read.overflow
+                if (edges := read.value_edges) is not None:
+                    own.append((data[: edges[-1]].copy(), np.diff(edges)))
+                else:
+                    into.memory[into.start :][:size] = data[:size]
+                    into.start += size
 
 
 def prepared(binding: Binding, local: Array, samples: Array, each: bool) -> BatchGroup:

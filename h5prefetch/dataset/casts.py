@@ -10,16 +10,11 @@ import numpy as np
 
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
+from h5prefetch.model.variable import element
 
 Type = np.dtype[Any]
 FAULTS = (ValueError, TypeError, OverflowError)
 """What NumPy raises for a value that will not convert."""
-
-
-def element(dtype: Type) -> Type | None:
-    """The type of a variable-length array's elements. None for any other type."""
-    inner = dtype.metadata.get("vlen") if dtype.metadata else None
-    return inner if isinstance(inner, np.dtype) else None
 
 
 def is_text(dtype: Type) -> bool:

@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5prefetch.client.delivery import Contents
+from h5prefetch.client.delivery import Contents, MakeArray
 from h5prefetch.dataset import casts
 from h5prefetch.dataset.alignment import RowMap, Windows
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
-from h5prefetch.dataset.records import RecordMembers
+from h5prefetch.dataset.variable import VariableBatch
 from h5prefetch.errors import UsageError
-from h5prefetch.model import values
+from h5prefetch.model import variable
 from h5prefetch.model.arrays import Array, offsets
 from h5prefetch.wire import protocol
 
 Shape = tuple[int, ...]
-MakeArray = Callable[[Contents, int, Shape, np.dtype[Any]], Any]
-"""Gives the array that starts at a byte offset within a field's contents."""
 
 
 class Spec(NamedTuple):
@@ -43,7 +41,6 @@ class Stored(ABC):
         self.parts, self.field, self.dtype = parts, parts.field, parts.dtype
         self._element = _element(parts) if self.field.ragged else None
         """Of variable-length arrays that are to take the forms of other ragged fields."""
-        self._members = RecordMembers(parts) if parts.late_conversion else None
 
     @property
     def _is_single(self) -> bool:
@@ -72,6 +69,8 @@ class Stored(ABC):
 
     def measure(self, contents: Contents, group: BatchGroup, common: Callable[[], Array]) -> None:
         """Work out where samples of differing shapes lie."""
+        if self.dtype.hasobject and len(self.parts.variable_types) > 1:
+            contents.kinds = self.parts.variable_type[self.kinds(group, common())]
         if self.fixed_shape is not None:
             return
         rows = common()
@@ -86,12 +85,11 @@ class Stored(ABC):
         self, contents: Contents, start: int, stop: int, make: MakeArray, keep: Callable[..., Any]
     ) -> Any:
         """Samples `start` to `stop` of a slot. `keep` converts an array that is not in the slot."""
-        if self._members is not None:
-            records = self._batch(contents, start, stop, make, keep)
-            return self._members.batch(records, self._shape, keep)
         if self.parts.widths is not None:
             return self._trimmed(contents, start, stop, make, keep)
-        if self.parts.cast is None or self.dtype.hasobject:
+        if self.dtype.hasobject:
+            return self._variable(contents, start, stop, make, keep)
+        if self.parts.cast is None:
             return self._batch(contents, start, stop, make, keep)
         return self._batch(contents, start, stop, lambda *at: keep(self._cast(make(*at))), keep)
 
@@ -99,21 +97,11 @@ class Stored(ABC):
         self, contents: Contents, start: int, stop: int, make: MakeArray, keep: Callable[..., Any]
     ) -> Any:
         dtype, shape, ragged = self.dtype, self.fixed_shape, self.field.ragged
-        if shape is not None:
-            first = start * prod(shape)
-            if not (ragged or dtype.hasobject):
-                return make(contents, first * dtype.itemsize, (stop - start, *shape), dtype)
-            shapes = [shape] * (stop - start)
-            firsts = [first + index * prod(shape) for index in range(len(shapes) + 1)]
-        else:
-            assert contents.shapes is not None
-            shapes, firsts = contents.shapes[start:stop], contents.edges[start : stop + 1]
+        if shape is not None and not ragged:
+            first = start * prod(shape) * dtype.itemsize
+            return make(contents, first, (stop - start, *shape), dtype)
+        shapes, firsts = self._samples(contents, start, stop)
         pairs = zip(firsts, shapes, strict=False)
-        if dtype.hasobject:
-            samples = [self._unpack(contents.objects[at : at + prod(s)], s) for at, s in pairs]
-            if self._element is None or not self._is_single:
-                return samples
-            return self._ragged(samples, self._element, keep)
         if ragged == "concat":
             lengths = [each[0] if each else 1 for each in shapes]
             joined = (sum(lengths), *self._one_shape([each[1:] for each in shapes], 1))
@@ -122,6 +110,27 @@ class Stored(ABC):
             return [make(contents, at * dtype.itemsize, each, dtype) for at, each in pairs]
         stacked = (len(shapes), *self._one_shape(shapes, 0))
         return make(contents, firsts[0] * dtype.itemsize, stacked, dtype)
+
+    def _samples(self, contents: Contents, start: int, stop: int) -> tuple[list[Shape], list[int]]:
+        """Their shapes, and the number of each one's first element and then of their end."""
+        if (shape := self.fixed_shape) is not None:
+            size = prod(shape)
+            return [shape] * (stop - start), [size * at for at in range(start, stop + 1)]
+        assert contents.shapes is not None
+        return contents.shapes[start:stop], contents.edges[start : stop + 1]
+
+    def _variable(
+        self, contents: Contents, start: int, stop: int, make: MakeArray, keep: Callable[..., Any]
+    ) -> Any:
+        shapes, firsts = self._samples(contents, start, stop)
+        kinds = np.zeros(len(shapes), int) if contents.kinds is None else contents.kinds[start:stop]
+        batch = VariableBatch(contents, firsts, self.parts.variable_types, kinds, make)
+        element = self._element if self._is_single else None
+        concat = element is not None and self.field.ragged == "concat"
+        if element is not None and concat and (joined := batch.joined(element)):
+            return tuple(map(keep, joined))
+        samples = batch.samples(shapes, None if self.parts.cast is None else self._cast)
+        return samples if element is None else self._ragged(samples, element, keep)
 
     def _trimmed(
         self, contents: Contents, start: int, stop: int, make: MakeArray, keep: Callable[..., Any]
@@ -157,8 +166,6 @@ class Stored(ABC):
     @property
     def spec(self) -> Spec:
         shape = self._shape
-        if self._members is not None:
-            return Spec(*self._members.spec(shape))
         if self._element is not None and self._is_single:
             return Spec((None,), self._element)
         if self.parts.cast is None or self.dtype.hasobject:
@@ -176,14 +183,6 @@ class Stored(ABC):
                     "give the field ragged=True for a list, or select= to crop them alike"
                 )
         return shapes[0]
-
-    def _unpack(self, packed: list[bytes | None], shape: Shape) -> Any:
-        elements = [each or values.pack(_zero(self.dtype)) for each in packed]
-        if shape:
-            sample = values.unpack_array(elements, self.dtype, shape)
-        else:
-            sample = values.unpack(elements[0])
-        return self._cast(sample)
 
     def _box_shape(self, kind: int, extents: list[Any]) -> tuple[Any, ...]:
         """In the order of axes that the file has."""
@@ -258,21 +257,9 @@ def common_shape(shapes: list[Any]) -> tuple[int | None, ...]:
     return tuple(each[0] if len(set(each)) == 1 else None for each in zip(*shapes, strict=True))
 
 
-def _zero(dtype: np.dtype[Any]) -> Any:
-    """What `edge="zero"` puts in place of a variable-length value."""
-    if dtype.names:
-        zero = np.zeros((), dtype)
-        for name in dtype.names:
-            if dtype[name].hasobject:
-                zero[name].fill(_zero(dtype[name].base))
-        return zero[()]
-    element = dtype.metadata.get("vlen", bytes) if dtype.metadata else bytes
-    return b"" if element in (bytes, str) else np.empty(0, element)
-
-
 def _element(parts: Parts) -> casts.Type | None:
     """The one type of the elements, if every part holds variable-length arrays."""
-    found = [each for each in map(casts.element, parts.stored) if each is not None]
+    found = [each for each in map(variable.element, parts.stored) if each is not None]
     if len(found) < len(parts.stored) or any(each.hasobject for each in found):
         return None
     if parts.cast is not None:

@@ -13,10 +13,10 @@ import msgspec
 import numpy as np
 
 from h5prefetch.client.channel import Plan
-from h5prefetch.client.delivery import Contents
+from h5prefetch.client.delivery import Contents, MakeArray
 from h5prefetch.dataset import interleave
 from h5prefetch.dataset.binding import Binding
-from h5prefetch.dataset.columns import MakeArray, Spec
+from h5prefetch.dataset.columns import Spec
 from h5prefetch.dataset.groups import BatchGroup, Share
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array, distinct, group_order, offsets, run_edges
@@ -32,7 +32,7 @@ class Source:
 
     def empty_batch(self) -> list[Any]:
         binding, group = self.binding, self.no_samples()
-        contents = [Contents(np.empty(0, np.uint8), 0, []) for _ in binding.sizes(group)]
+        contents = [Contents(np.empty(0, np.uint8), 0) for _ in binding.sizes(group)]
         binding.measure(group, contents)
         values = binding.batch(group, 0, contents, interleave.view, np.asarray)
         return [values[field] for field in self.fields]

@@ -18,6 +18,9 @@ from h5prefetch.wire import protocol
 
 _RAGGED = "ragged=True to get each sample's own bytes"
 _DTYPE = "a dtype= to cast both to"
+# `shuffle="chunks"` and saved states depend on these four.
+_FEW_REFERENCES, _MANY_VALUE_BYTES = 16384, 512 << 10
+_VALUE_OVERHEAD_BYTES, _ROW_OVERHEAD_BYTES = 48, 256
 
 
 class Parts:
@@ -34,23 +37,17 @@ class Parts:
         examples = self.examples = np.unique(self.kind, return_index=True)[1].tolist()
         self.cuts: list[Cut] = []
         self.stored: list[casts.Type] = []
-        """Both are by kind, and of the members if the daemon takes any."""
-        self.late_conversion: Conversion | None = None
-        """For records with variable-length members, which are whole until they have arrived."""
+        """Both are by kind, and of the members if the field names any."""
         for kind, name in zip(self.kinds, map(self.name, examples), strict=True):
             stored = dtypes.native(dtypes.decode(kind.dtype))
             conversion = Conversion.of(stored, field.member, field.unpack, field.dtype, name)
-            if stored.hasobject and conversion:
-                self.late_conversion = self.late_conversion or conversion
-                conversion = Conversion.of(stored, None, False, None, name)
             self.cuts.append(conversion.resolve(field.axes, field.select, kind.shape, name))
             self.stored.append(conversion.dtype)
         self.cast: casts.Type | None = None
         """What the client casts to, where the daemon does not."""
         self.widths: Array | None = None
         """By kind: the bytes of an element, where each sample is cut back to its own."""
-        wanted = None if self.late_conversion else field.dtype
-        self.dtype = self._own_dtype() if wanted is None else self._cast_dtype(wanted)
+        self.dtype = self._own_dtype() if field.dtype is None else self._cast_dtype(field.dtype)
         """The type in which the daemon delivers."""
         pairs = list(zip(self.kinds, self.cuts, strict=True))
         self.lead_shapes = np.array(
@@ -58,7 +55,13 @@ class Parts:
         ).reshape(len(pairs), len(field.axes))
         """By kind, as are `row_shapes` and `row_bytes`."""
         self.row_shapes = [cut.row_shape for cut in self.cuts]
-        self.row_bytes = np.array([cut.row_bytes(self.dtype, k.element_bytes) for k, cut in pairs])
+        self.row_bytes = np.array([_row_bytes(cut, self.dtype, kind) for kind, cut in pairs])
+        # NumPy takes all variable-length types for one.
+        codes = list(map(dtypes.encode, self.stored)) if self.dtype.hasobject else []
+        different = list(dict.fromkeys(codes))
+        self.variable_types = list(map(dtypes.decode, different))
+        self.variable_type = np.array(list(map(different.index, codes)))
+        """By kind: its position among `variable_types`."""
         self.offsets, lengths = offsets, self.lead_shapes[self.kind]
         if offsets is not None:
             offsets.check(repr(field), self.file, lengths[:, 0])
@@ -85,8 +88,7 @@ class Parts:
     @property
     def view(self) -> View:
         field = self.field
-        conversion = (None, False) if self.late_conversion else (field.member, field.unpack)
-        return View(field.axes, field.select, dtypes.encode(self.dtype), *conversion)
+        return View(field.axes, field.select, dtypes.encode(self.dtype), field.member, field.unpack)
 
     def name(self, part: int) -> str:
         return f"dataset {self.path(part)!r} of {self.file_name(part)}"
@@ -125,6 +127,9 @@ class Parts:
         described, axes = self.kinds[kind], self.cuts[kind].axes
         if not axes or described.chunks is None:
             return None
+        count = prod(described.chunks)
+        if 1 < count <= _FEW_REFERENCES and count * described.element_bytes > _MANY_VALUE_BYTES:
+            return None  # Its chunks hold only references, and the values far outweigh them.
         if prod(described.chunks[axis] for axis in axes) == 1:
             return 1
         return max(1, described.chunks[axes[0]] * prod(described.shape[a] for a in axes[1:]))
@@ -181,3 +186,11 @@ def _cut(starts: Array, episodes: Array | None) -> tuple[Array, Array]:
     cuts = np.setdiff1d(episodes, starts)
     at = starts.searchsorted(cuts)
     return np.insert(starts, at, cuts), np.insert(owners, at, at - 1)
+
+
+def _row_bytes(cut: Cut, dtype: casts.Type, kind: protocol.Kind) -> int:
+    """For variable-length values it is an estimate, with the objects that a batch makes of them."""
+    count = prod(cut.cell)
+    if not (count and dtype.hasobject):
+        return count * dtype.itemsize
+    return count * (kind.element_bytes + _VALUE_OVERHEAD_BYTES) + _ROW_OVERHEAD_BYTES

@@ -14,6 +14,7 @@ import msgspec
 
 from h5prefetch.errors import Failure
 from h5prefetch.model.layout import Layout, Stamp
+from h5prefetch.model.selection import Member
 
 Emit = Callable[[Any], object]
 """Sends one frame of an answer: any flat run of bytes."""
@@ -140,8 +141,8 @@ class Index(msgspec.Struct, tag=True):
 class Read(msgspec.Struct, tag=True):
     """Read chunks through h5py.
 
-    Frames: one for each chunk, cropped to the dataset, and then an `Outcome`. A chunk is raw bytes,
-    or for variable-length types a msgpack list of packed elements.
+    Frames: the raw bytes of each chunk, cropped to the dataset, and then an `Outcome`. A compound
+    comes without its variable-length members.
     """
 
     dataset: Node
@@ -153,6 +154,22 @@ class Read(msgspec.Struct, tag=True):
     numbers: list[int]
 
 
+class ReadValues(msgspec.Struct, tag=True):
+    """Read variable-length values through h5py. The first four fields are those of `Read`.
+
+    Frames come in pairs, the sizes of some values as int64 and their bytes. An `Outcome` ends them.
+    """
+
+    dataset: Node
+    cwd: bytes
+    version: int
+    shape: tuple[int, ...]
+    member: Member
+    places: bytes
+    """As int64: the values' sorted numbers, and then their positions among the members."""
+    at_once: int
+
+
 class Outcome(msgspec.Struct):
     failures: dict[int, Failure]
     stamps: list[Stamp]
@@ -161,7 +178,7 @@ class Outcome(msgspec.Struct):
     """Whether the extents of sources, read or not, decided where values went."""
 
 
-Request = Find | Explain | List | Index | Read
+Request = Find | Explain | List | Index | Read | ReadValues
 
 
 class Workers(Protocol):
@@ -177,7 +194,7 @@ class Workers(Protocol):
 
 def subject(request: Request) -> str:
     """What a request works on, for messages."""
-    if isinstance(request, Index | Read):
+    if isinstance(request, Index | Read | ReadValues):
         return f"dataset {request.dataset}"
     if isinstance(request, Find):
         more = len(request.files) - 1

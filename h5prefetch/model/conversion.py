@@ -1,11 +1,13 @@
 """What `member` and `unpack` make of a part's stored values, before anything is selected."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from h5prefetch.errors import UsageError
+from h5prefetch.model import variable
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.members import Members
 from h5prefetch.model.packing import Packing
@@ -51,6 +53,11 @@ class Conversion:
         """The lengths of those that it adds after the dataset's own."""
         return () if self.members is None else self.members.axes
 
+    @property
+    def loaded(self) -> Type:
+        """The type of the chunks that `apply` takes."""
+        return variable.REFERENCE if self.dtype.hasobject else variable.fixed_members(self.stored)
+
     def resolve(
         self, axes: tuple[int, ...], select: tuple[Pick, ...], shape: tuple[int, ...], name: object
     ) -> Cut:
@@ -63,4 +70,8 @@ class Conversion:
         """`chunks` is left as it is, since other fields may be served from it."""
         if self.members is None:
             return (packing or Packing()).unpack(chunks, self.dtype) if self.unpack else chunks
-        return self.members.take(chunks, self.dtype)
+        if not self.dtype.hasobject:
+            return self.members.take(chunks, self.dtype)
+        references = chunks.reshape(-1, 1).repeat(count := prod(self.axes), axis=1)
+        references["length"] = np.arange(count)
+        return references.reshape(chunks.shape + self.axes)

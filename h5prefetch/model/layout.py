@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from h5prefetch.model import dtypes, variable
 from h5prefetch.model.packing import Packing
 
 INFLATED_TOGETHER = 4
@@ -46,6 +47,16 @@ class Filter(msgspec.Struct, frozen=True, gc=False):
     parameters: tuple[int, ...] = ()
 
 
+class MappedBox(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """A box of a virtual dataset, and the one in its source. They differ only in axes of 1."""
+
+    source: "Layout"
+    start: tuple[int, ...]
+    extent: tuple[int, ...]
+    source_start: tuple[int, ...]
+    source_extent: tuple[int, ...]
+
+
 class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, cache_hash=True):
     """How one dataset is stored.
 
@@ -59,10 +70,10 @@ class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, cache_ha
     shape: tuple[int, ...]
     dtype: str
     """The type that h5py gives, in the stored byte order, as `dtypes.encode` writes it."""
-    storage: Literal["contiguous", "chunked", "fallback"]
-    """The first two are read directly; `fallback` goes through h5py."""
+    storage: Literal["contiguous", "chunked", "virtual", "fallback"]
+    """The last goes through h5py, and the others are read directly."""
     chunks: tuple[int, ...] | None = None
-    """The stored chunks, or the blocks that suit the fallback. With None, any block will do."""
+    """The stored chunks, or the blocks that suit its sources. With None, any block will do."""
     offset: int = 0
     """Where contiguous data starts in the file."""
     filters: tuple[Filter, ...] = ()
@@ -80,11 +91,18 @@ class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, cache_ha
     """The symlink that led to `file`, when other files are looked for beside it."""
     cwd: bytes = b""
     """The client's directory, when other files were found through it."""
-    split_chunks: tuple[int, ...] | None = None
-    """The stored chunks, where they are read in pieces and `chunks` is therefore None."""
+    user_block: int = 0
+    """Where the file's own addresses count from, for references to variable-length values."""
     streamed: bool = False
     """Whether the file is marked as open in a SWMR writer, which holds no lock."""
     packing: Packing | None = None
+    boxes: tuple[MappedBox, ...] = ()
+    """What a `virtual` dataset is made of. They do not overlap, and `fill` lies between them."""
+
+    @property
+    def itemsize(self) -> int:
+        """Of an element as it is stored, where that is read directly."""
+        return variable.in_rows(dtypes.decode(self.dtype)).itemsize
 
     def __str__(self) -> str:
         return f"dataset {os.fsdecode(self.path)!r} of {os.fsdecode(self.file.path)}"

@@ -21,38 +21,16 @@ _NOTHING = np.empty(0, np.uint8)
 
 
 class Region:
-    """Bytes that values are copied into and out of, by offset.
-
-    Variable-length values cannot lie in bytes. They are held beside them, as object arrays under
-    the offset that they stand for, so that they take part in the same accounting.
-    """
+    """Bytes that values are copied into and out of, by offset."""
 
     def __init__(self, data: Array) -> None:
         self.bytes = data
-        self._objects: dict[int, dict[int, Array]] = {}
 
     def view(self, offset: int, nbytes: int) -> Array:
         return self.bytes[offset : offset + nbytes]
 
     def array(self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        if not dtype.hasobject:
-            return np.ndarray(shape, dtype, self.bytes, offset)
-        # setdefault, since several threads may fill columns of one row.
-        page = self._objects.setdefault(offset // mmap.PAGESIZE, {})
-        return page[offset] if offset in page else page.setdefault(offset, np.empty(shape, object))
-
-    def objects(self, offset: int, nbytes: int) -> list[Any]:
-        """The elements of all object arrays in a range, in order."""
-        pages = (self._objects.get(page, {}) for page in _pages(offset, nbytes))
-        arrays = (
-            page[at] for page in pages for at in sorted(page) if offset <= at < offset + nbytes
-        )
-        return [element for array in arrays for element in array.flat]
-
-    def forget_objects(self, offset: int, nbytes: int) -> None:
-        if self._objects:
-            for page in _pages(offset, nbytes):
-                self._objects.pop(page, None)
+        return np.ndarray(shape, dtype, self.bytes, offset)
 
 
 class HostSegment(Region):
@@ -100,13 +78,11 @@ class HostSegment(Region):
 
     def free(self, offset: int, nbytes: int) -> None:
         """Give whole pages back to the system. They read as zeros afterwards, in every process."""
-        self.forget_objects(offset, nbytes)
         if self._mapping is not None and nbytes:
             self._mapping.madvise(self._advice, offset, nbytes)
 
     def close(self) -> None:
         mapping, self._mapping, self.bytes = self._mapping, None, _NOTHING
-        self._objects.clear()
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None
@@ -123,7 +99,3 @@ def _map(fd: int, size: int, flags: int) -> mmap.mmap:
             f"cannot reserve {format_size(size)} of address space ({error}); lift `ulimit -v`, "
             "or lower the budget with H5PREFETCH_HOST_CACHE, --host-cache or [cache] host"
         ) from None
-
-
-def _pages(offset: int, nbytes: int) -> range:
-    return range(offset // mmap.PAGESIZE, -(-(offset + nbytes) // mmap.PAGESIZE))

@@ -2,7 +2,6 @@
 
 import operator
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import msgspec
@@ -11,8 +10,7 @@ import numpy as np
 from h5prefetch.errors import ArgumentTypeError, AxisError, OutOfRangeError, UsageError
 from h5prefetch.model import containers
 
-_OBJECT_BYTES = 48
-_OBJECT_ROW_BYTES = 256
+Member = str | tuple[str, ...] | None
 
 
 class Span(msgspec.Struct, frozen=True):
@@ -34,7 +32,7 @@ class View(msgspec.Struct, frozen=True):
     select: tuple[Pick, ...]
     dtype: str
     """The delivered type, as `dtypes.encode` writes it."""
-    member: str | tuple[str, ...] | None = None
+    member: Member = None
     """Of a compound type. Several are stacked on a new last axis."""
     unpack: bool = False
 
@@ -59,15 +57,6 @@ class Cut:
     @property
     def row_shape(self) -> tuple[int, ...]:
         return tuple(n for n, kept in zip(self.cell, self.kept, strict=True) if kept)
-
-    def row_bytes(self, dtype: np.dtype[Any], element_bytes: int) -> int:
-        nbytes = prod(self.cell) * item_bytes(dtype, element_bytes)
-        return nbytes + _OBJECT_ROW_BYTES if nbytes and dtype.hasobject else nbytes
-
-
-def item_bytes(dtype: np.dtype[Any], element_bytes: int) -> int:
-    """What one element counts for. A variable-length one is an object of an estimated size."""
-    return element_bytes + _OBJECT_BYTES if dtype.hasobject else dtype.itemsize
 
 
 def parse_select(select: Any) -> tuple[Pick, ...]:

@@ -1,10 +1,9 @@
-"""Attributes and variable-length elements as bytes.
+"""Attributes, and variable-length values that are no plain runs, as bytes.
 
 The format is msgpack. Bytes and Python numbers stand for themselves, and the rest is a list that
 starts with its kind.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -29,16 +28,6 @@ def unpack(packed: bytes | bytearray | memoryview) -> Any:
         return _value(msgspec.msgpack.decode(packed))
     except (msgspec.DecodeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise UsageError(f"these bytes are not a packed value: {error}") from None
-
-
-def unpack_array(
-    packed: Sequence[bytes], dtype: np.dtype[Any], shape: tuple[int, ...]
-) -> NDArray[Any]:
-    """The array that h5py would give, from its packed elements in row-major order."""
-    flat = np.zeros(len(packed), dtypes.native(dtype))
-    for i, element in enumerate(packed):
-        flat[i] = unpack(element)
-    return flat.reshape(shape)
 
 
 def _tree(value: Any) -> Any:

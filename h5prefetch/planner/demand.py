@@ -10,6 +10,7 @@ from h5prefetch.planner.table import Table
 
 _NEED_BYTES = 25
 _DEMAND_BYTES = 512
+_OWNER_BYTES = 8
 _FARTHEST = 1 << 62
 _NOTHING: Array = np.empty(0, np.int64)
 
@@ -69,15 +70,22 @@ class Demand:
         self.plan_bytes = plan_bytes(table, pieces)
         self.item_bytes = items.nbytes + _DEMAND_BYTES
         """The memory that it holds itself, until it is split."""
-        self.elements = self._count_elements() if table.dtype.hasobject else 0
+        self.expected_bytes = self.nbytes
+        """With the values that its references probably stand for."""
+        if table.variable:
+            self._owners = self.part if table.boxes else table.part_of_row(self.rows)
+            each = self._references * table.element_bytes[self._owners]
+            self.expected_bytes += int(np.broadcast_to(each, self.count).sum())
+            self.plan_bytes += _OWNER_BYTES * self.count + self.nbytes // 2
 
-    def _count_elements(self) -> int:
-        table = self.table
-        if table.boxes:
-            rows = np.diff(self.boxes, axis=1)[:, 0].prod(axis=1)
-            return int(rows @ table.row_elements[self.part])
-        each = table.row_elements[table.part_of_row(self.rows)]
-        return int(np.broadcast_to(each, self.count).sum())
+    @property
+    def _references(self) -> Array | int:
+        """How many each item has."""
+        sizes = self.table.uniform_bytes if self._edges is None else np.diff(self._edges)
+        return sizes // self.table.dtype.itemsize
+
+    def reference_parts(self) -> Array:
+        return np.broadcast_to(self._owners, self.count).repeat(self._references)
 
     def _check_rows(self, items: Array) -> Array | None:
         table = self.table

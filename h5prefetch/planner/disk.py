@@ -204,8 +204,8 @@ class Saving:
 
 
 def can_keep(table: Table) -> bool:
-    """The page cache holds uncompressed data already, and variable-length values have no place."""
-    return bool(table.units) and not (table.contiguous or table.dtype.hasobject)
+    """The page cache holds uncompressed data already."""
+    return bool(table.units) and not table.contiguous
 
 
 def digests(table: Table) -> tuple[bytes, bytes]:

@@ -44,7 +44,7 @@ class FileBoxes:
             pad = ndim - len(kind.shape)
             along = [[_ONE]] * ndim
             if kind.strided:
-                self._steps[number, pad:] = steps_of(kind.shape, kind.conversion.stored.itemsize)
+                self._steps[number, pad:] = steps_of(kind.shape, kind.conversion.loaded.itemsize)
                 self._axes[number] = [pad + axis for axis in kind.cut.axes]
                 for axis, pick in zip(kind.cut.rest, kind.cut.picks, strict=True):
                     along[pad + axis], self._cells[number, pad + axis] = _stretches(pick), len(pick)

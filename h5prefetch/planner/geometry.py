@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5prefetch.errors import UsageError
-from h5prefetch.model import dtypes
+from h5prefetch.model import dtypes, variable
 from h5prefetch.model.arrays import Array, offsets
 from h5prefetch.model.conversion import Conversion
 from h5prefetch.model.layout import INFLATED_TOGETHER, Layout
-from h5prefetch.model.selection import Cut, View, item_bytes
+from h5prefetch.model.selection import Cut, View
 from h5prefetch.planner import tuning
 from h5prefetch.planner.touched import Indexer, touched_chunks
 
@@ -48,14 +48,17 @@ class Geometry:
         conversion = self.conversion = conversion_of(layout, view)
         shape = self.shape = layout.shape + conversion.axes
         cut = self.cut = conversion.resolve(view.axes, view.select, layout.shape, layout)
-        self.stored = conversion.dtype
+        self.variable = conversion.dtype.hasobject
+        self.stored = variable.in_rows(conversion.dtype)
         """The type that rows are taken from: the file's, unless there is a conversion."""
-        self.dtype = np.dtype(object) if self.stored.hasobject else dtypes.decode(view.dtype)
+        self.dtype = self.stored if self.variable else dtypes.decode(view.dtype)
+        if self.dtype.hasobject:
+            raise UsageError(f"{layout} cannot be cast to {self.dtype}; leave dtype out")
         self.cell, self.row_elements = cut.cell, prod(cut.cell)
         self.contiguous = layout.storage == "contiguous"
 
-        stored_bytes = item_bytes(conversion.stored, layout.element_bytes)
-        self.row_bytes = cut.row_bytes(self.dtype, layout.element_bytes)
+        stored_bytes = conversion.loaded.itemsize
+        self.row_bytes = self.row_elements * self.dtype.itemsize
 
         self.chunk_shape = layout.chunks or _block(
             layout.shape, cut, stored_bytes, boxes, block_bytes
@@ -90,7 +93,7 @@ class Geometry:
         self._columns: dict[int, Column] = {}
 
         whole = not conversion and cut.picks == tuple(range(shape[axis]) for axis in cut.rest)
-        self.verbatim = whole and self.stored == self.dtype and not self.stored.hasobject
+        self.verbatim = whole and self.stored == self.dtype
         """Whether a row is the stored values with nothing selected or converted."""
         in_order = self.verbatim and cut.axes == tuple(range(len(cut.axes)))
         self.plain = in_order and self.block == self.band_shape + self.cell
@@ -112,9 +115,9 @@ class Geometry:
     def _is_strided(self) -> bool:
         # Text may refuse a cast, and that is reported by the block.
         refusing = self.stored != self.dtype and self.stored.kind in "SV"
-        if refusing or self.conversion.axes or self.dtype.hasobject:
+        if refusing or self.conversion.axes:
             return False
-        steps, stretches = steps_of(self.shape, self.conversion.stored.itemsize), 1
+        steps, stretches = steps_of(self.shape, self.conversion.loaded.itemsize), 1
         for axis, pick in zip(self.cut.rest, self.cut.picks, strict=True):
             if len(pick) > 1 and not (isinstance(pick, range) and pick.step > 0):
                 stretches *= len(pick)
@@ -125,7 +128,7 @@ class Geometry:
     def _has_long_runs(self) -> bool:
         if self.cut.axes != tuple(range(len(self.cut.axes))):
             return False
-        run = self.conversion.stored.itemsize
+        run = self.conversion.loaded.itemsize
         for axis, pick in zip(self.cut.rest[::-1], self.cut.picks[::-1], strict=True):
             if isinstance(pick, range) and pick.step == 1:
                 run *= len(pick)
@@ -203,7 +206,7 @@ class Geometry:
         First, how many chunks each axis touches. Then a line for each of those: where its piece
         starts in the chunk and in the row, its length, and its step in both, in bytes.
         """
-        if self.stored != self.dtype or self.dtype.hasobject:
+        if self.stored != self.dtype:
             return None
         return self._lines(self.chunk_steps)
 
@@ -260,8 +263,6 @@ class Geometry:
 
 def conversion_of(layout: Layout, view: View) -> Conversion:
     stored, wanted = dtypes.decode(layout.dtype), dtypes.decode(view.dtype)
-    if stored.hasobject and view.member is not None:
-        raise UsageError(f"{layout} has variable-length members; ask for its whole records")
     return Conversion.of(stored, view.member, view.unpack, wanted, layout)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from h5prefetch.model.arrays import Array
 from h5prefetch.planner.backlog import Claim
 from h5prefetch.planner.cache import Entry
-from h5prefetch.planner.demand import Pieces, RowPlaces
+from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
 from h5prefetch.planner.disk import DiskTable, Saving
 from h5prefetch.planner.window import Lane, Slot
 
@@ -83,3 +83,17 @@ class Clear(Job):
     """Fill rows with zeros."""
 
     rows: RowPlaces
+
+
+@dataclass(slots=True, eq=False)
+class Follow(Job):
+    """Put variable-length values in the place of the references to them."""
+
+    demand: Demand
+    place: int
+    room: int
+    most: int
+    """If they need more than the room and this is not 0, up to so much is read beside the slot."""
+    edges: Array | None = None
+    """Of the values. This and `overflow` are set by whoever runs it."""
+    overflow: Array | None = None

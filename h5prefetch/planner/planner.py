@@ -20,7 +20,7 @@ from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import Cache
 from h5prefetch.planner.disk import SAVED, UNSAVED, DiskTable, Saving
 from h5prefetch.planner.events import Announce, Command, Event, Finished, Forget, Free, Rewind
-from h5prefetch.planner.jobs import Fetch, Fill, Gather, Job, Visit
+from h5prefetch.planner.jobs import Fetch, Fill, Follow, Gather, Job, Visit
 from h5prefetch.planner.rounds import Rounds
 from h5prefetch.planner.shares import Machine
 from h5prefetch.planner.window import Lane, Slot, Window
@@ -163,6 +163,8 @@ class Planner:
         elif isinstance(job, Fetch) and failures:
             positions = np.arange(len(job.rows.place))
             _blame(job.lane, [job.slots[0][1]], positions, job.rows.place, failures)
+        elif isinstance(job, Follow):
+            _finish_following(job, event)
         if job.saving:
             self._finish_saving(job, job.saving, event)
         else:
@@ -249,6 +251,8 @@ class Planner:
         budget.settle()
         for window in budget.open_windows:
             self._admit(window)
+            if window.has_references:
+                self._rounds.follow(window)
         self._dispatch()
         for window in list(budget.windows):
             if not window.closed:
@@ -280,6 +284,8 @@ class Planner:
     def _admit(self, window: Window) -> None:
         while window.waiting:
             slot = window.waiting[0]
+            if window.has_references:
+                slot.lay_out(list(map(Lane.room_for, window.lanes, slot.demands)))
             if not self.budget.reserve(window, slot.cost):
                 if slot.number > window.wanted:
                     return  # The client may yet release something.
@@ -366,6 +372,20 @@ def _pop(window: Window) -> Job:
     job: Job = heapq.heappop(window.queue)[2]
     job.lane.queued -= isinstance(job, Visit | Fill)
     return job
+
+
+def _finish_following(job: Follow, event: Finished) -> None:
+    [(lane, slot)] = job.slots
+    if job.edges is not None and not event.broken:
+        if (nbytes := int(job.edges[-1])) > job.room:
+            lane.margin = max(lane.margin, tuning.VALUE_MARGIN * nbytes / job.demand.expected_bytes)
+            if not job.most:
+                slot.postponed = True
+                return
+        slot.values[lane.index] = job.edges, job.overflow
+    for place, failure in event.failures.items():
+        slot.fail(lane.index, place, failure)
+    del slot.unfollowed[lane.index]
 
 
 def _blame(

@@ -11,16 +11,17 @@ from itertools import count, pairwise
 
 import numpy as np
 
+from h5prefetch.model import limits
 from h5prefetch.model.arrays import Array, distinct, offsets, ranges, run_edges
 from h5prefetch.planner import pacing, tuning
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import ABSENT, Cache
 from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
 from h5prefetch.planner.disk import SAVED, SAVING, UNSAVED, DiskTable, Saving
-from h5prefetch.planner.jobs import Arrange, Clear, Fetch, Fill, Gather, Job, Load, Visit
+from h5prefetch.planner.jobs import Arrange, Clear, Fetch, Fill, Follow, Gather, Job, Load, Visit
 from h5prefetch.planner.shares import Machine
 from h5prefetch.planner.table import Table
-from h5prefetch.planner.window import Lane, Slot
+from h5prefetch.planner.window import Lane, Slot, Window
 
 
 class Rounds:
@@ -104,6 +105,22 @@ class Rounds:
             edges = pairwise(self._job_edges(lane, _costs(table, units), deadlines).tolist())
             jobs = [Visit(lane, int(deadlines[a]), np.sort(units[a:b]), []) for a, b in edges]
             self._deliver(jobs, lanes)
+
+    def follow(self, window: Window) -> None:
+        """Queue the last job of each slot whose references have all arrived.
+
+        Values that outgrow their slot are outside the budget, so they wait until they are needed.
+        """
+        for slot in window.slots.values():
+            needed = slot.number <= window.wanted + 1
+            if slot.unfollowed and (needed or not slot.postponed) and window.has_rows(slot):
+                most = needed * max(self._budget.asked, limits.LEAST_WORKER_BYTES)
+                for index, room in slot.unfollowed.items():
+                    lane, place = window.lanes[index], slot.offset + slot.starts[index]
+                    job = Follow(lane, slot.number, slot.demands[index], place, room, most)
+                    job.slots = [(lane, slot)]
+                    job.buffer_bytes = self._machine.buffer_bytes(lane.table)
+                    self._queue(job)
 
     def hand_over(self, job: Visit) -> None:
         """Queue the parts of a cancelled visit that other windows still wait for."""

@@ -11,6 +11,7 @@ from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array, offsets, ranges
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.selection import View
+from h5prefetch.model.virtual import unfolded
 from h5prefetch.planner import tuning
 from h5prefetch.planner.file_boxes import FileBoxes
 from h5prefetch.planner.geometry import Geometry
@@ -39,6 +40,7 @@ class Table:
         block_bytes: int = tuning.BLOCK_BYTES,
     ) -> None:
         self.boxes = boxes
+        layouts = layouts if boxes else unfolded(layouts, view.axes)
         self.parts = _parts(layouts, view, boxes, block_bytes)
         grids = [part.geometry for part in self.parts]
         numbers: dict[Geometry, int] = {}
@@ -46,7 +48,9 @@ class Table:
         kinds = self.geometries = list(numbers)
         self.rank = len(view.axes)
         self.dtype = kinds[0].dtype
-        if any(kind.dtype != self.dtype for kind in kinds):
+        self.variable, self.member = kinds[0].variable, view.member
+        """With `variable`, rows hold references, which a slot's last job follows."""
+        if any((kind.dtype, kind.variable) != (self.dtype, self.variable) for kind in kinds):
             raise UsageError(f"{layouts[0]} shares a field with parts of another kind of type")
 
         def by_part(name: str) -> Array:
@@ -59,7 +63,7 @@ class Table:
         self.band_units, self.unit_bytes = by_part("band_units"), by_part("unit_bytes")
         self.row_bytes, self.direct = by_part("row_bytes"), by_part("direct").astype(bool)
         self.fetched, self.one_run = by_part("fetched") > 0, by_part("one_run") > 0
-        self.row_elements, self.band_rows = by_part("row_elements"), by_part("band_rows")
+        self.band_rows = by_part("band_rows")
         self.chunks = int((by_part("bands") * by_part("columns"))[by_part("contiguous") == 0].sum())
         self.units, self.cached_bytes = (
             int(by_part("units").sum()),
@@ -70,6 +74,7 @@ class Table:
         self.file = np.array([files.setdefault(each.file, len(files)) for each in layouts])
         self.files = list(files)
         self.offset = np.array([each.offset for each in layouts], np.int64)
+        self.element_bytes = np.array([each.element_bytes for each in layouts], float)
 
         self.uniform_bytes = kinds[0].row_bytes
         """The size of every row, or 0 where they differ."""
@@ -183,10 +188,7 @@ def _parts(layouts: Sequence[Layout], view: View, boxes: bool, block_bytes: int)
     geometries: dict[Any, Geometry] = {}
     parts = []
     for layout in layouts:
-        kind = (
-            *(layout.shape, layout.dtype, layout.storage, layout.chunks),
-            *(len(layout.filters), layout.element_bytes),
-        )
+        kind = (layout.shape, layout.dtype, layout.storage, layout.chunks, len(layout.filters))
         if kind not in geometries:
             geometries[kind] = Geometry(layout, view, boxes, block_bytes)
         geometry = geometries[kind]

@@ -60,6 +60,11 @@ FREED_AT_ONCE = 128 * MIB
 """Giving pages back takes time, during which no client is served."""
 DEVICE_SEGMENT_BYTES = 64 * MIB
 """Small slots on a GPU share segments of up to this size. A kept batch keeps its own segment."""
+VALUE_MARGIN = 1.25
+"""Room for variable-length values, over their estimated or their last size. Pages that stay
+untouched cost nothing but a share of the window."""
+MOST_MARGIN_SHARE = 0.25
+"""Of the window, for one slot. One enormous value must not leave room for nothing else."""
 
 # Pacing
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from h5prefetch.errors import Failure
-from h5prefetch.model.arrays import round_up
+from h5prefetch.model.arrays import Array, round_up
 from h5prefetch.planner import tuning
 from h5prefetch.planner.backlog import Backlog
 from h5prefetch.planner.demand import Demand, plan_bytes
@@ -41,15 +41,26 @@ class Slot:
     """Whether the client may keep views of it. Otherwise it copies the values out at once."""
     failures: dict[int, tuple[int, Failure]] = field(default_factory=dict)
     """By field: the offset of its first item that could not be read, and why."""
+    unfollowed: dict[int, int] = field(init=False)
+    """The fields whose references are still to be followed, and the room for their values."""
+    values: dict[int, tuple[Array, Array | None]] = field(default_factory=dict)
+    """For those that have been: the values' edges, and their bytes if the room was too small."""
+    postponed: bool = False
+    """Whether the room has proved too small, so that they must wait until they are needed."""
 
     def __post_init__(self) -> None:
-        self.starts, end = [], 0
-        for demand in self.demands:
-            self.starts.append(end)
-            end = round_up(end + demand.nbytes, FIELD_ALIGNMENT)
-        self.nbytes = max(PAGE, sum(demand.nbytes for demand in self.demands))
-        self.size = round_up(max(end, 1), PAGE)
+        self.lay_out([demand.nbytes for demand in self.demands])
+        self.nbytes = max(PAGE, sum(demand.expected_bytes for demand in self.demands))
         self.plan_bytes = _SLOT_OVERHEAD + sum(demand.plan_bytes for demand in self.demands)
+
+    def lay_out(self, sizes: list[int]) -> None:
+        self.starts, self.unfollowed, end = [], {}, 0
+        for index, (demand, size) in enumerate(zip(self.demands, sizes, strict=True)):
+            self.starts.append(end)
+            end = round_up(end + size, FIELD_ALIGNMENT)
+            if demand.table.variable and size:
+                self.unfollowed[index] = size
+        self.size = round_up(max(end, 1), PAGE)
 
     @property
     def cost(self) -> int:
@@ -91,6 +102,8 @@ class Lane:
     wake: int = 0
     queued: int = 0
     unit_seconds: float = 0.0
+    margin: float = tuning.VALUE_MARGIN
+    """Of variable-length values over their estimate. It rises when a slot proves too small."""
 
     @property
     def disk_in_use(self) -> DiskTable | None:
@@ -105,6 +118,12 @@ class Lane:
         if self.resident or not (table.most_band_rows > 1 or (table.units and self.reused)):
             return 0
         return min(window.span + table.spread, window.epoch_samples)
+
+    def room_for(self, demand: Demand) -> int:
+        if not self.table.variable:
+            return demand.nbytes
+        most = self.window.grant * tuning.MOST_MARGIN_SHARE / len(self.window.lanes)
+        return max(demand.expected_bytes, int(min(demand.expected_bytes * self.margin, most)))
 
     def slot_cost(self, samples: float) -> int:
         items = int(samples * self.sample_items)
@@ -165,11 +184,11 @@ class Window:
         self.given_up = False
         """Whether the client has dropped its plan, as `break` does, and not made another."""
         self._uniform = all(lane.table.uniform_bytes for lane in lanes)
-        self._has_objects = any(lane.table.dtype.hasobject for lane in lanes)
+        self.has_references = any(lane.table.variable for lane in lanes)
 
     @property
     def keeps_spares(self) -> bool:
-        return not (self.closed or self.idle or self.given_up or self._has_objects)
+        return not (self.closed or self.idle or self.given_up)
 
     @property
     def most_waiting_items(self) -> int:
@@ -201,8 +220,6 @@ class Window:
 
     def find_spare(self, size: int) -> int | None:
         """The most recently released spare that fits without much waste."""
-        if self._has_objects:
-            return None  # It keeps its earlier slot's objects until it is freed.
         most = size + size // 8
         if self._uniform and self.bytes + size > self.grant:
             # Only the slot that ends an epoch is short, and it is not worth new pages.
@@ -235,6 +252,7 @@ class Window:
         """Take in a slot that has failed already, and so needs no memory."""
         self._admit()
         slot.size = slot.plan_bytes = 0
+        slot.unfollowed.clear()
 
     def announce(self, slot: Slot) -> None:
         self.announced[slot.number] = self.slots.pop(slot.number)
@@ -288,6 +306,9 @@ class Window:
         self.reserved -= self.surplus
 
     def is_ready(self, slot: Slot) -> bool:
+        return not slot.unfollowed and self.has_rows(slot)
+
+    def has_rows(self, slot: Slot) -> bool:
         return not slot.jobs and not any(slot.number in lane.backlog for lane in self.lanes)
 
     def stir(self) -> None:

@@ -94,7 +94,7 @@ def copy_box(
     values = take(values, 0, tuple(taken))
     if not repeat_edges:
         for beyond in outside:
-            values[beyond] = None if values.dtype.hasobject else np.zeros((), values.dtype)
+            values[beyond] = np.zeros((), values.dtype)
 
     # A box keeps the order of axes that the file has.
     order = geometry.cut.axes + geometry.cut.rest
@@ -109,7 +109,7 @@ def copy_bands(
     """Copy whole bands into a cache, where those of one pass lie end to end."""
     geometry, values = run.geometry, run.sample_major(step, chunks)
     shapes = [geometry.cached_band_shape(band) for band in run.bands[step.start : step.stop]]
-    together = 1 if geometry.dtype.hasobject else max(1, shapes.count(geometry.band_shape))
+    together = max(1, shapes.count(geometry.band_shape))
     for first in range(0, len(shapes), together):
         shape = shapes[first]
         count = together if shape == geometry.band_shape else 1

@@ -91,8 +91,7 @@ class Decoder:
 
     def _decode(self, run: PartUnits, step: Pass) -> Array:
         conversion = run.geometry.conversion
-        dtype = object if conversion.stored.hasobject else conversion.stored
-        chunks = np.empty((len(step.numbers), *run.geometry.chunk_shape), dtype)
+        chunks = np.empty((len(step.numbers), *run.geometry.chunk_shape), conversion.loaded)
         self._load(run, step, chunks)
         return conversion.apply(chunks, run.layout.packing)
 
@@ -103,7 +102,6 @@ class Decoder:
             self.errors.setdefault(
                 int(run.units[step.start + position // len(step.columns)]), error
             )
-            if not run.geometry.conversion.stored.hasobject:
-                # The buffer may hold another client's data.
-                out = outs[position] if isinstance(outs, list) else outs[position, ...]
-                out.reshape(-1).view(np.uint8).fill(0)
+            # The buffer may hold another client's data.
+            out = outs[position] if isinstance(outs, list) else outs[position, ...]
+            out.reshape(-1).view(np.uint8).fill(0)

@@ -17,7 +17,6 @@ from h5prefetch.chunks import codec, filters
 from h5prefetch.chunks.grid import Out, Shape, as_bytes, damage
 from h5prefetch.chunks.index import ChunkIndex, Entry
 from h5prefetch.errors import DamagedError, Error
-from h5prefetch.model import dtypes
 from h5prefetch.model.layout import INFLATED_TOGETHER, Layout
 from h5prefetch.model.status import Tally
 from h5prefetch.storage.reader import Reader
@@ -42,7 +41,7 @@ class DirectLoad:
         self._layout = layout
         self._block = block
         self._tally = tally
-        self._itemsize = dtypes.decode(layout.dtype).itemsize
+        self._itemsize = layout.itemsize
         self._nbytes = math.prod(block) * self._itemsize
         self._chunks: Any  # Indexed by position, it gives a chunk's bytes.
         if isinstance(out, np.ndarray):

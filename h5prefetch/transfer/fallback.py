@@ -1,6 +1,5 @@
-"""Loads chunks through h5py, in a worker."""
+"""Loads chunks and variable-length values through h5py, in a worker."""
 
-import math
 import time
 from typing import Any
 
@@ -10,17 +9,21 @@ from numpy.typing import NDArray
 
 from h5prefetch.chunks.grid import Out, Shape, as_bytes, chunk_at, chunk_box
 from h5prefetch.errors import ChangedError, DamagedError, Error
-from h5prefetch.hdf5.requests import Node, Outcome, Read, Workers
-from h5prefetch.model import dtypes
+from h5prefetch.hdf5.requests import Node, Outcome, Read, ReadValues, Workers
+from h5prefetch.model import variable
+from h5prefetch.model.arrays import Array, offsets
 from h5prefetch.model.layout import Layout
+from h5prefetch.model.selection import Member
 from h5prefetch.model.status import Tally
+from h5prefetch.planner.geometry import steps_of
 from h5prefetch.storage.stamps import changed, is_current
 
 _FEW_FILES = 16
 _CRASHES = 3
 _NEW_SOURCE = "the files that hold its values are no longer the same ones. Make a new Dataset"
 _OUTCOME = msgspec.msgpack.Decoder(Outcome)
-_ELEMENTS = msgspec.msgpack.Decoder(list[bytes])
+_VALUE_BYTES, _MOST_VALUES = 4 << 20, 4096
+"""What a worker reads in one call. It is replaced if it grows by much more."""
 
 
 class FallbackLoad:
@@ -35,7 +38,6 @@ class FallbackLoad:
         self._block = block
         self._out = out
         self._tally = tally
-        self._dtype = dtypes.decode(layout.dtype)
 
     def run(self, numbers: list[int]) -> None:
         started = time.perf_counter()
@@ -67,7 +69,7 @@ class FallbackLoad:
             Read(Node.of(layout), layout.cwd, hash(layout), layout.shape, self._block, numbers)
         )
         outcome = _OUTCOME.decode(last)
-        self._verify(outcome)
+        _verify(layout, outcome)
         self._tally.reads += 1
         for i, (number, chunk) in enumerate(zip(numbers, chunks, strict=True)):
             if i in outcome.failures:
@@ -79,29 +81,56 @@ class FallbackLoad:
             # HDF5 does not say what it read, so this counts what it gave.
             self._tally.bytes_read += len(chunk)
 
-    def _verify(self, outcome: Outcome) -> None:
-        """Refuse values from any file but those described, which also upholds the roots."""
-        layout = self._layout
-        for stamp in outcome.stamps:
-            if stamp != layout.file and stamp not in layout.depends:
-                # Only a file that was described may be named: this one could be outside the roots.
-                known = [file for file in (layout.file, *layout.depends) if file.path == stamp.path]
-                if not any(map(stamp.is_like, known)):
-                    raise changed(known[0]) if known else ChangedError(_NEW_SOURCE)
-        # With thousands of sources, checking those that had no part would outlast the read.
-        few = len(layout.depends) <= _FEW_FILES
-        for stamp in {layout.file, *(layout.depends if few or outcome.growing else outcome.stamps)}:
-            if not is_current(stamp):
-                raise changed(stamp)
-
     def _place(self, chunk: bytes, number: int, target: NDArray[Any]) -> None:
-        if not self._dtype.hasobject and len(chunk) == target.nbytes:
+        if len(chunk) == target.nbytes:
             as_bytes(target)[:] = np.frombuffer(chunk, np.uint8)
             return
         _, extent = chunk_box(self._layout.shape, self._block, number)
-        if self._dtype.hasobject:
-            flat = np.fromiter(_ELEMENTS.decode(chunk), object, math.prod(extent))
-        else:
-            flat = np.frombuffer(chunk, self._dtype)
         inside: Any = (*map(slice, extent), ...)
-        target[inside] = flat.reshape(extent)
+        target[inside] = np.frombuffer(chunk, target.dtype).reshape(extent)
+
+
+def number_references(shape: Shape, block: Shape, numbers: list[int], outs: list[Array]) -> None:
+    """Fill chunks with references that name their values by number, for `read_values`."""
+    steps, inside = steps_of(shape, 1), np.zeros((), np.uint64)
+    for length, step in zip(block, steps, strict=True):
+        inside = np.add.outer(inside, np.arange(length, dtype=np.uint64) * step)
+    for number, out in zip(numbers, outs, strict=True):
+        first = sum(map(int.__mul__, chunk_box(shape, block, number)[0], steps))
+        out["length"], out["address"], out["index"] = 0, inside + first, variable.BY_NUMBER
+
+
+def read_values(
+    workers: Workers, layout: Layout, member: Member, references: Array, tally: Tally
+) -> tuple[Array, Array, Array, dict[int, Error]]:
+    """Some bytes, each value's start and size in them, and errors by position."""
+    started = time.perf_counter()
+    places = np.array([references["address"].view(np.int64), references["length"]], np.int64)
+    order = places[0].argsort()
+    at_once = min(_MOST_VALUES, 1 + _VALUE_BYTES // max(1, layout.element_bytes))
+    which = Node.of(layout), layout.cwd, hash(layout), layout.shape
+    *frames, last = workers.call(ReadValues(*which, member, places[:, order].tobytes(), at_once))
+    outcome = _OUTCOME.decode(last)
+    _verify(layout, outcome)
+    sizes = np.frombuffer(b"".join(frames[::2]), np.int64)
+    data, back = np.frombuffer(b"".join(frames[1::2]), np.uint8), order.argsort()
+    tally.reads += 1
+    tally.bytes_read += len(data)
+    tally.decode_seconds += time.perf_counter() - started
+    errors = {int(order[at]): failure.error() for at, failure in outcome.failures.items()}
+    return data, offsets(sizes)[back], sizes[back], errors
+
+
+def _verify(layout: Layout, outcome: Outcome) -> None:
+    """Refuse values from any file but those described, which also upholds the roots."""
+    for stamp in outcome.stamps:
+        if stamp != layout.file and stamp not in layout.depends:
+            # Only a file that was described may be named: this one could be outside the roots.
+            known = [file for file in (layout.file, *layout.depends) if file.path == stamp.path]
+            if not any(map(stamp.is_like, known)):
+                raise changed(known[0]) if known else ChangedError(_NEW_SOURCE)
+    # With thousands of sources, checking those that had no part would outlast the read.
+    few = len(layout.depends) <= _FEW_FILES
+    for stamp in {layout.file, *(layout.depends if few or outcome.growing else outcome.stamps)}:
+        if not is_current(stamp):
+            raise changed(stamp)

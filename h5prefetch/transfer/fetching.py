@@ -123,7 +123,7 @@ def _fetch_alike(
     files, starts = table.file[part], table.offset[part] + found.starts
     order = np.lexsort((starts, files))
     lines = (starts, places[found.item] + found.places, *found[3:])
-    item_bytes = example.geometry.conversion.stored.itemsize, table.dtype.itemsize
+    item_bytes = example.geometry.conversion.loaded.itemsize, table.dtype.itemsize
     strided = Boxes(*(each[order] for each in lines), item_bytes=item_bytes)
     edges = run_edges(files := files[order])
     files, edges = files[edges[:-1]], strided.edges[edges]
@@ -140,7 +140,7 @@ def _read_converting(
 ) -> None:
     """The runs pass end to end through a buffer, which cuts some of them in two."""
     conversion, dtype = part.geometry.conversion, part.geometry.dtype
-    before, after = conversion.stored.itemsize, dtype.itemsize
+    before, after = conversion.loaded.itemsize, dtype.itemsize
     bounds, step = offsets(reads[1] // before), max(1, tuning.TEMPORARY_BYTES // max(before, after))
     # Zeros, since what a failed read leaves must not be another client's data.
     buffer = np.zeros(min(step, bounds[-1]) * before, np.uint8)
@@ -150,7 +150,7 @@ def _read_converting(
         skipped, counts, inside = inside[:-1] - bounds[a:b], np.diff(inside), inside[:-1] - low
         some = (reads[0, a:b] + skipped * before, counts * before, inside * before)
         reader.read(files, (edges - a).clip(0, b - a), some, Region(buffer))
-        stored = buffer[: (high - low) * before].view(conversion.stored)
+        stored = buffer[: (high - low) * before].view(conversion.loaded)
         values = np.zeros(high - low, dtype) if dtype.names else np.empty(high - low, dtype)
         values[...] = conversion.apply(stored, part.layout.packing)
         places = reads[2, a:b] + skipped * after

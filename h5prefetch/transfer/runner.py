@@ -1,24 +1,26 @@
 """Runs one of the planner's jobs on the calling thread."""
 
+import sys
 import time
 from typing import Any
 
 import numpy as np
 
 from h5prefetch.errors import Error, Failure
-from h5prefetch.model.arrays import Array
+from h5prefetch.model.arrays import Array, distinct
 from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.native import runs
 from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import RowPlaces
 from h5prefetch.planner.disk import DiskTable
-from h5prefetch.planner.jobs import Arrange, Clear, Fetch, Fill, Gather, Job, Load, Visit
+from h5prefetch.planner.jobs import Arrange, Clear, Fetch, Fill, Follow, Gather, Job, Load, Visit
 from h5prefetch.planner.table import Table
 from h5prefetch.transfer import box_copies, fetching, loading
 from h5prefetch.transfer.decoder import Decoder, Destination
 from h5prefetch.transfer.saving import Saver
 from h5prefetch.transfer.store import Store
+from h5prefetch.transfer.variable import VariableValues
 
 
 class Runner:
@@ -66,13 +68,13 @@ class Runner:
             case Gather() if table.boxes:
                 repeat = job.lane.repeat_edges
                 box_copies.from_bands(table, job.pieces, job.addresses, self._cache, memory, repeat)
-            case Gather() if table.dtype.hasobject:
-                self._gather_objects(job, memory)
             case Gather():
                 self._gather_rows(job, memory)
             case Fetch():
                 repeat = job.lane.repeat_edges
                 return fetching.fetch(self.store.reader, table, job.rows, memory, tally, repeat)
+            case Follow():
+                return self._follow(job, memory, tally)
             case Clear():
                 _clear(table, job.rows, memory)
         return decoder.errors
@@ -87,18 +89,23 @@ class Runner:
         sizes = table.row_bytes[table.part_of_unit(pieces.unit)]
         runs.copy(cache, job.addresses + pieces.position * sizes, memory.bytes, pieces.place, sizes)
 
-    def _gather_objects(self, job: Gather, memory: Region) -> None:
-        table, pieces = job.lane.table, job.pieces
-        columns = (table.part_of_unit(pieces.unit), pieces.unit, job.addresses)
-        for part, unit, address, wanted, place in zip(
-            *_lists(*columns, pieces.position, pieces.place), strict=True
-        ):
-            geometry = table.parts[part].geometry
-            band = (unit - table.parts[part].first_unit) // geometry.band_units
-            shape = (1, *geometry.cached_band_shape(band), *geometry.cell)
-            values = self._cache.array(address, shape, geometry.dtype)
-            row = values.reshape(-1, *geometry.cell)[wanted, ...]
-            memory.array(place, geometry.cell, geometry.dtype)[...] = row
+    def _follow(self, job: Follow, memory: Region, tally: Tally) -> dict[int, Error]:
+        table, parts = job.lane.table, job.demand.reference_parts()
+        used = distinct(parts)
+        layouts = [table.parts[part].layout for part in used.tolist()]
+        values = VariableValues(self.store, layouts, used.searchsorted(parts), table.member, tally)
+        # A copy, since the client could change them between their check and their use.
+        references = memory.array(job.place, parts.shape, table.dtype).copy()
+        values.locate(references, job.buffer_bytes, job.most or sys.maxsize)
+        job.edges, nbytes = values.edges, int(values.edges[-1])
+        if nbytes <= job.room:
+            values.read(memory.view(job.place, nbytes))
+        elif job.most:
+            job.overflow = np.zeros(nbytes, np.uint8)
+            values.read(job.overflow)
+        if values.failure is None:
+            return {}
+        return {values.failure[0] * table.dtype.itemsize: values.failure[1]}
 
 
 def _destinations(job: Visit) -> list[Destination]:
@@ -117,16 +124,12 @@ def _load(job: Job, disk: DiskTable, destinations: list[Destination], tally: Tal
 
 def _clear(table: Table, rows: RowPlaces, memory: Region) -> None:
     size = table.uniform_bytes
-    if 0 < size <= tuning.TEMPORARY_BYTES and not table.dtype.hasobject:
+    if 0 < size <= tuning.TEMPORARY_BYTES:
         zero = np.zeros(size, np.uint8)
         runs.copy(zero, np.zeros_like(rows.place), memory.bytes, rows.place, size)
         return
     for part, place in zip(*_lists(rows.part, rows.place), strict=True):
-        geometry = table.parts[part].geometry
-        if geometry.dtype.hasobject:
-            memory.array(place, geometry.cell, geometry.dtype).fill(None)
-        else:
-            memory.view(place, geometry.row_bytes).fill(0)
+        memory.view(place, table.parts[part].geometry.row_bytes).fill(0)
 
 
 def _lists(*arrays: Array) -> list[list[Any]]:

@@ -1,5 +1,6 @@
 """One selection of one dataset, read and decoded into host memory on this process's threads."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 
 from h5prefetch.errors import UsageError
 from h5prefetch.hdf5.local import LocalWorker
-from h5prefetch.model import dtypes, machine
+from h5prefetch.model import dtypes, machine, variable
+from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.memory import Region
 from h5prefetch.model.progress import ProgressBar
@@ -24,9 +26,11 @@ from h5prefetch.storage.remote import current
 from h5prefetch.storage.remote.files import WithRemote
 from h5prefetch.transfer.decoder import Decoder, Destination
 from h5prefetch.transfer.store import Store
+from h5prefetch.transfer.variable import VariableValues
 
 _PASS_BYTES = 1 << 20
 _READ_BYTES = 4 << 20
+_MOST_VALUES = 1 << 15
 _REMOTE_READERS = 32
 """They spend most of their time waiting for the network."""
 
@@ -70,9 +74,29 @@ class Selection:
         else:
             self._in_parallel(read_bytes, range(0, nbytes, _READ_BYTES), nbytes)
 
+    def fill_variable(self, out: Array) -> None:
+        """Read a selection of variable-length values into a flat array, as h5py gives them."""
+        references, dtype = np.empty(len(out), variable.REFERENCE), dtypes.decode(self.layout.dtype)
+        self.fill(Region(references.view(np.uint8)))
+        step = min(_MOST_VALUES, 1 + _READ_BYTES // max(1, self.layout.element_bytes))
+
+        def follow(first: int) -> None:
+            lot = references[first : first + step]
+            parts = np.zeros(len(lot), np.int64)
+            values = VariableValues(self._store, [self.layout], parts, None, Tally())
+            values.locate(lot, _PASS_BYTES, sys.maxsize)
+            values.read(data := np.empty(values.edges[-1], np.uint8))
+            if values.failure:
+                raise values.failure[1]
+            found = variable.from_bytes(data, values.edges.tolist(), dtype)
+            out[first : first + step] = variable.as_array(found, dtype, (len(lot),))
+
+        self._filled = 0
+        self._in_parallel(follow, range(0, len(out), step), references.nbytes)
+
     def file_offset(self, geometry: Geometry) -> int | None:
         """Where the values start, if the file holds them as one run of finished bytes."""
-        if not geometry.contiguous or geometry.stored != self.dtype or self.dtype.hasobject:
+        if not geometry.contiguous or geometry.stored != self.dtype:
             return None
         first, spread = 0, False
         for pick, length in zip(geometry.cut.picks, geometry.shape, strict=True):

@@ -231,7 +231,7 @@ def spreader(run: PartUnits, destination: Destination) -> Spreader | None:
         kind = Boxes
     elif kernel.loops and geometry.strides:
         kind = Compiled
-    elif geometry.piece_bytes >= _ONE_BY_ONE_BYTES or geometry.dtype.hasobject:
+    elif geometry.piece_bytes >= _ONE_BY_ONE_BYTES:
         kind = LargePieces
     elif geometry.plain:
         kind = WholeRows

@@ -14,9 +14,11 @@ from h5prefetch.hdf5.requests import Workers
 from h5prefetch.model import dtypes
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.status import Tally
+from h5prefetch.model.variable import REFERENCE
 from h5prefetch.storage.reader import Reader
 from h5prefetch.transfer.direct import DirectLoad, Turns
-from h5prefetch.transfer.fallback import FallbackLoad
+from h5prefetch.transfer.fallback import FallbackLoad, number_references
+from h5prefetch.transfer.virtual import VirtualLoad
 
 
 class Store:
@@ -28,7 +30,7 @@ class Store:
 
     def __init__(self, workers: Workers, reader: Reader, decoders: int) -> None:
         self.reader = reader
-        self._workers = workers
+        self.workers = workers
         self._decoders = Turns()
         for _ in range(decoders):
             self._decoders.put(None)
@@ -43,8 +45,8 @@ class Store:
             block: The shape of a chunk: `layout.chunks` if there are any, and otherwise one run of
                 elements, `(1, ..., 1, k, whole, ..., whole)`.
             numbers: Distinct row-major chunk numbers.
-            out: C-contiguous, in the stored byte order. A variable-length type takes an object
-                array, and gets packed elements. Parts outside the dataset hold anything.
+            out: C-contiguous, in the stored byte order. A variable-length type takes references,
+                or else its members of fixed size. Parts outside the dataset hold anything.
         """
         try:
             causes = self._load(layout, block, numbers, out, tally)
@@ -59,22 +61,31 @@ class Store:
         """The offsets and sizes of the bytes that are read directly."""
         if layout.storage == "chunked" and (index := self._indexes.get(layout)):
             return index.ranges
-        nbytes = math.prod(layout.shape) * dtypes.decode(layout.dtype).itemsize
+        nbytes = math.prod(layout.shape) * layout.itemsize
         return np.array([layout.offset]), np.array([nbytes * (layout.storage == "contiguous")])
 
     def forget(self, layouts: Iterable[Layout]) -> None:
         """Let these layouts' chunk indexes be dropped. A later load holds its index again."""
-        self._indexes.forget(layouts)
+        for layout in layouts:
+            self._indexes.forget([layout, *(box.source for box in layout.boxes)])
 
     def _load(
         self, layout: Layout, block: Shape, numbers: NDArray[np.int64], out: Out, tally: Tally
     ) -> dict[int, Error]:
         if not len(numbers):
             return {}
+        variable = dtypes.decode(layout.dtype).hasobject
+        # A reference does not say which source's heap it means, so those are left to h5py.
+        if layout.storage == "virtual" and not variable:
+            virtual = VirtualLoad(self.reader, self.load, layout, tally)
+            virtual.run(block, numbers, out)
+            return virtual.errors
         errors, rest = self._load_directly(layout, block, numbers, out, tally)
-        if rest:
-            outs = [chunk_at(out, position) for position in rest]
-            fallback = FallbackLoad(self._workers, layout, block, outs, tally)
+        outs = [chunk_at(out, position) for position in rest]
+        if rest and variable and outs[0].dtype == REFERENCE:
+            number_references(layout.shape, block, numbers[rest].tolist(), outs)
+        elif rest:
+            fallback = FallbackLoad(self.workers, layout, block, outs, tally)
             fallback.run(numbers[rest].tolist())
             errors |= {rest[at]: error for at, error in fallback.errors.items()}
         return errors

@@ -232,6 +232,15 @@ class DevicePlace(msgspec.Struct):
     """How many the ring has. A client that kept views of all of them would wait for ever."""
 
 
+class Values(msgspec.Struct):
+    """Variable-length values lie end to end, from their field's start."""
+
+    edges: bytes
+    """As int64: the byte at which each one starts, and then their end."""
+    overflow: memoryview | None
+    """All of them, if they were too large for the slot."""
+
+
 class Ready(Message):
     number: int
     offset: int
@@ -240,8 +249,8 @@ class Ready(Message):
     lent: bool
     failures: list[tuple[int, int, Failure]] = []
     """A field, its first item that could not be read, and why."""
-    objects: dict[int, list[bytes | None]] = {}
-    """The packed elements of variable-length fields. None stands for zero."""
+    values: dict[int, Values] = {}
+    """By field, for those of variable length."""
     freed: list[tuple[int, int]] = []
     """Ranges whose pages were replaced, so that a client that pinned them must let go."""
     device: DevicePlace | None = None

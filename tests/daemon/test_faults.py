@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-from daemons import id_file, until
+from daemons import FALLBACK, id_file, until
 from processes import (
     FIELDS,
     HOLD_READS,
@@ -201,7 +201,7 @@ def test_ctrl_c_ends_a_waiting_loop_and_the_loader_still_works(start_daemon, tmp
 
 def test_killed_workers_are_replaced(start_daemon, tmp_path):
     daemon = start_daemon("4MiB")
-    path = id_file(tmp_path / "a.h5", 2048, 1024, chunks=(32, 1024), scaleoffset=0)
+    path = id_file(tmp_path / "a.h5", 2048, 1024, chunks=(32, 1024), **FALLBACK)
     loop = iter(shuffled(path))
     found = ids(islice(loop, 3))
     killed = children(daemon.process.pid)

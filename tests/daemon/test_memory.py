@@ -1,6 +1,7 @@
 import h5py
 import numpy as np
 import pytest
+from daemons import FALLBACK
 from processes import children, descriptors, figure, gzip_file, ids, is_epoch, shuffled
 
 import h5prefetch
@@ -18,9 +19,7 @@ def test_large_batches_need_no_dev_shm_and_stay_within_the_bound(start_daemon, t
     assert peak < (1.1 * 96 + 150 + 50 * len(workers)) * 2**20
 
 
-@pytest.mark.parametrize(
-    "storage", [{"compression": "gzip"}, {"scaleoffset": 0}], ids=["direct", "fallback"]
-)
+@pytest.mark.parametrize("storage", [{"compression": "gzip"}, FALLBACK], ids=["direct", "fallback"])
 def test_memory_levels_off_under_random_reads_of_many_datasets(start_daemon, tmp_path, storage):
     def private_bytes():
         pid = daemon.process.pid

@@ -8,13 +8,13 @@ import warnings
 import h5py
 import numpy as np
 import pytest
-from daemons import id_file, write
+from daemons import FALLBACK, id_file, write
 from processes import Script
 
 from h5prefetch import Attr, Dataset, Loader, read
 
 STORAGE = pytest.mark.parametrize(
-    "options", [{}, {"chunks": (4, 8192), "compression": "lzf"}, {"scaleoffset": 0}], ids=str
+    "options", [{}, {"chunks": (4, 8192), "compression": "lzf"}, FALLBACK], ids=str
 )
 RENUMBER_INODES = """
 import itertools, os, types

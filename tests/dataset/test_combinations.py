@@ -3,10 +3,11 @@
 import h5py
 import numpy as np
 import pytest
+from daemons import FALLBACK
 
 from h5prefetch import Attr, Dataset, Field, Index, Loader, Mask
 
-STORAGE = [{}, {"chunks": True, "compression": "lzf"}, {"chunks": True, "scaleoffset": 0}]
+STORAGE = [{}, {"chunks": True, "compression": "lzf"}, FALLBACK]
 SELECTS = [None, np.s_[[2, 0, 2]], np.s_[1, ::3], np.s_[..., -5:], np.s_[::-1, 7]]
 WINDOWS = [None, None, [0], range(-1, 3), [2, -2, 2], [1, 4]]
 

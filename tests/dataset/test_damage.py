@@ -6,7 +6,7 @@ import re
 import h5py
 import numpy as np
 import pytest
-from daemons import id_file, write
+from daemons import FALLBACK, id_file, write
 
 from h5prefetch import Dataset, Error, Field, Loader
 
@@ -27,7 +27,7 @@ def wrong_length(file):
 
 
 def damage_in_the_fallback(file):
-    id_file(file, ROWS, compression="gzip", scaleoffset=0, **CHUNKS)
+    id_file(file, ROWS, fletcher32=True, **FALLBACK, **CHUNKS)
     _rewrite_chunk(file, lambda raw: raw[:9])
 
 
@@ -67,8 +67,8 @@ def truncation(file):
 
 def _rewrite_chunk(file, change):
     with h5py.File(file, "a") as handle:
-        _, raw = handle["x"].id.read_direct_chunk((BAD, 0))
-        handle["x"].id.write_direct_chunk((BAD, 0), change(raw))
+        mask, raw = handle["x"].id.read_direct_chunk((BAD, 0))
+        handle["x"].id.write_direct_chunk((BAD, 0), change(raw), mask)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_file_that_was_cut_short_is_named(daemon, file):
         Dataset(file, "x")
 
 
-@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"scaleoffset": 0}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, FALLBACK], ids=str)
 def test_a_file_that_changed_between_loaders_is_read_anew(daemon, file, options):
     def epoch(data):
         with Loader(data, 8) as loader:
@@ -169,11 +169,11 @@ def test_a_cached_file_that_changes_between_a_loaders_epochs_is_never_stale(daem
             list(loader)
 
 
-@pytest.mark.parametrize("options", [{"shuffle": True}, {"scaleoffset": 0}], ids=str)
+@pytest.mark.parametrize("options", [{"shuffle": True, "compression": "gzip"}, FALLBACK], ids=str)
 def test_a_chunk_larger_than_the_budget_is_refused_with_a_size_that_works(
     tight_daemon, start_daemon, file, options
 ):
-    id_file(file, 1000, width=1000, chunks=(1000, 1000), compression="gzip", **options)
+    id_file(file, 1000, width=1000, chunks=(1000, 1000), **options)
     with pytest.raises(MemoryError, match="chunk") as caught:
         next(iter(Loader(Dataset(file, "x", socket=tight_daemon.socket), 100)))
     [size] = re.findall(r"needs a budget of \D*([\d.]+ ?\w+)", str(caught.value))

@@ -8,7 +8,7 @@ import re
 import h5py
 import numpy as np
 import pytest
-from daemons import id_file, write
+from daemons import FALLBACK, id_file, write
 
 from h5prefetch import Attr, Dataset, Error, Field, Index, Loader
 
@@ -79,7 +79,7 @@ def test_a_subset_of_a_subset_keeps_the_numbers_of_the_whole(daemon, file):
     assert list(Loader(data.subset([]), 2, shuffle=True)) == []
 
 
-@pytest.mark.parametrize("options", [{}, {"scaleoffset": 0}], ids=["direct", "fallback"])
+@pytest.mark.parametrize("options", [{}, FALLBACK], ids=["direct", "fallback"])
 def test_indices_may_be_unsorted_and_repeat_in_every_column(daemon, file, options):
     with h5py.File(id_file(file, 10, **options), "a") as handle:
         handle["text"] = [str(i) for i in range(10)]

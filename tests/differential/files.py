@@ -8,6 +8,7 @@ from math import prod
 import h5py
 import hdf5plugin
 import numpy as np
+from daemons import FALLBACK
 
 NUMBERS = ["u1", "i2", ">i2", "i4", ">u4", "i8", "f2", "f4", ">f8", "c8", "?"]
 TYPES = [
@@ -15,6 +16,7 @@ TYPES = [
     "S5",
     [("a", "i2"), ("b", "f8")],
     *[h5py.string_dtype(), h5py.vlen_dtype("i4"), h5py.vlen_dtype("u1")] * 2,
+    h5py.vlen_dtype("f2"),
 ]
 TABLE = [("a", "i2"), ("skipped", "S3"), ("b", ">f8"), ("c", "f4")]
 FILL = 3
@@ -122,7 +124,9 @@ class Files:
         for array in self.arrays:
             shape = array.shape(rows)
             storage = self._storage(array, shape) if rows else {}
-            dataset = group.create_dataset(array.name, shape, array.dtype, **storage)
+            virtual = rows and chance.one_in(5)
+            name = f"/sources{group.name}/{array.name}" if virtual else array.name
+            dataset = group.create_dataset(name, shape, array.dtype, **storage)
             written = chance.randint(0, rows) if chance.one_in(8) else rows
             values = _values(chance, array.dtype, array.shape(written))
             if array.dtype.hasobject:
@@ -130,6 +134,8 @@ class Files:
                     dataset[row] = value
             elif written:
                 dataset[(*[slice(None)] * array.axis, slice(written))] = values
+            if virtual:
+                self._map(group, array, dataset)
         self._fill_special(group, rows)
         checked = group.create_dataset(
             "checked",
@@ -142,6 +148,18 @@ class Files:
             if chance.one_in(12):
                 _, stored = checked.id.read_direct_chunk((row, 0))
                 checked.id.write_direct_chunk((row, 0), bytes([stored[0] ^ 1]) + stored[1:])
+
+    def _map(self, group, array, stored):
+        """A virtual dataset of all of `stored`, or of two stretches of it that may leave a gap."""
+        layout, rows = h5py.VirtualLayout(stored.shape, array.dtype), stored.shape[array.axis]
+        source = h5py.VirtualSource(".", stored.name, stored.shape)
+        cut = self.chance.choice([0, self.chance.randint(0, rows)])
+        gap = cut and not array.dtype.hasobject and self.chance.randint(0, 2)
+        for a, b, shift in ((0, cut - gap, rows - cut), (cut, rows, -cut)):
+            if a < b:
+                before = (slice(None),) * array.axis
+                layout[(*before, slice(a, b))] = source[(*before, slice(a + shift, b + shift))]
+        group.create_virtual_dataset(array.name, layout)
 
     def _fill_special(self, group, rows):
         """What `member`, `unpack`, `span` and `offsets` read."""
@@ -175,7 +193,7 @@ class Files:
         if array.dtype.kind in "iuf" and chance.one_in(3):
             storage["fillvalue"] = 7
         if array.dtype.kind in "iu" and chance.one_in(6):
-            return storage | {"scaleoffset": 0}
+            return storage | chance.choice([{"scaleoffset": 0}, FALLBACK])
         return storage | chance.choice(FILTERS[:2] if array.dtype.hasobject else FILTERS)
 
     def _read(self, group):

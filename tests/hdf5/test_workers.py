@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import psutil
 import pytest
-from daemons import until
+from daemons import FALLBACK, until
 
 from h5prefetch.errors import DaemonError, DamagedError
 from h5prefetch.hdf5 import pool as pool_module
@@ -32,7 +32,7 @@ input()
 @pytest.fixture
 def data(file):
     with h5py.File(file, "w") as f:
-        f.create_dataset("x", data=np.arange(8), chunks=(4,), scaleoffset=0)
+        f.create_dataset("x", data=np.arange(8), chunks=(4,), **FALLBACK)
     return file
 
 

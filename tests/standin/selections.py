@@ -1,6 +1,7 @@
 """Random selections and their right results, for `read` on the host and on a GPU."""
 
 import numpy as np
+from daemons import FALLBACK
 from hypothesis import strategies as st
 
 STORAGE = {
@@ -8,7 +9,7 @@ STORAGE = {
     "swapped": {"dtype": ">f4"},
     "chunked": {"chunks": (7, 2, 3)},
     "gzip": {"chunks": (2, 4, 11), "compression": "gzip", "shuffle": True},
-    "fallback": {"chunks": (3, 3, 3), "scaleoffset": 0},
+    "fallback": {"chunks": (3, 3, 3), **FALLBACK},
 }
 """Options for whole float32 numbers of shape (7, 9, 11)."""
 

@@ -7,6 +7,7 @@ import hdf5plugin
 import numpy as np
 import psutil
 import pytest
+from daemons import FALLBACK
 from h5py import h5d, h5p, h5s, h5t
 
 from h5prefetch.errors import (
@@ -71,6 +72,11 @@ def test_variable_length_values_equal_h5py(stack, file, chunks):
     for name in ("scalar", "ragged", "records"):
         stack.check(file, name)
     assert 1000 <= stack.check(file, "text").element_bytes <= 1010
+
+
+def test_the_options_that_tests_share_do_need_h5py(stack, file):
+    write(file, DATA, **FALLBACK)
+    assert stack.check(file).storage == "fallback"
 
 
 def test_a_block_may_cut_the_axes_of_an_array_type(stack, file):

@@ -184,7 +184,7 @@ class _DeviceSlot(Slot):
         leases.hold(ready, lease.owner)
         starts = place.starts if place else {}
         return [
-            Contents((lease, n in starts), starts.get(n, start), ready.objects.get(n, []))
+            Contents.of((lease, n in starts), starts.get(n, start), ready.values.get(n))
             for n, start in enumerate(ready.starts)
         ]
 

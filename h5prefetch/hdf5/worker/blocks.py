@@ -5,30 +5,44 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from h5py import h5s
+from h5py import h5s, h5t
 from numpy.typing import NDArray
 
 from h5prefetch.chunks.grid import Shape, as_bytes, chunk_box, chunk_counts
 from h5prefetch.errors import Error, Failure
-from h5prefetch.hdf5.requests import Emit, Outcome, Read
+from h5prefetch.hdf5.requests import Emit, Node, Outcome, Read
 from h5prefetch.hdf5.worker import library
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.sources import OpenDataset, Sources
-from h5prefetch.model import values
+from h5prefetch.model import variable
 from h5prefetch.storage.stamps import changed
 
 _CHUNKS_A_FRAME = 8192
 
 
-def read_box(sources: Sources, source: OpenDataset, start: Shape, extent: Shape) -> NDArray[Any]:
-    """A box of a dataset whose array type, if it has one, is unfolded."""
-    rank = len(source.shape)
+def open_unchanged(sources: Sources, dataset: Node, shape: Shape) -> OpenDataset:
+    source = sources.open(dataset)
+    if source.shape + source.type.axes != shape:
+        raise changed(dataset.file)
+    return source
+
+
+def read_box(
+    sources: Sources, source: OpenDataset, start: Shape, extent: Shape, fixed: bool = False
+) -> NDArray[Any]:
+    """A box of a dataset whose array type, if it has one, is unfolded.
+
+    With `fixed`, it leaves out a compound's variable-length members.
+    """
+    rank, dtype, memory = len(source.shape), source.type.dtype, source.type.memory
+    if fixed and dtype.hasobject:
+        memory = h5t.py_create(dtype := variable.fixed_members(dtype))
     # Zeros, as in h5py: HDF5 leaves unwritten parts alone when the fill time is "never".
-    out = np.zeros(extent[:rank], source.type.dtype)
+    out = np.zeros(extent[:rank], dtype)
     wanted = source.space()
     if rank:
         wanted.select_hyperslab(start[:rank], (1,) * rank, block=extent[:rank])
-    source.read(sources, wanted, h5s.create_simple(extent[:rank] or (1,)), out, source.type.memory)
+    source.read(sources, wanted, h5s.create_simple(extent[:rank] or (1,)), out, memory)
     inner: Any = [slice(a, a + n) for a, n in zip(start[rank:], extent[rank:], strict=True)]
     box: NDArray[Any] = out[(..., *inner)]
     return box
@@ -66,12 +80,8 @@ def list_chunks(dataset: Id, emit: Emit) -> None:
 
 
 def _chunk(request: Read, sources: Sources, number: int) -> Any:
-    source = sources.open(request.dataset)
-    if source.shape + source.type.axes != request.shape:
-        raise changed(request.dataset.file)
-    box = read_box(sources, source, *chunk_box(request.shape, request.block, number))
-    if box.dtype.hasobject:
-        return msgspec.msgpack.encode([values.pack(element) for element in box.flat])
+    source = open_unchanged(sources, request.dataset, request.shape)
+    box = read_box(sources, source, *chunk_box(request.shape, request.block, number), fixed=True)
     return as_bytes(np.ascontiguousarray(box)).data
 
 

@@ -4,33 +4,27 @@ It is read directly only when its raw bytes are certain to be the values that h5
 """
 
 import math
-from typing import Any
 
 import msgspec
-import numpy as np
 from h5py import h5, h5d, h5f, h5s
 
 from h5prefetch.chunks import filters
-from h5prefetch.chunks.grid import chunk_box
-from h5prefetch.errors import AccessError, UnsupportedError
+from h5prefetch.errors import UnsupportedError
 from h5prefetch.hdf5.requests import Node
-from h5prefetch.hdf5.worker import library, stored_types
-from h5prefetch.hdf5.worker.blocks import read_box
+from h5prefetch.hdf5.worker import library, stored_types, variable
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.packing import packing
+from h5prefetch.hdf5.worker.plain_boxes import PlainBoxes, external_boxes
 from h5prefetch.hdf5.worker.scope import Scope
-from h5prefetch.hdf5.worker.sources import OpenDataset, Sources, Virtual
+from h5prefetch.hdf5.worker.sources import Sources, Virtual
 from h5prefetch.hdf5.worker.stored_types import StoredType
 from h5prefetch.hdf5.worker.survey import survey
-from h5prefetch.model import limits, values
+from h5prefetch.model import dtypes, limits
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.sizes import format_size
+from h5prefetch.model.variable import in_rows
 
-_SAMPLED_ELEMENTS = 16
-_GUESSED_ELEMENT_BYTES = 256
-_MANY_VALUE_BYTES = 512 << 10
-_FEW_REFERENCES = 16384
 _COUNTS_USER_BLOCK = h5.get_libversion() >= (1, 14, 4)
 
 _replace = msgspec.structs.replace
@@ -40,6 +34,9 @@ def describe(links: Links, node: Node) -> Layout | None:
     """None if the node is not a dataset."""
     if (layout := _describe(links, node)) is None:
         return None
+    if dtypes.decode(layout.dtype).hasobject:
+        sources = Sources(Links(links.files, Scope(links.scope.cwd, links.scope.roots)))
+        layout = _replace(layout, element_bytes=variable.mean_bytes(sources, node, layout.shape))
     if (packed := packing(links.files.object(node), layout.dtype)) is not None:
         layout = _replace(layout, packing=packed)
     if links.files.file(node.file).get_intent() & h5f.ACC_SWMR_READ:
@@ -52,18 +49,18 @@ def _describe(links: Links, node: Node) -> Layout | None:
     if not isinstance(dataset, h5d.DatasetID):
         return None
     try:
-        stored = stored_types.analyse(dataset)
-        if not stored.reason and (layout := _contiguous(node, dataset, stored)) is not None:
-            return layout
-        creation = dataset.get_create_plist()
-        if creation.get_layout() != h5d.VIRTUAL and not creation.get_external_count():
+        stored, user_block = stored_types.analyse(dataset), 0
+        if stored.dtype.hasobject:
+            file = links.files.file(node.file).get_create_plist()
+            stored = stored._replace(reason=stored.reason or variable.obstacle(file, dataset))
+            user_block = file.get_userblock()
+        if stored.reason or (layout := _contiguous(node, dataset, stored)) is None:
+            creation = dataset.get_create_plist()
+            if creation.get_layout() == h5d.VIRTUAL or creation.get_external_count():
+                del dataset  # See `External.read`.
+                return _with_sources(links, node)
             layout = _self_contained(links, node, dataset, creation, stored)
-            if not stored.dtype.hasobject:
-                return layout
-        else:
-            layout = None
-        del dataset  # See `External.read`.
-        return _with_sources(links, node, layout)
+        return _replace(layout, user_block=user_block) if user_block else layout
     except UnsupportedError as error:
         raise UnsupportedError(f"dataset {node} cannot be read: {error}") from None
 
@@ -99,7 +96,7 @@ def _contiguous(node: Node, dataset: Id, stored: StoredType) -> Layout | None:
     offset = dataset.get_offset()
     if offset is None or (shape := dataset.shape) is None:
         return None
-    nbytes = math.prod(shape) * stored.dtype.itemsize
+    nbytes = math.prod(shape + stored.axes) * in_rows(stored.element).itemsize
     # After a user block, data that was never written has an offset too, but no size.
     if not 0 < nbytes <= dataset.get_storage_size():
         return None
@@ -130,17 +127,23 @@ def _self_contained(
     )
     if why := stored.reason or _chunk_obstacle(links, layout, dataset, creation):
         return _replace(layout, reason=why)
-    fill = _fill(dataset, creation)
+    fill = b"" if stored.dtype.hasobject else _fill(dataset, creation)
+    return _filled(_replace(layout, storage="chunked"), stored, fill)
+
+
+def _filled(layout: Layout, stored: StoredType, fill: bytes) -> Layout:
     element = fill[: stored.element.itemsize]
     if fill != element * math.prod(stored.axes):
-        return _replace(layout, reason="its fill value is an array")
-    return _replace(layout, storage="chunked", fill=element)
+        return _replace(layout, storage="fallback", reason="its fill value is an array", boxes=())
+    return _replace(layout, fill=element)
 
 
 def _chunk_obstacle(links: Links, layout: Layout, dataset: Id, creation: Id) -> str:
     """Why the chunks cannot be read directly. Empty if they can."""
     for stage in layout.filters:
-        if not filters.is_direct(stage):
+        # HDF5 leaves the filters of references without parameters, and skips those that need any.
+        skipped = not stage.parameters and dtypes.decode(layout.dtype).hasobject
+        if not (skipped or filters.is_direct(stage)):
             return f"only HDF5 can undo its filter {stage.id} ({stage.name or 'unnamed'})"
     if layout.filters and library.has_unfiltered_edges(creation):
         return "its edge chunks skip the filters"
@@ -166,54 +169,33 @@ def _fill(dataset: Id, creation: Id) -> bytes:
     return fill if any(fill) else b""
 
 
-def _with_sources(links: Links, node: Node, layout: Layout | None) -> Layout:
-    """Describe a dataset that needs other files, or finish `layout` by sampling its values."""
+def _with_sources(links: Links, node: Node) -> Layout:
+    """Describe a dataset that needs other files."""
     scope = Scope(links.scope.cwd, links.scope.roots)
-    sources = Sources(Links(links.files, scope))
-    source = sources.open(node)
-    if layout is None:
-        virtual = isinstance(source, Virtual)
-        why = "it is a virtual dataset" if virtual else "its values are in external files"
-        layout = _fallback(node, source.shape, source.type, why)
-        block = survey(sources, source).block
-        layout = _replace(
-            layout,
-            chunks=None if block is None else block + source.type.axes,
-            depends=tuple(stamp for stamp in scope.stamps if stamp != node.file),
-            opened_as=b"" if node.opened_as == node.file.path else node.opened_as,
-            cwd=scope.cwd if scope.used_cwd else b"",
-        )
-        links.scope.use(*scope.stamps)
-        links.scope.settled &= scope.settled
-    if source.type.dtype.hasobject:
-        layout = _replace(layout, element_bytes=_element_bytes(sources, source, layout.shape))
-        if _splits_cheaply(layout):
-            layout = _replace(layout, chunks=None, split_chunks=layout.chunks)
-    return layout
+    inner = Links(links.files, scope)
+    sources = Sources(inner)
+    dataset = sources.open(node)
+    layout = _fallback(node, dataset.shape, dataset.type, "its values are in external files")
+    if isinstance(dataset, Virtual):
+        layout = _virtual(inner, sources, dataset, layout)
+    elif boxes := external_boxes(dataset, layout):
+        layout = _replace(layout, storage="virtual", reason="", boxes=boxes)
+    links.scope.use(*scope.stamps)
+    links.scope.settled &= scope.settled
+    return _replace(
+        layout,
+        depends=tuple(stamp for stamp in scope.stamps if stamp != node.file),
+        opened_as=b"" if node.opened_as == node.file.path else node.opened_as,
+        cwd=scope.cwd if scope.used_cwd else b"",
+    )
 
 
-def _splits_cheaply(layout: Layout) -> bool:
-    """Whether a variable-length dataset is better read in pieces than a chunk at a time.
-
-    Its chunks hold only references, so h5py gives a small chunk a thousand values of any size.
-    Each piece decodes all the references again, which is cheap while they are few.
-    """
-    count = math.prod(layout.chunks or ())
-    return 1 < count <= _FEW_REFERENCES and count * layout.element_bytes > _MANY_VALUE_BYTES
-
-
-def _element_bytes(sources: Sources, source: OpenDataset, shape: tuple[int, ...]) -> int:
-    """The mean packed size of a few elements, spread over the dataset."""
-    count, one = math.prod(shape), (1,) * len(shape)
-    samples = min(count, _SAMPLED_ELEMENTS)
-    sizes = []
-    for i in range(samples):
-        start, _ = chunk_box(shape, one, (2 * i + 1) * count // (2 * samples))
-        try:
-            element: Any = read_box(sources, source, start, one).flat[0]
-        except (AccessError, UnsupportedError):
-            raise
-        except (*library.FAULTS, ImportError):
-            continue  # The loop that needs this element will hear of it.
-        sizes.append(len(values.pack(element)))
-    return math.ceil(np.mean(sizes)) if sizes else _GUESSED_ELEMENT_BYTES
+def _virtual(links: Links, sources: Sources, dataset: Virtual, layout: Layout) -> Layout:
+    stored, plain = dataset.type, PlainBoxes(dataset, lambda source: _describe(links, source))
+    block, whole = survey(sources, dataset, plain.add)
+    layout = _replace(layout, chunks=None if block is None else block + stored.axes)
+    if why := plain.obstacle(layout.chunks) if whole else "a source is missing":
+        return _replace(layout, reason=f"it is a virtual dataset, and {why}")
+    layout = _replace(layout, storage="virtual", reason="", boxes=tuple(plain.boxes))
+    fill = b"" if stored.dtype.hasobject else dataset.fill_value(stored.memory)
+    return _filled(layout, stored, fill)

@@ -7,8 +7,19 @@ from collections.abc import Iterator
 import msgspec
 
 from h5prefetch.errors import DamagedError, Error, Failure
-from h5prefetch.hdf5.requests import Emit, Explain, Find, Index, List, Listed, Node, Read, Request
-from h5prefetch.hdf5.worker import blocks, library, matching
+from h5prefetch.hdf5.requests import (
+    Emit,
+    Explain,
+    Find,
+    Index,
+    List,
+    Listed,
+    Node,
+    Read,
+    ReadValues,
+    Request,
+)
+from h5prefetch.hdf5.worker import blocks, library, matching, variable
 from h5prefetch.hdf5.worker.describe import describe
 from h5prefetch.hdf5.worker.files import OPENED_AHEAD, Files
 from h5prefetch.hdf5.worker.finder import Finder
@@ -49,6 +60,9 @@ class Service:
                 case Read():
                     links = Links(self._files, Scope(request.cwd))
                     blocks.read_chunks(request, Sources(links, request.version), emit)
+                case ReadValues():
+                    links = Links(self._files, Scope(request.cwd))
+                    variable.read_values(request, Sources(links, request.version), emit)
         except Exception as error:
             return Failure.of(error)
         return None

@@ -172,6 +172,12 @@ class Virtual(OpenDataset):
             )
         return selection
 
+    def fill_value(self, as_: Id) -> bytes:
+        """In a type of fixed size."""
+        if self.creation.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
+            return library.fill_value(self.creation, as_)
+        return bytes(as_.get_size())
+
     def _near(self, wanted: Id) -> Iterator[Mapping]:
         first, last = bounds(wanted)
         overlaps = (self._boxes[:, 0] <= last) & (self._boxes[:, 1] >= first)
@@ -185,9 +191,7 @@ class Virtual(OpenDataset):
                 self.creation.get_fill_value(value)
                 out.reshape(-1)[_flat_indices(places)] = value[0] or b""
             return
-        fill = bytes(as_.get_size())
-        if self.creation.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
-            fill = library.fill_value(self.creation, as_)
+        fill = self.fill_value(as_)
         whole = np.dtype((np.void, len(fill)))
         out.reshape(-1).view(np.uint8).view(whole)[_flat_indices(places)] = np.void(fill)
 

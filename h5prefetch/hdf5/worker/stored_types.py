@@ -7,7 +7,7 @@ from h5py import h5t
 
 from h5prefetch.errors import UnsupportedError
 from h5prefetch.hdf5.worker.library import Id
-from h5prefetch.model import dtypes
+from h5prefetch.model import dtypes, variable
 
 _MAX_KNOWN = 256
 
@@ -52,12 +52,26 @@ def _analyse(stored: Id) -> StoredType:
     while element.subdtype is not None:
         element, axes = element.subdtype[0], axes + element.subdtype[1]
     if dtype.hasobject:
-        reason = "its values have variable length"
+        reason = (
+            "" if _is_flat(stored, element) else "its variable-length values are not plain runs"
+        )
     elif not _is_plain(stored, dtype):
         reason = "HDF5 converts its stored type when it is read"
     else:
         reason = ""
     return StoredType(dtype, element, axes, dtypes.encode(element), memory, reason)
+
+
+def _is_flat(stored: Id, dtype: np.dtype[Any]) -> bool:
+    """Whether each element refers to bytes that are its value as they are."""
+    while stored.get_class() == h5t.ARRAY:
+        stored = stored.get_super()
+    if variable.is_text(dtype):
+        return True
+    inner = variable.element(dtype)
+    if inner is None or variable.flat_element(dtype) is None or inner != dtypes.native(inner):
+        return False
+    return _is_plain(stored.get_super(), inner)
 
 
 def _is_plain(stored: Id, dtype: np.dtype[Any]) -> bool:

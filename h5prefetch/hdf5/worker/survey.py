@@ -1,6 +1,7 @@
 """Visits every source of a virtual dataset, and chooses the blocks to read it in."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +11,13 @@ from h5prefetch.chunks.grid import Shape
 from h5prefetch.errors import DamagedError
 from h5prefetch.hdf5.worker.files import OPENED_AHEAD
 from h5prefetch.hdf5.worker.library import Id
-from h5prefetch.hdf5.worker.mappings import bounds
+from h5prefetch.hdf5.worker.mappings import Mapping, bounds
 from h5prefetch.hdf5.worker.sources import MISSING, OpenDataset, Sources, Virtual
 
 _BLOCK_BYTES = 256 << 10
+
+Visit = Callable[[Mapping, OpenDataset, Id], None]
+"""Is shown a mapping, its open source, and what it selects there."""
 
 
 class Survey(NamedTuple):
@@ -24,7 +28,10 @@ class Survey(NamedTuple):
 
 
 def survey(
-    sources: Sources, dataset: OpenDataset, seen: dict[tuple[object, int], Survey] | None = None
+    sources: Sources,
+    dataset: OpenDataset,
+    visit: Visit | None = None,
+    seen: dict[tuple[object, int], Survey] | None = None,
 ) -> Survey:
     """Opening the sources checks them against the roots, and records their stamps."""
     if not isinstance(dataset, Virtual):
@@ -34,12 +41,12 @@ def survey(
     key = dataset.node.file, dataset.node.address
     if key not in seen:
         with sources.deeper(dataset.node):
-            seen[key] = _survey_virtual(sources, dataset, seen)
+            seen[key] = _survey_virtual(sources, dataset, visit, seen)
     return seen[key]
 
 
 def _survey_virtual(
-    sources: Sources, dataset: Virtual, seen: dict[tuple[object, int], Survey]
+    sources: Sources, dataset: Virtual, visit: Visit | None, seen: dict[tuple[object, int], Survey]
 ) -> Survey:
     block = None
     # Along each axis, what a block's length must divide if it is not to straddle a gap.
@@ -51,12 +58,14 @@ def _survey_virtual(
             sources.scope.locate_soon([each.file for each in coming], dataset.node)
         try:
             source = sources.mapped(dataset.node, mapping.file, mapping.path)
-            dataset.selection(mapping, source)
+            selection = dataset.selection(mapping, source)
         except (*MISSING, DamagedError):
             whole = sources.scope.settled = False
             grain = list(map(math.gcd, grain, _grain(mapping.virtual, dataset.shape)))
             continue
-        inner = survey(sources, source, seen)
+        if visit:
+            visit(mapping, source, selection)
+        inner = survey(sources, source, None, seen)
         if not inner.whole:
             whole = False
             grain[:1] = [1] * len(grain[:1])  # Its gaps could be in any of its rows.

@@ -1,0 +1,111 @@
+"""What only h5py can tell of variable-length values."""
+
+import math
+from itertools import pairwise
+
+import msgspec
+import numpy as np
+from h5py import h5d, h5s
+
+from h5prefetch.chunks.grid import Shape, as_bytes, chunk_box, damage
+from h5prefetch.errors import AccessError, Error, Failure, UnsupportedError
+from h5prefetch.hdf5.requests import Emit, Node, Outcome, ReadValues
+from h5prefetch.hdf5.worker import library
+from h5prefetch.hdf5.worker.blocks import open_unchanged, read_box
+from h5prefetch.hdf5.worker.library import Id
+from h5prefetch.hdf5.worker.sources import OpenDataset, Sources, Virtual
+from h5prefetch.model import values, variable
+from h5prefetch.model.arrays import Array, run_edges
+from h5prefetch.model.members import Members
+
+_SAMPLED_ELEMENTS = 16
+_GUESSED_ELEMENT_BYTES = 256
+
+
+def obstacle(file: Id, dataset: Id) -> str:
+    """Why references cannot be followed directly, given how the file was created."""
+    if file.get_sizes() != (8, 8):
+        return "its file has addresses of an unusual size"
+    creation = dataset.get_create_plist()
+    if creation.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED:
+        return ""
+    if variable.is_text(dataset.dtype):
+        creation.get_fill_value(fill := np.zeros(1, dataset.dtype))
+        if not fill[0]:
+            return ""  # As in every netCDF file.
+    return "it has a fill value of variable length"
+
+
+def mean_bytes(sources: Sources, node: Node, shape: Shape) -> int:
+    """The packed size of a few values, from all over. `shuffle="chunks"` depends on it."""
+    source, count, one = sources.open(node), math.prod(shape), (1,) * len(shape)
+    samples = min(count, _SAMPLED_ELEMENTS)
+    sizes = []
+    for i in range(samples):
+        start, _ = chunk_box(shape, one, (2 * i + 1) * count // (2 * samples))
+        try:
+            element = read_box(sources, source, start, one).flat[0]
+        except (AccessError, UnsupportedError):
+            raise
+        except (*library.FAULTS, ImportError):
+            continue  # The loop that needs this element will hear of it.
+        sizes.append(len(values.pack(element)))
+    return math.ceil(np.mean(sizes)) if sizes else _GUESSED_ELEMENT_BYTES
+
+
+def read_values(request: ReadValues, sources: Sources, emit: Emit) -> None:
+    source = open_unchanged(sources, request.dataset, request.shape)
+    numbers, inner = np.frombuffer(request.places, np.int64).reshape(2, -1)
+    failures: dict[int, Failure] = {}
+
+    def read(first: int, stop: int) -> list[bytes]:
+        """A fault is narrowed down to its own values."""
+        try:
+            return _read(sources, source, request, numbers[first:stop], inner[first:stop])
+        except (Error, *library.FAULTS) as error:
+            if stop - first == 1:
+                cause = error if isinstance(error, Error) else library.explained(error)
+                failures[first] = Failure.of(cause)
+                return [b""]
+        return read(first, (first + stop) // 2) + read((first + stop) // 2, stop)
+
+    for first in range(0, len(numbers), request.at_once):
+        found = read(first, min(first + request.at_once, len(numbers)))
+        emit(as_bytes(np.array(list(map(len, found)), np.int64)).data)
+        emit(b"".join(found))
+    scope = sources.scope
+    emit(msgspec.msgpack.encode(Outcome(failures, list(scope.stamps), scope.growing)))
+
+
+def _read(
+    sources: Sources, source: OpenDataset, request: ReadValues, numbers: Array, inner: Array
+) -> list[bytes]:
+    if numbers[0] < 0 or numbers[-1] >= math.prod(request.shape):
+        raise damage("its reference leads nowhere")
+    stored, dtype = source.type, source.type.element
+    points, within = np.divmod(numbers, math.prod(stored.axes))
+    edges = run_edges(points)
+    found = _points(sources, source, points[edges[:-1]]).reshape(len(edges) - 1, -1)
+    found = found[np.arange(len(found)).repeat(np.diff(edges)), within]
+    if request.member is not None:
+        members = Members.find(request.member, dtype, request.dataset)
+        dtype = members.dtype
+        found = members.take(found, dtype).reshape(len(found), -1)[np.arange(len(found)), inner]
+    return variable.to_bytes(found, dtype)
+
+
+def _points(sources: Sources, source: OpenDataset, points: Array) -> Array:
+    shape, out = source.shape, np.zeros(len(points), source.type.dtype)
+    if not shape or not isinstance(source, Virtual):
+        wanted = source.space()
+        if shape:
+            wanted.select_elements(np.column_stack(np.unravel_index(points, shape)))
+        source.read(sources, wanted, h5s.create_simple((len(points),)), out, source.type.memory)
+        return out
+    # Mappings are followed for boxes alone, so each run along the last axis is a read.
+    ones, runs = (1,) * len(shape), points + points // shape[-1] - np.arange(len(points))
+    for a, b in pairwise(run_edges(runs).tolist()):
+        wanted, start = source.space(), chunk_box(shape, ones, int(points[a]))[0]
+        wanted.select_hyperslab(start, ones, block=(*ones[1:], b - a))
+        source.read(sources, wanted, h5s.create_simple((b - a,)), out[a:b], source.type.memory)
+    return out

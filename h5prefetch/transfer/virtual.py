@@ -1,0 +1,155 @@
+"""Puts blocks of a virtual dataset together from its sources, without h5py."""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5prefetch.chunks.grid import Out, Shape, as_bytes, chunk_at, chunk_box, chunk_counts
+from h5prefetch.errors import Error
+from h5prefetch.model import dtypes
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.layout import Layout, MappedBox
+from h5prefetch.model.memory import Region
+from h5prefetch.model.status import Tally
+from h5prefetch.model.virtual import BoxFinder
+from h5prefetch.planner.geometry import steps_of
+from h5prefetch.storage.reader import Reader
+from h5prefetch.transfer.run_reading import RunReader
+
+Load = Callable[[Layout, Shape, Array, Out, Tally], dict[int, Error]]
+
+_LOT_BYTES = 1 << 20
+"""Of a source's chunks, decoded together where they cannot go straight to their places."""
+_MOST_WASTE = 4
+"""A read may be so many times what is wanted of it, if that saves a read for each short run."""
+
+
+class _Piece(NamedTuple):
+    """What one source gives to one block."""
+
+    position: int
+    start: Shape
+    target: Array
+    """Its place in the block, in the source's axes."""
+
+
+class VirtualLoad:
+    """One call of `Store.load`. `errors` gathers the causes, by position."""
+
+    def __init__(self, reader: Reader, load: Load, layout: Layout, tally: Tally) -> None:
+        self.errors: dict[int, Error] = {}
+        self._reader, self._load, self._layout, self._tally = reader, load, layout, tally
+        # As bytes, values keep their padding, and no type needs a case of its own.
+        self._item = np.dtype((np.void, dtypes.decode(layout.dtype).itemsize))
+
+    def run(self, block: Shape, numbers: Array, out: Out) -> None:
+        layout, finder = self._layout, _finder(self._layout)
+        pieces: defaultdict[Layout, list[_Piece]] = defaultdict(list)
+        for position, number in enumerate(numbers.tolist()):
+            chunk = as_bytes(chunk_at(out, position)).view(self._item).reshape(block)
+            start, extent = chunk_box(layout.shape, block, number)
+            left = math.prod(extent)
+            for index in finder.touching(start, extent).tolist():
+                box = layout.boxes[index]
+                pieces[box.source].append(piece := _piece(box, position, start, chunk))
+                left -= piece.target.size
+            if left:
+                chunk[...] = np.void(layout.fill or bytes(self._item.itemsize))
+        for source, own in pieces.items():
+            if source.chunks is not None:
+                self._from_chunks(source, source.chunks, own)
+                continue
+            for piece in own:
+                try:
+                    self._from_runs(source, piece)
+                except Error as error:
+                    self.errors.setdefault(piece.position, error)
+
+    def _from_runs(self, source: Layout, piece: _Piece) -> None:
+        target, size = piece.target, self._item.itemsize
+        steps = steps_of(source.shape, size)
+        # One read spans the axes from `inner` on.
+        for inner in range(target.ndim + 1):
+            lengths = target.shape[inner:]
+            span = size + sum((n - 1) * s for n, s in zip(lengths, steps[inner:], strict=True))
+            if span <= _MOST_WASTE * size * math.prod(lengths):
+                break
+        starts = np.array([source.offset + sum(map(int.__mul__, piece.start, steps))])
+        for length, step in zip(target.shape[:inner], steps, strict=False):
+            starts = np.add.outer(starts, np.arange(length) * step).ravel()
+        if len(starts) * span == target.nbytes and target.flags.c_contiguous:
+            self._read(source, starts, span, as_bytes(target))
+            return
+        self._read(source, starts, span, buffer := np.empty(len(starts) * span, np.uint8))
+        strides = steps_of(target.shape[:inner], span) + steps[inner:]
+        target[...] = np.ndarray(target.shape, self._item, buffer, 0, strides)
+
+    def _read(self, source: Layout, starts: Array, span: int, memory: Array) -> None:
+        reader, count = RunReader(self._reader, [source.file], self._tally), len(starts)
+        reads = starts, np.full(count, span), np.arange(count) * span
+        reader.read(np.zeros(1, int), np.array([0, count]), reads, Region(memory))
+        if reader.errors:
+            raise reader.errors[0]
+
+    def _from_chunks(self, source: Layout, chunks: Shape, pieces: list[_Piece]) -> None:
+        """Each chunk is decoded once, however many pieces it has a share in."""
+        shares: defaultdict[int, list[tuple[int, Array, Any]]] = defaultdict(list)
+        steps = steps_of(chunk_counts(source.shape, chunks), 1)
+        for position, start, target in pieces:
+            axes = map(_overlaps, start, target.shape, chunks)
+            for overlap in itertools.product(*axes):
+                number = sum(each[0] * step for each, step in zip(overlap, steps, strict=True))
+                placed, taken = (tuple(each[i] for each in overlap) for i in (1, 2))
+                shares[number].append((position, target[placed], taken))
+        numbers = sorted(shares)
+        step = max(1, _LOT_BYTES // (math.prod(chunks) * self._item.itemsize))
+        for first in range(0, len(numbers), step):
+            lot = numbers[first : first + step]
+            outs = [self._place_for(shares[number], chunks) for number in lot]
+            errors = self._load(source, chunks, np.array(lot), outs, self._tally)
+            for at, (number, chunk) in enumerate(zip(lot, outs, strict=True)):
+                for position, target, taken in shares[number]:
+                    if at in errors:
+                        self.errors.setdefault(position, errors[at])
+                    elif target is not chunk:
+                        target[...] = chunk[taken]
+
+    def _place_for(self, shares: list[tuple[int, Array, Any]], chunks: Shape) -> Array:
+        target = shares[0][1]
+        whole = len(shares) == 1 and target.shape == chunks and target.flags.c_contiguous
+        return target if whole else np.empty(chunks, self._item)
+
+
+@functools.lru_cache(maxsize=8)
+def _finder(layout: Layout) -> BoxFinder:
+    return BoxFinder(layout.boxes, len(layout.shape))
+
+
+def _piece(box: MappedBox, position: int, origin: Shape, chunk: Array) -> _Piece:
+    """Axes of length 1 may come and go between a box and its source. The others pair in order."""
+    placed, kept = [], []
+    for start, length, at, size in zip(box.start, box.extent, origin, chunk.shape, strict=True):
+        low, high = max(start, at), min(start + length, at + size)
+        placed.append(slice(low - at, high - at) if length > 1 else low - at)
+        if length > 1:
+            kept.append(low - start)
+    shifts = iter(kept)
+    pairs = zip(box.source_start, box.source_extent, strict=True)
+    first = tuple(start + (next(shifts) if length > 1 else 0) for start, length in pairs)
+    axes: Any = (*(slice(None) if length > 1 else None for length in box.source_extent), ...)
+    return _Piece(position, first, chunk[(*placed, ...)][axes])  # type: ignore[arg-type]
+
+
+def _overlaps(start: int, length: int, step: int) -> list[tuple[int, slice, slice]]:
+    """Along one axis: each chunk that a piece touches, and their overlap within either."""
+    found = []
+    for chunk in range(start // step, (start + length - 1) // step + 1):
+        at = chunk * step
+        low, high = max(start, at), min(start + length, at + step)
+        found.append((chunk, slice(low - start, high - start), slice(low - at, high - at)))
+    return found
