@@ -124,7 +124,7 @@ def open_table(
     if (file := folder.take(name, wanted, layout.first_band_bytes)) is None:
         return None
     try:
-        disk = DiskTable(table, file, file.label.nbytes, file.marked(), buffer_bytes)
+        disk = DiskTable(table, file, file.label.nbytes, file.marked, buffer_bytes)
     except OSError:
         folder.drop(file)
         raise

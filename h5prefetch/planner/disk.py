@@ -11,6 +11,7 @@ put in order and written back.
 """
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
@@ -25,8 +26,11 @@ from h5prefetch.planner import tuning
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
 
-UNSAVED, SAVING, SAVED, LEFT_OUT = range(4)
-"""The states of a band."""
+LEFT_OUT, UNSAVED, SAVING, SAVED = range(4)
+"""The states of a band. The first is 0, so that bands beyond a file's room take no memory."""
+Marked = Callable[[int, int], Array]
+"""Says which of a range of blocks a file has."""
+_SURVEYED_BLOCKS = 1 << 16
 
 
 class DiskLayout:
@@ -79,19 +83,16 @@ class DiskTable:
     """One table in one file, for all the lanes that read it."""
 
     def __init__(
-        self, table: Table, file: Any, room: int, marked: Array, buffer_bytes: int
+        self, table: Table, file: Any, room: int, marked: Marked, buffer_bytes: int
     ) -> None:
-        """`room` is the file's, `marked` says which blocks it has, and `buffer_bytes` is a wish."""
+        """`room` is the file's, and `buffer_bytes` is a wish."""
         layout = self.layout = DiskLayout(table)
         self.file = file
         """The planner only passes it on."""
-        bands = np.arange(layout.first_band[-1])
-        firsts = layout.first_blocks(bands)
-        start, size = layout.locate(layout.end_blocks(bands) - 1)
-        self.states = np.where(np.logical_and.reduceat(marked, firsts), SAVED, UNSAVED).astype("i1")
-        self.states[start + size > room] = LEFT_OUT
-        self.saved = int(np.count_nonzero(self.states == SAVED))
-        self.unsaved = int(np.count_nonzero(self.states == UNSAVED))
+        self.states = np.zeros(layout.first_band[-1], np.int8)
+        self._kept = self.states[: self._survey(room, marked)]
+        self.saved = int(np.count_nonzero(self._kept == SAVED))
+        self.unsaved = len(self._kept) - self.saved
         """With those that are being saved."""
         self.lost = False
         """Whether the file has proved damaged. Nothing more is read from it, or written to it."""
@@ -166,11 +167,28 @@ class DiskTable:
 
     def stop_saving(self) -> None:
         self._writable = False
-        self.settle(np.flatnonzero(self.states == UNSAVED), LEFT_OUT)
+        unsaved = self._kept == UNSAVED
+        self._kept[unsaved] = LEFT_OUT
+        self.unsaved -= int(np.count_nonzero(unsaved))
 
     def observe(self, write_seconds: float, decode_seconds: float) -> None:
         self._write_seconds = tuning.WRITE_MEMORY * self._write_seconds + write_seconds
         self._decode_seconds = tuning.WRITE_MEMORY * self._decode_seconds + decode_seconds
+
+    def _survey(self, room: int, marked: Marked) -> int:
+        """Set the states of the bands that fit, and count them. A table may declare billions."""
+        layout, total = self.layout, len(self.states)
+        step = max(1, _SURVEYED_BLOCKS // int(layout.band_blocks.max()))
+        for first in range(0, total, step):
+            bands = np.arange(first, min(first + step, total))
+            firsts, ends = layout.first_blocks(bands), layout.end_blocks(bands)
+            start, size = layout.locate(ends - 1)
+            whole = np.logical_and.reduceat(marked(firsts[0], ends[-1]), firsts - firsts[0])
+            fitting = int(np.count_nonzero(start + size <= room))
+            self.states[first : first + fitting] = np.where(whole[:fitting], SAVED, UNSAVED)
+            if fitting < len(bands):
+                return first + fitting
+        return total
 
     def _save_bytes(self, kind: Geometry) -> int:
         chunks = kind.pass_chunks(self.pass_bytes)

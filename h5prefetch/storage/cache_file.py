@@ -79,10 +79,10 @@ class CacheFile:
         """Make a new file a sparse one of its full size."""
         self._write([self._label_offset], [len(self._packed)], [0], self._packed)
 
-    def marked(self) -> Array:
-        """For each block, whether it has been written."""
-        marks = np.empty(self.label.blocks, np.uint32)
-        self.read_run(self.label.nbytes, marks.view(np.uint8))
+    def marked(self, first: int, stop: int) -> Array:
+        """For each of these blocks, whether it has been written."""
+        marks = np.empty(stop - first, np.uint32)
+        self.read_run(self.label.nbytes + MARK_BYTES * first, marks.view(np.uint8))
         written: Array = marks != 0
         return written
 

@@ -196,7 +196,7 @@ def _reopen(path: str, wanted: Label, room: int) -> CacheFile | None:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 os.utime(descriptor)
             # One that we may not write to is of use only when it is whole.
-            return file if file.writable or file.marked().all() else None
+            return file if file.writable or file.marked(0, label.blocks).all() else None
     return None
 
 
