@@ -88,7 +88,7 @@ class Rounds:
         # Claiming scans the backlog, so the round has to be in proportion to it.
         size = len(lane.backlog.needs) // 32
         if due > size:
-            costs = _costs(table, units[: min(due, 1024 * self._machine.threads)]).cumsum()
+            costs = _costs(lane, units[: min(due, 1024 * self._machine.threads)]).cumsum()
             enough = self.depth * self._job_bytes(lane)
             size = max(size, int(costs.searchsorted(enough)) + 1)
         size = min(size, due)
@@ -102,7 +102,7 @@ class Rounds:
             absent = self._cache.address.take(units) == ABSENT
             units, deadlines = units[absent], deadlines[absent]
         if len(units):
-            edges = pairwise(self._job_edges(lane, _costs(table, units), deadlines).tolist())
+            edges = pairwise(self._job_edges(lane, _costs(lane, units), deadlines).tolist())
             jobs = [Visit(lane, int(deadlines[a]), np.sort(units[a:b]), []) for a, b in edges]
             self._deliver(jobs, lanes)
 
@@ -217,12 +217,12 @@ class Rounds:
         heads = units - (units - table.first_unit[part]) % table.band_units[part]
         first = np.sort(np.unique(heads, return_index=True)[1])
         heads, deadlines, part = heads[first], deadlines[first], part[first]
-        costs = _costs(table, heads) * table.band_units[part]
+        costs = _costs(lane, heads) * table.band_units[part]
         for a, b in pairwise(self._job_edges(lane, costs, deadlines).tolist()):
             yield np.sort(heads[a:b]), int(deadlines[a])
 
     def _unit_cuts(self, lane: Lane, units: Array, deadline: int) -> list[slice]:
-        edges = self._job_edges(lane, _costs(lane.table, units), np.array([deadline]))
+        edges = self._job_edges(lane, _costs(lane, units), np.array([deadline]))
         return [slice(a, b) for a, b in pairwise(edges.tolist())]
 
     def _gather(self, lane: Lane, pieces: Pieces, slots: list[Slot]) -> None:
@@ -292,8 +292,12 @@ def _units_of(table: Table, heads: Array) -> Array:
     return ranges(heads, table.band_units[table.part_of_unit(heads)])
 
 
-def _costs(table: Table, units: Array) -> Array:
+def _costs(lane: Lane, units: Array) -> Array:
+    table, disk = lane.table, lane.disk_in_use
     costs: Array = table.unit_bytes[table.part_of_unit(units)]
-    costs //= 4 if table.contiguous else 1
+    if table.contiguous:
+        costs //= tuning.READING_SPEEDUP
+    elif disk and disk.saved:
+        costs[disk.states_of(table, units) == SAVED] //= tuning.READING_SPEEDUP
     costs += tuning.UNIT_OVERHEAD_BYTES
     return costs

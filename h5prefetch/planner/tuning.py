@@ -33,6 +33,8 @@ MOST_JOB_BYTES = 12 * MIB
 """A longer job would hold up a slot that comes due meanwhile."""
 MOST_COPY_BYTES = 32 * MIB
 """The same, for a job that decodes nothing."""
+READING_SPEEDUP = 8
+"""How many bytes can be read from the page cache in the time that decoding one takes."""
 UNIT_OVERHEAD_BYTES = 8 * KIB
 """The fixed cost of a unit, as the bytes that could be decoded in that time."""
 SLOW_AFTER = 24
