@@ -24,7 +24,7 @@ def preadv(fd, *arguments, real=os.preadv):
     return real(fd, *arguments)
 os.preadv = preadv
 from h5prefetch.storage.posix_reader import PosixReader
-PosixReader.read_many = lambda *_: False  # The kernel's reads would pass the hold by.
+del PosixReader.read_many, PosixReader.hold  # The kernel's reads would pass the hold by.
 """
 """A daemon's prelude. A read of FILE waits while FILE.hold exists, and then makes FILE.held."""
 

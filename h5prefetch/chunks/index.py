@@ -39,6 +39,17 @@ class ChunkIndex:
         """The offsets and sizes of all stored chunks."""
         return self._offsets, self._sizes
 
+    def entries(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Their offsets, sizes and filter masks. All are 0 for a chunk that was never written."""
+        found = np.zeros((3, len(numbers)), np.int64)
+        if len(self._sizes):
+            rows = numbers if self._numbers is None else self._numbers.searchsorted(numbers)
+            for line, column in zip(found, (self._offsets, self._sizes, self._masks), strict=True):
+                line[:] = column.take(rows, mode="clip")
+            if self._numbers is not None:
+                found *= self._numbers.take(rows, mode="clip") == numbers
+        return found
+
     def find(self, numbers: NDArray[np.int64]) -> tuple[list[Entry], list[int]]:
         """The stored chunks in file order, and the positions of those never written."""
         positions: Iterable[int]

@@ -28,19 +28,27 @@ class Inflater:
         self, streams: Sequence[Any], outs: Sequence[Any], library: Callable[[int], None]
     ) -> None:
         """`library` is called with the index of each stream that the kernel has not inflated."""
-        way, began = self._choose(), time.perf_counter()
-        done = [False] * len(streams)
-        if way != _LIBRARY and kernel.loops:
-            done = kernel.loops.inflate(streams, outs, way == _FEW_MATCHES)
+        way, began = self.choose(), time.perf_counter()
+        inflate = self.compiled(way)
+        done = inflate(streams, outs) if inflate else [False] * len(streams)
         for index in range(len(streams)):
             if not done[index]:
                 library(index)
-        cost = (time.perf_counter() - began) / sum(map(len, streams))
-        # Page faults and neighbours only ever add time, so a rise is believed slowly.
-        self._costs[way] = min(cost, 0.9 * self._costs[way] + 0.1 * cost)
+        self.record(way, (time.perf_counter() - began) / sum(map(len, streams)))
 
-    def _choose(self) -> int:
+    def choose(self) -> int:
         turn = next(self._turns)
         if turn < _OPENING_TURNS or not turn % _TURNS_BETWEEN_TRIALS:
             return turn % len(_WAYS)
         return min(_WAYS, key=self._costs.__getitem__)
+
+    def compiled(self, way: int) -> Callable[[Sequence[Any], Sequence[Any]], list[bool]] | None:
+        """What takes streams and their buffers, and says which it has inflated."""
+        if way == _LIBRARY or kernel.loops is None:
+            return None
+        inflate, few_matches = kernel.loops.inflate, way == _FEW_MATCHES
+        return lambda streams, outs: inflate(streams, outs, few_matches)
+
+    def record(self, way: int, cost: float) -> None:
+        # Page faults and neighbours only ever add time, so a rise is believed slowly.
+        self._costs[way] = min(cost, 0.9 * self._costs[way] + 0.1 * cost)

@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Future
 
+import numpy as np
+
 from h5prefetch.chunks.grid import chunk_counts
 from h5prefetch.chunks.index import ChunkIndex
 from h5prefetch.errors import DamagedError
@@ -70,6 +72,10 @@ class ChunkIndexes:
 
     def _fetch(self, layout: Layout) -> ChunkIndex | None:
         chunks = math.prod(chunk_counts(layout.shape, layout.chunks or ()))
+        if layout.chunk_extents:
+            extents, masks = np.frombuffer(layout.chunk_extents, np.int64), bytes(chunks)
+            columns = np.arange(chunks), extents[::2], extents[1::2]
+            return ChunkIndex([*(column.tobytes() for column in columns), masks], chunks)
         try:
             return ChunkIndex(self._workers.call(Index(Node.of(layout))), chunks)
         except DamagedError:

@@ -76,6 +76,8 @@ class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, cache_ha
     """The stored chunks, or the blocks that suit its sources. With None, any block will do."""
     offset: int = 0
     """Where contiguous data starts in the file."""
+    chunk_extents: bytes = b""
+    """For some datasets of a few chunks, all with every filter: each offset and size, as int64."""
     filters: tuple[Filter, ...] = ()
     fill: bytes = b""
     """One element of an unwritten chunk. Empty for zeros."""

@@ -99,17 +99,22 @@ class Geometry:
         self.plain = in_order and self.block == self.band_shape + self.cell
         """Whether a decoded chunk is a band of finished rows."""
         self.converts = bool(conversion) or self.stored != self.dtype
-        self.one_run = in_order and self.contiguous
-        """Whether the file holds each row as one run of finished bytes."""
-        self.direct = self.one_run and not boxes and self.row_bytes >= tuning.OWN_READ_BYTES
+        alone = self.bands == self.band_units == 1 and self.columns == prod(self.grid)
+        fits = self.columns * self.chunk_bytes <= block_bytes
+        self.small = layout.storage == "chunked" and not boxes and alone and fits
+        """Whether it is one small unit. Once decoded, that is read as if it were contiguous."""
+        self.one_run = in_order and (self.contiguous or self.small)
+        """Whether each row is one run of finished bytes."""
+        large = self.contiguous and self.row_bytes >= tuning.OWN_READ_BYTES
+        self.direct = self.one_run and not boxes and large
         """Whether those runs are worth a read each, which can go straight to a GPU too."""
-        self.strided = self.contiguous and self._is_strided()
+        self.strided = (self.contiguous or self.small) and self._is_strided()
         """Whether any row or box can be read as runs of bytes, with no blocks."""
         self.by_row = self.strided and self._has_long_runs()
         """Whether a row costs about its own bytes that way."""
         narrowed = self.row_elements < prod(shape[axis] for axis in cut.rest)
-        large = narrowed and self.by_row and self.row_bytes >= tuning.OWN_READ_BYTES
-        self.fetched = self.direct or (self.strided if boxes else large)
+        selected = narrowed and self.by_row and large
+        self.fetched = self.direct or (self.strided if boxes else selected)
         """Whether samples are read straight into slots. The page cache already holds them."""
 
     def _is_strided(self) -> bool:

@@ -88,8 +88,11 @@ class Table:
         self.most_band_rows = max((kind.band_rows for kind in planned), default=0)
         self.most_band_units = max((kind.band_units for kind in planned), default=0)
         self.spread = max((kind.spread for kind in planned), default=0)
-        self.by_row = self.rank < 2 and self.most_band_units < 2 and all(k.by_row for k in kinds)
+        by_row = (by_part("by_row") > 0) & (self.band_units < 2) & (self.rank < 2)
+        self.by_row = self.contiguous and bool(by_row.all())
         """Whether the rows of any unit can be read without their block."""
+        self.small = by_row & (by_part("small") > 0) & [bool(p.chunk_extents) for p in layouts]
+        """By part: whether it can be decoded along with many others."""
 
     @cached_property
     def file_boxes(self) -> FileBoxes:

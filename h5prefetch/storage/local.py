@@ -2,7 +2,8 @@
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.urls import is_url
@@ -33,16 +34,41 @@ def look_up(path: bytes) -> Stamp:
     return stamp_of(real, status)
 
 
+class OpenFile:
+    """For small reads. Raises OSError, also if the file has changed."""
+
+    def __init__(self, file: Stamp) -> None:
+        self._descriptor = -1
+        self.read: Callable[[int, int], bytes] = partial(_read_remote, file)
+        """Takes a size and an offset, and gives fewer bytes where the file ends."""
+        if not is_url(file.path):
+            # Without O_NONBLOCK, a FIFO put in the file's place would hold this process for ever.
+            self._descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            self.read = partial(os.pread, self._descriptor)
+            if not is_open_as(file, self._descriptor):
+                self.close()
+                raise OSError("the file has changed")
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+
+
 def read_once(file: Stamp, runs: Iterable[tuple[int, int]]) -> dict[int, bytes]:
     """Runs of bytes by their starts, with nothing left open. Empty if the file has changed."""
     if is_url(file.path):
-        return {at: bytes(current.get().read_bytes(file, at, at + size)) for at, size in runs}
+        return {start: _read_remote(file, size, start) for start, size in runs}
     descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         data = {start: os.pread(descriptor, size, start) for start, size in runs}
         return data if is_open_as(file, descriptor) else {}
     finally:
         os.close(descriptor)
+
+
+def _read_remote(file: Stamp, size: int, offset: int) -> bytes:
+    return bytes(current.get().read_bytes(file, offset, offset + size))
 
 
 def is_at(descriptor: int, path: bytes) -> bool:

@@ -1,18 +1,20 @@
 """Reads with `preadv`."""
 
+import array
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from h5prefetch.errors import DamagedError
+from h5prefetch.errors import DamagedError, Error
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Stamp
 from h5prefetch.native import kernel
 from h5prefetch.storage.open_files import OpenFiles
-from h5prefetch.storage.reader import Reader
+from h5prefetch.storage.reader import HeldFile, Reader
 from h5prefetch.storage.stamps import changed, is_current, matches
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
@@ -75,6 +77,26 @@ class PosixReader(Reader):
                 held = zip(some, descriptors, strict=True)
                 self._files.release(*[file for file, fd in held if fd is not None])
         return True
+
+    @contextlib.contextmanager
+    def hold(self, file: Stamp) -> Iterator[HeldFile | None]:
+        descriptor, loops = None, kernel.loops
+        with contextlib.suppress(OSError, Error, OverflowError):  # `read` tells what is wrong.
+            line = array.array("q", (0, file.size, file.status_mark, 0))
+            descriptor = loops and self._files.acquire(file)
+        if loops is None or descriptor is None:
+            yield None
+            return
+
+        def read(offsets: Array, sizes: Array, places: Array, memory: Array) -> bool:
+            line[3] = len(offsets)
+            return loops.read(line, offsets, sizes, places, memory)  # type: ignore[arg-type]
+
+        line[0] = descriptor
+        try:
+            yield read
+        finally:
+            self._files.release(file)
 
     def close(self) -> None:
         self._files.close()

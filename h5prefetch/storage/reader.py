@@ -1,10 +1,14 @@
 """The interface to every source of bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Stamp
+
+HeldFile = Callable[[Array, Array, Array, Array], bool]
+"""`read_many` for one file. It takes offsets, sizes, places and the memory."""
 
 
 class Reader(Protocol):
@@ -34,6 +38,10 @@ class Reader(Protocol):
         `reads` are offsets, sizes and places in `memory`; those of a file lie between its `edges`.
         """
         return False
+
+    def hold(self, file: Stamp) -> AbstractContextManager[HeldFile | None]:
+        """Keep a file open for reads that cost next to nothing under the GIL, if there are such."""
+        return nullcontext()
 
     def close(self) -> None:
         """Close every file. A later read opens it again."""

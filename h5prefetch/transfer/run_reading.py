@@ -14,6 +14,7 @@ from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.native import runs
 from h5prefetch.planner import tuning
+from h5prefetch.planner.table import Table
 from h5prefetch.storage.reader import Reader
 
 Reads = Array | Sequence[Array]
@@ -24,6 +25,19 @@ class Memory(Protocol):
     """On the host or on a GPU."""
 
     def view(self, offset: int, nbytes: int) -> Any: ...
+
+
+class RunSource(Protocol):
+    """Numbered files that hold a table's parts, each in row-major order."""
+
+    errors: dict[int, Error]
+    """By file."""
+
+    def locate(self, part: Array) -> tuple[Array, Array]:
+        """The file of each part, and where it starts there."""
+
+    def read(self, files: Array, edges: Array, reads: Reads, memory: Memory) -> None:
+        """As `RunReader.read`."""
 
 
 class RunReader:
@@ -71,6 +85,17 @@ class RunReader:
             views = [buffer[i:j] for i, j in pairwise([*inside[heads].tolist(), len(buffer)])]
             self._reader.read(file, starts[a:b][heads].tolist(), views)
             runs.copy(buffer, inside[1:] - sizes[a:b], memory.bytes, places[a:b], sizes[a:b])
+
+
+class TableFiles(RunReader):
+    """The `RunSource` of a table's own files."""
+
+    def __init__(self, reader: Reader, table: Table, tally: Tally) -> None:
+        super().__init__(reader, table.files, tally)
+        self._table = table
+
+    def locate(self, part: Array) -> tuple[Array, Array]:
+        return self._table.file[part], self._table.offset[part]
 
 
 def _buffers(memory: Memory, *reads: Array) -> tuple[list[int], list[Any]]:

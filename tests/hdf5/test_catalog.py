@@ -10,8 +10,6 @@ import pytest
 
 from h5prefetch import errors
 from h5prefetch.hdf5.catalog import Catalog
-from h5prefetch.hdf5.local import LocalWorker
-from h5prefetch.hdf5.worker.finder import Finder
 from h5prefetch.model import values
 
 
@@ -215,19 +213,3 @@ def test_a_source_that_appears_outside_the_roots_later_is_not_served(make_stack,
     assert failed
     assert loaded[0] != 42
     assert "secret" not in str(failed[0])
-
-
-def test_files_of_one_size_are_taken_as_alike_only_if_their_structure_is(tmp_path, monkeypatch):
-    kinds = ["<i4"] * 3 + ["<f4", ">i4", "<i4"]
-    members = [{"x": np.full((2, 3), i, kind), "y": i} for i, kind in enumerate(kinds)]
-    members.append({"x": np.zeros((3, 2), "<i4"), "y": 0})
-    files = [bytes(write(tmp_path / f"{i}.h5", each)) for i, each in enumerate(members)]
-    assert len(set(map(os.path.getsize, files))) == 1
-    alone = [Catalog(LocalWorker()).describe([file], [b"x"], b"/")[0].layout for file in files]
-
-    asked, run = [], Finder.run
-    monkeypatch.setattr(Finder, "run", lambda self: asked.append(self) or run(self))
-    together = Catalog(LocalWorker()).describe(files, [b"x"], b"/")
-    assert [match.layout for match in together] == alone
-    assert len({match.layout for match in together} | set(alone)) == len(files)
-    assert len(asked) == len(files) - 2

@@ -4,6 +4,7 @@ Jobs end in an order that the test chooses, and freed memory is overwritten, so 
 entry that is reused too early shows as a wrong value.
 """
 
+import contextlib
 import os
 
 import numpy as np
@@ -55,6 +56,9 @@ class Arrays:
             if at[0] in self.bad[layout.file] and at[-1] == grid[-1] - 1:
                 errors[position] = DamagedError("bad chunk")
         return errors
+
+    def planned(self, *_):
+        return contextlib.nullcontext()
 
     def read_many(self, *_):
         return False

@@ -10,6 +10,7 @@ from h5py import h5f, h5fd, h5g, h5p
 from h5prefetch.errors import DamagedError, Error, MissingFileError
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import formats, library
+from h5prefetch.hdf5.worker.headers import Headers
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.remote_file import RemoteFile
 from h5prefetch.hdf5.worker.scope import Scope, refusal
@@ -57,6 +58,7 @@ class Files:
         self._shares_process = shares_process
         self._files: dict[Stamp, Id] = {}
         self._datasets: dict[tuple[Stamp, Hashable], Any] = {}
+        self._plain: tuple[Stamp, local.OpenFile, Headers | None] | None = None
 
     def root(self, path: bytes, scope: Scope) -> Node:
         """The root group of the file at `path`."""
@@ -77,6 +79,22 @@ class Files:
             file = _open_remote(stamp, self.faults) if is_url(stamp.path) else _open(stamp)
         self._files[stamp] = file
         return file
+
+    def headers(self, stamp: Stamp) -> Headers | None:
+        """None where only HDF5 can read the file, or say why it cannot. It lasts until the next."""
+        if self._plain is None or self._plain[0] != stamp:
+            self.close_headers()
+            try:
+                file = local.OpenFile(stamp)
+            except OSError:
+                return None
+            self._plain = stamp, file, Headers.of(file.read, stamp.size)
+        return self._plain[2]
+
+    def close_headers(self) -> None:
+        if self._plain is not None:
+            self._plain[1].close()
+            self._plain = None
 
     def object(self, node: Node) -> Id:
         file = self.file(node.file)

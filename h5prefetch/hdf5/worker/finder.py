@@ -15,6 +15,7 @@ from h5prefetch.chunks.grid import chunk_box
 from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError
 from h5prefetch.hdf5.requests import Branch, Emit, Find, Found, Link, Node
 from h5prefetch.hdf5.worker import matching
+from h5prefetch.hdf5.worker.alike import describe_quickly
 from h5prefetch.hdf5.worker.blocks import read_box
 from h5prefetch.hdf5.worker.describe import describe
 from h5prefetch.hdf5.worker.links import Links, spellings
@@ -53,7 +54,8 @@ class Finder:
         links = self._links
         root = links.files.root(self._request.files[self._found.file], links.scope)
         try:
-            links.files.file(root.file)
+            if links.files.headers(root.file) is None:
+                links.files.file(root.file)
         except DamagedError as error:
             wanted = os.fsdecode(self._request.patterns[0])
             raise DamagedError(f"cannot read {wanted!r}: {error}") from None
@@ -73,7 +75,7 @@ class Finder:
                 self._found.values.append((pattern, name, contents))
             elif attribute is not None:
                 self._found.values.append((pattern, name, self._attribute(node, attribute)))
-            elif (layout := describe(self._links, node)) is not None:
+            elif (layout := describe_quickly(self._links, node)) is not None:
                 self._found.layouts.append((pattern, name, layout))
             else:
                 continue

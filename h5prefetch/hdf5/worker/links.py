@@ -52,6 +52,8 @@ class Links:
 
     def members(self, group: Node) -> list[Link]:
         """Nothing, for what is not a group."""
+        if (small := self._small(group)) is not None:
+            return [Link(name, h5l.TYPE_HARD, address) for name, address in small.items()]
         links: list[Link] = []
         if (opened := self._group(group)) is not None:
             opened.links.iterate(
@@ -62,6 +64,11 @@ class Links:
         return links
 
     def member(self, group: Node, name: bytes) -> Link | None:
+        if (small := self._small(group)) is not None:
+            for spelling in spellings(name):
+                if spelling in small:
+                    return Link(spelling, h5l.TYPE_HARD, small[spelling])
+            return None
         listing = self._listing(group)
         opened = self._group(group) if listing is None else None
         for spelling in spellings(name):
@@ -83,7 +90,7 @@ class Links:
 
     def _follow(self, group: Node, link: Link) -> Node | None:
         if link.kind == h5l.TYPE_HARD:
-            path = posixpath.join(group.path, link.name)
+            path = group.path.rstrip(b"/") + b"/" + link.name
             return Node(group.file, group.opened_as, path, link.address, group.links)
         self._hops += 1
         if self._hops > _MAX_HOPS or link.kind not in (h5l.TYPE_SOFT, h5l.TYPE_EXTERNAL):
@@ -106,6 +113,10 @@ class Links:
                 return None
             node = child
         return node
+
+    def _small(self, group: Node) -> dict[bytes, int] | None:
+        headers = self.files.headers(group.file)
+        return headers and headers.members(headers.root if group.address == ROOT else group.address)
 
     def _group(self, node: Node) -> Id | None:
         # A file's identifier stands for its root group, and is open already.

@@ -17,6 +17,11 @@ _NAMES = (b"scale_factor", b"add_offset", b"_FillValue", b"missing_value", b"_Un
 _MOST_MISSING = 64
 
 
+def may_be_among(attributes: list[bytes]) -> bool:
+    """Whether any of these attribute messages could be one that `packing` reads."""
+    return any(name in message for message in attributes for name in _NAMES)
+
+
 def packing(dataset: Id, code: str) -> Packing | None:
     """None if its values mean what they say. `code` is their encoded type."""
     stored = dtypes.decode(code)

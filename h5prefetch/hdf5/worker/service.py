@@ -20,13 +20,12 @@ from h5prefetch.hdf5.requests import (
     Request,
 )
 from h5prefetch.hdf5.worker import blocks, library, matching, variable
-from h5prefetch.hdf5.worker.describe import describe
+from h5prefetch.hdf5.worker.alike import describe_quickly
 from h5prefetch.hdf5.worker.files import OPENED_AHEAD, Files
 from h5prefetch.hdf5.worker.finder import Finder
 from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.hdf5.worker.sources import Sources
-from h5prefetch.hdf5.worker.twins import Twins
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.stamps import changed, is_current
 
@@ -39,6 +38,7 @@ class Service:
     def answer(self, request: Request, emit: Emit) -> Failure | None:
         """Emit the answer's frames. An error is returned: its traceback would hold files open."""
         failure = self._answer(request, emit)
+        self._files.close_headers()
         if self._files.faults:
             # Whatever HDF5 made of a fetch that failed, this is the cause.
             failure = Failure.of(self._files.faults[0])
@@ -71,13 +71,11 @@ class Service:
         self._files.close()
 
     def _find(self, request: Find, emit: Emit) -> None:
-        twins = Twins(self._files, emit)
         for number, file in enumerate(request.files):
             if not number % OPENED_AHEAD and request.branch is None:
                 current.open_soon(request.files[number : number + 2 * OPENED_AHEAD])
             with self._exploring(file, Scope(request.cwd, request.roots)) as links:
-                if not twins.answer(number, file, links.scope):
-                    Finder(request, number, links, twins.pass_on).run()
+                Finder(request, number, links, emit).run()
 
     def _explain(self, request: Explain) -> None:
         with self._exploring(request.file, Scope(request.cwd, request.roots)) as links:
@@ -121,7 +119,7 @@ def _listed(links: Links, file: bytes, name: bytes, found: Node | Exception) -> 
     if isinstance(found, Exception):
         return Listed(name, failure=_failure(file, found))
     try:
-        return Listed(name, describe(links, found))
+        return Listed(name, describe_quickly(links, found))
     except (Error, *library.FAULTS) as error:
         return Listed(name, failure=_failure(file, error))
 
