@@ -202,7 +202,7 @@ def test_an_index_is_built_once_however_many_threads_ask(stack, workers, file):
 def test_an_index_goes_only_when_forgotten_and_over_the_bound(
     stack, workers, file, idle_bytes, builds
 ):
-    create(file, np.arange(50), (1,))
+    create(file, np.arange(500), (1,))
     layout, counting = stack.layout(file), Counting(workers)
     indexes = ChunkIndexes(counting, idle_bytes)
     assert indexes.get(layout) is indexes.get(layout)
