@@ -21,6 +21,8 @@ from h5prefetch.storage.remote.options import INDIRECT, KEYS, PLACE, Options, is
 
 _STORES: dict[str, Any] = {"s3": store.S3Store, "gs": store.GCSStore, "az": store.AzureStore}
 _CLIENT = ("proxy_url", "root_certificate", "allow_invalid_certificates")
+_AS_STORED = ("identity", "aws-chunked", "")
+"""The second is left over from some uploads, and says nothing of the reply."""
 _SIGNED_FOR = timedelta(minutes=15)
 _WORD = re.compile(r"\w[\w.-]*", re.ASCII)
 
@@ -103,7 +105,7 @@ class CloudObject:
                 # Not every store heeds the condition.
                 if _version(reply.meta) != version:
                     raise objects.replaced(self._name)
-                if reply.attributes.get("Content-Encoding", "identity") == "gzip":
+                if reply.attributes.get("Content-Encoding", "identity") not in _AS_STORED:
                     raise RemoteError(
                         f"cannot read parts of {self._name}: it is stored with a Content-Encoding. "
                         "Upload it again without one"
@@ -112,7 +114,7 @@ class CloudObject:
         except MissingFileError:
             raise objects.replaced(self._name) from None
         if len(data) != stop - start:
-            raise objects.unreachable(self._name, "the server sent other bytes than were asked for")
+            raise objects.unreachable(self._name, "its server ignores or alters Range requests")
         return data
 
 
@@ -135,8 +137,8 @@ def _translation(name: str, error: Exception) -> Error:
         return objects.replaced(name) if code == 416 else objects.refusal(name, code, text)
     if "redirect without LOCATION" in text:
         return objects.refusal(name, 301)
-    if "non-partial response" in text:
-        return objects.unreachable(name, "its server ignores Range requests")
+    if re.search("non-partial response|UnexpectedRange|Content-Range|Requested .*, got", text):
+        return objects.unreachable(name, "its server ignores or alters Range requests")
     if re.search("timed out|Timeout|TimedOut", text):
         return objects.unreachable(name, "the server kept timing out")
     return objects.unreachable(name, "no connection could be made, or it kept being cut")

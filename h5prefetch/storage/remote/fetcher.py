@@ -7,18 +7,15 @@ it, and only over bytes that the client's fields are stored in.
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
-from h5prefetch.errors import DamagedError, Failure, RemoteError
-from h5prefetch.model.arrays import Array
+from h5prefetch.errors import Failure, RemoteError
 from h5prefetch.storage.remote import objects
 from h5prefetch.storage.remote.downloads import Downloads
 from h5prefetch.storage.remote.extents import REQUEST_BYTES, Extent, Extents, Run
-from h5prefetch.storage.remote.objects import RemoteObject, Version
+from h5prefetch.storage.remote.pieces import Group, Opened, Piece, groups
 from h5prefetch.storage.remote.segments import BLOCK_BYTES, HeldSegments
 
 _MISSES_A_DOUBLING = 3
@@ -31,45 +28,7 @@ _MOST_AHEAD_BYTES = {True: 8 << 20, False: 256 << 10}
 _DOWN_SECONDS = 5.0
 """Long enough for the error to reach the client, and short enough for it to try again."""
 _READS_IN_FLIGHT = 4
-"""A long read goes in lots, so small that this many fit in the allowance."""
-
-Ranges = Callable[[], tuple[Array, Array]]
-"""Gives offsets and sizes. It may block."""
-
-
-@dataclass(eq=False)
-class Opened:
-    """One version of an object, as one client reaches it."""
-
-    name: str
-    key: bytes
-    object: RemoteObject
-    version: Version
-    wanted: list[Ranges] = field(default_factory=list)
-    misses: int = 0
-
-    @functools.cached_property
-    def stretches(self) -> tuple[Array, Array]:
-        """The starts and stops of the runs of blocks that hold what is wanted."""
-        pairs = zip(*(ranges() for ranges in self.wanted), ([0], [0]), strict=True)
-        offsets, sizes = (np.concatenate(each, dtype="i8", casting="unsafe") for each in pairs)
-        order = offsets.argsort()
-        starts = offsets[order] // BLOCK_BYTES * BLOCK_BYTES
-        stops = np.maximum.accumulate(-(-(offsets + sizes)[order] // BLOCK_BYTES) * BLOCK_BYTES)
-        breaks = starts[1:] > stops[:-1] + BLOCK_BYTES
-        return starts[np.append(True, breaks)], stops[np.append(breaks, True)]
-
-    def want(self, ranges: Ranges) -> None:
-        self.wanted.append(ranges)
-        vars(self).pop("stretches", None)
-
-    def blocks(self, start: int, stop: int) -> Run:
-        stop = -(-stop // BLOCK_BYTES) * BLOCK_BYTES
-        return start // BLOCK_BYTES * BLOCK_BYTES, min(stop, self.version.size)
-
-
-Piece = tuple[Opened, int, memoryview]
-"""A place in an object, and the memory to fill from there."""
+"""A long read runs only so far ahead of its copying that this many fit in the allowance."""
 
 
 class Fetcher:
@@ -99,31 +58,34 @@ class Fetcher:
 
     def read_onward(self, file: Opened, start: int, target: memoryview) -> None:
         ahead = _grown(_FIRST_AHEAD_BYTES, file.misses, _MOST_AHEAD_BYTES[self._has_room])
-        for _, at, part in _split([(file, start, target)]):
-            run = file.blocks(at, at + len(part))
-            found, missed = self._cover(file, run, file.blocks(at, max(run[1], run[0] + ahead)))
+        for group in groups([(file, start, target)]):
+            run = file.blocks(group.start, group.stop)
+            found, missed = self._cover(file, run, file.blocks(run[0], max(run[1], run[0] + ahead)))
             file.misses += missed
-            self._copy((file, at, part), found)
+            self._copy(group, group.start, group.stop, found)
 
     def read(self, pieces: Iterable[Piece]) -> None:
-        for lot in _lots(_split(pieces), self._extents.allowance.limit // _READS_IN_FLIGHT):
-            started = [(some, self._start(some[0][0], run)) for run, some in _merged(lot)]
-            for some, found in started:
-                for piece in some:
-                    self._copy(piece, found)
+        started: deque[tuple[Group, list[Extent]]] = deque()
+        room = self._extents.allowance.limit // _READS_IN_FLIGHT
+        for group in groups(pieces):
+            started.append((group, self._start(group)))
+            room -= group.cost
+            while room < 0:
+                group, found = started.popleft()
+                self._copy(group, group.start, group.stop, found)
+                room += group.cost
+        for group, found in started:
+            self._copy(group, group.start, group.stop, found)
 
     @property
     def _has_room(self) -> bool:
         return bool(self._held and self._held.has_room)
 
-    def _start(self, file: Opened, run: Run) -> list[Extent]:
-        wide = run
+    def _start(self, group: Group) -> list[Extent]:
+        file = group.file
+        wide = run = file.blocks(group.start, group.stop)
         if file.wanted and self._has_room:
-            span, (starts, stops) = _grown(BLOCK_BYTES, self._misses, REQUEST_BYTES), file.stretches
-            at = starts.searchsorted(run[0], "right") - 1
-            first = max(run[0] // span * span, int(starts[at]))
-            last = min(-(-run[1] // span) * span, int(stops[at]))
-            wide = file.blocks(min(first, run[0]), max(last, run[1]))
+            wide = file.widened(run, _grown(BLOCK_BYTES, self._misses, REQUEST_BYTES))
         found, missed = self._cover(file, run, wide)
         self._misses += missed
         return found
@@ -162,18 +124,15 @@ class Fetcher:
         self._last_answer, self.down_until = time.monotonic(), 0.0
         return data
 
-    def _copy(self, piece: Piece, found: Sequence[Extent]) -> None:
-        file, offset, target = piece
+    def _copy(self, group: Group, first: int, last: int, found: Sequence[Extent]) -> None:
+        """Fill the group's memory for the bytes from `first` to `last`, which `found` cover."""
         for extent in found:
-            start, stop = max(offset, extent.start), min(offset + len(target), extent.stop)
-            if start >= stop:
-                continue
-            part = target[start - offset : stop - offset]
+            start, stop = max(first, extent.start), min(last, extent.stop)
             if (data := self._bytes(extent, start, stop)) is not None:
-                part[:] = data
+                group.fill(start, memoryview(data))
             else:
-                run = file.blocks(start, stop)
-                self._copy((file, start, part), self._cover(file, run, run)[0])
+                run = group.file.blocks(start, stop)
+                self._copy(group, start, stop, self._cover(group.file, run, run)[0])
 
     def _bytes(self, extent: Extent, start: int, stop: int) -> Any:
         """None if they have to be fetched again."""
@@ -193,40 +152,3 @@ class Fetcher:
 
 def _grown(first: int, misses: int, most: int) -> int:
     return min(first << min(misses // _MISSES_A_DOUBLING, 20), most)
-
-
-def _split(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    for file, start, target in pieces:
-        if start < 0 or start + len(target) > file.version.size:
-            raise DamagedError(
-                f"cannot read {file.name}: it ends before byte {start + len(target)}. "
-                "Restore the file from a copy"
-            )
-        for at in range(0, len(target), 2 * REQUEST_BYTES):
-            yield file, start + at, target[at : at + 2 * REQUEST_BYTES]
-
-
-def _lots(pieces: Iterable[Piece], most: int) -> Iterator[list[Piece]]:
-    lot, nbytes = [], 0
-    for piece in pieces:
-        lot.append(piece)
-        if (nbytes := nbytes + len(piece[2]) + BLOCK_BYTES) >= most:
-            yield lot
-            lot, nbytes = [], 0
-    yield lot
-
-
-def _merged(pieces: list[Piece]) -> list[tuple[Run, list[Piece]]]:
-    """Pieces that follow each other with at most a block between them share their requests."""
-    groups: list[tuple[Run, list[Piece]]] = []
-    for piece in pieces:
-        file, offset, target = piece
-        start, stop = file.blocks(offset, offset + len(target))
-        if groups and groups[-1][1][0][0] is file:
-            (first, last), some = groups[-1]
-            if first <= start <= last + BLOCK_BYTES:
-                some.append(piece)
-                groups[-1] = (first, max(last, stop)), some
-                continue
-        groups.append(((start, stop), [piece]))
-    return groups

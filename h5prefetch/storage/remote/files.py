@@ -23,7 +23,8 @@ from h5prefetch.storage.reader import Reader
 from h5prefetch.storage.remote import current, objects
 from h5prefetch.storage.remote.connections import Connections
 from h5prefetch.storage.remote.extents import Extents
-from h5prefetch.storage.remote.fetcher import Fetcher, Opened
+from h5prefetch.storage.remote.fetcher import Fetcher
+from h5prefetch.storage.remote.pieces import Opened
 from h5prefetch.storage.remote.policy import Policy
 
 
@@ -54,7 +55,7 @@ class RemoteFiles(Reader):
         """These datasets will be read. `ranges` gives the offsets and sizes of one's values."""
         for layout in layouts if self.in_use else ():
             if layout.file in self._opened:
-                self._file(layout.file).want(functools.partial(ranges, layout))
+                self._file(layout.file).wanted.append(functools.partial(ranges, layout))
 
     def look(self, names: Sequence[bytes], origin: Stamp | None) -> list[Stamp]:
         connections = self._connect(names, origin)
