@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+MICROMAMBA ?= micromamba
 PIP := $(BIN)/python -m pip install --quiet
 
 .PHONY: demo test test-gpu lint bench soak fuzz
@@ -8,7 +9,7 @@ PIP := $(BIN)/python -m pip install --quiet
 demo: $(VENV)/.base
 	$(BIN)/h5prefetch demo
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(VENV)/.seaweedfs
 	$(BIN)/pytest -n 2 $(ARGS)
 
 test-gpu: $(VENV)/.test
@@ -45,3 +46,13 @@ $(VENV)/.test: $(VENV)/.base
 $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(PIP) --group $*
 	touch $@
+
+# The S3 server of the tests. Without micromamba those few tests skip, and say so.
+$(VENV)/.seaweedfs: | $(VENV)/.base
+ifeq ($(shell command -v $(MICROMAMBA)),)
+	@echo "micromamba is missing, so SeaweedFS is not installed and the S3 tests will skip"
+else
+	$(MICROMAMBA) create --yes --quiet --prefix $(abspath $(VENV))/seaweedfs \
+		--override-channels --channel conda-forge "seaweedfs=4.18"
+	touch $@
+endif

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 import h5prefetch
-from benchmarks import disk, dropin, report, scaling, storage, tables, throughput, training
+from benchmarks import disk, dropin, remote, report, scaling, storage, tables, throughput, training
 from benchmarks.options import Options
 from benchmarks.report import Row
 from benchmarks.timing import CORES
@@ -39,6 +39,7 @@ SECTIONS: dict[str, Section] = {
         throughput.cached,
         storage.storage,
         storage.beyond,
+        remote.remote,
         training.cost,
         training.start,
         training.paced,

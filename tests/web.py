@@ -48,6 +48,8 @@ class Reply:
             self.headers["Content-Length"] = size
         else:
             self.body = os.pread(file.fileno(), max(0, stop - start), start)
+            if os.fstat(file.fileno()).st_ctime_ns != facts.st_ctime_ns:
+                self.refuse(503)  # A store never sends half of a write.
 
 
 class _Handler(BaseHTTPRequestHandler):

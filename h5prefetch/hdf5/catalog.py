@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -57,7 +57,7 @@ class Catalog:
         self._lock = threading.Lock()
         self._known: OrderedDict[tuple[bytes, Query], Findings] = OrderedDict()
         self._known_bytes = 0
-        self._flights: dict[Hashable, _Flight] = {}
+        self._flights: dict[object, _Flight] = {}
 
     def describe(
         self,

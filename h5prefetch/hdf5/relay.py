@@ -40,7 +40,7 @@ class Relay:
     """The `Remote` of a worker. `ask` raises the `Error` that the daemon met."""
 
     def __init__(self, ask: Callable[[bytes], bytes]) -> None:
-        self._ask = lambda question: ask(msgspec.msgpack.encode(question))
+        self._send = ask
 
     def look(self, names: Sequence[bytes], origin: Stamp | None) -> list[Stamp]:
         return msgspec.msgpack.decode(self._ask(_Look(names, origin)), type=list[Stamp])
@@ -53,6 +53,9 @@ class Relay:
 
     def read_soon(self, file: Stamp, starts: Sequence[int], nbytes: int) -> None:
         self._ask(_ReadSoon(file, starts, nbytes))
+
+    def _ask(self, question: msgspec.Struct) -> bytes:
+        return self._send(msgspec.msgpack.encode(question))
 
 
 def reply(question: bytes) -> Any:

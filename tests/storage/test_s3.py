@@ -22,11 +22,13 @@ pytestmark = pytest.mark.skipif(not PROGRAM.exists(), reason="`make test` instal
 
 @pytest.fixture(scope="module")
 def s3():
-    with tempfile.TemporaryDirectory(prefix="h5p-") as name:
-        with contextlib.closing(Seaweed(Path(name))) as server:
-            yield server
-            ends = [end for each in server.sockets() for end in (each.laddr, each.raddr) if end]
-            assert {end.ip for end in ends} == {"127.0.0.1"}
+    with (
+        tempfile.TemporaryDirectory(prefix="h5p-") as name,
+        contextlib.closing(Seaweed(Path(name))) as server,
+    ):
+        yield server
+        ends = [end for each in server.sockets() for end in (each.laddr, each.raddr) if end]
+        assert {end.ip for end in ends} == {"127.0.0.1"}
 
 
 @pytest.fixture

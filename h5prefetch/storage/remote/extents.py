@@ -54,7 +54,7 @@ class Extents:
 
     def __init__(self, budget: int = 1 << 29, folder: CacheFolder | None = None) -> None:
         self.allowance = Allowance(min(max(_LEAST_BYTES, budget // _BUDGET_SHARE), _MOST_BYTES))
-        self.segments = folder and Segments(folder)
+        self.segments = Segments(folder) if folder else None
         self._lock = threading.Lock()
         self._objects: dict[bytes, list[Extent]] = {}
         """By key. They are in order, and do not overlap."""

@@ -37,7 +37,7 @@ class Fetcher:
     def __init__(self, extents: Extents) -> None:
         self.downloads = Downloads(extents.allowance)
         self._extents = extents
-        self._held = extents.segments and HeldSegments(extents.segments)
+        self._held = HeldSegments(extents.segments) if extents.segments else None
         self._misses = 0
         self._last_answer = self.down_until = 0.0
         self._outage = Failure("", "")

@@ -90,7 +90,7 @@ class RemoteFiles(Reader):
         return data
 
     def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
-        opened, views = self._file(file), map(memoryview, buffers)
+        opened, views = self._file(file), [memoryview(each) for each in buffers]
         pairs = zip(offsets, views, strict=True)
         self._fetcher.read((opened, at, view.cast("B")) for at, view in pairs if view.nbytes)
 

@@ -189,8 +189,8 @@ def _aws_profile(options: Options) -> Options:
 def _read_google_key(options: Options) -> None:
     """A service account's file becomes its text, since a service may not open a client's files."""
     default = os.path.expanduser("~/.config/gcloud/application_default_credentials.json")
-    path = options.pop("service_account", None) or options.pop("application_credentials", None)
-    if path is None and (has_credentials(options, "gs") or not os.path.exists(path := default)):
+    path = options.pop("service_account", "") or options.pop("application_credentials", "")
+    if not path and (has_credentials(options, "gs") or not os.path.exists(path := default)):
         return
     try:
         with open(path, encoding="utf-8") as file:

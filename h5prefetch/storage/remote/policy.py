@@ -24,7 +24,7 @@ class Policy:
     def usable(self, name: str, scheme: str, options: Options) -> Options:
         """The options that a store may be made with."""
         if self.roots:
-            barred = [
+            barred: list[str] = [
                 each for each in ("proxy_url", "allow_invalid_certificates") if each in options
             ]
             barred += sorted(objects.headers(options).keys() - _HARMLESS_HEADERS)
