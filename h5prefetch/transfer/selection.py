@@ -18,12 +18,13 @@ from h5prefetch.model.running_work import RunningWork
 from h5prefetch.model.selection import Pick, View
 from h5prefetch.model.status import Tally
 from h5prefetch.model.urls import is_url
-from h5prefetch.planner.demand import Pieces
+from h5prefetch.planner.demand import Pieces, RowPlaces
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
 from h5prefetch.storage.posix_reader import PosixReader
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.remote.files import WithRemote
+from h5prefetch.transfer import fetching
 from h5prefetch.transfer.decoder import Decoder, Destination
 from h5prefetch.transfer.store import Store
 from h5prefetch.transfer.variable import VariableValues
@@ -69,7 +70,14 @@ class Selection:
             for error in decoder.errors.values():
                 raise error
 
-        if offset is None:
+        def fetch(_: int) -> None:
+            row = RowPlaces(*np.zeros((3, 1), np.int64))
+            for error in fetching.fetch(self._reader, table, row, memory, Tally()).values():
+                raise error
+
+        if offset is None and geometry.fetched:
+            self._in_parallel(fetch, range(1), nbytes)
+        elif offset is None:
             self._in_parallel(decode, range(geometry.units), nbytes)
         else:
             self._in_parallel(read_bytes, range(0, nbytes, _READ_BYTES), nbytes)

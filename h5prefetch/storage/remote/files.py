@@ -19,7 +19,7 @@ from h5prefetch.errors import Error, MissingFileError, UsageError
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.urls import StorageOptions, is_url
-from h5prefetch.storage.reader import Reader
+from h5prefetch.storage.reader import HeldFile, Reader
 from h5prefetch.storage.remote import current, objects
 from h5prefetch.storage.remote.connections import Connections
 from h5prefetch.storage.remote.extents import Extents
@@ -214,6 +214,9 @@ class WithRemote(Reader):
         if 0 < remote < len(files):
             return False
         return (active() if remote else self._local).read_many(files, edges, reads, memory)
+
+    def hold(self, file: Stamp) -> contextlib.AbstractContextManager[HeldFile | None]:
+        return super().hold(file) if is_url(file.path) else self._local.hold(file)
 
     def close(self) -> None:
         self._local.close()
