@@ -27,7 +27,8 @@ class Boxes:
         place_steps: Array,
         item_bytes: tuple[int, int],
     ) -> None:
-        items, axes = np.ones(len(starts), np.int64), []
+        items = np.ones(len(starts), np.int64)
+        axes: list[Array] = []
         for axis in reversed(range(counts.shape[1])):
             count, start_step, place_step = (
                 counts[:, axis],

@@ -83,7 +83,7 @@ class PosixReader(Reader):
         descriptor, loops = None, kernel.loops
         with contextlib.suppress(OSError, Error, OverflowError):  # `read` tells what is wrong.
             line = array.array("q", (0, file.size, file.status_mark, 0))
-            descriptor = loops and self._files.acquire(file)
+            descriptor = self._files.acquire(file) if loops else None
         if loops is None or descriptor is None:
             yield None
             return

@@ -22,8 +22,7 @@ def together(geometry: Geometry, boxes: Array, columns: int = 1) -> Array:
     """Which of these pieces are for `copy_together`. The others are for `copy_box`."""
     if len(boxes) * columns < _FEWEST_TOGETHER:
         return np.zeros(len(boxes), bool)
-    inside: Array = ((boxes[:, 0] >= 0) & (boxes[:, 1] <= geometry.lead_shape)).all(axis=1)
-    return inside
+    return np.asarray(((boxes[:, 0] >= 0) & (boxes[:, 1] <= geometry.lead_shape)).all(axis=1))
 
 
 def copy_together(

@@ -115,8 +115,9 @@ class Links:
         return node
 
     def _small(self, group: Node) -> dict[bytes, int] | None:
-        headers = self.files.headers(group.file)
-        return headers and headers.members(headers.root if group.address == ROOT else group.address)
+        if (headers := self.files.headers(group.file)) is None:
+            return None
+        return headers.members(headers.root if group.address == ROOT else group.address)
 
     def _group(self, node: Node) -> Id | None:
         # A file's identifier stands for its root group, and is open already.
