@@ -34,7 +34,7 @@ def test_inspect_lists_how_each_dataset_is_stored_and_read(command, file):
         handle["g/big"] = np.ones(2, ">f4")
         handle["g/links"] = np.array([handle.ref], h5py.ref_dtype)
         for n in range(5):
-            handle[f"text{n}"] = ["a"]
+            handle.create_dataset(f"text{n}", (1,), h5py.string_dtype())
     output = command("inspect", file)
     rows = table(output)
     assert rows["/x"] == [
@@ -56,7 +56,7 @@ def test_inspect_lists_how_each_dataset_is_stored_and_read(command, file):
 
 def test_inspect_foretells_the_cost_of_a_shuffle(command, start_daemon, file):
     id_file(file, 8000, width=1000, chunks=(200, 250), compression="lzf")
-    daemon = start_daemon("8MiB")
+    daemon = start_daemon("8MiB", "--disk-cache", 0)
     output = command("inspect", file, "x")
     assert "200 samples share each chunk" in output
     assert 'shuffle="chunks"' in output
