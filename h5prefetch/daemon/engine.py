@@ -180,8 +180,9 @@ class Engine:
             self._owners[event.job.lane.window.memory].tally.add(tally)
             event.write_seconds = tally.write_seconds
             event.decode_seconds = tally.read_seconds + tally.decode_seconds
-            if event.job.disk and event.job.disk_fault:
-                self._start(event.job.lane.window, self._note_fault(event.job, event.job.disk))
+            for job in event.job, *event.job.companions:
+                if job.disk and job.disk_fault:
+                    self._start(job.lane.window, self._note_fault(job, job.disk))
             happened.append(event)
         # Each thread has a job waiting for it.
         self.planner.set_depth(self._threads.width + self.planner.machine.threads)

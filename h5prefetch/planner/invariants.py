@@ -7,7 +7,7 @@ import numpy as np
 
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import ABSENT, FILLING, Cache, charge
-from h5prefetch.planner.disk import SAVED, SAVING
+from h5prefetch.planner.disk import SAVED, SAVING, UNSAVED
 from h5prefetch.planner.jobs import Fill, Gather, Job, Visit
 from h5prefetch.planner.window import Window
 
@@ -15,6 +15,7 @@ from h5prefetch.planner.window import Window
 def check(budget: Budget, cache: Cache, running: set[Job]) -> None:
     windows = budget.windows
     jobs = [*running, *(job for window in windows for _, _, job in window.queue)]
+    jobs += [companion for job in jobs for companion in job.companions]
     _check_bytes(budget, cache, running)
     _check_cache(cache, windows, jobs)
     _check_disks(windows, jobs)
@@ -61,7 +62,7 @@ def _check_disks(windows: list[Window], jobs: list[Job]) -> None:
         saving = [band for each in savings if each.disk is disk for band in each.bands.tolist()]
         assert sorted(saving) == np.flatnonzero(disk.states == SAVING).tolist()
         assert disk.saved == np.count_nonzero(disk.states == SAVED)
-        assert disk.unsaved == np.count_nonzero(disk.states <= SAVING)
+        assert disk.unsaved == np.count_nonzero(np.isin(disk.states, (UNSAVED, SAVING)))
 
 
 def _check_slots(window: Window, jobs: list[Job]) -> None:

@@ -25,6 +25,10 @@ class Job:
     saving: Saving | None = field(default=None, kw_only=True)
     disk_fault: str = field(default="", kw_only=True)
     """Set by whoever runs it. A fault of the disk's is never an error of the client's."""
+    companions: list["Visit | Fill"] = field(default_factory=list, kw_only=True)
+    """Jobs of sibling lanes that run with it. They are in no queue, and end with its event."""
+    kept_passes: int = field(default=0, kw_only=True)
+    """How many earlier passes its buffer holds for them, beside the one that is decoded."""
 
 
 @dataclass(slots=True, eq=False)

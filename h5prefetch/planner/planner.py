@@ -10,6 +10,7 @@ without the help of a client.
 """
 
 import heapq
+from dataclasses import replace
 
 import numpy as np
 
@@ -139,6 +140,18 @@ class Planner:
         window.running -= 1
         window.buffer_bytes -= job.buffer_bytes
         self.budget.buffer_bytes -= job.buffer_bytes
+        if not job.companions:
+            self._conclude(event)
+            return
+        assert isinstance(job, Visit | Fill)
+        for each in job, *job.companions:
+            own = event.failures.keys() & each.units.tolist() if event.failures else ()
+            failures = {unit: event.failures[unit] for unit in own}
+            seconds = event.seconds * len(each.units) / len(job.units)
+            self._conclude(replace(event, job=each, failures=failures, seconds=seconds))
+
+    def _conclude(self, event: Finished) -> None:
+        job = event.job
         if job.disk and job.disk_fault and not job.saving:
             self._lose(job.disk)
             self._give_up(job)
@@ -264,12 +277,13 @@ class Planner:
         """Take out a closed window's queued jobs, and those that only serve dropped slots."""
         if not (window.closed or window.draining):
             return
+        for _, _, job in window.queue.copy():
+            if job.companions and not _is_wanted(job):
+                self._rounds.separate(job)
         queue, window.queue = window.queue, []
         for item in queue:
             job = item[2]
-            kept = isinstance(job, Fill) or job.saving
-            useful = kept or not all(slot.dropped for _, slot in job.slots)
-            if useful and not window.closed:
+            if _is_wanted(job):
                 heapq.heappush(window.queue, item)
                 continue
             job.lane.queued -= isinstance(job, Visit | Fill)
@@ -316,6 +330,10 @@ class Planner:
             if not window.queue:
                 continue
             job = window.queue[0][2]
+            if job.companions and not self._can_run_together(job):
+                self._rounds.separate(job)
+                passed = 0
+                continue
             if job.disk and (job.disk.lost or job.buffer_bytes > self.budget.buffer_limit):
                 self._give_up(_pop(window))
                 self.budget.unsettled = True
@@ -333,6 +351,14 @@ class Planner:
                 self._turn, passed = (self._turn + passed) % len(windows), 0
             else:
                 passed -= 1
+
+    def _can_run_together(self, job: Job) -> bool:
+        """No reservation covers the buffer of a job with companions, so it may never come."""
+        budget, nbytes = self.budget, job.buffer_bytes
+        lost = any(each.disk and each.disk.lost for each in (job, *job.companions))
+        if lost or nbytes > (budget.one_buffer if budget.hung else budget.buffer_limit):
+            return False
+        return budget.buffer_bytes > 0 or budget.may_buffer(job.lane.window, nbytes)
 
     def _start_rounds(self, window: Window) -> None:
         for lane in window.lanes:
@@ -366,6 +392,11 @@ class Planner:
 
     def _lanes(self) -> list[Lane]:
         return [lane for window in self.budget.windows for lane in window.lanes if lane.backlog]
+
+
+def _is_wanted(job: Job) -> bool:
+    kept = isinstance(job, Fill) or job.saving is not None
+    return not job.lane.window.closed and (kept or not all(slot.dropped for _, slot in job.slots))
 
 
 def _pop(window: Window) -> Job:

@@ -17,9 +17,10 @@ from h5prefetch.planner import pacing, tuning
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import ABSENT, Cache
 from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
-from h5prefetch.planner.disk import SAVED, SAVING, UNSAVED, DiskTable, Saving
+from h5prefetch.planner.disk import LEFT_OUT, SAVED, SAVING, UNSAVED, DiskTable, Saving
 from h5prefetch.planner.jobs import Arrange, Clear, Fetch, Fill, Follow, Gather, Job, Load, Visit
 from h5prefetch.planner.shares import Machine
+from h5prefetch.planner.siblings import Leaders, same_columns
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane, Slot, Window
 
@@ -30,6 +31,9 @@ class Rounds:
         self._serial = count()
         self.depth = machine.reads
         """How many jobs may be out at once."""
+        self._leaders: Leaders | None = None
+        self._led: list[Visit | Fill] = []
+        """Both are set while the jobs of a round's siblings are made."""
 
     def admit(self, lane: Lane, slot: Slot, demand: Demand) -> None:
         """Queue what can be done at once for a new slot, and put the rest in the backlog."""
@@ -94,15 +98,52 @@ class Rounds:
         size = min(size, due)
         lane.changed = size < due
         lane.wake = window.wanted + margin + 1 if margin and size == due else 0
-        units, deadlines = units[:size], deadlines[:size]
-        if size and disk:
+        mark = next(self._serial)
+        self._serve(lane, lanes, units[:size], deadlines[:size])
+        if size and lane.siblings:
+            made = (job for _, serial, job in window.queue if serial > mark)
+            self._add_companions([job for job in made if isinstance(job, Visit | Fill)], lanes)
+
+    def separate(self, job: Job) -> None:
+        """Queue the companions of a queued job as jobs of their own."""
+        assert isinstance(job, Visit | Fill)
+        companions, job.companions, job.kept_passes = job.companions, [], 0
+        self._size_buffers([job])
+        for companion in companions:
+            self._push(companion)
+
+    def _add_companions(self, jobs: list[Visit | Fill], lanes: list[Lane]) -> None:
+        """Have a round's decodes serve its lane's siblings too."""
+        self._led = [job for job in jobs if job.saving or not job.disk]
+        if not self._led:
+            return
+        leader, deadlines = jobs[0].lane, np.array([job.deadline for job in self._led])
+        self._leaders = Leaders(leader.table, [job.units for job in self._led])
+        for lane in leader.siblings:
+            units = self._leaders.units_of(lane.table)
+            units = units[self._cache.address.take(units) == ABSENT]
+            if disk := lane.disk_in_use:
+                units = units[np.isin(disk.states_of(lane.table, units), (UNSAVED, LEFT_OUT))]
+            if len(units) and lane.window.slots:
+                self._serve(lane, lanes, units, deadlines[self._leaders.jobs_of(lane.table, units)])
+        for job in self._led:
+            _add_room_for_companions(job)
+        self._leaders, self._led = None, []
+
+    def _serve(self, lane: Lane, lanes: list[Lane], units: Array, deadlines: Array) -> None:
+        """Queue the jobs that bring these units, which are in the order of their deadlines."""
+        if len(units) and (disk := lane.disk_in_use):
             units, deadlines = self._use_disk(lane, lanes, disk, units, deadlines)
         if len(units) and self._keeps(lane):
             self._fill(lane, units, deadlines)
             absent = self._cache.address.take(units) == ABSENT
             units, deadlines = units[absent], deadlines[absent]
+        if self._leaders:
+            waiting = np.isin(units, lane.backlog.deadlines()[0])
+            units, deadlines = units[waiting], deadlines[waiting]
         if len(units):
-            edges = pairwise(self._job_edges(lane, _costs(lane, units), deadlines).tolist())
+            costs = _costs(lane, units)
+            edges = pairwise(self._job_edges(lane, units, costs, deadlines).tolist())
             jobs = [Visit(lane, int(deadlines[a]), np.sort(units[a:b]), []) for a, b in edges]
             self._deliver(jobs, lanes)
 
@@ -218,11 +259,11 @@ class Rounds:
         first = np.sort(np.unique(heads, return_index=True)[1])
         heads, deadlines, part = heads[first], deadlines[first], part[first]
         costs = _costs(lane, heads) * table.band_units[part]
-        for a, b in pairwise(self._job_edges(lane, costs, deadlines).tolist()):
+        for a, b in pairwise(self._job_edges(lane, heads, costs, deadlines).tolist()):
             yield np.sort(heads[a:b]), int(deadlines[a])
 
     def _unit_cuts(self, lane: Lane, units: Array, deadline: int) -> list[slice]:
-        edges = self._job_edges(lane, _costs(lane, units), np.array([deadline]))
+        edges = self._job_edges(lane, units, _costs(lane, units), np.array([deadline]))
         return [slice(a, b) for a, b in pairwise(edges.tolist())]
 
     def _gather(self, lane: Lane, pieces: Pieces, slots: list[Slot]) -> None:
@@ -243,8 +284,10 @@ class Rounds:
         share = -(-nbytes // self._machine.threads)
         return min(self._job_bytes(lane), max(tuning.LEAST_JOB_BYTES, share))
 
-    def _job_edges(self, lane: Lane, costs: Array, deadlines: Array) -> Array:
+    def _job_edges(self, lane: Lane, units: Array, costs: Array, deadlines: Array) -> Array:
         """Cut work into jobs. The slot that the client waits for shares none with later ones."""
+        if self._leaders:
+            return run_edges(self._leaders.jobs_of(lane.table, units))
         before = costs.cumsum() - costs
         urgent = np.broadcast_to(deadlines <= lane.window.wanted, len(costs))
         nbytes = int(costs[urgent].sum())
@@ -260,6 +303,16 @@ class Rounds:
 
     def _queue_decoding(self, jobs: Sequence[Visit | Fill]) -> None:
         """The jobs are one lane's."""
+        self._size_buffers(jobs)
+        for job in jobs:
+            leaders = self._leaders
+            if leaders and (leader := leaders.jobs_of(job.lane.table, job.units[:1])[0]) >= 0:
+                _count(job)
+                self._led[leader].companions.append(job)
+            else:
+                self._queue(job)
+
+    def _size_buffers(self, jobs: Sequence[Visit | Fill]) -> None:
         machine = self._machine.at_depth(self.depth)
         buffer_bytes = machine.buffer_bytes(jobs[0].lane.table)
         for job in jobs:
@@ -267,15 +320,38 @@ class Rounds:
             if disk := job.disk:
                 job.buffer_bytes = disk.save_bytes if job.saving else disk.load_bytes
                 job.pass_bytes = disk.pass_bytes
-            self._queue(job)
 
     def _queue(self, job: Job) -> None:
-        for _, slot in job.slots:
-            slot.jobs += 1
-        if job.saving:
-            job.saving.jobs += 1
+        _count(job)
+        self._push(job)
+
+    def _push(self, job: Job) -> None:
         job.lane.queued += isinstance(job, Visit | Fill)
         heapq.heappush(job.lane.window.queue, (job.deadline, next(self._serial), job))
+
+
+def _count(job: Job) -> None:
+    """Tell those who have to wait for it."""
+    for _, slot in job.slots:
+        slot.jobs += 1
+    if job.saving:
+        job.saving.jobs += 1
+
+
+def _add_room_for_companions(job: Visit | Fill) -> None:
+    """They take turns at one buffer. Unless they go in step, passes are kept for those behind."""
+    table, passes = job.lane.table, (each.pass_bytes for each in (job, *job.companions))
+    in_step = (
+        len(each.units) == len(job.units)
+        and each.pass_bytes == job.pass_bytes
+        and same_columns(table, each.lane.table)
+        for each in job.companions
+    )
+    job.buffer_bytes = max(each.buffer_bytes for each in (job, *job.companions))
+    if not all(in_step):
+        job.kept_passes, nbytes = min(tuning.KEPT_PASSES, len(job.companions)), max(passes)
+        sizes = (kind.pass_chunks(nbytes) * kind.chunk_bytes for kind in table.geometries)
+        job.buffer_bytes += job.kept_passes * max(sizes)
 
 
 def _gains_from_saving(lane: Lane, disk: DiskTable) -> bool:

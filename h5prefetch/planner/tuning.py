@@ -24,6 +24,8 @@ SHORT_PASS_BYTES = 512 * KIB
 """Below this, the fixed cost of a pass under the GIL begins to show."""
 MOST_PASS_CHUNKS = 1 << 14
 """Each chunk takes some hundred bytes of bookkeeping, however small it is."""
+KEPT_PASSES = 2
+"""For siblings whose passes overlap. Each needs one, but more than three fields seldom differ."""
 
 # Jobs
 

@@ -11,6 +11,7 @@ from h5prefetch.planner.backlog import Backlog
 from h5prefetch.planner.demand import Demand, plan_bytes
 from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.extents import PAGE, Extents
+from h5prefetch.planner.siblings import find_siblings
 from h5prefetch.planner.table import Table
 
 FIELD_ALIGNMENT = 256
@@ -91,6 +92,8 @@ class Lane:
     window: "Window" = field(init=False)
     index: int = field(init=False)
     backlog: Backlog = field(init=False)
+    siblings: list["Lane"] = field(init=False)
+    """The window's other lanes that need the same chunks."""
     resident: bool = False
     """Whether the budget holds all of this field, so that every decoded band is kept."""
     cache_full: bool = False
@@ -148,6 +151,8 @@ class Window:
         self.lanes = lanes
         for index, lane in enumerate(lanes):
             lane.window, lane.index, lane.backlog = self, index, Backlog(lane.table)
+        for lane, places in zip(lanes, find_siblings([each.table for each in lanes]), strict=True):
+            lane.siblings = [lanes[place] for place in places]
         self.memory = memory
         """Stands for the client's segment. The planner only passes it on."""
         self.capacity = capacity

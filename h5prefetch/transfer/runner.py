@@ -19,6 +19,7 @@ from h5prefetch.planner.table import Table
 from h5prefetch.transfer import box_copies, fetching, loading
 from h5prefetch.transfer.decoder import Decoder, Destination
 from h5prefetch.transfer.saving import Saver
+from h5prefetch.transfer.sharing import Passes, RecentChunks, take_turns
 from h5prefetch.transfer.store import Store
 from h5prefetch.transfer.variable import VariableValues
 
@@ -41,30 +42,27 @@ class Runner:
 
     def _run(self, job: Job, tally: Tally) -> dict[int, Error]:
         table, memory = job.lane.table, job.lane.window.memory
-        decoder = Decoder(self.store, job.pass_bytes, tally)
         match job:
             case Visit(disk=DiskTable() as disk, saving=None):
                 _load(job, disk, _destinations(job), tally)
             case Load(disk=DiskTable() as disk):
                 _load(job, disk, [Destination(job.pieces, memory)], tally)
-            case Visit(disk=DiskTable() as disk):
-                saver = Saver(table, disk, tally)
-                decoder.visit(table, job.units, _destinations(job), saver)
-                job.disk_fault = saver.fault
             case Arrange(disk=DiskTable() as disk):
                 saver = Saver(table, disk, tally)
                 saver.arrange(job.groups)
                 job.disk_fault = saver.fault
-            case Visit():
+            case Visit() if not job.companions and not job.disk:
                 destinations = _destinations(job)
                 if fetching.is_sparse(table, job.units, destinations):
                     return fetching.fetch_pieces(self.store.reader, table, destinations, tally)
+                decoder = Decoder(self.store, job.pass_bytes, tally)
                 decoder.visit(table, job.units, destinations)
-            case Fill() if fetching.has_small_parts(table, job.units):
+                return decoder.errors
+            case Fill() if not job.companions and fetching.has_small_parts(table, job.units):
                 reader, cache = self.store.reader, self._cache
                 return fetching.fetch_bands(reader, table, job.units, job.addresses, cache, tally)
-            case Fill():
-                decoder.fill(table, job.units, job.addresses, self._cache)
+            case Visit() | Fill():
+                return self._decode([job, *job.companions], tally)
             case Gather() if table.boxes:
                 repeat = job.lane.repeat_edges
                 box_copies.from_bands(table, job.pieces, job.addresses, self._cache, memory, repeat)
@@ -77,7 +75,22 @@ class Runner:
                 return self._follow(job, memory, tally)
             case Clear():
                 _clear(table, job.rows, memory)
-        return decoder.errors
+        return {}
+
+    def _decode(self, jobs: list[Visit | Fill], tally: Tally) -> dict[int, Error]:
+        recent = RecentChunks(jobs[0].kept_passes) if len(jobs) > 1 else None
+        decoders = [Decoder(self.store, job.pass_bytes, tally, recent) for job in jobs]
+        take_turns(self._passes(*each, tally) for each in zip(jobs, decoders, strict=True))
+        return {unit: error for decoder in decoders for unit, error in decoder.errors.items()}
+
+    def _passes(self, job: Visit | Fill, decoder: Decoder, tally: Tally) -> Passes:
+        table = job.lane.table
+        if isinstance(job, Fill):
+            yield from decoder.filling(table, job.units, job.addresses, self._cache)
+            return
+        saver = Saver(table, job.disk, tally) if job.disk else None
+        yield from decoder.visiting(table, job.units, _destinations(job), saver)
+        job.disk_fault = saver.fault if saver else ""
 
     def _gather_rows(self, job: Gather, memory: Region) -> None:
         table, pieces, cache = job.lane.table, job.pieces, self._cache.bytes

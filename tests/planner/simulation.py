@@ -70,14 +70,14 @@ class Arrays:
 
 
 class Client:
-    """`fields` are (layout, values, which rows fail), and `batches` are arrays of rows."""
+    """`fields` are (layout, values, which rows fail, *picks), and `batches` hold rows."""
 
     def __init__(self, world, fields, batches, hold=2, planned=True, step_seconds=0.0):
         self.world, self.fields, self.batches = world, fields, batches
         self.step_seconds = step_seconds
         lanes = []
-        for layout, values, _ in fields:
-            view = View((0,), (), layout.dtype)
+        for layout, values, _, *select in fields:
+            view = View((0,), tuple(select), layout.dtype)
             table = Table([layout], view, block_bytes=world.planner.machine.pass_bytes)
             lanes.append(Lane(table, 1, values[0].nbytes))
         capacity = 64 * world.planner.budget.asked // 4096 * 4096
@@ -140,7 +140,7 @@ class Client:
         if not slot.size:
             assert slot.failures[0][1].kind == "BudgetError"
             return
-        for index, (_, values, bad) in enumerate(self.fields):
+        for index, (_, values, bad, *_) in enumerate(self.fields):
             good = int(bad[rows].argmax()) if bad[rows].any() else len(rows)
             failed_at = (
                 slot.failures[index][0] // values[0].nbytes if index in slot.failures else None

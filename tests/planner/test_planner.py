@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from planner.simulation import Client, World
 
+from h5prefetch.model.selection import Span
 from h5prefetch.planner import events, tuning
 from h5prefetch.planner.extents import Extents
 
@@ -31,10 +32,22 @@ def random_field(world, rng, rows):
     return add_field(world, rng, rows, width, chunks if rng.random() < 0.8 else None, bad_rows)
 
 
-def random_client(world, rng, fields, rows):
+def columns_of(field, start, stop=None, step=None):
+    """A sibling of that field. Only the last chunk of a band is ever bad."""
+    layout, values, bad = field
+    columns = np.arange(values.shape[1])
+    chunks, at = columns // (layout.chunks or values.shape)[1], slice(start, stop, step)
+    return layout, values[:, at], bad & (chunks[-1] in chunks[at]), Span(start, stop, step)
+
+
+def random_client(world, rng, fields, rows, siblings):
     size = int(rng.choice([1, 3, 8]))
     sizes = np.full(25, size) if rng.random() < 0.7 else rng.integers(0, 4 * size, 25)
     chosen = [fields[i] for i in rng.integers(0, len(fields), rng.integers(1, 3))]
+    width = chosen[0][1].shape[1]
+    for start in rng.integers(0, width, rng.integers(1, 4)).tolist() if siblings else ():
+        stop, step = int(rng.integers(start, width)) + 1, int(rng.integers(1, 3))
+        chosen.append(columns_of(chosen[0], start, stop, step))
     return Client(
         *(world, chosen, [rng.integers(0, rows, n) for n in sizes]),
         hold=int(rng.integers(1, 4)),
@@ -56,10 +69,11 @@ def run_to_the_end(world, clients, **timing):
             world.finish(**timing)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(80))
 def test_values_are_right_and_all_finish_whatever_happens(seed, tmp_path):
+    siblings = seed >= 60  # With fewer rows, since checking takes longer with each lane.
     rng = np.random.default_rng(seed)
-    budget, rows = int(rng.choice([150, 400, 1500, 6000])) << 10, 100
+    budget, rows = int(rng.choice([150, 400, 1500, 6000])) << 10, 20 if siblings else 100
     world = World(budget, threads=int(rng.integers(1, 4)))
     if seed % 3:
         world.add_disk(tmp_path, named=seed % 3 == 1, limit=int(rng.choice([400, 4000])) << 10)
@@ -69,7 +83,7 @@ def test_values_are_right_and_all_finish_whatever_happens(seed, tmp_path):
         live = [client for client in clients if not client.done]
         client, roll = live[rng.integers(len(live))] if live else None, rng.random()
         if client is None or roll < 0.03:
-            if world.open(client := random_client(world, rng, fields, rows)):
+            if world.open(client := random_client(world, rng, fields, rows, siblings)):
                 clients.append(client)
         elif roll < 0.045:
             client.let_go(keep=0)
@@ -115,6 +129,24 @@ def test_a_quarter_of_the_data_takes_few_decodes(step_seconds, most):
     assert world.open(client)
     run_to_the_end(world, [client], unit_seconds=0.0015)
     assert 4 <= world.store.decodes / (4 * 256) / 2 <= most
+
+
+@pytest.mark.parametrize("budget", [320 << 10, 8 << 20])
+@pytest.mark.parametrize("chunks", [(8, 512), (4, 64)], ids=["one a band", "many units"])
+@pytest.mark.parametrize("disk", [False, True])
+def test_fields_over_the_same_chunks_decode_them_as_often_as_one(budget, chunks, disk, tmp_path):
+    def decodes(*slices):
+        rng, world = np.random.default_rng(0), World(budget, check=False)
+        if disk:
+            world.add_disk(tmp_path, named=False, limit=8 << 20)
+        field = add_field(world, rng, 256, 512, chunks)
+        siblings = [columns_of(field, *each) for each in slices]
+        client = Client(world, siblings, shuffled(rng, 256, 8, 1))
+        assert world.open(client)
+        run_to_the_end(world, [client])
+        return world.store.decodes
+
+    assert decodes((0, None, 3), (1, None, 3), (2, None, 3)) <= 1.2 * decodes((0,))
 
 
 def test_data_that_fits_is_decoded_once_for_all_clients():
