@@ -12,6 +12,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
+
 KEYS = {"access_key_id": "tester", "secret_access_key": "hush-secret-key"}
 
 

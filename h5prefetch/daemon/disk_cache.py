@@ -45,6 +45,11 @@ class DiskCache:
             f"{format_size(self.folder.limit)}; H5PREFETCH_DISK_CACHE=0 turns that off"
         )
 
+    def announce(self) -> None:
+        if not self._announced:
+            self._announced = True
+            log.info("%s", self.introduction)
+
     def advice(self, disk: DiskTable | None) -> str:
         """For a lane that does not fit in memory."""
         if self.off:
@@ -70,9 +75,6 @@ class DiskCache:
                     return None
                 self._tables[version] = disk
             self._users[disk] += 1
-        if not self._announced:
-            self._announced = True
-            log.info("%s", self.introduction)
         return disk
 
     async def leave(self, disk: DiskTable) -> None:

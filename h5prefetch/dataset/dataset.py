@@ -33,7 +33,7 @@ class Dataset:
     """Samples from HDF5 files. It holds no open file, so it pickles and survives `fork`.
 
     Args:
-        files: A path, a glob or a list of either. A glob sorts naturally; a list keeps its order.
+        files: A path, URL or glob, or a list. A glob sorts naturally; a list keeps its order.
         fields: One field, or tuples and dicts of them. A batch has the same structure.
         episodes: The first row of each episode. Windows stay inside their episode.
         length: The number of samples, where no field sets it.

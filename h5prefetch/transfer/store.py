@@ -59,6 +59,8 @@ class Store:
 
     def ranges(self, layout: Layout) -> tuple[NDArray[Any], NDArray[Any]]:
         """The offsets and sizes of the bytes that are read directly."""
+        if dtypes.decode(layout.dtype).hasobject:  # Its values may be anywhere.
+            return np.array([0]), np.array([layout.file.size])
         if layout.storage == "chunked" and (index := self._indexes.get(layout)):
             return index.ranges
         nbytes = math.prod(layout.shape) * layout.itemsize

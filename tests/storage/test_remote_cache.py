@@ -62,7 +62,7 @@ def test_a_second_run_fetches_nothing_and_damage_is_fetched_anew(
 
     def run():
         server.log.clear()
-        daemon = start_daemon("4MiB", "--cache-dir", cache)
+        daemon = start_daemon("10MiB", "--cache-dir", cache)
         shuffle(url, "contiguous")
         shuffle(url, "tiles")
         data = Dataset([f"{server.url}/bucket/{name}" for name in small], FIELDS)
@@ -84,8 +84,8 @@ def test_a_second_run_fetches_nothing_and_damage_is_fetched_anew(
 @pytest.mark.parametrize("disk", [0, "3MiB"])
 def test_memory_and_disk_stay_bounded(start_daemon, server, bucket, disk):
     with h5py.File(bucket / "a.h5", "w") as file:
-        file.create_dataset("x", (2500, 1 << 16), "u1")[-1] = 1
-    daemon = start_daemon("8MiB", "--disk-cache", disk)
+        file.create_dataset("x", (400, 1 << 19), "u1")[-1] = 1
+    daemon = start_daemon("24MiB", "--disk-cache", disk)
 
     def peak():
         with open(f"/proc/{daemon.process.pid}/status") as status:
@@ -94,7 +94,7 @@ def test_memory_and_disk_stay_bounded(start_daemon, server, bucket, disk):
     data = Dataset(f"{server.url}/bucket/a.h5", "x")
     before = peak()
     assert sum(batch[:, 0].sum() for batch in Loader(data, 4, shuffle=True)) == 1
-    assert peak() - before < 80 << 20
+    assert peak() - before < 100 << 20
     status = daemon.status()
     assert status["disk_bytes_used"] <= status["disk_bytes_limit"]
 

@@ -6,7 +6,7 @@ cache, or else among the most recent ones in memory. Nothing here does I/O.
 
 import bisect
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
@@ -60,6 +60,8 @@ class Extents:
         """By key. They are in order, and do not overlap."""
         self._in_memory: OrderedDict[Extent, None] = OrderedDict()
         self._room = self.allowance.limit
+        self._on_disk: deque[Extent] = deque()
+        self._disk_room = 2 * folder.limit if folder else 0
 
     def cover(
         self, key: bytes, run: Run, wide: Run, owner: object
@@ -96,6 +98,7 @@ class Extents:
                 self._remove(extent)
             elif isinstance(outcome, Place):
                 extent.place, extent.owner = outcome, None
+                self._keep_on_disk(extent)
             else:
                 extent.data, extent.owner = outcome, None
                 self._keep_in_memory(extent)
@@ -112,6 +115,15 @@ class Extents:
         while self._room < 0:
             oldest, _ = self._in_memory.popitem(last=False)
             self._room += _cost(oldest)
+            self._remove(oldest)
+
+    def _keep_on_disk(self, extent: Extent) -> None:
+        """Nobody says when a segment is evicted, so forget what has long been written over."""
+        self._on_disk.append(extent)
+        self._disk_room -= _cost(extent)
+        while self._disk_room < 0:
+            oldest = self._on_disk.popleft()
+            self._disk_room += _cost(oldest)
             self._remove(oldest)
 
     def _remove(self, extent: Extent) -> None:

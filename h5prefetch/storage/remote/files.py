@@ -54,6 +54,7 @@ class RemoteFiles(Reader):
     def expect(self, layouts: Iterable[Layout], ranges: Callable[[Layout], Any]) -> None:
         """These datasets will be read. `ranges` gives the offsets and sizes of one's values."""
         for layout in layouts if self.in_use else ():
+            self.expect(dict.fromkeys(box.source for box in layout.boxes), ranges)
             if layout.file in self._opened:
                 self._file(layout.file).wanted.append(functools.partial(ranges, layout))
 

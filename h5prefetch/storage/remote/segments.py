@@ -1,9 +1,10 @@
 """Fetched bytes in the disk cache, appended to a few large files.
 
 A file for each object would not do: there may be a million objects, or one that is larger than the
-disk. A segment starts with a list of what it holds. Each run of bytes after that starts with a
-checksum for each of its blocks, seeded by the object and the offset, so a wrong or half-written
-entry can never pass. Only the daemon that made a segment appends to it, and any may read it.
+disk. A segment starts with a list of what it holds. In a named folder, each run of bytes after that
+starts with a checksum for each of its blocks, seeded by the object and the offset, so a wrong or
+half-written entry can never pass. Only the daemon that made a segment appends to it, and any may
+read it.
 """
 
 import contextlib
@@ -117,15 +118,16 @@ class HeldSegments:
 
     def save(self, key: bytes, start: int, data: Any) -> Place | None:
         values = np.frombuffer(data, np.uint8)
-        marks = _checksums(key, start, values)
+        marks = _checksums(key, start, values if self._folder.named else values[:0])
         try:
             if (room := self._reserve(len(marks) + len(values))) is None:
                 return None
             file, segment, number, offset = room
             entry = _ENTRY.pack(key, start, start + len(values), offset)
-            _write(file, offset, marks)
             _write(file, offset + len(marks), values)
-            _write(file, number * _ENTRY.size, np.frombuffer(entry, np.uint8))
+            if self._folder.named:
+                _write(file, offset, marks)
+                _write(file, number * _ENTRY.size, np.frombuffer(entry, np.uint8))
         except OSError as error:
             if not self._full:
                 log.warning("fetched bytes are no longer kept in %s: %s", self._folder.path, error)
@@ -134,24 +136,19 @@ class HeldSegments:
         return Place(start, start + len(values), segment, offset)
 
     def load(self, key: bytes, place: Place, start: int, stop: int) -> Array | None:
-        skipped, count = (start - place.start) // BLOCK_BYTES, _blocks(place.stop - place.start)
-        first = place.start + skipped * BLOCK_BYTES
-        values = np.empty(min(_blocks(stop) * BLOCK_BYTES, place.stop) - first, np.uint8)
         file = None
         try:
             if (file := self._files.get(place.segment)) is None:
                 with self._segments.lock:
                     if (file := self._hold(place.segment)) is None:
                         return None
-            marks = os.pread(file.descriptor, 4 * _blocks(len(values)), place.offset + 4 * skipped)
-            at = place.offset + 4 * count + first - place.start
-            os.preadv(file.descriptor, [values.data], at)
-            if marks == _checksums(key, first, values).tobytes():
-                return values[start - first : stop - first]
+            if self._folder.named:
+                return _read_checked(file, key, place, start, stop)
+            file.read_run(place.offset + start - place.start, values := np.empty(stop - start, "u1"))
+            return values
         except OSError:
-            pass
-        self._lose(place.segment, file)
-        return None
+            self._lose(place.segment, file)
+            return None
 
     def close(self) -> None:
         with self._segments.lock:
@@ -189,6 +186,17 @@ class HeldSegments:
             if file and self._files.pop(segment, None):
                 self._segments.losses += 1
                 self._folder.drop(file)
+
+
+def _read_checked(file: CacheFile, key: bytes, place: Place, start: int, stop: int) -> Array:
+    skipped, count = (start - place.start) // BLOCK_BYTES, _blocks(place.stop - place.start)
+    first = place.start + skipped * BLOCK_BYTES
+    values = np.empty(min(_blocks(stop) * BLOCK_BYTES, place.stop) - first, np.uint8)
+    marks = os.pread(file.descriptor, 4 * _blocks(len(values)), place.offset + 4 * skipped)
+    done = os.preadv(file.descriptor, [values.data], place.offset + 4 * count + first - place.start)
+    if done < len(values) or marks != _checksums(key, first, values).tobytes():
+        raise OSError("a checksum is wrong")
+    return values[start - first : stop - first]
 
 
 def _fits(segment: Segment, nbytes: int) -> bool:
