@@ -41,7 +41,7 @@ class DiskCache:
         assert self.folder is not None
         kind = "files" if self.folder.named else "files with no name"
         return (
-            f"keeping decoded data in {kind} in {self.folder.path}, up to "
+            f"keeping data in {kind} in {self.folder.path}, up to "
             f"{format_size(self.folder.limit)}; H5PREFETCH_DISK_CACHE=0 turns that off"
         )
 

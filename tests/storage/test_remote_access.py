@@ -3,6 +3,9 @@
 import contextlib
 import json
 import pickle
+import shutil
+import ssl
+import subprocess
 
 import h5py
 import pytest
@@ -15,6 +18,7 @@ import h5prefetch
 from h5prefetch import Dataset, Loader
 from h5prefetch.daemon import settings
 from h5prefetch.errors import ConfigError
+from h5prefetch.storage.remote.policy import Policy
 
 
 def test_no_secret_is_shown_or_kept(start_daemon, server, bucket, tmp_path, caplog):
@@ -81,17 +85,44 @@ def test_a_service_never_lends_its_own_credentials(start_daemon, server, bucket,
     id_file(bucket / "a.h5", 10)
     own = {"ACCESS_KEY_ID": "lent", "SECRET_ACCESS_KEY": "lent", "SESSION_TOKEN": "lent"}
     start_daemon(env={f"AWS_{name}": value for name, value in own.items()})
-    # Were the refusal to fail, it is this server that would be asked for the machine's role.
-    role = {"container_credentials_full_uri": f"{server.url}/role", "machine_credentials": True}
-    role["container_authorization_token_file"] = str(bucket / "a.h5")
-    with pytest.raises(PermissionError, match="no credentials"):
-        Dataset("s3://bucket/a.h5", "y", storage_options={"endpoint": server.url, **role})
-    assert not server.log
     for name, value in (KEYS | {"endpoint_url": server.url}).items():
         monkeypatch.setenv(f"AWS_{name.upper()}", value)
     assert Dataset("s3://bucket/a.h5", "y")[3] == 3
     assert all("Credential=tester/" in headers["Authorization"] for _, _, headers, _ in server.log)
     assert "lent" not in "".join(str(headers) for _, _, headers, _ in server.log)
+
+
+def test_with_no_credentials_no_store_is_made():
+    """Asked of the policy alone, since a store with none would turn to the metadata address."""
+    role = {"machine_credentials": "true", "web_identity_token_file": "/a", "role_arn": "b"}
+    for policy, options in [(Policy(), {}), (Policy(private=False), role)]:
+        for scheme in ("s3", "gs", "az"):
+            with pytest.raises(PermissionError, match="no credentials"):
+                policy.usable("the file", scheme, options)
+    assert Policy().usable("the file", "s3", role) == role
+    assert "role_arn" not in Policy(private=False).usable("the file", "s3", role | KEYS)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it needs openssl for a certificate")
+def test_a_certificate_is_checked(start_server, server, bucket, tmp_path):
+    id_file(bucket / "a.h5", 10)
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    command += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    secure = start_server(tls=tls)
+    options = {"endpoint": secure.url, "retries": 0, **KEYS}
+    trusting = options | {"root_certificate": certificate.read_text()}
+    for url in ("s3://bucket/a.h5", f"{secure.url}/bucket/a.h5"):
+        with pytest.raises(OSError, match="root_certificate"):
+            h5prefetch.read(url, "y", storage_options=options)
+        assert h5prefetch.read(url, "y", storage_options=trusting)[3] == 3
+    secure.meddle = lambda reply: reply.refuse(302, Location=server.url + reply.path)
+    with pytest.raises(OSError, match="not HTTPS"):
+        h5prefetch.read(url, "y", storage_options=trusting)
+    assert not server.log
 
 
 def test_keys_are_found_in_the_files_of_aws_configure(server, bucket, tmp_path):

@@ -184,3 +184,19 @@ def test_without_the_extra_a_url_names_it(server, monkeypatch):
     for call in (Dataset, h5prefetch.read):
         with pytest.raises(ImportError, match=r"h5prefetch\[remote\]"):
             call(f"{server.url}/bucket/a.h5", "x")
+
+
+def test_a_class_that_opens_an_fsspec_file_stays_correct(daemon, server, bucket):
+    import fsspec
+
+    class Samples:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            with fsspec.open(f"{server.url}/bucket/a.h5") as raw, h5py.File(raw) as file:
+                return file["x"][index]
+
+    write(bucket / "a.h5", x=(VALUES[:20], LAYOUTS["gzip"][1]))
+    batches = list(h5prefetch.DataLoader(Samples(), 5))
+    assert np.array_equal(np.concatenate(batches), VALUES[:20])

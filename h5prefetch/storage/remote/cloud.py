@@ -139,6 +139,8 @@ def _translation(name: str, error: Exception) -> Error:
         return objects.refusal(name, 301)
     if re.search("non-partial response|UnexpectedRange|Content-Range|Requested .*, got", text):
         return objects.unreachable(name, "its server ignores or alters Range requests")
+    if "InvalidCertificate" in text:
+        return objects.unreachable(name, objects.UNTRUSTED)
     if re.search("timed out|Timeout|TimedOut", text):
         return objects.unreachable(name, "the server kept timing out")
     return objects.unreachable(name, "no connection could be made, or it kept being cut")

@@ -17,6 +17,7 @@ from h5prefetch.errors import (
 from h5prefetch.storage.remote.options import Options, is_on
 
 _TIMEOUT_SECONDS, _RETRIES = 10.0, 8
+UNTRUSTED = "TLS failed; for a private authority, give 'root_certificate' in storage_options"
 TIMEOUTS_A_REQUEST = 30
 """`timeout` is for silence. A whole request may take so many times as long."""
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 5.0

@@ -144,7 +144,9 @@ class HeldSegments:
                         return None
             if self._folder.named:
                 return _read_checked(file, key, place, start, stop)
-            file.read_run(place.offset + start - place.start, values := np.empty(stop - start, "u1"))
+            file.read_run(
+                place.offset + start - place.start, values := np.empty(stop - start, "u1")
+            )
             return values
         except OSError:
             self._lose(place.segment, file)

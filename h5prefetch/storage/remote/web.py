@@ -292,8 +292,7 @@ def _fault(error: Exception, known: bool) -> _PassingError:
     if isinstance(error, exceptions.LocationValueError):
         raise UsageError("a URL or a proxy's URL is malformed; check its host and port") from None
     if isinstance(error, exceptions.SSLError | ssl.SSLError) and "EOF" not in str(error):
-        cause = "TLS failed; for a private authority, give 'root_certificate' in storage_options"
-        return _PassingError(cause, tries=1 if known else 10_000)
+        return _PassingError(objects.UNTRUSTED, tries=1 if known else 10_000)
     if isinstance(error, exceptions.NewConnectionError | exceptions.ProxyError):
         return _PassingError("no connection could be made", tries=1 if known else 3)
     if isinstance(error, exceptions.TimeoutError | TimeoutError):
