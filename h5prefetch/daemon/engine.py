@@ -75,6 +75,8 @@ class Engine:
     def open(self, window: Window, owner: Owner) -> None:
         commands = self.planner.handle(events.Opened(window))
         self._owners[window.memory] = owner
+        if owner.remote and self.disk_cache.folder:
+            self._introduce_disk(window)
         self._carry_out(commands)
 
     async def await_disks(self, window: Window) -> None:
@@ -137,11 +139,15 @@ class Engine:
             await self.disk_cache.leave(disk)
         elif disk:
             self._disks[window].append(disk)
-            if self._private:
-                self._owners[window.memory].tell(self.disk_cache.introduction, warning=False)
+            self._introduce_disk(window)
             self.handle(events.Attached(window, lane, disk))
         else:
             self._pass_on_warning(window)
+
+    def _introduce_disk(self, window: Window) -> None:
+        self.disk_cache.announce()
+        if self._private:
+            self._owners[window.memory].tell(self.disk_cache.introduction, warning=False)
 
     async def _note_fault(self, job: Job, disk: DiskTable) -> None:
         await self.disk_cache.note_fault(disk, job.disk_fault, lost=job.saving is None)

@@ -14,6 +14,7 @@ from daemons import id_file, write
 from disk_scenes import open_cache_files
 from standin import on_both, on_standin, spawn, until
 from standin.loops import GZIP, WIDTH, check_epoch, ids, on_device, serve
+from web import WebServer
 
 import h5prefetch
 from h5prefetch import Attr, Dataset, Field, Index, Loader, Mask
@@ -350,3 +351,13 @@ def test_a_killed_client_leaves_only_a_cache_that_is_right(card, tmp_path):
     until(lambda: card.allocated() == 8 * MIB and not card.registered())
     check_epoch(on_device(numbered(file), shuffle=True), 512)
     assert daemon.status()["devices"][0]["cache_bytes"] == 8 * MIB
+
+
+@on_standin
+def test_remote_rows_go_by_way_of_the_host(card, tmp_path):
+    serve(tmp_path, device="2MiB")
+    id_file(tmp_path / "a.h5", 64, WIDTH)
+    url = f"{WebServer(tmp_path).url}/a.h5"
+    with on_device(numbered(url), 16) as loader:
+        check_epoch(loader, 64)
+    assert h5prefetch.read(url, "x", device="cuda", output="dlpack").to_host()[9, 0] == 9

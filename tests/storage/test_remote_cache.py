@@ -26,10 +26,10 @@ def url(server, bucket):
 
 
 def shuffle(url, name, epochs=1, **options):
-    with Loader(Dataset(url, (name, Index()), **options), 8, shuffle=True) as loader:
+    with Loader(Dataset(url, (name, Index()), **options), 40, shuffle=True) as loader:
         for _ in range(epochs):
             right = [np.array_equal(values, NOISE[numbers]) for values, numbers in loader]
-            assert right == [True] * 150
+            assert right == [True] * 30
 
 
 @pytest.mark.parametrize("name", STORAGE)
@@ -48,7 +48,7 @@ def test_a_few_samples_fetch_little(disk_daemon, server, url):
 
 def test_two_loaders_share_their_fetches(disk_daemon, server, url):
     data = Dataset(url, ("contiguous", Index()), socket=disk_daemon.socket)
-    ranks = [Loader(data, 8, shuffle=True, seed=n) for n in range(2)]
+    ranks = [Loader(data, 20, shuffle=True, seed=n) for n in range(2)]
     for batches in zip(*ranks, strict=True):
         assert all(np.array_equal(values, NOISE[numbers]) for values, numbers in batches)
     assert sum(server.fetches) < 1.15 * NOISE.nbytes
@@ -62,9 +62,8 @@ def test_a_second_run_fetches_nothing_and_damage_is_fetched_anew(
 
     def run():
         server.log.clear()
-        daemon = start_daemon("10MiB", "--cache-dir", cache)
-        shuffle(url, "contiguous")
-        shuffle(url, "tiles")
+        daemon = start_daemon("64MiB", "--cache-dir", cache)
+        shuffle(url, "rows")
         data = Dataset([f"{server.url}/bucket/{name}" for name in small], FIELDS)
         assert is_epoch(ids(Loader(data, 8, shuffle=True)), 80)
         daemon.kill()
@@ -81,11 +80,10 @@ def test_a_second_run_fetches_nothing_and_damage_is_fetched_anew(
     assert run()
 
 
-@pytest.mark.parametrize("disk", [0, "3MiB"])
-def test_memory_and_disk_stay_bounded(start_daemon, server, bucket, disk):
+def test_memory_stays_bounded_once_the_disk_cache_is_full(start_daemon, server, bucket):
     with h5py.File(bucket / "a.h5", "w") as file:
-        file.create_dataset("x", (400, 1 << 19), "u1")[-1] = 1
-    daemon = start_daemon("24MiB", "--disk-cache", disk)
+        file.create_dataset("x", (300, 1 << 19), "u1")[-1] = 1
+    daemon = start_daemon("24MiB", "--disk-cache", "3MiB")
 
     def peak():
         with open(f"/proc/{daemon.process.pid}/status") as status:

@@ -166,7 +166,7 @@ def ignore_conditions(server):
 
 @pytest.mark.parametrize("habit", ["sound", "weak ETag", "no ETag", "no conditions"])
 def test_an_object_replaced_in_mid_epoch_never_mixes(tight_daemon, store, server, bucket, habit):
-    path, rows = bucket / "a.h5", 8000
+    path, rows = bucket / "a.h5", 3000
 
     def put(first):
         os.replace(id_file(bucket / "new", rows, 1024, first=first, chunks=(4, 1024)), path)

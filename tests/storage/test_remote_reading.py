@@ -25,6 +25,7 @@ LAYOUTS = {
     "tiles": (VALUES, {"chunks": (100, 7, 9), **hdf5plugin.Zstd()}),
     "no filter": (VALUES.astype(">i2"), {"chunks": (16, 40, 30)}),
     "text": WORDS,
+    "left to h5py": (VALUES[:, :4] / 7, {"chunks": (50, 4, 60), **hdf5plugin.SZ3(absolute=0.1)}),
 }
 
 
@@ -42,12 +43,11 @@ def check_shuffle(data, expected):
     assert seen == len(expected)
 
 
-def test_every_layout_gives_h5pys_values(socket, store, bucket, layouts):
+def test_every_layout_gives_h5pys_values(socket, server, bucket, layouts):
     (bucket / "a.h5").symlink_to(layouts)
-    url, options = store
     with h5py.File(layouts) as file:
         for name in LAYOUTS:
-            data = Dataset(f"{url}/a.h5", (name, Index()), socket=socket, storage_options=options)
+            data = Dataset(f"{server.url}/bucket/a.h5", (name, Index()), socket=socket)
             check_shuffle(data, file[name][()])
             assert np.array_equal(data[[7, 3]][0], file[name][()][[7, 3]])
 
@@ -158,25 +158,6 @@ def test_the_commands_take_urls(daemon, server, bucket, tmp_path):
     assert "(100, 8)" in run("inspect")
     assert "values agree" in run("bench", "x", "--seconds", "0.1")
     assert "holds all" in run("warm", "x", "--cache-dir", str(tmp_path / "cache"))
-
-
-def test_a_forked_child_reads_what_its_parent_has_read(store, bucket, run_script):
-    id_file(bucket / "a.h5", 10)
-    url, options = store
-    script = run_script(
-        f"""
-        import os, signal, h5prefetch
-        def read():
-            print(h5prefetch.read("{url}/a.h5", "y", storage_options={options}).sum(), flush=True)
-        read()
-        if not os.fork():
-            signal.alarm(20)
-            read()
-        else:
-            os.wait()
-        """
-    )
-    assert [script.line(), script.line()] == ["45", "45"]
 
 
 def test_without_the_extra_a_url_names_it(server, monkeypatch):

@@ -41,9 +41,9 @@ def put(s3, tmp_path):
     return put
 
 
-def test_a_shuffle_and_a_read_give_the_values(socket, s3, put):
+def test_a_shuffle_and_a_read_give_the_values(daemon, s3, put):
     url = put("a b+ü.h5", 600, 2048)
-    data = Dataset(url, FIELDS, socket=socket, storage_options=s3.options)
+    data = Dataset(url, FIELDS, storage_options=s3.options)
     assert is_epoch(ids(Loader(data, 16, shuffle=True)), 600)
     assert h5prefetch.read(url, "x", storage_options=s3.options)[:, 9].tolist() == [*range(600)]
 
