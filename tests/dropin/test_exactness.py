@@ -16,9 +16,20 @@ pytestmark = [pytest.mark.usefixtures("daemon"), pytest.mark.filterwarnings("err
 
 # The least share of its reads that is foreseen. Those of `y` and `order` stay with h5py.
 HABITS = {
-    "Lazy": 0.66, "EachCall": 0.5, "InInit": 1, "FileObject": 1, "Direct": 1, "Table": 0.5,
-    "Batched": 1, "KeepsFirst": 0.8, "KeepsAll": 0.3, "CatchesAll": 1, "Checks": 1,
-    "Augments": 0, "Steered": 0, "Rejects": 0,
+    "Lazy": 0.66,
+    "EachCall": 0.5,
+    "InInit": 1,
+    "FileObject": 1,
+    "Direct": 1,
+    "Table": 0.5,
+    "Batched": 1,
+    "KeepsFirst": 0.8,
+    "KeepsAll": 0.3,
+    "CatchesAll": 1,
+    "Checks": 1,
+    "Augments": 0,
+    "Steered": 0,
+    "Rejects": 0,
 }
 
 

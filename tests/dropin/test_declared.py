@@ -1,0 +1,58 @@
+"""Our own `Dataset` inside the drop-in loader."""
+
+import numpy as np
+import pytest
+from dropin_classes import compare
+from processes import FIELDS, ids, is_epoch
+from torch.utils import data as td
+
+from h5prefetch import DataLoader, Dataset, Field, Index, Seed
+
+
+def boxes(samples, rng):
+    start = rng.integers(0, 90, (len(samples), 1))
+    return 0, start, start + 5
+
+
+def plain(path):
+    return Dataset(path, {**FIELDS, "index": Index(), "local": Index(local=True)})
+
+
+def drawing(path):
+    return Dataset(path, (Field("x", boxes=boxes), Seed()), length=50)
+
+
+class Doubled(Dataset):
+    def __getitem__(self, index):
+        return 2 * super().__getitem__(index)
+
+
+MAKERS = {
+    "alone": (plain, 1),
+    "subset": (lambda path: td.Subset(plain(path).subset(range(10, 90)), range(5, 60)), 1),
+    "concat": (lambda path: td.ConcatDataset([plain(path), td.Subset(plain(path), [7, 3])]), 1),
+    "boxes and seeds": (drawing, 1),
+    "those in a concat": (lambda path: td.ConcatDataset([drawing(path)] * 2), 0),
+    "subclass": (lambda path: Doubled(path, "y"), 0),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", MAKERS)
+def test_it_gives_torchs_batches(daemon, path, name, workers):
+    make, foreseen = MAKERS[name]
+    assert compare(lambda: make(path), 16, True, num_workers=workers)["foreseen"] == foreseen
+
+
+def test_boxes_that_turn_out_otherwise_are_read_by_index(daemon, path):
+    def collate(samples):
+        return samples, np.random.rand()
+
+    assert 0 < compare(lambda: drawing(path), 10, collate_fn=collate)["foreseen"] < 0.5
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_shuffle_takes_a_few_decodes_with_a_quarter_of_the_memory(id_path, start_daemon, workers):
+    daemon = start_daemon("4MiB", "--disk-cache", 0)
+    assert is_epoch(ids(DataLoader(Dataset(id_path, FIELDS), 16, True, num_workers=workers)))
+    assert daemon.status()["chunks_decoded"] < 12 * 128

@@ -1,0 +1,183 @@
+"""What stays with h5py, and how training goes on when the daemon or a file lets it down."""
+
+import os
+import subprocess
+import sys
+
+import dropin_classes as classes
+import h5py
+import numpy as np
+import pytest
+import torch
+from daemons import write
+from dropin_classes import ROWS, WIDTH, EachCall, InInit, Lazy, compare, make_file, opened
+from processes import children, descriptors
+
+from h5prefetch import DataLoader
+
+
+class Rows(Lazy):
+    def sample(self, index):
+        return self.file["x"][index]
+
+
+def ours(caught):
+    return [str(each.message) for each in caught if "h5prefetch" in str(each.message)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_missing_daemon_gives_one_warning(h5, folder, monkeypatch, recwarn, workers):
+    monkeypatch.setenv("H5PREFETCH_SOCKET", str(folder / "none.sock"))
+    stats = compare(lambda: Rows(h5), 8, True, num_workers=workers)
+    assert stats["not_served"] == {"there is no daemon": 2 * ROWS}
+    (warning,) = ours(recwarn)
+    assert "plain h5py" in warning
+
+
+def test_a_daemon_that_cannot_start_gives_one_warning(h5, run_script):
+    script = """
+        import sys, dropin_classes as classes
+        print(classes.compare(lambda: classes.InInit(sys.argv[1]), 8, num_workers=2)["served"])
+        """
+    env = {"H5PREFETCH_HOST_CACHE": "nonsense", "PYTHONPATH": os.pathsep.join(sys.path)}
+    output, errors = run_script(script, h5, env=env).finish()
+    assert (output, errors.count("plain h5py")) == ("0.0", 1)
+    assert "nonsense" in errors
+
+
+@pytest.mark.parametrize(("workers", "foresight"), [(0, True), (2, True), (0, False)])
+def test_a_daemon_that_dies_gives_one_warning(h5, start_daemon, recwarn, workers, foresight):
+    daemon = start_daemon("2MiB")
+    loader, rows = DataLoader(Rows(h5), 2, num_workers=workers, foresight=foresight), []
+    for _ in range(2):
+        for batch, _ in loader:
+            rows += (batch[:, 0] // WIDTH).tolist()
+            daemon.kill()
+    assert rows == [*range(ROWS)] * 2
+    assert 0 < loader.stats()["served"] <= 0.5
+    assert len(ours(recwarn)) == 1
+
+
+@pytest.mark.parametrize("library", [h5py, torch])
+def test_it_steps_aside_on_other_versions(h5, daemon, monkeypatch, recwarn, library):
+    monkeypatch.setattr(library, "__version__", "9.0.0")
+    assert compare(lambda: Rows(h5), 8, True)["reads"] == 0
+    (warning,) = ours(recwarn)
+    assert f"supports {library.__name__}" in warning
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [({"mode": "r+"}, "open for writing"), ({"driver": "core"}, "not a plain local one")],
+)
+def test_a_file_that_the_daemon_may_see_otherwise_stays_with_h5py(file, daemon, options, why):
+    with h5py.File(make_file(file), rdcc_nbytes=0, **options) as handle:
+        loader = DataLoader(handle["x"], 8)
+        assert torch.cat(list(loader)).numpy().tolist() == handle["x"][:].tolist()
+    ((reason, count),) = loader.stats()["not_served"].items()
+    assert why in reason
+    assert count == ROWS
+
+
+@pytest.mark.parametrize(
+    ("storage", "shuffle"),
+    [
+        ({}, True),
+        ({"chunks": (1, WIDTH), "compression": "gzip"}, True),
+        ({"chunks": (ROWS // 2, WIDTH), "compression": "gzip"}, False),
+    ],
+    ids=["contiguous", "a row a chunk", "in order"],
+)
+def test_reads_that_h5py_makes_quickly_start_nothing(file, daemon, monkeypatch, storage, shuffle):
+    write(file, x=(np.ones((ROWS, WIDTH), "f4"), storage))
+    monkeypatch.delattr("os.fork")
+    with h5py.File(file, rdcc_nbytes=ROWS * WIDTH * 3) as handle:
+        stats = compare(lambda: handle["x"], 8, shuffle)
+    assert (stats["reads"], stats["served"]) == (2 * ROWS, 0)
+
+
+def test_a_replaced_file_keeps_its_values_until_it_is_opened_again(file, tmp_path, daemon):
+    kept, reopened = Rows(make_file(file)), EachCall(file)
+    batches = zip(DataLoader(kept), DataLoader(reopened), strict=True)
+    for row, ((old, _), (new, _)) in enumerate(batches):
+        assert (old[0, 0], new["x"][0, 0]) == (row * WIDTH, row * WIDTH + 7 * (row > 20))
+        if row == 20:
+            os.replace(make_file(tmp_path / "new.h5", first=7), file)
+
+
+def test_a_damaged_chunk_raises_h5pys_error_for_its_rows_alone(file, daemon):
+    options = {"chunks": (ROWS // 2, 2 * WIDTH), "compression": "gzip"}
+    with opened(write(file, x=(np.ones((ROWS, 2 * WIDTH), "f4"), options))) as handle:
+        place = handle["x"].id.get_chunk_info(1).byte_offset
+    with open(file, "r+b") as raw:
+        raw.seek(place + 20), raw.write(b"\xff" * 50)
+
+    class Forgiving(Rows):
+        def sample(self, index):
+            try:
+                return super().sample(index)
+            except OSError as error:
+                return str(error)
+
+    compare(lambda: Forgiving(file), 8, True, collate_fn=list)
+
+
+def test_a_closed_file_raises_h5pys_error(h5, daemon):
+    def error(kind):
+        dataset = InInit(h5)
+        batches = iter(kind(dataset, 4))
+        next(batches), dataset.file.close()
+        with pytest.raises((RuntimeError, ValueError, OSError)) as caught:
+            next(batches)
+        return repr(caught.value)
+
+    assert error(DataLoader) == error(torch.utils.data.DataLoader)
+
+
+def test_a_remembered_file_stands_in_no_writers_way(file, daemon):
+    loader = DataLoader(EachCall(make_file(file)), 8)
+    edit = "import h5py, sys; h5py.File(sys.argv[1], 'r+')['x'][:, 0] = 2"
+    for number, (batch, _) in enumerate(loader):
+        if number > 1:
+            assert batch["x"][0, 0] == (1 if number <= 4 else 2)
+        if number == 1:
+            with h5py.File(file, "r+") as handle:
+                handle["x"][:, 0] = 1
+        elif number == 4:
+            subprocess.run([sys.executable, "-c", edit, file], check=True)
+    assert loader.stats()["remembered_opens"] > 0.9 * ROWS
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("whole", [True, False])
+def test_an_epoch_leaves_no_process_and_no_descriptor(h5, daemon, workers, whole):
+    def run():
+        batches = iter(DataLoader(EachCall(h5), 8, num_workers=workers, collate_fn=len))
+        list(batches) if whole else next(batches)
+
+    def held():
+        return children(os.getpid()), [n for n in descriptors().values() if "h5" in n]
+
+    run()
+    before = held()
+    run()
+    assert held() == before
+
+
+def test_reads_that_nothing_foresees_are_decoded_once_through_the_disk(file, start_daemon):
+    daemon = start_daemon("2MiB", "--disk-cache", "64MiB")
+    x = np.arange(1024, dtype="f4").repeat(2048).reshape(1024, 2048)
+    write(file, x=(x, {"chunks": (256, 128), "compression": "gzip"}))
+
+    class Random(Rows):
+        def sample(self, index):
+            row = classes.random.SystemRandom().randrange(1024)
+            assert (self.file["x"][row] == row).all()
+            return row
+
+    loader = DataLoader(Random(file), 8, num_workers=2)
+    list(loader), list(loader)
+    status, stats = daemon.status(), loader.stats()
+    assert (stats["served"], status["chunks_decoded"] < 2 * 64) == (1, True), status
+    assert status["disk_bytes_read"] > ROWS * 8192
+    assert any("chance" in why for why in stats["not_foreseen"])
