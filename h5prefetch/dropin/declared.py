@@ -17,7 +17,7 @@ from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dropin import probe
 from h5prefetch.dropin.ledger import Ledger, Why
-from h5prefetch.dropin.order import Order
+from h5prefetch.dropin.order import Turn
 from h5prefetch.dropin.probe import DryRun, Probe
 from h5prefetch.errors import BudgetError, Error
 from h5prefetch.model import arguments
@@ -32,6 +32,8 @@ def joined(dataset: Any) -> Dataset | None:
         data = concat.plain(dataset)
     except Error:
         return None
+    if data._binding.wants_local and data is not dataset:
+        return None  # Under torch's wrappers, `Index(local=True)` counts within what they wrap.
     # torch reads a ConcatDataset sample by sample, which draws other random numbers.
     draws = data._binding.has_boxes or data._binding.wants_seeds
     return None if draws and _is_concatenated(dataset) else copy.copy(data)
@@ -58,8 +60,7 @@ class PlannedReader(by_index.IndexReader):
         self._planned: deque[BatchGroup] = deque()
         self._unplanned: deque[BatchGroup] = deque()
         self._why = ""
-        self.batch = 0
-        self.order: Order = Why.NO_ORDER
+        self.turn = Turn()
 
     def close(self) -> None:
         self._stop(Why.MISSED)
@@ -92,17 +93,18 @@ class PlannedReader(by_index.IndexReader):
         if not (self._planned and _is_same(self._planned.popleft(), group)):
             self._stop(Why.MISSED)
             return None
+        window.busy_seconds += self.turn.seconds
         while not window.wait(_FIRST_SECONDS):
             self._fill(window, 0)
         with contextlib.closing(SlotBatches(self._binding, group, window.take())) as slot:
             return list(map(SlotBatches.next, [slot] * group.batches))
 
     def _start(self, first: BatchGroup) -> None:
-        if isinstance(self.order, str):
-            self._why = self.order
+        if isinstance(self.turn.order, str):
+            self._why = self.turn.order
             return
         try:
-            end = probe.start(self.batch, self.order, whole=True)
+            end = probe.start(self.turn.batch, self.turn.order, whole=True)
         except OSError:
             self._why = Why.PROBE_FAILED
             return

@@ -16,7 +16,7 @@ from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dropin import declared, versions
 from h5prefetch.dropin.declared import PlannedReader
 from h5prefetch.dropin.ledger import Family, Ledger, Member, Why
-from h5prefetch.dropin.order import Order
+from h5prefetch.dropin.order import Turn
 from h5prefetch.errors import Error
 from h5prefetch.model import arguments
 
@@ -39,8 +39,7 @@ class Ticket(NamedTuple):
     """Goes to the workers in place of a batch's indices."""
 
     indices: Any
-    number: int
-    order: Order
+    turn: Turn
 
 
 class Fetcher:
@@ -94,10 +93,11 @@ class Fetcher:
 
     def _hooked(self, reader: "Reader", ticket: Ticket) -> Any:
         foresight, unfinished = reader.foresight, [ticket.indices]
-        foresight.batch, foresight.order = ticket.number, ticket.order
-        if self._iterable and ticket.order == Why.NO_ORDER:
+        turn = ticket.turn
+        if self._iterable and turn.order == Why.NO_ORDER:
             # The dataset is its own order, and every batch has the same dummy indices.
-            foresight.batch, foresight.order = next(self._numbers), itertools.repeat(ticket.indices)
+            turn = Turn(next(self._numbers), itertools.repeat(ticket.indices), turn.seconds)
+        foresight.turn = turn
         try:
             with reader.serving():
                 samples = self._plain.fetch(ticket.indices)
@@ -121,7 +121,7 @@ class Fetcher:
         except Error:
             self._data = None
             return None
-        self._planned.batch, self._planned.order = ticket.number, ticket.order
+        self._planned.turn = ticket.turn
         return data.__getitems__(indices.tolist())
 
 

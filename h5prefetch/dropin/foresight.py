@@ -4,7 +4,7 @@ from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dropin import probe
 from h5prefetch.dropin.lanes import Lanes, refusal
 from h5prefetch.dropin.ledger import Ledger, UnservedError, Why
-from h5prefetch.dropin.order import Order, Share
+from h5prefetch.dropin.order import Share, Turn
 from h5prefetch.dropin.probe import DryRun
 from h5prefetch.dropin.sources import Read
 from h5prefetch.dropin.window import Window
@@ -32,8 +32,7 @@ class Foresight:
         """Whether each probe that is left runs whole batches. The next is the last."""
         self._window: Window | None = None
         self._first_batch = self._misses = self._wasted = 0
-        self.batch = 0
-        self.order: Order = Why.NO_ORDER
+        self.turn = Turn()
         self.why: str = Why.MISSED
         """Why the latest read was not foreseen."""
         self.dry_run: DryRun | None = None
@@ -43,11 +42,11 @@ class Foresight:
         """Fork a probe if one is due."""
         if self._window or self.dry_run or not self._attempts:
             return
-        if isinstance(self.order, str):
-            self.why = self.order
+        if isinstance(self.turn.order, str):
+            self.why = self.turn.order
             return
         try:
-            end = probe.start(self.batch, self.order, self._attempts[-1])
+            end = probe.start(self.turn.batch, self.turn.order, self._attempts[-1])
         except OSError:
             self._attempts, self.why = [], Why.PROBE_FAILED
             return
@@ -55,13 +54,13 @@ class Foresight:
             self.dry_run = end
         else:
             self._window = Window(self._endpoint, self._lanes, end)
-            self._first_batch, self._misses, self._wasted = self.batch, 0, 0
+            self._first_batch, self._misses, self._wasted = self.turn.batch, 0, 0
 
     def take(self, read: Read) -> Array | None:
         if (window := self._window) is None:
             return None
         try:
-            values = window.take(self.batch, read)
+            values = window.take(self.turn, read)
         except (DaemonError, WaitError, UnservedError):
             raise
         except Error as error:
@@ -94,10 +93,10 @@ class Foresight:
 
     def _fail(self, why: str) -> None:
         self.why = why
-        workers = self.order.workers if isinstance(self.order, Share) else 1
+        workers = self.turn.order.workers if isinstance(self.turn.order, Share) else 1
         if why in (Why.PROBE_COSTLY, Why.UNSEALED):
             self._attempts = []
-        elif self.batch - self._first_batch < _PROVEN_BATCHES * workers:
+        elif self.turn.batch - self._first_batch < _PROVEN_BATCHES * workers:
             self._attempts.pop()
         if not self._attempts:
             self._ledger.hopeless = why

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 from typing import Any
 
 from torch.utils.data import dataloader
@@ -10,7 +11,7 @@ from h5prefetch.dropin import fetcher, order
 from h5prefetch.dropin.fetcher import Fetcher, Setup, Ticket
 from h5prefetch.dropin.forking import Copy
 from h5prefetch.dropin.ledger import Why
-from h5prefetch.dropin.order import Order
+from h5prefetch.dropin.order import Order, Turn
 from h5prefetch.dropin.record import Record
 
 
@@ -36,50 +37,59 @@ class _Courier:
         self.setup, self.in_worker = setup, in_worker
 
 
-class InProcess(dataloader._SingleProcessDataLoaderIter):  # type: ignore[misc]
+class _Loop:
+    """What both iterators add to torch's."""
+
     def __init__(self, loader: Any, record: Record) -> None:
-        self._record, self._numbers = record, itertools.count()
-        super().__init__(loader)
+        self._record, self._step_seconds = record, 0.0
+        self._begin()
+        super().__init__(loader)  # type: ignore[call-arg]
 
-    def _next_index(self) -> Ticket:
-        coming = self._record.no_foresight or _is_iterable(self) or self._sampler_iter
-        return Ticket(super()._next_index(), next(self._numbers), coming)
+    def _begin(self) -> None:
+        self._numbers = itertools.count()
+        self._coming: Order = Why.NO_ORDER
+        self._left_at: float | None = None
 
-    def _next_data(self) -> Any:
+    def _next_index(self: Any) -> Ticket:
+        indices, number = super()._next_index(), next(self._numbers)  # type: ignore[misc]
+        if why := self._record.no_foresight:
+            self._coming = why
+        elif not number and self._dataset_kind == dataloader._DatasetKind.Map:
+            self._coming = self._draw_ahead()
+        seconds = self._step_seconds * max(1, self._num_workers)
+        return Ticket(indices, Turn(number, self._coming, seconds))
+
+    def _next_data(self: Any) -> Any:
+        if self._left_at is not None:
+            self._step_seconds = time.monotonic() - self._left_at
         try:
-            batch, ledger = super()._next_data()
+            batch, ledger = super()._next_data()  # type: ignore[misc]
         except StopIteration:
-            self._dataset_fetcher.close()
+            self._end()
             raise
         self._record.add(ledger)
+        self._left_at = time.monotonic()
         return batch
 
 
-class InWorkers(dataloader._MultiProcessingDataLoaderIter):  # type: ignore[misc]
-    def __init__(self, loader: Any, record: Record) -> None:
-        self._record = record
-        super().__init__(loader)
+class InProcess(_Loop, dataloader._SingleProcessDataLoaderIter):  # type: ignore[misc]
+    def _end(self) -> None:
+        self._dataset_fetcher.close()
 
+    def _draw_ahead(self) -> Order:
+        """A probe is a copy of this process, so it has the sampler."""
+        sampler: Order = self._sampler_iter
+        return sampler
+
+
+class InWorkers(_Loop, dataloader._MultiProcessingDataLoaderIter):  # type: ignore[misc]
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self._numbers = itertools.count()
-        self._copy: Copy | None = None
-        self._coming: Order = Why.NO_ORDER
+        self._end()
+        self._begin()
         super()._reset(loader, first_iter)
 
-    def _next_index(self) -> Ticket:
-        indices, number = super()._next_index(), next(self._numbers)
-        if not number:
-            self._coming = self._record.no_foresight or _is_iterable(self) or self._draw_ahead()
-        return Ticket(indices, number, self._coming)
-
-    def _next_data(self) -> Any:
-        try:
-            batch, ledger = super()._next_data()
-        except StopIteration:
-            self._copy = None
-            raise
-        self._record.add(ledger)
-        return batch
+    def _end(self) -> None:
+        self._copy: Copy | None = None
 
     def _draw_ahead(self) -> Order:
         """After the first draw, by which a sampler has mostly taken its seed from wherever."""
@@ -92,11 +102,6 @@ class InWorkers(dataloader._MultiProcessingDataLoaderIter):  # type: ignore[misc
         except OSError:
             return Why.PROBE_FAILED
         return share
-
-
-def _is_iterable(iterator: Any) -> str:
-    """An iterable dataset has no sampler to draw ahead."""
-    return Why.NO_ORDER if iterator._dataset_kind == dataloader._DatasetKind.Iterable else ""
 
 
 def _patch(real: Any) -> None:

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 from h5prefetch.dropin import forking
+from h5prefetch.dropin.ledger import Why
 
 Upcoming = Iterator[tuple[int, Any]]
 """Each batch's number in the epoch, and its indices."""
@@ -52,6 +53,15 @@ class Share(NamedTuple):
 
 Order = Share | Iterator[Any] | str
 """Where the batches after the present one come from, or why they do not."""
+
+
+class Turn(NamedTuple):
+    """Where a batch stands in its loop."""
+
+    batch: int = 0
+    order: Order = Why.NO_ORDER
+    seconds: float = 0.0
+    """How long the training steps take from one batch of this process to its next."""
 
 
 def draw_ahead(sampler: Iterator[Any], workers: int) -> tuple[forking.Copy, Share]:

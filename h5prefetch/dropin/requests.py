@@ -32,14 +32,16 @@ class Impatient(Endpoint):
     reached: list[str] = field(default_factory=list)
 
     def connect(self, timeout: float | None = None) -> Connection:
-        if self.path is None and not self.reached:
-            connection = super().connect(PATIENCE_SECONDS)
-            self.reached.append(connection.path)
-            return connection
         try:
-            return Connection(self.path or self.reached[0])
+            if self.path is not None or self.reached:
+                return Connection(self.path or self.reached[0])
+            connection = super().connect(PATIENCE_SECONDS)
         except AbsentError:
             raise self.gone() from None
+        except Error as error:
+            raise DaemonError(str(error)) from None
+        self.reached.append(connection.path)
+        return connection
 
 
 def open_channel(endpoint: Endpoint, reads: Sequence[tuple[Lane, Read]], planned: bool) -> Channel:

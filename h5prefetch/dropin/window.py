@@ -16,6 +16,7 @@ from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dropin import costs, requests
 from h5prefetch.dropin.lanes import Lane, Lanes
 from h5prefetch.dropin.ledger import UnservedError, Why
+from h5prefetch.dropin.order import Turn
 from h5prefetch.dropin.probe import PATIENCE_SECONDS, Probe
 from h5prefetch.dropin.sources import Read
 from h5prefetch.model.arrays import Array
@@ -43,6 +44,24 @@ class _Guess:
     passed: bool = False
 
 
+class _Pace:
+    """Spreads the training step over a batch's reads, as the daemon times its decoding by slots."""
+
+    def __init__(self) -> None:
+        self._batch = self._reads = 0
+        self._each = self._seconds = 0.0
+
+    def count(self, turn: Turn) -> None:
+        if turn.batch != self._batch and self._reads:
+            self._each, self._reads = turn.seconds / self._reads, 0
+        self._batch, self._reads = turn.batch, self._reads + 1
+        self._seconds += self._each
+
+    def take(self) -> float:
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+
 class Window:
     def __init__(self, endpoint: Endpoint, lanes: Lanes, probe: Probe[Read]) -> None:
         self._endpoint, self._lanes, self.probe = endpoint, lanes, probe
@@ -54,15 +73,17 @@ class Window:
         self._next_number = 0
         self._slot: Slot | None = None
         """The one before the channel's wanted one."""
+        self._pace = _Pace()
         self.wasted = 0
 
     @property
     def is_spent(self) -> bool:
         return self.probe.ended and not self._guesses
 
-    def take(self, batch: int, read: Read) -> Array | None:
+    def take(self, turn: Turn, read: Read) -> Array | None:
         """None if it was not foreseen. Copy the values before the next call."""
-        if (guess := self._find(batch, read)) is None:
+        self._pace.count(turn)
+        if (guess := self._find(turn.batch, read)) is None:
             return None
         while self._guesses[0] is not guess:
             self._pass(wasted=True)
@@ -125,6 +146,7 @@ class Window:
             deadline += min(_FIRST_SECONDS, _FIRST_READS * costs.seconds(guess.read))
             self._open(deadline)
         while (channel := self._channel) is not None:
+            channel.busy_seconds += self._pace.take()
             more = self._fill(channel, deadline)
             if channel is not self._channel:
                 return

@@ -15,7 +15,7 @@ def boxes(samples, rng):
 
 
 def plain(path):
-    return Dataset(path, {**FIELDS, "index": Index(), "local": Index(local=True)})
+    return Dataset(path, {**FIELDS, "index": Index()})
 
 
 def drawing(path):
@@ -33,6 +33,7 @@ MAKERS = {
     "concat": (lambda path: td.ConcatDataset([plain(path), td.Subset(plain(path), [7, 3])]), 1),
     "boxes and seeds": (drawing, 1),
     "those in a concat": (lambda path: td.ConcatDataset([drawing(path)] * 2), 0),
+    "local": (lambda path: td.Subset(Dataset(path, ("y", Index(local=True))), range(9, 40)), 0),
     "subclass": (lambda path: Doubled(path, "y"), 0),
 }
 

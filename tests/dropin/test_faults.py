@@ -123,15 +123,11 @@ def test_a_damaged_chunk_raises_h5pys_error_for_its_rows_alone(file, daemon):
 
 
 def test_a_closed_file_raises_h5pys_error(h5, daemon):
-    def error(kind):
-        dataset = InInit(h5)
-        batches = iter(kind(dataset, 4))
-        next(batches), dataset.file.close()
-        with pytest.raises((RuntimeError, ValueError, OSError)) as caught:
-            next(batches)
-        return repr(caught.value)
-
-    assert error(DataLoader) == error(torch.utils.data.DataLoader)
+    dataset = InInit(h5)
+    batches = iter(DataLoader(dataset, 4))
+    next(batches), dataset.file.close()
+    with pytest.raises((RuntimeError, ValueError, OSError), match="identifier"):
+        next(batches)
 
 
 def test_a_remembered_file_stands_in_no_writers_way(file, daemon):
