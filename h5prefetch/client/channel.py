@@ -140,6 +140,17 @@ class Channel:
             except AbsentError:
                 self._lose()
 
+    def borrow_disk(self) -> tuple[int, protocol.DiskRows] | None:
+        """A descriptor, which is the caller's, and where the saved rows lie in its file."""
+        if (connection := self._connection) is not None:
+            with contextlib.suppress(AbsentError):
+                request = protocol.BorrowDisk()
+                rows = connection.request(
+                    request, protocol.DiskRows, self._handle, PATIENCE_SECONDS
+                )
+                return (connection.receive_descriptor(), rows) if rows.saved else None
+        return None
+
     def stats(self, seconds: float) -> ClientStatus | None:
         if self._connection is not None:
             request = protocol.GetStats(self.busy_seconds, self.wait_seconds)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import aiofiles.ospath
 
-from h5prefetch.daemon import checks, figures, lookups
+from h5prefetch.daemon import checks, figures, lending, lookups
 from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.listener import Peer
@@ -90,6 +90,8 @@ class Session:
             case protocol.Restart(number):
                 checks.check_restart(number)
                 self._open_window().restart(number)
+            case protocol.BorrowDisk():
+                send(lending.lend_disk(self._open_window().window, self.peer))
             case protocol.GetStatus():
                 send(protocol.Report(server.status()))
             case protocol.GetStats(busy_seconds, wait_seconds):

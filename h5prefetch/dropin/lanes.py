@@ -84,8 +84,11 @@ class Lane:
         for shape in parts.shapes:
             self._first_rows.append(self._first_rows[-1] + cut.rows_in(shape))
 
+    def part(self, read: Read) -> int:
+        return self._members[read.source.file, read.source.path].number
+
     def items(self, read: Read) -> list[int]:
-        part = self._members[read.source.file, read.source.path].number
+        part = self.part(read)
         return self.cut.items(read, part, self._first_rows[part])
 
     def spec(self, files: int, example: Read, sample_bytes: float) -> protocol.FieldSpec:

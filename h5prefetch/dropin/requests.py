@@ -12,6 +12,7 @@ from h5prefetch.client.delivery import Delivery, Slot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.dropin.lanes import Lane, refusal
 from h5prefetch.dropin.ledger import UnservedError, Why
+from h5prefetch.dropin.saved_rows import SavedRows
 from h5prefetch.dropin.sources import Read
 from h5prefetch.errors import DaemonError, Error, WaitError
 from h5prefetch.model.arrays import Array
@@ -83,17 +84,19 @@ def values(slot: Slot, field: int, offset: int, lane: Lane, read: Read) -> Array
 
 
 class ByIndex:
-    """Reads that come with no plan, each a request of its own."""
+    """Reads that come with no plan, each a request of its own unless the disk cache has it."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._channels: dict[Lane, Channel] = {}
+        self._channels: dict[Lane, tuple[Channel, SavedRows]] = {}
         """The most recently used last."""
         self._refused: dict[Lane, str] = {}
 
     def read(self, lane: Lane, read: Read) -> Array:
         if lane in self._refused or lane.failures >= _MOST_FAILURES:
             raise UnservedError(self._refused.get(lane, Why.REFUSED))
+        if lane in self._channels and (saved := self._channels[lane][1].read(read)) is not None:
+            return saved
         try:
             slot = self._ask(lane, read)
         except (DaemonError, WaitError):
@@ -107,20 +110,22 @@ class ByIndex:
 
     def close(self) -> None:
         while self._channels:
-            self._channels.popitem()[1].close()
+            self._channels.popitem()[1][0].close()
 
     def _ask(self, lane: Lane, read: Read) -> Slot:
-        channel = self._channels.pop(lane, None)
-        if channel is None:
-            if len(self._channels) >= _MOST_CHANNELS:
-                self._channels.pop(next(iter(self._channels))).close()
-            channel = open_channel(self._endpoint, [(lane, read)], planned=False)
+        channel, saved = self._channels.pop(lane, None) or self._open(lane, read)
         try:
             wanted = plan(1, [lane.items(read)], lane.cut.nbytes(read))
             channel.push(lambda: wanted)
             slot = next_slot(channel)
+            saved.refresh(channel)
         except BaseException:
             channel.close()
             raise
-        self._channels[lane] = channel
+        self._channels[lane] = channel, saved
         return slot
+
+    def _open(self, lane: Lane, read: Read) -> tuple[Channel, SavedRows]:
+        if len(self._channels) >= _MOST_CHANNELS:
+            self._channels.pop(next(iter(self._channels)))[0].close()
+        return open_channel(self._endpoint, [(lane, read)], planned=False), SavedRows(lane)

@@ -150,6 +150,10 @@ class Verify(Message):
     """Ask whether the window's files are still the same."""
 
 
+class BorrowDisk(Message):
+    """Ask for the first field's file of the disk cache, to read rows from."""
+
+
 class GetStatus(Message):
     pass
 
@@ -258,6 +262,24 @@ class Ready(Message):
     """Device segments that the daemon will not use again."""
 
 
+class DiskRows(Message):
+    """Unless `saved` is empty, a read-only descriptor has been sent on the other socket."""
+
+    saved: bytes = b""
+    """A bit for each band, the lowest first."""
+    version: bytes = b""
+    about: str = ""
+    nbytes: int = 0
+    blocks: int = 0
+    """Those four are the file's label."""
+    named: bool = False
+    band_shapes: list[list[int]] = []
+    """By part, as are the rest. A part's bands lie end to end, and each row is a block."""
+    first_bands: list[int] = []
+    first_blocks: list[int] = []
+    starts: list[int] = []
+
+
 class Tell(Message):
     """A line for the client's log. It may come at any time."""
 
@@ -273,7 +295,18 @@ class Stats(Message):
     status: ClientStatus
 
 
-Request = Attach | Describe | GetAttributes | Open | Step | Restart | Verify | GetStatus | GetStats
+Request = (
+    Attach
+    | Describe
+    | GetAttributes
+    | Open
+    | Step
+    | Restart
+    | Verify
+    | BorrowDisk
+    | GetStatus
+    | GetStats
+)
 Reply = (
     Done
     | Failed
@@ -284,6 +317,7 @@ Reply = (
     | Grant
     | Rewind
     | Ready
+    | DiskRows
     | Tell
     | Report
     | Stats

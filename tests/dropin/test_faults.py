@@ -160,20 +160,31 @@ def test_an_epoch_leaves_no_process_and_no_descriptor(h5, daemon, workers, whole
     assert held() == before
 
 
-def test_reads_that_nothing_foresees_are_decoded_once_through_the_disk(file, start_daemon):
-    daemon = start_daemon("2MiB", "--disk-cache", "64MiB")
-    x = np.arange(1024, dtype="f4").repeat(2048).reshape(1024, 2048)
-    write(file, x=(x, {"chunks": (256, 128), "compression": "gzip"}))
+@pytest.mark.parametrize("named", [False, True])
+def test_unforeseeable_reads_are_decoded_once_through_the_disk(folder, start_daemon, named):
+    options = ["--cache-dir", folder / "cache"] * named
+    daemon = start_daemon("2MiB", "--disk-cache", "64MiB", *options)
+    x = np.arange(5 * 50 * 6 * 200, dtype="f4").reshape(5, 50, 6, 200)
+    for part in range(6):
+        write(folder / f"{part}.h5", x=(x + part, {"chunks": (3, 32, 6, 64), "compression": 0}))
 
     class Random(Rows):
         def sample(self, index):
-            row = classes.random.SystemRandom().randrange(1024)
-            assert (self.file["x"][row] == row).all()
-            return row
+            part, run, step = np.random.default_rng().integers((6, 5, 48)).tolist()
+            with opened(folder / f"{part}.h5") as file:
+                window = file["x"][run, step : step + 3, 1:]
+            assert np.array_equal(window, x[run, step : step + 3, 1:] + part)
+            return index
 
-    loader = DataLoader(Random(file), 8, num_workers=2)
-    list(loader), list(loader)
-    status, stats = daemon.status(), loader.stats()
-    assert (stats["served"], status["chunks_decoded"] < 2 * 64) == (1, True), status
-    assert status["disk_bytes_read"] > ROWS * 8192
+    def epoch():
+        before = daemon.status()
+        list(loader)
+        return {key: daemon.status()[key] - before[key] for key in ("chunks_decoded", "samples")}
+
+    loader = DataLoader(Random(None), 8, sampler=range(400), num_workers=1)
+    first, later, stats = epoch(), epoch(), loader.stats()
+    assert stats["served"] == 1
+    assert first["chunks_decoded"] < 3 * 96
+    assert later["chunks_decoded"] <= 8
+    assert later["samples"] < 40, "saved rows take no request"
     assert any("chance" in why for why in stats["not_foreseen"])
