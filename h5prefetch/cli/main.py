@@ -18,7 +18,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (demo, run, inspect, bench, status, cache):
         command.add_parser(commands)
-    args = parser.parse_args(argv)
+    ours, program = run.split(sys.argv[1:] if argv is None else argv)
+    args = parser.parse_args(ours, argparse.Namespace(program=program))
     try:
         args.run(args)
         sys.stdout.flush()

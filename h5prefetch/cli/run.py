@@ -3,12 +3,15 @@
 import argparse
 import os
 import sys
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from h5prefetch import dropin
 from h5prefetch.errors import UsageError
 
 _USAGE = "h5prefetch run [--no-foresight] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+_OWN = {"--no-foresight", "-h", "--help"}
 
 
 def add_parser(subparsers: Any) -> None:
@@ -19,16 +22,20 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--no-foresight", action="store_true", help="run none of the program's code early or twice"
     )
-    parser.add_argument(
-        "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, as with python -m"
-    )
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     parser.set_defaults(run=run)
+
+
+def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Ours, and those of the program to run, which argparse would take for its own or change."""
+    count = len(arguments)
+    if arguments and arguments[0] == "run":
+        count = len(list(takewhile(_OWN.__contains__, arguments[1:]))) + 1
+    return list(arguments[:count]), list(arguments[count:])
 
 
 def run(args: argparse.Namespace) -> None:
     """It becomes a plain Python, so the program's `__main__`, signals and status are its own."""
-    program = args.script if args.module is None else ["-m", *args.module, *args.script]
+    program = args.program[1:] if args.program[:1] == ["--"] else args.program
     if program in ([], ["-m"]):
         raise UsageError(f"name the program to run: {_USAGE}")
     startup = os.path.join(os.path.dirname(dropin.__file__), "startup")

@@ -15,7 +15,7 @@ from h5prefetch.dataset import concat
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.errors import ArgumentTypeError, UsageError
-from h5prefetch.loader import habits, transforms
+from h5prefetch.loader import frameworks, habits, transforms
 from h5prefetch.loader.epochs import Epoch, Loops
 from h5prefetch.loader.prefetch import Prefetcher
 from h5prefetch.loader.timing import Timing
@@ -144,7 +144,16 @@ class Loader:
                 warnings.warn(fault, stacklevel=2)
             super().__setattr__(name, value)
 
+        def __getattr__(self, name: str) -> Any:
+            frameworks.check_missing_attribute(name)
+            return object.__getattribute__(self, name)
+
+    def __repr__(self) -> str:
+        """Keras shows this when it refuses one."""
+        return f"<h5prefetch.Loader; where a torch loader is needed, use {frameworks.OTHER_LOADER}>"
+
     def __iter__(self) -> Iterator[Any]:
+        frameworks.check_loop()
         return Epoch(self._start)
 
     def __len__(self) -> int:

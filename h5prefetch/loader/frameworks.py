@@ -1,0 +1,47 @@
+"""What to say where a framework needs torch's loader, and would fail or mislead with a `Loader`.
+
+None of them asks first, so they are known by who is calling.
+"""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+
+from h5prefetch.errors import UsageError
+
+OTHER_LOADER = "h5prefetch.DataLoader, which is torch's and takes the same Dataset"
+
+
+def check_missing_attribute(name: str) -> None:
+    """Accelerate copies a loader's settings to one of torch's, with defaults for those it lacks."""
+    if name == "prefetch_factor" and any(_callers("accelerate.data_loader")):
+        raise UsageError(
+            "Accelerate cannot rebuild a Loader to skip batches; resume with its state_dict() and "
+            f"load_state_dict(), or use {OTHER_LOADER}"
+        )
+
+
+def check_loop() -> None:
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        for frame in _callers(f"{package}.loops.prediction_loop"):
+            callbacks = getattr(
+                getattr(frame.f_locals.get("self"), "trainer", None), "callbacks", ()
+            )
+            writer = sys.modules[f"{package}.callbacks"].BasePredictionWriter
+            if any(isinstance(each, writer) for each in callbacks):
+                warnings.warn(
+                    "Lightning gives a prediction writer no batch indices from a Loader; add an "
+                    f"Index() field and take them from the batch, or use {OTHER_LOADER}",
+                    stacklevel=3,
+                )
+                return
+
+
+def _callers(module: str) -> Iterator[FrameType]:
+    frame = inspect.currentframe() if module in sys.modules else None
+    while frame is not None:
+        if frame.f_globals.get("__name__") == module:
+            yield frame
+        frame = frame.f_back
