@@ -16,6 +16,7 @@ from torch.utils import data as td
 import h5prefetch
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
+STRATEGY = "ddp" if RANKS > 1 else "auto"
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -61,9 +62,8 @@ def trainer(*callbacks, **options):
     import lightning
 
     options = {"enable_checkpointing": False, "max_epochs": 2, **QUIET, **options}
-    strategy = "ddp" if RANKS > 1 else "auto"
     return lightning.Trainer(
-        accelerator="cpu", devices=RANKS, strategy=strategy, callbacks=list(callbacks), **options
+        accelerator="cpu", devices=RANKS, strategy=STRATEGY, callbacks=list(callbacks), **options
     )
 
 
@@ -98,7 +98,7 @@ def lightning_predict(make):
 def fabric(make):
     import lightning
 
-    launched = lightning.Fabric("cpu", "ddp" if RANKS > 1 else "auto", RANKS)
+    launched = lightning.Fabric(accelerator="cpu", strategy=STRATEGY, devices=RANKS)
     launched.launch()
     loader = launched.setup_dataloaders(make())
     return [rows(batch) for _ in range(2) for batch in loader]

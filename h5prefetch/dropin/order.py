@@ -73,9 +73,16 @@ def draw_ahead(sampler: Iterator[Any], workers: int) -> tuple[forking.Copy, Shar
         if copy := forking.fork(listener.fileno()):
             return copy, Share(address, workers)
         try:
-            _serve(listener, _Drawn(sampler))
+            _serve(listener, _Drawn(rest_of(sampler)))
         finally:
             os._exit(0)
+
+
+def rest_of(sampler: Iterator[Any]) -> Iterator[Any]:
+    """Some samplers are their own iterators, and `iter` would start those again."""
+    with contextlib.suppress(StopIteration):
+        while True:
+            yield next(sampler)
 
 
 class _Drawn:

@@ -20,7 +20,7 @@ import numpy as np
 
 from h5prefetch.dropin import costs, forking, selections
 from h5prefetch.dropin.ledger import Why
-from h5prefetch.dropin.order import Share, Upcoming
+from h5prefetch.dropin.order import Share, Upcoming, rest_of
 from h5prefetch.dropin.sources import Read
 from h5prefetch.model.arrays import Array
 
@@ -176,7 +176,7 @@ def start(batch: int, order: Share | Iterator[Any], whole: bool) -> Probe[Any] |
             keep.append(stack.enter_context(order.connect()))
             upcoming = order.after(batch, keep[-1])
         else:
-            upcoming = enumerate(order, batch + 1)
+            upcoming = enumerate(rest_of(order), batch + 1)
         if copy := forking.fork(*(each.fileno() for each in keep)):
             return Probe(copy, ours, batch)
         stack.pop_all()

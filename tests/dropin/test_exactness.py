@@ -65,6 +65,17 @@ class Adaptive:
             yield torch.randint(ROWS, (4,))
 
 
+class Restarting:
+    """It is its own iterator."""
+
+    def __iter__(self):
+        self.rows = iter(range(0, ROWS, 2))
+        return self
+
+    def __next__(self):
+        return [next(self.rows) for _ in range(4)]
+
+
 def noisy_collate(samples):
     return np.stack([x for (x, _, _), _ in samples]) + np.random.rand()
 
@@ -77,6 +88,7 @@ OPTIONS = {
     "distributed": lambda: {"batch_size": 8, "sampler": td.DistributedSampler(range(ROWS), 2, 1)},
     "one pass only": lambda: {"batch_sampler": iter([[5, 1], [1], [9, 9, 9]])},
     "collate": lambda: {"batch_size": 8, "shuffle": True, "collate_fn": noisy_collate},
+    "own iterator": lambda: {"batch_sampler": Restarting()},
     "adaptive": lambda: {"batch_sampler": Adaptive()},
 }
 
