@@ -77,8 +77,7 @@ class Judge:
 
 
 def _saving(read: Read) -> float:
-    nbytes = prod(selections.shape_of(read.picks)) * read.source.dtype.itemsize
-    return seconds(read) - nbytes / _COPY_RATE
+    return seconds(read) - read.nbytes / _COPY_RATE
 
 
 def _is_cached(read: Read, handle: Handle) -> bool:

@@ -27,8 +27,7 @@ class Cut(NamedTuple):
     boxes: bool
 
     def suits(self, read: Read) -> bool:
-        wanted = prod(shape_of(read.picks)) * read.source.dtype.itemsize
-        if self.nbytes(read) > _MOST_WASTE * wanted + _FREE_BYTES:
+        if self.nbytes(read) > _MOST_WASTE * read.nbytes + _FREE_BYTES:
             return False
         return self.boxes or prod(count(read.picks[axis]) for axis in self.axes) <= _MOST_ROWS
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from h5py import h5d, h5f, h5fd, h5g, h5i, h5z
 
+from h5prefetch.dropin.costs import Handle
 from h5prefetch.dropin.ledger import UnservedError, Why
 from h5prefetch.dropin.sources import Source, Version, family_of, version_at, version_of
 
@@ -14,29 +15,23 @@ _FSSPEC_FILE = "fsspec.implementations.local.LocalFileOpener"
 
 _sources: dict[tuple[Version, Any], Source] = {}
 """By the file's version and the dataset's address."""
+_files: dict[Any, tuple[int, int]] = {}
+"""Each one's descriptor and chunk cache, by HDF5's number for it, which is never used again."""
 _file_objects: dict[Any, int] = {}
-"""The descriptors of files that h5py reads through a Python object, by HDF5's number for them."""
+"""The descriptors of files that h5py reads through a Python object."""
 
 
-def identify(dataset: Any) -> tuple[Source, int]:
-    """With the descriptor that h5py reads it through."""
-    file = h5i.get_file_id(dataset.id)
-    if file.get_intent() & h5f.ACC_RDWR:
-        raise UnservedError(Why.WRITABLE)
+def identify(dataset: Any) -> Handle:
     place = h5g.get_objinfo(dataset.id)
-    if file.get_access_plist().get_driver() == h5fd.SEC2:
-        descriptor = file.get_vfd_handle()
-    elif (descriptor := _file_objects.get(place.fileno)) is None:
-        raise UnservedError(Why.DRIVER)
+    if (opened := _files.get(place.fileno)) is None:
+        opened = _look_at_file(dataset, place.fileno)
+        _remember(_files, place.fileno, opened)
+    descriptor, cache_bytes = opened
     key = version_of(os.fstat(descriptor)), place.objno
     if (source := _sources.get(key)) is None:
-        source = _describe(dataset, file, descriptor, key[0])
+        source = _describe(dataset, descriptor, key[0])
         _remember(_sources, key, source)
-    return source, descriptor
-
-
-def chunk_cache_bytes(dataset: Any) -> int:
-    return int(dataset.id.get_access_plist().get_chunk_cache()[1])
+    return Handle(source, descriptor, cache_bytes)
 
 
 def note_file_object(file: Any, given: Any) -> None:
@@ -49,7 +44,19 @@ def note_file_object(file: Any, given: Any) -> None:
         _remember(_file_objects, file.id.fileno, given.fileno())
 
 
-def _describe(dataset: Any, file: Any, descriptor: int, version: Version) -> Source:
+def _look_at_file(dataset: Any, number: Any) -> tuple[int, int]:
+    file = h5i.get_file_id(dataset.id)
+    if file.get_intent() & h5f.ACC_RDWR:
+        raise UnservedError(Why.WRITABLE)
+    access = file.get_access_plist()
+    if access.get_driver() == h5fd.SEC2:
+        descriptor = file.get_vfd_handle()
+    elif (descriptor := _file_objects.get(number)) is None:
+        raise UnservedError(Why.DRIVER)
+    return descriptor, access.get_cache()[2]
+
+
+def _describe(dataset: Any, descriptor: int, version: Version) -> Source:
     creation, dtype, shape = dataset.id.get_create_plist(), dataset.dtype, dataset.shape
     if creation.get_layout() != h5d.CHUNKED:
         raise UnservedError(Why.UNCHUNKED)
@@ -60,7 +67,7 @@ def _describe(dataset: Any, file: Any, descriptor: int, version: Version) -> Sou
     name, path = os.readlink(b"/proc/self/fd/%d" % descriptor), h5i.get_name(dataset.id)
     if version_at(name) != version:
         raise UnservedError(Why.CHANGED)
-    if not path or _place(file, path) != _place(dataset.id, b"."):
+    if not path or _place(h5i.get_file_id(dataset.id), path) != _place(dataset.id, b"."):
         raise UnservedError(Why.DRIVER)
     family = family_of(name, path, dtype, len(shape))
     return Source(name, path, version, shape, dtype, creation.get_chunk(), filters, family)

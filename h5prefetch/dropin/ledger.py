@@ -20,6 +20,7 @@ class Why(enum.StrEnum):
     DRIVER = "the file is not a plain local one"
     TYPE = "its type, filter or conversion is left to h5py"
     INDEX = "its index is left to h5py"
+    LARGE = "it is larger than 256 MiB"
     SCATTERED = "too many unrelated datasets are read"
     REFUSED = "the daemon refused it"
     NO_DAEMON = "there is no daemon"

@@ -54,10 +54,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
             *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
             **kwargs,
         )
-        if "h5py" in sys.modules and not versions.fault("h5py"):
-            from h5prefetch.dropin import hooks
-
-            hooks.install()
+        _hook_h5py()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "collate_fn":
@@ -70,3 +67,15 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         """The shares of reads that were `served` and `foreseen` so far, and why not the rest."""
         record: Record = vars(self)[RECORD]
         return record.ledger.figures()
+
+
+def _hook_h5py() -> None:
+    """Early, so that a file object which a dataset opens in its constructor is known too."""
+    if "h5py" in sys.modules and not versions.fault("h5py"):
+        # With the reader, which each forked worker would otherwise import for itself.
+        from h5prefetch.dropin import hooks, reader  # noqa: F401
+
+        hooks.install()
+
+
+_hook_h5py()

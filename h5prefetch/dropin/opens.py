@@ -115,7 +115,8 @@ class Opens:
 def is_plain(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
     """Whether what follows the name asks to read an ordinary file."""
     given = {key for key, value in options.items() if value is not None} - _PLAIN - {"mode"}
-    return (*arguments, *filter(None, [options.get("mode")])) in ((), ("r",)) and not given
+    modes = [*arguments, options["mode"]] if "mode" in options else list(arguments)
+    return modes in ([], ["r"]) and not given
 
 
 def make_way(name: Any) -> None:

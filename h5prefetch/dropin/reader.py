@@ -20,6 +20,8 @@ from h5prefetch.model.arrays import Array
 
 _NOTE = "_h5prefetch"
 """An attribute of h5py's datasets: which reader has looked, and a `Handle` or why there is none."""
+_MOST_BYTES = 256 << 20
+"""A larger read is a class loading its data into memory, where the daemon would hold it again."""
 _FRUITLESS_LOOKS, _LOOK_EVERY = 64, 17
 """A look costs a good part of a small read. After so many that led to nothing, only one new object
 in so many gets one: a prime, so that each of a sample's datasets has its turn."""
@@ -80,9 +82,8 @@ class Reader:
             self._fruitless += 1
             if self._fruitless > _FRUITLESS_LOOKS and self._fruitless % _LOOK_EVERY:
                 return Why.CHEAP
-            source, descriptor = identity.identify(dataset)
-            handle = Handle(source, descriptor, identity.chunk_cache_bytes(dataset))
-            self.opens.keep_dataset(source)
+            handle = identity.identify(dataset)
+            self.opens.keep_dataset(handle.source)
         except UnservedError as error:
             handle = error.why
         except Exception:
@@ -98,6 +99,8 @@ class Reader:
         if picks is None or (into is not None and into.shape != selections.shape_of(picks)):
             raise UnservedError(Why.INDEX)
         read = Read(source, picks)
+        if read.nbytes > _MOST_BYTES:
+            raise UnservedError(Why.LARGE)
         if not (worth := self._judge.is_worth_serving(read, handle)):
             if worth is False:
                 dataset.__dict__[_NOTE] = self._token, Why.CHEAP

@@ -2,12 +2,13 @@
 
 import os
 import re
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from h5prefetch.dropin.ledger import Family
-from h5prefetch.dropin.selections import Picks, Shape
+from h5prefetch.dropin.selections import Picks, Shape, shape_of
 
 Version = tuple[int, ...]
 """Of a file. Writing to it, replacing it and removing it all change this."""
@@ -29,6 +30,10 @@ class Source(NamedTuple):
 class Read(NamedTuple):
     source: Source
     picks: Picks
+
+    @property
+    def nbytes(self) -> int:
+        return prod(shape_of(self.picks)) * self.source.dtype.itemsize
 
 
 def version_of(stat: os.stat_result) -> Version:

@@ -8,7 +8,6 @@ import contextlib
 import time
 from collections import deque
 from dataclasses import dataclass
-from itertools import islice
 
 from h5prefetch.client.channel import Channel
 from h5prefetch.client.delivery import Slot
@@ -68,6 +67,9 @@ class Window:
         self._guesses: deque[_Guess] = deque()
         self._by_read: dict[tuple[int, Read], list[_Guess]] = {}
         self._unplanned: deque[_Guess] = deque()
+        self._chosen: list[tuple[_Guess, Lane, int]] = []
+        """For the slot that is being filled, each with its size."""
+        self._chosen_bytes = 0
         self._channel: Channel | None = None
         self._fields: dict[Lane, int] = {}
         self._next_number = 0
@@ -160,11 +162,11 @@ class Window:
         while len(self._guesses) < _EXAMPLES and self._receive(_left(deadline)) is not None:
             pass
         self._unplanned, examples = self._guesses.copy(), []
+        self._chosen, self._chosen_bytes = [], 0
         for guess in self._guesses:
             guess.slot = None
-        for guess in self._guesses:
-            with contextlib.suppress(UnservedError):
-                examples.append((self._lanes.find(guess.read), guess.read))
+            if lane := self._lane(guess):
+                examples.append((lane, guess.read))
         self._fields = {lane: field for field, lane in enumerate(dict(examples))}
         self._channel = requests.open_channel(self._endpoint, examples, planned=True)
         self._next_number = 0
@@ -186,46 +188,42 @@ class Window:
 
     def _plan(self, channel: Channel, partly: bool) -> bool:
         """Add a slot, if there are guesses enough to fill it or it may be `partly` filled."""
-        chosen, nbytes = [], 0
-        for guess in islice(self._unplanned, _MOST_SEARCHED):
-            size = self._size(guess)
-            if guess.lane is not None and guess.lane not in self._fields:
+        while self._unplanned and len(self._chosen) < _MOST_SEARCHED:
+            guess = self._unplanned[0]
+            if (lane := self._lane(guess)) is None:
+                self._unplanned.popleft()
+                continue
+            if lane not in self._fields:
                 self._close_channel()  # A window's fields are fixed, so it takes a new one.
                 return False
-            if nbytes and nbytes + size > channel.slot_bytes:
+            size = lane.cut.nbytes(guess.read)
+            if self._chosen and self._chosen_bytes + size > channel.slot_bytes:
                 break
-            chosen.append((guess, size))
-            nbytes += size
-        else:
-            if not chosen or not (partly or len(chosen) == _MOST_SEARCHED):
-                return False
-        self._push(channel, chosen, nbytes)
+            self._chosen.append((self._unplanned.popleft(), lane, size))
+            self._chosen_bytes += size
+        if not (self._chosen and (partly or self._unplanned)):
+            return False
+        self._push(channel)
         return True
 
-    def _size(self, guess: _Guess) -> int:
-        """Nothing, and no lane, for one that is not to be read."""
-        if guess.passed:
-            guess.lane = None
-        elif guess.lane not in self._fields:
-            guess.lane = None
-            with contextlib.suppress(UnservedError):
-                guess.lane = self._lanes.find(guess.read)
-        return guess.lane.cut.nbytes(guess.read) if guess.lane else 0
+    def _lane(self, guess: _Guess) -> Lane | None:
+        """None for one that is not to be read."""
+        with contextlib.suppress(UnservedError):
+            return None if guess.passed else self._lanes.find(guess.read)
+        return None
 
-    def _push(self, channel: Channel, chosen: list[tuple[_Guess, int]], nbytes: int) -> None:
+    def _push(self, channel: Channel) -> None:
         items: list[list[int]] = [[] for _ in self._fields]
         ends = [0] * len(items)
-        for guess, size in chosen:
-            self._unplanned.popleft()
-            if guess.lane is not None:
-                field = self._fields[guess.lane]
-                guess.slot, guess.offset = self._next_number, ends[field]
-                items[field] += guess.lane.items(guess.read)
-                ends[field] += size
-        if nbytes:
-            plan = requests.plan(len(chosen), items, nbytes)
-            channel.push(lambda: plan)
-            self._next_number += 1
+        for guess, lane, size in self._chosen:
+            field = self._fields[lane]
+            guess.lane, guess.slot, guess.offset = lane, self._next_number, ends[field]
+            items[field] += lane.items(guess.read)
+            ends[field] += size
+        plan = requests.plan(len(self._chosen), items, self._chosen_bytes)
+        channel.push(lambda: plan)
+        self._next_number += 1
+        self._chosen, self._chosen_bytes = [], 0
 
     def _let_go(self) -> None:
         slot, self._slot = self._slot, None

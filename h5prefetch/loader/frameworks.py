@@ -1,4 +1,4 @@
-"""What to say where a framework needs torch's loader, and would fail or mislead with a `Loader`.
+"""Where a framework counts on torch's loader, and would fail or mislead with a `Loader`.
 
 None of them asks first, so they are known by who is calling.
 """
@@ -8,9 +8,11 @@ import sys
 import warnings
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 from h5prefetch.errors import UsageError
 
+_LIGHTNING = "lightning.pytorch", "pytorch_lightning"
 OTHER_LOADER = "h5prefetch.DataLoader, which is torch's and takes the same Dataset"
 
 
@@ -23,8 +25,21 @@ def check_missing_attribute(name: str) -> None:
         )
 
 
+def restore_state() -> None:
+    """Lightning skips a checkpoint's loader states if it has set the loaders up before reading it.
+
+    Asking for `estimated_stepping_batches`, as a schedule of learning rates does, makes it so.
+    """
+    for package in _LIGHTNING:
+        for frame in _callers(f"{package}.loops.fit_loop"):
+            loop: Any = frame.f_locals.get("self")
+            if getattr(loop, "_combined_loader_states_to_load", None):
+                loop._load_combined_loader_states()
+                return
+
+
 def check_loop() -> None:
-    for package in ("lightning.pytorch", "pytorch_lightning"):
+    for package in _LIGHTNING:
         for frame in _callers(f"{package}.loops.prediction_loop"):
             callbacks = getattr(
                 getattr(frame.f_locals.get("self"), "trainer", None), "callbacks", ()

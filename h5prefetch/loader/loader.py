@@ -211,6 +211,7 @@ class Loader:
     def _start(self) -> Loops:
         if loops := self._own_loops():
             return loops
+        frameworks.restore_state()
         dataset, transform, workers = self._data, self._transform, self._workers
         self._delivery = self._delivery or _delivery(*self._target)
         hold = _HELD_SLOTS + transforms.depth(workers)

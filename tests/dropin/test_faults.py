@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 
-import dropin_classes as classes
 import h5py
 import numpy as np
 import pytest
