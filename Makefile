@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 MICROMAMBA ?= micromamba
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-gpu lint bench soak fuzz
+.PHONY: demo test test-frameworks test-gpu lint bench soak fuzz
 
 demo: $(VENV)/.base
 	$(BIN)/h5prefetch demo
 
 test: $(VENV)/.test $(VENV)/.seaweedfs
 	$(BIN)/pytest -n 2 $(ARGS)
+
+test-frameworks: $(VENV)/.frameworks
+	$(BIN)/pytest tests/frameworks $(ARGS)
 
 test-gpu: $(VENV)/.test
 	$(PIP) --editable ".[cuda13]" "jax[cuda13]"
@@ -43,7 +46,7 @@ $(VENV)/.test: $(VENV)/.base
 	$(PIP) --no-deps --group kvikio
 	touch $@
 
-$(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.lint $(VENV)/.bench $(VENV)/.frameworks: $(VENV)/.%: $(VENV)/.base
 	$(PIP) --group $*
 	touch $@
 

@@ -1,5 +1,6 @@
 """Turns an open h5py dataset into a `Source`, if the daemon is certain to find the same values."""
 
+import contextlib
 import io
 import os
 from typing import Any
@@ -15,21 +16,24 @@ _FSSPEC_FILE = "fsspec.implementations.local.LocalFileOpener"
 
 _sources: dict[tuple[Version, Any], Source] = {}
 """By the file's version and the dataset's address."""
-_files: dict[Any, tuple[int, int]] = {}
-"""Each one's descriptor and chunk cache, by HDF5's number for it, which is never used again."""
-_file_objects: dict[Any, int] = {}
-"""The descriptors of files that h5py reads through a Python object."""
+_files: dict[Any, tuple[int, Version, int]] = {}
+"""Each one's descriptor, its version then, and its chunk cache, by HDF5's number for it."""
 
 
 def identify(dataset: Any) -> Handle:
     place = h5g.get_objinfo(dataset.id)
     if (opened := _files.get(place.fileno)) is None:
-        opened = _look_at_file(dataset, place.fileno)
-        _remember(_files, place.fileno, opened)
-    descriptor, cache_bytes = opened
-    key = version_of(os.fstat(descriptor)), place.objno
+        file = h5i.get_file_id(dataset.id)
+        if file.get_access_plist().get_driver() != h5fd.SEC2:
+            raise UnservedError(Why.DRIVER)
+        opened = _note_file(file, file.get_vfd_handle())
+    descriptor, version, cache_bytes = opened
+    # HDF5 still goes by what it read before a change, and a closed file object's number is reused.
+    if version_of(os.fstat(descriptor)) != version:
+        raise UnservedError(Why.CHANGED)
+    key = version, place.objno
     if (source := _sources.get(key)) is None:
-        source = _describe(dataset, descriptor, key[0])
+        source = _describe(dataset, descriptor, version)
         _remember(_sources, key, source)
     return Handle(source, descriptor, cache_bytes)
 
@@ -41,19 +45,16 @@ def note_file_object(file: Any, given: Any) -> None:
     if type(given) is io.BufferedReader:
         given = given.raw
     if type(given) is io.FileIO and not given.writable():
-        _remember(_file_objects, file.id.fileno, given.fileno())
+        with contextlib.suppress(UnservedError):
+            _note_file(file.id, given.fileno())
 
 
-def _look_at_file(dataset: Any, number: Any) -> tuple[int, int]:
-    file = h5i.get_file_id(dataset.id)
+def _note_file(file: Any, descriptor: int) -> tuple[int, Version, int]:
     if file.get_intent() & h5f.ACC_RDWR:
         raise UnservedError(Why.WRITABLE)
-    access = file.get_access_plist()
-    if access.get_driver() == h5fd.SEC2:
-        descriptor = file.get_vfd_handle()
-    elif (descriptor := _file_objects.get(number)) is None:
-        raise UnservedError(Why.DRIVER)
-    return descriptor, access.get_cache()[2]
+    opened = descriptor, version_of(os.fstat(descriptor)), file.get_access_plist().get_cache()[2]
+    _remember(_files, file.fileno, opened)
+    return opened
 
 
 def _describe(dataset: Any, descriptor: int, version: Version) -> Source:

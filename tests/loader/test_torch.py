@@ -132,14 +132,14 @@ def test_the_example_goes_on_from_its_checkpoint(daemon, tmp_path, capsys):
     assert capsys.readouterr().out == unbroken
 
 
-def test_the_manuals_before_and_after_give_the_same_samples(daemon, tmp_path, monkeypatch):
+def test_the_manuals_ways_in_give_the_same_samples(daemon, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     labels = np.arange(100)
     write("train.h5", images=labels.astype("u1").repeat(4).reshape(100, 2, 2), labels=labels)
     page = (EXAMPLE.parents[1] / "docs" / "from-dataloader.md").read_text()
-    before, after, processes = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    own_class, processes, declared = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     names = {}
-    for code in (before, after, processes):
+    for code in (own_class, processes, declared):
         exec(code.replace("workers=2", "workers=2, multiprocessing_context='fork'"), names)
         images, seen = map(torch.cat, zip(*names["loader"], strict=True))
         assert sorted(seen.tolist()) == labels.tolist()
