@@ -53,15 +53,15 @@ def _order(found: Found) -> tuple[object, ...]:
 def _fold(found: list[Found], depth: int) -> Iterator[tuple[tuple[bytes, ...], list[Found]]]:
     """The levels from `depth` on, of datasets whose earlier levels have been folded alike."""
     members: dict[bytes, list[Found]] = defaultdict(list)
-    ended = []
+    ended: list[Found] = []
     for each in found:
         levels = each.listed.name.split(b"/")
         (members[levels[depth]] if depth < len(levels) else ended).append(each)
     if ended:
         yield (), ended
     for pattern, names in _patterns({name: _form(own, depth) for name, own in members.items()}):
-        for levels, own in _fold([each for name in names for each in members[name]], depth + 1):
-            yield (pattern, *levels), own
+        for inner, own in _fold([each for name in names for each in members[name]], depth + 1):
+            yield (pattern, *inner), own
 
 
 def _form(found: list[Found], depth: int) -> object:

@@ -5,6 +5,7 @@ import glob
 import os
 import re
 import shutil
+import string
 import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -19,7 +20,6 @@ from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.local import LocalWorker
 from h5prefetch.model import dtypes, values
 from h5prefetch.model.layout import Layout
-from h5prefetch.model.names import natural_key
 from h5prefetch.model.progress import ProgressBar
 from h5prefetch.model.sizes import format_size
 
@@ -190,12 +190,10 @@ def _as_few(files: list[str]) -> str | list[str]:
     """The glob that a shell has expanded, if one gives exactly these files."""
     if len(files) == 1:
         return files[0]
-    names = [os.fsencode(each) for each in files]
-    start = os.path.commonprefix(names).rstrip(b"0123456789")  # noqa: RUF071
-    end = os.path.commonprefix([each[len(start) :][::-1] for each in names])[::-1]  # noqa: RUF071
-    pattern = start + b"*" + end.lstrip(b"0123456789")
-    same = sorted(glob.glob(pattern), key=natural_key) == sorted(names, key=natural_key)
-    return os.fsdecode(pattern) if same else files
+    start = os.path.commonprefix(files).rstrip(string.digits)  # noqa: RUF071
+    end = os.path.commonprefix([each[len(start) :][::-1] for each in files])[::-1]  # noqa: RUF071
+    pattern = f"{start}*{end.lstrip(string.digits)}"
+    return pattern if sorted(glob.glob(pattern)) == sorted(files) else files
 
 
 def _paragraph(text: str) -> None:

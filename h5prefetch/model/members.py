@@ -77,7 +77,8 @@ class Members:
 
 def _find(member: str, stored: Type, name: object) -> tuple[tuple[str, ...], Type, tuple[int, ...]]:
     path = (member,) if member in (stored.names or ()) else tuple(re.split(r"[./]", member))
-    dtype, shape = stored, ()
+    dtype = stored
+    shape: tuple[int, ...] = ()
     for step in path:
         if step not in (names := dtype.names or ()):
             near = " or ".join(map(repr, difflib.get_close_matches(step, names)))
@@ -86,5 +87,6 @@ def _find(member: str, stored: Type, name: object) -> tuple[tuple[str, ...], Typ
             raise MissingMemberError(f"{name} has no member {member!r}; {hint}")
         dtype = dtype[step]
         while dtype.subdtype is not None:
-            dtype, shape = dtype.subdtype[0], shape + dtype.subdtype[1]
+            shape += dtype.shape
+            dtype = dtype.base
     return path, dtypes.native(dtype), shape
