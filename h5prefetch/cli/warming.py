@@ -35,6 +35,7 @@ from h5prefetch.storage.remote.files import WithRemote, in_this_process
 from h5prefetch.storage.remote.names import Given
 from h5prefetch.transfer.decoder import Decoder
 from h5prefetch.transfer.saving import Saver
+from h5prefetch.transfer.sharing import take_turns
 from h5prefetch.transfer.store import Store
 
 
@@ -92,7 +93,7 @@ def _fill(table: Table, disk: DiskTable, store: Store, threads: int) -> None:
     def save(units: Array) -> None:
         decoder, saver = Decoder(store, disk.pass_bytes, Tally()), Saver(table, disk, Tally())
         with np.errstate(all="ignore"):
-            decoder.visit(table, units, [], saver)
+            take_turns([decoder.visiting(table, units, [], saver)])
         for error in decoder.errors.values():
             raise error
         _check(saver, disk)

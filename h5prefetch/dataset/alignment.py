@@ -66,7 +66,7 @@ class Samples:
         return self._firsts[run] + inside  # type: ignore[no-any-return]
 
 
-class Windows:
+class RowWindows:
     """A field's window, and the stretches of rows that it may not leave."""
 
     def __init__(self, parts: Parts, episodes: Array | None) -> None:

@@ -10,15 +10,22 @@ import numpy as np
 from h5prefetch.client.channel import Plan
 from h5prefetch.client.delivery import Contents, MakeArray
 from h5prefetch.dataset import alignment, blocks, doubts, pairing
-from h5prefetch.dataset.alignment import RowMap, Samples, Windows
-from h5prefetch.dataset.boxes import Boxed, same_function
-from h5prefetch.dataset.columns import Rows, Spec, Stored
-from h5prefetch.dataset.derived import Attributes, Derived, LocalNumbers, Numbers, RealRows, Seeds
+from h5prefetch.dataset.alignment import RowMap, RowWindows, Samples
+from h5prefetch.dataset.boxes import BoxField, same_function
+from h5prefetch.dataset.derived import (
+    Attributes,
+    DerivedField,
+    LocalNumbers,
+    Numbers,
+    RealRows,
+    Seeds,
+)
 from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask, Seed
 from h5prefetch.dataset.findings import Findings, Recipe
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
-from h5prefetch.dataset.ranges import Ranges
+from h5prefetch.dataset.ranges import RangeField
+from h5prefetch.dataset.stored import RowField, Spec, StoredField
 from h5prefetch.errors import UsageError
 from h5prefetch.model import values
 from h5prefetch.model.arrays import Array
@@ -40,16 +47,16 @@ class Binding:
         self.row_maps: dict[Field | Attr, RowMap] = {}
         rows = self.common_rows = self._line_up(recipe, with_rows, found)
         self._windows = {
-            field: Windows(parts, self.episodes.get(field))
+            field: RowWindows(parts, self.episodes.get(field))
             for field, parts in self.parts.items()
             if field.window is not None
         }
         dropping = [(f, each) for f, each in self._windows.items() if f.edge == "drop"]
         self.samples = Samples(rows, [each.whole(self.row_maps[f]) for f, each in dropping])
 
-        self.columns = [self._column(leaf, found) for leaf in recipe.leaves]
-        self.stored = [column for column in self.columns if isinstance(column, Stored)]
-        self.boxed = [column for column in self.stored if isinstance(column, Boxed)]
+        self._fields = [self._bind(leaf, found) for leaf in recipe.leaves]
+        self.stored = [bound for bound in self._fields if isinstance(bound, StoredField)]
+        self.boxed = [bound for bound in self.stored if isinstance(bound, BoxField)]
         self.count, self.has_boxes = self.samples.count, bool(self.boxed)
         self.wants_local = any(isinstance(leaf, Index) and leaf.local for leaf in recipe.leaves)
         self.wants_seeds = any(isinstance(leaf, Seed) for leaf in recipe.leaves)
@@ -99,8 +106,8 @@ class Binding:
                 named = "its offsets", offsets.lookup, offsets.file, offsets.names
                 both = _lineup(parts, parts.starts), pairing.Lineup(*named, parts.starts)
                 pairing.check(both, recipe.warned)
-        for function in {column.function for column in self.boxed}:
-            shared = (column.parts for column in self.boxed if column.function == function)
+        for function in {bound.function for bound in self.boxed}:
+            shared = (bound.parts for bound in self.boxed if bound.function == function)
             pairing.check((_lineup(p, np.arange(len(p) + 1)) for p in shared), recipe.warned)
 
     def _lineups(
@@ -124,7 +131,7 @@ class Binding:
 
     @property
     def specs(self) -> list[Spec]:
-        return [column.spec for column in self.columns]
+        return [bound.spec for bound in self._fields]
 
     @property
     def files(self) -> tuple[tuple[bytes, ...], ...]:
@@ -134,7 +141,7 @@ class Binding:
     @property
     def sample_bytes(self) -> float:
         """The mean size of a sample, without its boxes."""
-        return sum(column.sample_bytes for column in self.stored)
+        return sum(bound.sample_bytes for bound in self.stored)
 
     def numbering(self) -> tuple[list[bytes], list[bytes]]:
         """What of the fields, and what of the files, decides which sample has which number.
@@ -159,12 +166,12 @@ class Binding:
         """`first` is a prepared group, from which the size of boxes is judged."""
         files: list[tuple[bytes, ...]] = []
         fields = []
-        for column in self.stored:
-            own = column.parts.lookup.files
+        for bound in self.stored:
+            own = bound.parts.lookup.files
             if own not in files:
                 files.append(own)
-            field = column.describe(files.index(own), first)
-            fields.append(msgspec.structs.replace(field, storage=column.parts.lookup.storage))
+            field = bound.describe(files.index(own), first)
+            fields.append(msgspec.structs.replace(field, storage=bound.parts.lookup.storage))
         cwd = self.stored[0].parts.lookup.cwd if self.stored else b"/"
         return protocol.Open(files, cwd, fields, self._attributes, **options)
 
@@ -181,22 +188,22 @@ class Binding:
                 break
             for function, result in chosen.items():
                 results[function].append(result)
-        for column in self.boxed:
-            nothing = np.empty((0, len(column.field.axes)), np.int64)
-            found = results[column.function] or [(nothing[:, 0], nothing, nothing)]
-            group.boxes[column.function] = tuple(map(np.concatenate, zip(*found, strict=True)))
+        for bound in self.boxed:
+            nothing = np.empty((0, len(bound.field.axes)), np.int64)
+            found = results[bound.function] or [(nothing[:, 0], nothing, nothing)]
+            group.boxes[bound.function] = tuple(map(np.concatenate, zip(*found, strict=True)))
         return group
 
     def plan(self, group: BatchGroup) -> Plan:
         common = self.samples.rows(group.samples)
-        requests = [column.items(group, common) for column in self.stored]
+        requests = [bound.items(group, common) for bound in self.stored]
         items, nbytes = [items for items, _ in requests], sum(size for _, size in requests)
         return Plan(len(group.samples), group.batches, items, nbytes)
 
     def sizes(self, group: BatchGroup) -> list[int]:
         """The bytes that each stored field takes in the group's slot."""
         common = self.samples.rows(group.samples)
-        return [column.items(group, common)[1] for column in self.stored]
+        return [bound.items(group, common)[1] for bound in self.stored]
 
     def sample_of(self, group: BatchGroup, field: int, item: int) -> int:
         """The place in the group of the sample that an item of its plan belongs to."""
@@ -204,8 +211,8 @@ class Binding:
 
     def measure(self, group: BatchGroup, contents: list[Contents]) -> None:
         """Work out where samples of differing shapes lie in the group's slot."""
-        for column, each in zip(self.stored, contents, strict=True):
-            column.measure(each, group, lambda: self.samples.rows(group.samples))
+        for bound, each in zip(self.stored, contents, strict=True):
+            bound.measure(each, group, lambda: self.samples.rows(group.samples))
 
     def batch(
         self,
@@ -220,31 +227,33 @@ class Binding:
         at = group.span(batch)
         result: list[Any] = []
         stored, common = iter(contents), None
-        for place, column in enumerate(self.columns):
-            own = next(stored) if isinstance(column, Stored) else None
+        for place, bound in enumerate(self._fields):
+            own = next(stored) if isinstance(bound, StoredField) else None
             if place in skipped:
                 result.append(None)
                 continue
-            if isinstance(column, Stored):
+            if isinstance(bound, StoredField):
                 assert own is not None
-                result.append(column.batch(own, at.start, at.stop, make, convert))
+                result.append(bound.batch(own, at.start, at.stop, make, convert))
                 continue
             if common is None:
                 common = self.samples.rows(group.samples[at].astype(np.int64))
-            value = column.batch(group, at, common)
+            value = bound.batch(group, at, common)
             result.append(convert(value) if isinstance(value, np.ndarray) else value)
         return result
 
     def _call_boxes(self, samples: Array, rng: np.random.Generator) -> dict[int, Any]:
         samples = samples.astype(np.int64)
         chosen = {}
-        for column in self.boxed:
-            if column.function not in chosen:
-                chosen[column.function] = column.call(samples.copy(), rng)
-            column.check(samples, *chosen[column.function])
+        for bound in self.boxed:
+            if bound.function not in chosen:
+                chosen[bound.function] = bound.call(samples.copy(), rng)
+            bound.check(samples, *chosen[bound.function])
         return chosen
 
-    def _column(self, leaf: Leaf, found: dict[Attr, protocol.Attributes]) -> Stored | Derived:
+    def _bind(
+        self, leaf: Leaf, found: dict[Attr, protocol.Attributes]
+    ) -> StoredField | DerivedField:
         match leaf:
             case Index():
                 return LocalNumbers() if leaf.local else Numbers()
@@ -255,11 +264,11 @@ class Binding:
             case Attr():
                 return Attributes(self.row_maps[leaf], list(map(values.unpack, found[leaf].packed)))
             case Field(offsets=tuple()):
-                return Ranges(self.parts[leaf], self.row_maps[leaf])
+                return RangeField(self.parts[leaf], self.row_maps[leaf])
             case Field(boxes=None):
-                return Rows(self.parts[leaf], self.row_maps[leaf], self._windows.get(leaf))
+                return RowField(self.parts[leaf], self.row_maps[leaf], self._windows.get(leaf))
         function = [same_function(leaf.boxes, each.boxes) for each in self.parts].index(True)
-        return Boxed(self.parts[leaf], function, self.episodes.get(leaf))
+        return BoxField(self.parts[leaf], function, self.episodes.get(leaf))
 
 
 def _lineup(parts: Parts, starts: Array) -> pairing.Lineup:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.dataset.columns import Shape, Stored, common_shape
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
+from h5prefetch.dataset.stored import Shape, StoredField, common_shape
 from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
 from h5prefetch.model import arguments, containers
 from h5prefetch.model.arrays import Array
@@ -20,7 +20,7 @@ def same_function(one: Any, other: Any) -> bool:
     return one is other or (inspect.ismethod(one) and one == other)
 
 
-class Boxed(Stored):
+class BoxField(StoredField):
     """The function numbers parts as `Dataset.parts` does, so each episode is one."""
 
     def __init__(self, parts: Parts, function: int, episodes: Array | None) -> None:

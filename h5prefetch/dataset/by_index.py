@@ -13,8 +13,8 @@ from h5prefetch.client.delivery import Contents, Delivery
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dataset.batches import SlotBatches
 from h5prefetch.dataset.binding import Binding
-from h5prefetch.dataset.columns import Shape
 from h5prefetch.dataset.groups import BatchGroup
+from h5prefetch.dataset.stored import Shape
 from h5prefetch.errors import BudgetError
 from h5prefetch.model.arrays import Array, offsets
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.dataset.alignment import RowMap, Windows
-from h5prefetch.dataset.columns import Spec
+from h5prefetch.dataset.alignment import RowMap, RowWindows
 from h5prefetch.dataset.groups import BatchGroup
+from h5prefetch.dataset.stored import Spec
 from h5prefetch.model.arrays import Array
 
 
-class Derived(ABC):
+class DerivedField(ABC):
     spec: Spec
 
     @abstractmethod
@@ -19,7 +19,7 @@ class Derived(ABC):
         """For these samples of the group: a new array or list, which the user may change."""
 
 
-class Numbers(Derived):
+class Numbers(DerivedField):
     spec = Spec((), np.dtype(np.int64))
 
     def batch(self, group: BatchGroup, at: slice, common: Array) -> Array:
@@ -37,8 +37,8 @@ class Seeds(Numbers):
         return group.seeds[at].copy()
 
 
-class RealRows(Derived):
-    def __init__(self, row_map: RowMap, windows: Windows) -> None:
+class RealRows(DerivedField):
+    def __init__(self, row_map: RowMap, windows: RowWindows) -> None:
         self._row_map, self._windows = row_map, windows
         self.spec = Spec(windows.offsets.shape, np.dtype(bool))
 
@@ -46,7 +46,7 @@ class RealRows(Derived):
         return self._windows.spread(self._row_map(common))[1]
 
 
-class Attributes(Derived):
+class Attributes(DerivedField):
     """Numbers of one shape are stacked. Text and unequal shapes come as a list."""
 
     def __init__(self, row_map: RowMap, found: list[Any]) -> None:

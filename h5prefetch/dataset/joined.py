@@ -16,8 +16,8 @@ from h5prefetch.client.channel import Plan
 from h5prefetch.client.delivery import Contents, MakeArray
 from h5prefetch.dataset import interleave
 from h5prefetch.dataset.binding import Binding
-from h5prefetch.dataset.columns import Spec
 from h5prefetch.dataset.groups import BatchGroup, Share
+from h5prefetch.dataset.stored import Spec
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array, distinct, group_order, offsets, run_edges
 from h5prefetch.wire import protocol

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5prefetch.dataset.binding import Binding
-from h5prefetch.dataset.boxes import Boxed
+from h5prefetch.dataset.boxes import BoxField
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
@@ -49,7 +49,7 @@ class Locator:
 
     def locate(self, samples: Array) -> tuple[Array, Array]:
         if (parts := self._rows) is None:
-            assert isinstance(self._first, Boxed)
+            assert isinstance(self._first, BoxField)
             return _locate_boxes(self._first, samples)
         rows = self._binding.row_maps[parts.field](self._binding.samples.rows(samples))
         part = self._cut(parts)[0].searchsorted(rows, "right") - 1
@@ -62,7 +62,7 @@ class Locator:
         return parts.stored_cut_at(self._binding.episodes.get(parts.field))
 
 
-def _locate_boxes(field: Boxed, samples: Array) -> tuple[Array, Array]:
+def _locate_boxes(field: BoxField, samples: Array) -> tuple[Array, Array]:
     """Where each box starts along its first axis. Two draws show whether that is left to chance."""
     if not len(samples):
         return samples, samples

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.dataset import casts
-from h5prefetch.dataset.columns import Spec, common_shape
 from h5prefetch.dataset.fields import Index, Leaf, Seed
+from h5prefetch.dataset.stored import Spec, common_shape
 from h5prefetch.errors import UsageError
 
 _FORMS = {np.ndarray: "one array", list: "a list", tuple: "(values, offsets)"}

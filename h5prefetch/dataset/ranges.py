@@ -3,14 +3,14 @@
 import numpy as np
 
 from h5prefetch.dataset.alignment import RowMap
-from h5prefetch.dataset.columns import Shape, Stored, common_shape
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
+from h5prefetch.dataset.stored import Shape, StoredField, common_shape
 from h5prefetch.model.arrays import Array
 from h5prefetch.wire import protocol
 
 
-class Ranges(Stored):
+class RangeField(StoredField):
     def __init__(self, parts: Parts, row_map: RowMap) -> None:
         super().__init__(parts)
         assert parts.offsets is not None

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.dataset import casts
-from h5prefetch.dataset.columns import Spec
 from h5prefetch.dataset.scan import Scan
+from h5prefetch.dataset.stored import Spec
 from h5prefetch.dataset.structure import Build
 from h5prefetch.errors import UsageError
-from h5prefetch.model import arguments, containers
+from h5prefetch.model import arguments, containers, variable
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.progress import ProgressBar
 
@@ -56,7 +55,7 @@ def gather(scan: Scan, specs: list[Spec], names: list[str], build: Build, keep: 
 
 def _as_array(spec: Spec) -> Spec:
     """A sample that is one variable-length array is a row of its elements."""
-    element = None if spec.shape else casts.element(spec.dtype)
+    element = None if spec.shape else variable.element(spec.dtype)
     return spec if element is None else Spec((None,), element)
 
 

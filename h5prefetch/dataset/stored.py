@@ -9,7 +9,7 @@ import numpy as np
 
 from h5prefetch.client.delivery import Contents, MakeArray
 from h5prefetch.dataset import casts
-from h5prefetch.dataset.alignment import RowMap, Windows
+from h5prefetch.dataset.alignment import RowMap, RowWindows
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.dataset.variable import VariableBatch
@@ -28,7 +28,7 @@ class Spec(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class Stored(ABC):
+class StoredField(ABC):
     """A field whose values the daemon reads."""
 
     sample_items = 1
@@ -205,10 +205,10 @@ class Stored(ABC):
         )
 
 
-class Rows(Stored):
+class RowField(StoredField):
     """Each sample is one row, or a window of them."""
 
-    def __init__(self, parts: Parts, row_map: RowMap, windows: Windows | None) -> None:
+    def __init__(self, parts: Parts, row_map: RowMap, windows: RowWindows | None) -> None:
         super().__init__(parts)
         self.row_map, self.windows = row_map, windows
         self._window_shape = () if windows is None else windows.offsets.shape

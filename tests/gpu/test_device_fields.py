@@ -1,0 +1,37 @@
+"""Members, unpacked values, spans and offsets on a GPU."""
+
+import h5py
+import numpy as np
+from daemons import write
+from standin import on_both
+from standin.loops import GZIP, WIDTH, on_device, serve
+
+from h5prefetch import Dataset, Field, Index
+
+
+@on_both
+def test_every_kind_of_field_arrives_on_the_card(tmp_path):
+    serve(tmp_path)
+    rng = np.random.default_rng(0)
+    packed = rng.integers(0, 99, (41, WIDTH), np.int16)
+    records = rng.random((40, 3), np.float32)
+    table, edges = records.view("f4,f4,f4")[:, 0], np.arange(41) ** 2
+    arrays = {"plain": packed, "gzip": (packed, GZIP), "table": table, "edges": edges}
+    with h5py.File(write(tmp_path / "a.h5", **arrays, entries=np.arange(1600)), "a") as file:
+        file["plain"].attrs["scale_factor"] = file["gzip"].attrs["add_offset"] = 0.5
+    fields = (
+        Index(),
+        Field("plain", span=np.s_[1:]),
+        Field("plain", span=np.s_[:-1], unpack=True),
+        Field("gzip", span=np.s_[1:], unpack=True),
+        Field("gzip", span=np.s_[1:], dtype="i4"),
+        Field("table", member=["f2", "f0"]),
+        Field("entries", offsets="edges", ragged="concat"),
+    )
+    whole = packed[1:], packed[:-1] / 2, packed[1:] + 0.5, packed[1:], records[:, [2, 0]]
+    with on_device(Dataset(tmp_path / "a.h5", fields), shuffle=True) as loader:
+        for index, *arrays, (entries, _) in (batch for _ in range(2) for batch in loader):
+            at = index.to_host()
+            for found, expected in zip(arrays, whole, strict=True):
+                assert np.array_equal(found.to_host(), expected[at])
+            assert entries.to_host().tolist() == [n for i in at for n in range(*edges[i : i + 2])]
