@@ -35,7 +35,7 @@ class Reply:
 
     def serve(self, file):
         facts = os.fstat(file.fileno())
-        etag = f'"{facts.st_ino:x}-{facts.st_ctime_ns:x}"'
+        etag = f'"{facts.st_ino:x}-{facts.st_mtime_ns:x}-{facts.st_size:x}"'
         if self.asked.get("If-Match", etag) != etag:
             self.status = 412
             return
@@ -50,7 +50,7 @@ class Reply:
             self.headers["Content-Length"] = size
         else:
             self.body = os.pread(file.fileno(), max(0, stop - start), start)
-            if os.fstat(file.fileno()).st_ctime_ns != facts.st_ctime_ns:
+            if os.fstat(file.fileno()).st_mtime_ns != facts.st_mtime_ns:
                 self.refuse(503)  # A store never sends half of a write.
 
 
