@@ -132,3 +132,14 @@ def test_an_attribute_follows_its_own_rows(daemon, years):
         Dataset(years, (Field("t2m", window=[0, 1], continuous=True), offsets[0]))
     with pytest.raises(IndexError, match="holds 303"):
         Dataset(years, (now, Attr("t2m", "add_offset", rows=[0, 0, 0, 303])))
+
+
+def test_a_virtual_dataset_is_unpacked_by_its_own_attributes(daemon, years, file, same):
+    stored = Dataset(years[0], "t2m")[:]
+    layout = h5py.VirtualLayout(stored.shape, stored.dtype)
+    layout[:] = h5py.VirtualSource(years[0], "t2m", stored.shape)
+    with h5py.File(file, "w") as out:
+        out.create_virtual_dataset("plain", layout)
+        out.create_virtual_dataset("halved", layout).attrs["scale_factor"] = 0.5
+    fields = Field("plain", unpack=True), Field("halved", unpack=True)
+    same(Dataset(file, fields)[:], (stored.astype("f4"), stored.astype("f4") / 2))
