@@ -123,9 +123,11 @@ class Sparse(Boxes):
             file["indices"] = rng.integers(0, 30_000, self.indptr[-1], np.int32)
 
 
+@dataclass
 class Groups(Layout):
     """A group of two small arrays for each sample."""
 
+    storage: dict[str, Any]
     KEYS = ("positions", "forces")
     ragged = True
 
@@ -139,7 +141,8 @@ class Groups(Layout):
         with h5py.File(path, "w") as file:
             for item, length in enumerate(rng.integers(10, 201, self.count)):
                 for key in self.KEYS:
-                    file[f"item_{item}/{key}"] = rng.standard_normal((length, 3))
+                    values = rng.standard_normal((length, 3))
+                    file.create_dataset(f"item_{item}/{key}", data=values, **self.storage)
 
 
 class Virtual(Layout):
@@ -225,7 +228,8 @@ def _all(folder: Path, scale: float) -> Iterator[Workload]:
     gzip = {"compression": "gzip", "shuffle": True, "chunks": (32, 32, 32)}
     yield VariableLength("jpegs", folder, scaled(10_000), 64, (20_000, 60_000), text=False)
     yield Crops("crops", folder, scaled(512, 64), 4, scaled(2000), 512, 64, _scans, {})
-    yield Groups("groups", folder, scaled(10_000), 32)
+    yield Groups("groups", folder, scaled(10_000), 32, {})
+    yield Groups("groups-gzip", folder, scaled(10_000), 32, {"compression": "gzip"})
     yield images("bitshuffle", hdf5plugin.Bitshuffle(cname="lz4"))
     yield Virtual("virtual", folder, scaled(4000), 64)
     yield VariableLength("text", folder, scaled(100_000), 256, (50, 2000), text=True)

@@ -24,7 +24,7 @@ Piece = tuple[str, str, tuple[Any, ...]]
 NAMES = ("tiles", "rows", "raw", "pairs", "pairs-gzip", "volumes", "episodes", "files")
 LAYOUTS = (
     *("jpegs", "crops", "groups", "bitshuffle", "virtual"),
-    *("text", "sparse", "patches", "channels", "blosc2"),
+    *("text", "sparse", "patches", "channels", "blosc2", "groups-gzip"),
 )
 """The workloads of `layouts.py`."""
 SEED = 0

@@ -170,3 +170,13 @@ def test_nothing_is_written_after_an_interrupt_has_been_raised(tmp_path, monkeyp
     left.set()
     ended.wait()
     assert left_early == [False]
+
+
+def test_selections_of_large_contiguous_data_equal_numpys(file):
+    values = np.random.default_rng(0).integers(0, 1 << 15, (40, 300, 600), "i2")
+    with h5py.File(file, "w") as out:
+        out["x"], out["swapped"] = values, values.astype(">i2")
+    selections = np.s_[5::2, ::-1, [7, 3, 30], 9], np.s_[:, 20:290, 100:], np.s_[4, :, 9:200]
+    for select in (*selections[0], *selections[1:]):
+        for name in ("x", "swapped"):
+            np.testing.assert_array_equal(h5prefetch.read(file, name, select), values[select])

@@ -82,6 +82,9 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage
     usual = max(min((machine.threads + 1) * one, limit // 4), min(machine.reads * one, limit // 48))
     buffers = one + max(0, min(usual - one, free // 2))
     free -= buffers - one
+    # No loader is refused for its descriptions and indexes, or left without a window by them.
+    own = {lane.table.key: lane.table.own_bytes for window in windows for lane in window.lanes}
+    free -= min(sum(own.values()), free // 2)
 
     resident, size = _choose_resident(windows, free)
     free -= size

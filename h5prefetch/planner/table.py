@@ -93,6 +93,9 @@ class Table:
         """Whether the rows of any unit can be read without their block."""
         self.small = by_row & (by_part("small") > 0) & [bool(p.chunk_extents) for p in layouts]
         """By part: whether it can be decoded along with many others."""
+        per_chunk = self.chunks * tuning.CHUNK_ENTRY_BYTES
+        self.own_bytes = len(layouts) * tuning.PART_ENTRY_BYTES + per_chunk
+        """About what its descriptions and chunk indexes take."""
 
     @cached_property
     def file_boxes(self) -> FileBoxes:

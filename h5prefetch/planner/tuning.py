@@ -26,6 +26,10 @@ MOST_PASS_CHUNKS = 1 << 14
 """Each chunk takes some hundred bytes of bookkeeping, however small it is."""
 KEPT_PASSES = 2
 """For siblings whose passes overlap. Each needs one, but more than three fields seldom differ."""
+PART_ENTRY_BYTES = 1 * KIB
+"""A part's description, and its lines in a table."""
+CHUNK_ENTRY_BYTES = 16
+"""A chunk's line in its index, and its share of the cache's addresses."""
 
 # Jobs
 

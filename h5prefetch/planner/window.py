@@ -226,8 +226,10 @@ class Window:
     def find_spare(self, size: int) -> int | None:
         """The most recently released spare that fits without much waste."""
         most = size + size // 8
-        if self._uniform and self.bytes + size > self.grant:
-            # Only the slot that ends an epoch is short, and it is not worth new pages.
+        if self.bytes + size > self.grant and (
+            self._uniform or not any(lane.span for lane in self.lanes)
+        ):
+            # New pages cost more than waste that is rare, or that shortens no useful window.
             most = max(most, min(self.reserved, self.grant // 4))
         for index in reversed(range(len(self.spares))):
             if size <= self.spares[index][1] <= most:

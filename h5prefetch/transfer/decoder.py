@@ -1,10 +1,9 @@
 """Decodes units a few chunks at a time, and spreads each pass over its destinations."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-
-import numpy as np
 
 from h5prefetch.errors import Error, UsageError
 from h5prefetch.model.arrays import Array, run_edges
@@ -13,9 +12,10 @@ from h5prefetch.model.status import Tally
 from h5prefetch.planner.table import Table
 from h5prefetch.transfer import copies
 from h5prefetch.transfer.passes import PartUnits, Pass
+from h5prefetch.transfer.run_loading import RunLoader
 from h5prefetch.transfer.saving import Saver
 from h5prefetch.transfer.sharing import Passes, RecentChunks, take_turns
-from h5prefetch.transfer.spreading import Destination, spreader
+from h5prefetch.transfer.spreading import Destination, Spreader, spreader
 from h5prefetch.transfer.store import Store
 
 __all__ = ["Decoder", "Destination"]
@@ -32,8 +32,14 @@ class Decoder:
         self.errors: dict[int, Error] = {}
         """By unit."""
 
-    def visit(self, table: Table, units: Array, destinations: Sequence[Destination]) -> None:
-        take_turns([self.visiting(table, units, destinations)])
+    def visit(
+        self,
+        table: Table,
+        units: Array,
+        destinations: Sequence[Destination],
+        saver: Saver | None = None,
+    ) -> None:
+        take_turns([self.visiting(table, units, destinations, saver)])
 
     def visiting(
         self,
@@ -44,41 +50,55 @@ class Decoder:
     ) -> Passes:
         for part, _, run in self._runs(table, units):
             spreaders = [found for each in destinations if (found := spreader(run, each))]
-            for step in run.passes():
-                yield part, run.bands[step.start], int(step.numbers[0])
-                served = [each for each in spreaders if each.wants(step)]
-                # What goes to the disk never passes through a slot, where a client could change it.
-                alone = saver is None and self._recent is None and len(served) == 1
-                if alone and (outs := served[0].own_places(step)):
-                    self._load(run, step, outs)
-                    continue
-                chunks = self._decode(run, step)
+            served = [[each for each in spreaders if each.wants(step)] for step in run.passes]
+            # What goes to the disk never passes through a slot, where a client could change it.
+            own = spreaders[0].own_places() if saver is None and len(spreaders) == 1 else None
+            yield from self._decode(part, run, own, partial(self._serve, run, served, saver))
+
+    def filling(self, table: Table, units: Array, addresses: Array, cache: Region) -> Passes:
+        for part, first, run in self._runs(table, units):
+            geometry, starts = run.geometry, addresses[first : first + len(run.units)]
+            whole = geometry.cached_band_shape(run.bands[-1]) == geometry.band_shape
+            own = (cache, starts) if geometry.plain and whole else None
+            copy = partial(_copy_bands, run, starts.tolist(), cache)
+            yield from self._decode(part, run, own, copy)
+
+    def _decode(
+        self,
+        part: int,
+        run: PartUnits,
+        own: tuple[Region, Array] | None,
+        use: Callable[[Pass, Array], None],
+    ) -> Passes:
+        """Decode chunks into their `own` places, or else give each pass of them to `use`."""
+        loader, recent = RunLoader(self._store, run, self._tally, self.errors), self._recent
+        if own and recent is None:
+            loader.place(*own)
+            return
+        conversion, packing = run.geometry.conversion or None, run.layout.packing
+        with contextlib.closing(loader.passes()) as passes:
+            for step in run.passes:
+                if recent is not None:
+                    yield part, run.bands[step.start], int(step.numbers[0])
+                chunks = next(passes) if recent is None else loader.shared(recent, step)
                 try:
-                    for each in served:
-                        each.spread(step, chunks)
-                    if saver is not None:
-                        saver.save(run, step, chunks, self.errors)
+                    use(step, chunks if conversion is None else conversion.apply(chunks, packing))
                 except (ValueError, OverflowError) as error:
                     self._fail_cast(run, step, error)
                 del chunks
 
-    def filling(self, table: Table, units: Array, addresses: Array, cache: Region) -> Passes:
-        for part, first, run in self._runs(table, units):
-            geometry, starts = run.geometry, addresses[first : first + len(run.units)].tolist()
-            for step in run.passes():
-                yield part, run.bands[step.start], int(step.numbers[0])
-                places = starts[step.start : step.stop]
-                last = geometry.cached_band_shape(run.bands[step.stop - 1])
-                if geometry.plain and last == geometry.band_shape and self._recent is None:
-                    shape = (len(places), *geometry.block)
-                    self._load(run, step, cache.array(places[0], shape, geometry.dtype))
-                    continue
-                chunks = self._decode(run, step)
-                try:
-                    copies.copy_bands(run, step, chunks, places, cache)
-                except (ValueError, OverflowError) as error:
-                    self._fail_cast(run, step, error)
-                del chunks
+    def _serve(
+        self,
+        run: PartUnits,
+        served: list[list[Spreader]],
+        saver: Saver | None,
+        step: Pass,
+        chunks: Array,
+    ) -> None:
+        for each in served[step.number]:
+            each.spread(step, chunks)
+        if saver is not None:
+            saver.save(run, step, chunks, self.errors)
 
     def _fail_cast(self, run: PartUnits, step: Pass, error: Exception) -> None:
         """Only text, alone or in a compound, has values that NumPy refuses to cast."""
@@ -94,7 +114,7 @@ class Decoder:
 
     def _runs(self, table: Table, units: Array) -> Iterator[tuple[int, int, PartUnits]]:
         """Each with its part, and the place of its first unit."""
-        if len(table.parts) == 1:
+        if len(table.parts) == 1 and len(units):
             yield 0, 0, PartUnits(table.parts[0], units, self._pass_bytes)
             return
         parts = table.part_of_unit(units)
@@ -102,32 +122,8 @@ class Decoder:
             part = int(parts[first])
             yield part, first, PartUnits(table.parts[part], units[first:end], self._pass_bytes)
 
-    def _decode(self, run: PartUnits, step: Pass) -> Array:
-        conversion = run.geometry.conversion
-        shape = len(step.numbers), *run.geometry.chunk_shape
-        allocate = partial(np.empty, shape, conversion.loaded)
-        if self._recent is None:
-            self._load(run, step, chunks := allocate())
-        else:
-            load = partial(self._load_chunks, run)
-            chunks, errors = self._recent.get(run.layout, step.numbers, allocate, load)
-            self._note(run, step, errors)
-        return conversion.apply(chunks, run.layout.packing)
 
-    def _load(self, run: PartUnits, step: Pass, outs: Array | list[Array]) -> None:
-        self._note(run, step, self._load_chunks(run, step.numbers, outs))
-
-    def _load_chunks(
-        self, run: PartUnits, numbers: Array, outs: Array | list[Array]
-    ) -> dict[int, Error]:
-        errors = self._store.load(run.layout, run.geometry.chunk_shape, numbers, outs, self._tally)
-        for position in errors:
-            # The buffer may hold another client's data.
-            out = outs[position] if isinstance(outs, list) else outs[position, ...]
-            out.reshape(-1).view(np.uint8).fill(0)
-        return errors
-
-    def _note(self, run: PartUnits, step: Pass, errors: dict[int, Error]) -> None:
-        for position, error in errors.items():
-            unit = run.units[step.start + position // len(step.columns)]
-            self.errors.setdefault(int(unit), error)
+def _copy_bands(
+    run: PartUnits, addresses: list[int], cache: Region, step: Pass, chunks: Array
+) -> None:
+    copies.copy_bands(run, step, chunks, addresses[step.start : step.stop], cache)

@@ -1,4 +1,4 @@
-"""Reads rows and boxes of contiguous parts from their files into their places, with no blocks."""
+"""Reads rows and boxes that lie in row-major order into their places, with no blocks."""
 
 from itertools import pairwise
 
@@ -7,15 +7,13 @@ import numpy as np
 from h5prefetch.errors import Error
 from h5prefetch.model.arrays import Array, distinct, offsets, run_edges
 from h5prefetch.model.memory import Region
-from h5prefetch.model.status import Tally
 from h5prefetch.native import runs
 from h5prefetch.native.strided import Boxes
 from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import RowPlaces
 from h5prefetch.planner.table import Table, TablePart
-from h5prefetch.storage.reader import Reader
 from h5prefetch.transfer import box_copies
-from h5prefetch.transfer.run_reading import Memory, RunReader
+from h5prefetch.transfer.run_reading import Memory, RunSource
 from h5prefetch.transfer.spreading import Destination
 
 _BOXES_AT_ONCE = 1 << 14
@@ -23,25 +21,23 @@ _BOXES_AT_ONCE = 1 << 14
 
 
 def fetch(
-    reader: Reader,
+    source: RunSource,
     table: Table,
     rows: RowPlaces,
     memory: Memory,
-    tally: Tally,
     repeat_edges: bool = False,
 ) -> dict[int, Error]:
     """Returns errors by position in `rows`. Only rows that are one run each can go to a GPU."""
-    run_reader = RunReader(reader, table.files, tally)
     if rows.row.ndim == 1 and table.one_run[rows.part].all():
-        _fetch_whole(run_reader, table, rows, memory)
+        _fetch_whole(source, table, rows, memory)
     else:
         assert isinstance(memory, Region)
-        _fetch_strided(run_reader, table, rows, memory)
+        _fetch_strided(source, table, rows, memory)
         if rows.row.ndim > 1:
             box_copies.pad(table, rows, memory, repeat_edges)
     errors: dict[int, Error] = {}
-    for file, error in run_reader.errors.items():
-        for position in np.flatnonzero(table.file[rows.part] == file).tolist():
+    for file, error in source.errors.items():
+        for position in np.flatnonzero(source.locate(rows.part)[0] == file).tolist():
             layout, row = table.parts[rows.part[position]].layout, rows.row[position]
             what = f"the box at {tuple(row[0].tolist())}" if row.ndim else f"row {row}"
             errors[position] = type(error)(f"cannot read {what} of {layout}: {error}")
@@ -61,7 +57,7 @@ def is_sparse(table: Table, units: Array, destinations: list[Destination]) -> bo
 
 
 def fetch_pieces(
-    reader: Reader, table: Table, destinations: list[Destination], tally: Tally
+    source: RunSource, table: Table, destinations: list[Destination]
 ) -> dict[int, Error]:
     """Returns errors by unit."""
     errors: dict[int, Error] = {}
@@ -69,7 +65,7 @@ def fetch_pieces(
         pieces = destination.pieces
         part = table.part_of_unit(pieces.unit)
         row = (pieces.unit - table.first_unit[part]) * table.band_rows[part] + pieces.position
-        failed = fetch(reader, table, RowPlaces(part, row, pieces.place), destination.memory, tally)
+        failed = fetch(source, table, RowPlaces(part, row, pieces.place), destination.memory)
         errors |= {int(pieces.unit[position]): error for position, error in failed.items()}
     return errors
 
@@ -84,26 +80,26 @@ def has_small_parts(table: Table, units: Array) -> bool:
 
 
 def fetch_bands(
-    reader: Reader, table: Table, units: Array, addresses: Array, cache: Region, tally: Tally
+    source: RunSource, table: Table, units: Array, addresses: Array, cache: Region
 ) -> dict[int, Error]:
     """Returns errors by unit."""
     part = table.part_of_unit(units)
     start = (units - table.first_unit[part])[:, None] * table.band_shape[part]
     stop = np.minimum(start + table.band_shape[part], table.lead_shape[part])
     bands = RowPlaces(part, np.stack([start, stop], axis=1), addresses)
-    failed = fetch(reader, table, bands, cache, tally)
+    failed = fetch(source, table, bands, cache)
     return {int(units[position]): error for position, error in failed.items()}
 
 
-def _fetch_whole(reader: RunReader, table: Table, rows: RowPlaces, memory: Memory) -> None:
-    sizes, files = table.row_bytes[rows.part], table.file[rows.part]
-    starts = table.offset[rows.part] + rows.row * sizes
+def _fetch_whole(source: RunSource, table: Table, rows: RowPlaces, memory: Memory) -> None:
+    sizes, (files, starts) = table.row_bytes[rows.part], source.locate(rows.part)
+    starts = starts + rows.row * sizes
     order = np.lexsort((starts, files))
     edges = run_edges(files := files[order])
-    reader.read(files[edges[:-1]], edges, (starts[order], sizes[order], rows.place[order]), memory)
+    source.read(files[edges[:-1]], edges, (starts[order], sizes[order], rows.place[order]), memory)
 
 
-def _fetch_strided(reader: RunReader, table: Table, rows: RowPlaces, memory: Region) -> None:
+def _fetch_strided(source: RunSource, table: Table, rows: RowPlaces, memory: Region) -> None:
     boxes = rows.row if rows.row.ndim > 1 else table.boxes_of_rows(rows.part, rows.row)
     converter = table.converter[rows.part]
     step = max(1, _BOXES_AT_ONCE // table.file_boxes.most_an_item)
@@ -111,32 +107,34 @@ def _fetch_strided(reader: RunReader, table: Table, rows: RowPlaces, memory: Reg
         chosen = np.flatnonzero(converter == number)
         for at in range(0, len(chosen), step):
             some = chosen[at : at + step]
-            _fetch_alike(reader, table, rows.part[some], boxes[some], rows.place[some], memory)
+            _fetch_alike(source, table, rows.part[some], boxes[some], rows.place[some], memory)
 
 
 def _fetch_alike(
-    reader: RunReader, table: Table, part: Array, boxes: Array, places: Array, memory: Region
+    source: RunSource, table: Table, part: Array, boxes: Array, places: Array, memory: Region
 ) -> None:
     """For parts whose values are converted in one way."""
     found = table.file_boxes.locate(table.kind[part], boxes, table.lead_shape[part])
     example, part = table.parts[part[0]], part[found.item]
-    files, starts = table.file[part], table.offset[part] + found.starts
+    files, starts = source.locate(part)
+    starts = starts + found.starts
     order = np.lexsort((starts, files))
     lines = (starts, places[found.item] + found.places, *found[3:])
     item_bytes = example.geometry.conversion.loaded.itemsize, table.dtype.itemsize
-    strided = Boxes(*(each[order] for each in lines), item_bytes=item_bytes)
+    starts, places, counts, start_steps, place_steps = (each[order] for each in lines)
+    strided = Boxes(starts, places, counts, start_steps, place_steps, item_bytes)
     edges = run_edges(files := files[order])
     files, edges = files[edges[:-1]], strided.edges[edges]
     for first, reads in strided.runs():
         within = (edges - first).clip(0, reads.shape[1])
         if example.geometry.converts:
-            _read_converting(reader, example, files, within, reads, memory)
+            _read_converting(source, example, files, within, reads, memory)
         else:
-            reader.read(files, within, reads, memory)
+            source.read(files, within, reads, memory)
 
 
 def _read_converting(
-    reader: RunReader, part: TablePart, files: Array, edges: Array, reads: Array, memory: Region
+    source: RunSource, part: TablePart, files: Array, edges: Array, reads: Array, memory: Region
 ) -> None:
     """The runs pass end to end through a buffer, which cuts some of them in two."""
     conversion, dtype = part.geometry.conversion, part.geometry.dtype
@@ -149,7 +147,7 @@ def _read_converting(
         inside = bounds[a : b + 1].clip(low, high)
         skipped, counts, inside = inside[:-1] - bounds[a:b], np.diff(inside), inside[:-1] - low
         some = (reads[0, a:b] + skipped * before, counts * before, inside * before)
-        reader.read(files, (edges - a).clip(0, b - a), some, Region(buffer))
+        source.read(files, (edges - a).clip(0, b - a), some, Region(buffer))
         stored = buffer[: (high - low) * before].view(conversion.loaded)
         values = np.zeros(high - low, dtype) if dtype.names else np.empty(high - low, dtype)
         values[...] = conversion.apply(stored, part.layout.packing)

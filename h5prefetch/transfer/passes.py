@@ -12,6 +12,7 @@ from h5prefetch.planner.table import TablePart
 class Pass(NamedTuple):
     """The same columns of the run's units from `start` to `stop`."""
 
+    number: int
     start: int
     stop: int
     columns: range
@@ -33,8 +34,9 @@ class PartUnits:
         self.together = max(1, self._width // geometry.columns) if geometry.band_units == 1 else 1
         """How many units share a pass."""
         self._axes = (1, 0, *(axis + 2 for axis in geometry.cut.axes + geometry.cut.rest))
+        self.passes = [Pass(number, *each) for number, each in enumerate(self._cut())]
 
-    def passes(self) -> Iterator[Pass]:
+    def _cut(self) -> Iterator[tuple[int, int, range, Array]]:
         geometry, width, count = self.geometry, self._width, len(self.bands)
         for start in range(0, count, self.together):
             stop = min(start + self.together, count)
@@ -43,7 +45,7 @@ class PartUnits:
             for low in range(first, end, width):
                 high = min(low + width, end)
                 numbers = self._firsts[start:stop] + geometry.column_chunks[low:high]
-                yield Pass(start, stop, range(low, high), numbers.ravel())
+                yield start, stop, range(low, high), numbers.ravel()
 
     def sample_major(self, step: Pass, chunks: Array) -> Array:
         """A view of a pass's chunks with the axes column, band, the sample axes and the rest."""

@@ -16,10 +16,12 @@ from h5prefetch.planner.demand import RowPlaces
 from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.jobs import Arrange, Clear, Fetch, Fill, Follow, Gather, Job, Load, Visit
 from h5prefetch.planner.table import Table
-from h5prefetch.transfer import box_copies, fetching, loading
+from h5prefetch.transfer import box_copies, fetching, loading, small_parts
 from h5prefetch.transfer.decoder import Decoder, Destination
+from h5prefetch.transfer.run_reading import TableFiles
 from h5prefetch.transfer.saving import Saver
 from h5prefetch.transfer.sharing import Passes, RecentChunks, take_turns
+from h5prefetch.transfer.small_parts import SmallParts
 from h5prefetch.transfer.store import Store
 from h5prefetch.transfer.variable import VariableValues
 
@@ -42,6 +44,7 @@ class Runner:
 
     def _run(self, job: Job, tally: Tally) -> dict[int, Error]:
         table, memory = job.lane.table, job.lane.window.memory
+        files = TableFiles(self.store.reader, table, tally)
         match job:
             case Visit(disk=DiskTable() as disk, saving=None):
                 _load(job, disk, _destinations(job), tally)
@@ -52,15 +55,9 @@ class Runner:
                 saver.arrange(job.groups)
                 job.disk_fault = saver.fault
             case Visit() if not job.companions and not job.disk:
-                destinations = _destinations(job)
-                if fetching.is_sparse(table, job.units, destinations):
-                    return fetching.fetch_pieces(self.store.reader, table, destinations, tally)
-                decoder = Decoder(self.store, job.pass_bytes, tally)
-                decoder.visit(table, job.units, destinations)
-                return decoder.errors
-            case Fill() if not job.companions and fetching.has_small_parts(table, job.units):
-                reader, cache = self.store.reader, self._cache
-                return fetching.fetch_bands(reader, table, job.units, job.addresses, cache, tally)
+                return self._visit(job, files, tally)
+            case Fill() if not job.companions:
+                return self._fill(job, files, tally)
             case Visit() | Fill():
                 return self._decode([job, *job.companions], tally)
             case Gather() if table.boxes:
@@ -69,13 +66,32 @@ class Runner:
             case Gather():
                 self._gather_rows(job, memory)
             case Fetch():
-                repeat = job.lane.repeat_edges
-                return fetching.fetch(self.store.reader, table, job.rows, memory, tally, repeat)
+                return fetching.fetch(files, table, job.rows, memory, job.lane.repeat_edges)
             case Follow():
                 return self._follow(job, memory, tally)
             case Clear():
                 _clear(table, job.rows, memory)
         return {}
+
+    def _visit(self, job: Visit, files: TableFiles, tally: Tally) -> dict[int, Error]:
+        table, destinations = job.lane.table, _destinations(job)
+        if fetching.is_sparse(table, job.units, destinations):
+            return fetching.fetch_pieces(files, table, destinations)
+        small = SmallParts(self.store.reader, table, job.pass_bytes, tally)
+        units = small_parts.visit(small, table, job.units, destinations)
+        decoder = Decoder(self.store, job.pass_bytes, tally)
+        decoder.visit(table, units, destinations)
+        return decoder.errors
+
+    def _fill(self, job: Fill, files: TableFiles, tally: Tally) -> dict[int, Error]:
+        table, bands = job.lane.table, (job.units, job.addresses)
+        if fetching.has_small_parts(table, job.units):
+            return fetching.fetch_bands(files, table, *bands, self._cache)
+        small = SmallParts(self.store.reader, table, job.pass_bytes, tally)
+        bands = small_parts.fill(small, table, *bands, self._cache)
+        decoder = Decoder(self.store, job.pass_bytes, tally)
+        take_turns([decoder.filling(table, *bands, self._cache)])
+        return decoder.errors
 
     def _decode(self, jobs: list[Visit | Fill], tally: Tally) -> dict[int, Error]:
         recent = RecentChunks(jobs[0].kept_passes) if len(jobs) > 1 else None

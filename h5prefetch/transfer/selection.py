@@ -15,7 +15,7 @@ from h5prefetch.model.layout import Layout
 from h5prefetch.model.memory import Region
 from h5prefetch.model.progress import ProgressBar
 from h5prefetch.model.running_work import RunningWork
-from h5prefetch.model.selection import Pick, View
+from h5prefetch.model.selection import Pick, Span, View
 from h5prefetch.model.status import Tally
 from h5prefetch.model.urls import is_url
 from h5prefetch.planner.demand import Pieces, RowPlaces
@@ -26,6 +26,7 @@ from h5prefetch.storage.remote import current
 from h5prefetch.storage.remote.files import WithRemote
 from h5prefetch.transfer import fetching
 from h5prefetch.transfer.decoder import Decoder, Destination
+from h5prefetch.transfer.run_reading import TableFiles
 from h5prefetch.transfer.store import Store
 from h5prefetch.transfer.variable import VariableValues
 
@@ -70,13 +71,8 @@ class Selection:
             for error in decoder.errors.values():
                 raise error
 
-        def fetch(_: int) -> None:
-            row = RowPlaces(*np.zeros((3, 1), np.int64))
-            for error in fetching.fetch(self._reader, table, row, memory, Tally()).values():
-                raise error
-
         if offset is None and geometry.fetched:
-            self._in_parallel(fetch, range(1), nbytes)
+            self._fetch(geometry, memory)
         elif offset is None:
             self._in_parallel(decode, range(geometry.units), nbytes)
         else:
@@ -127,6 +123,23 @@ class Selection:
         self._reader.close()
         self._bar.close()
 
+    def _fetch(self, geometry: Geometry, memory: Region) -> None:
+        """Threads share the first axis that has several positions."""
+        picks, nbytes = geometry.cut.picks, geometry.row_bytes
+        axis = next((axis for axis, pick in enumerate(picks) if len(pick) > 1), 0)
+        each = nbytes // len(picks[axis])
+        step = max(1, _READ_BYTES // each)
+
+        def fetch(first: int) -> None:
+            share = (*picks[:axis], picks[axis][first : first + step], *picks[axis + 1 :])
+            table = self._table(tuple(map(_as_pick, share)))
+            row = RowPlaces(*np.array([[0], [0], [first * each]]))
+            files = TableFiles(self._reader, table, Tally())
+            for error in fetching.fetch(files, table, row, memory).values():
+                raise error
+
+        self._in_parallel(fetch, range(0, len(picks[axis]), step), nbytes)
+
     def _table(self, select: tuple[Pick, ...]) -> Table:
         """The selection as the single row of a table, so that it takes a loader's own path."""
         table = Table([self.layout], View((), select, dtypes.encode(self.dtype)))
@@ -142,3 +155,9 @@ class Selection:
                 filled = self._filled + nbytes * done // len(numbers)
                 self._bar.update(filled, self.geometry.row_bytes)
         self._filled += nbytes
+
+
+def _as_pick(positions: range | tuple[int, ...]) -> Pick:
+    if isinstance(positions, range) and positions.step > 0:
+        return Span(positions.start, positions.stop, positions.step)
+    return tuple(positions)

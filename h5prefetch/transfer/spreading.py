@@ -4,8 +4,8 @@ What runs for each chunk holds the GIL, so all that can be is worked out once fo
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
 
 import numpy as np
 
@@ -46,22 +46,13 @@ class Spreader(ABC):
     def wants(self, step: Pass) -> bool:
         return self._edges[step.start] < self._edges[step.stop]
 
-    def own_places(self, step: Pass) -> list[Array]:
-        """Where the pass's chunks can be decoded with no copy, as runs of wanted rows."""
-        geometry, memory = self._geometry, self._destination.memory
-        if geometry.band_rows > 1 or self._destination.boxes or not geometry.verbatim:
-            return []
-        first, count = self._edges[step.start], step.stop - step.start
-        if self._edges[step.start : step.stop + 1] != list(range(first, first + count + 1)):
-            return []
-        places = self._pieces.place[first : first + count].tolist()
-        if geometry.plain:
-            return [memory.array(place, geometry.block, geometry.dtype) for place in places]
-        rows = [memory.array(place, geometry.cell, geometry.dtype) for place in places]
-        outs = [row[(*geometry.column(n).placed, ...)] for row in rows for n in step.columns]
-        if all(out.size == prod(geometry.block) and out.flags.c_contiguous for out in outs):
-            return [out.reshape(geometry.block) for out in outs]
-        return []
+    def own_places(self) -> tuple[Region, Array] | None:
+        """Where the run's chunks can be decoded with no copy, if each is one row, wanted once."""
+        geometry, destination = self._geometry, self._destination
+        if geometry.band_rows > 1 or destination.boxes or not geometry.plain:
+            return None
+        once = self._edges == list(range(len(self._edges)))
+        return (destination.memory, self._pieces.place) if once else None
 
     @abstractmethod
     def spread(self, step: Pass, chunks: Array) -> None: ...
@@ -91,19 +82,24 @@ class Compiled(Spreader):
 
     def _prepare(self) -> None:
         geometry, (band, *inside) = self._geometry, self._positions()
-        self._starts = band * (geometry.columns * geometry.block_bytes)
+        starts = band * (geometry.columns * geometry.block_bytes)
         for axis, positions in zip(geometry.cut.axes, inside, strict=True):
-            self._starts += positions * geometry.chunk_steps[axis]
-
-    def spread(self, step: Pass, chunks: Array) -> None:
-        geometry, cut = self._geometry, self._cut(step)
+            starts += positions * geometry.chunk_steps[axis]
         assert kernel.loops
         assert geometry.strides
-        kernel.loops.scatter(
-            *(chunks, self._starts[cut]),
-            *(self._destination.memory.bytes, self._pieces.place[cut], *geometry.strides),
-            *(chunks.itemsize, step.columns.start, len(step.columns), geometry.block_bytes),
-        )
+        memory, places = self._destination.memory.bytes, self._pieces.place
+        self._scatter: Callable[..., None] = kernel.loops.scatter
+        self._arguments = [
+            (
+                *(starts[cut := self._cut(step)], memory, places[cut], *geometry.strides),
+                *(geometry.stored.itemsize, step.columns.start, len(step.columns)),
+                geometry.block_bytes,
+            )
+            for step in self._run.passes
+        ]
+
+    def spread(self, step: Pass, chunks: Array) -> None:
+        self._scatter(chunks, *self._arguments[step.number])
 
 
 class WholeRows(Spreader):

@@ -1,7 +1,8 @@
 """Turns chunks of a dataset into values, by whichever path its layout allows."""
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from h5prefetch.model.variable import REFERENCE
 from h5prefetch.storage.reader import Reader
 from h5prefetch.transfer.direct import DirectLoad, Turns
 from h5prefetch.transfer.fallback import FallbackLoad, number_references
+from h5prefetch.transfer.planned import PlannedLoad, Targets
 from h5prefetch.transfer.virtual import VirtualLoad
 
 
@@ -56,6 +58,25 @@ class Store:
             position: chunk_error(layout, block, int(numbers[position]), cause)
             for position, cause in causes.items()
         }
+
+    @contextlib.contextmanager
+    def planned(
+        self, layout: Layout, targets: Targets, tally: Tally
+    ) -> Iterator[PlannedLoad | None]:
+        """A quicker way to load these chunks, where there is one."""
+        index = None
+        if layout.storage == "chunked" and not dtypes.decode(layout.dtype).hasobject:
+            with contextlib.suppress(Error):  # `load` tells what is wrong.
+                index = self._indexes.get(layout)
+        with self.reader.hold(layout.file) if index else contextlib.nullcontext() as read:
+            if index is None or read is None:
+                yield None
+                return
+            load = PlannedLoad(layout, index, read, self._decoders, targets)
+            try:
+                yield load
+            finally:
+                load.finish(tally)
 
     def ranges(self, layout: Layout) -> tuple[NDArray[Any], NDArray[Any]]:
         """The offsets and sizes of the bytes that are read directly."""

@@ -17,12 +17,13 @@ from h5prefetch import Field
 SMALL = """
 from h5prefetch.native import strided
 from h5prefetch.planner import shares, tuning
-from h5prefetch.transfer import spreading
+from h5prefetch.transfer import run_loading, spreading
 tuning.UNIT_BYTES = spreading._ONE_BY_ONE_BYTES = 256
 tuning.OWN_READ_BYTES = 32
 tuning.TEMPORARY_BYTES = 64
 tuning.SHORT_RUN_BYTES = tuning.LISTED_STEP_BYTES = 4
 strided._RUNS_AT_ONCE = 7
+run_loading._FEWEST_PLANNED = 2
 shares.Machine.of = classmethod(lambda cls, *_: cls(2, 4, 1024))
 """
 NO_CACHE = """
@@ -181,7 +182,10 @@ def test_many_small_parts_equal_h5py(socket, tmp_path_factory, seed):
     path = tmp_path_factory.getbasetemp() / f"{next(serial)}.h5"
     dtype, by_row = rng.choice([None, "f4"]), rng.random() < 0.5
     select = (..., slice(1, 3)) if rng.random() < 0.3 else (...,)
-    storage = [{}, {}, {"compression": "gzip", "shuffle": rng.random() < 0.5}]
+    storage = [{}, {"compression": "gzip", "shuffle": rng.random() < 0.5}]
+    storage.append(
+        {**storage[rng.integers(2)], "chunks": (rng.integers(2, 10), 2), "maxshape": (None, 3)}
+    )
     storage, parts = rng.choice(storage), []
     with h5py.File(path, "w") as file:
         for number in range(20):

@@ -31,6 +31,7 @@ from h5prefetch.planner.window import Lane, Slot, Window
 from h5prefetch.storage.cache_to_device import DeviceCacheReader
 from h5prefetch.storage.reader import Reader
 from h5prefetch.transfer.fetching import fetch
+from h5prefetch.transfer.run_reading import TableFiles
 from h5prefetch.wire import protocol
 
 log = logging.getLogger(__name__)
@@ -261,7 +262,7 @@ class Uploader:
         self._stream.synchronize()  # kvikio waits for no stream, and the upload may span its rows.
         if route.disk:
             self._load(route.disk, wanted, target, upload.tally)
-        elif errors := fetch(self._reader, table, wanted, target, upload.tally):
+        elif errors := fetch(TableFiles(self._reader, table, upload.tally), table, wanted, target):
             first = min(errors)
             upload.failures.append((index, int(wanted.place[first]), Failure.of(errors[first])))
 
