@@ -2,7 +2,7 @@
 
 from h5py._objects import phil
 
-from h5prefetch.hdf5.requests import Request
+from h5prefetch.hdf5.requests import Read, Request, Use
 from h5prefetch.hdf5.worker.service import Service
 
 
@@ -26,6 +26,9 @@ class LocalWorker:
         if failure is not None:
             raise failure.error()
         return frames
+
+    def read(self, request: Read, use: Use) -> None:
+        use(self.call(request), b"")
 
     def close(self) -> None:
         """Nothing outlives a call."""

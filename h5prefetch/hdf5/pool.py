@@ -8,6 +8,7 @@ worker when that thread is gone, which ties it to the daemon even under `kill -9
 """
 
 import contextlib
+import mmap
 import os
 import signal
 import socket
@@ -19,7 +20,16 @@ import msgspec
 
 from h5prefetch.errors import BudgetError, DaemonError, DamagedError, Error, Failure
 from h5prefetch.hdf5 import relay
-from h5prefetch.hdf5.requests import HEADER, TOO_LARGE, Frame, Request, subject
+from h5prefetch.hdf5.requests import (
+    BUFFER_BYTES,
+    HEADER,
+    TOO_LARGE,
+    Frame,
+    Read,
+    Request,
+    Use,
+    subject,
+)
 from h5prefetch.model import limits
 
 _ATTEMPTS = 3
@@ -28,11 +38,11 @@ _ATTEMPTS = 3
 # for the client that it imports.
 _BOOTSTRAP = """\
 import importlib.machinery, importlib.util, sys
-channel, parent, home, *sys.path[:] = sys.argv[1:]
+channel, buffer, parent, home, *sys.path[:] = sys.argv[1:]
 spec = importlib.machinery.PathFinder.find_spec("h5prefetch", [home])
 sys.modules["h5prefetch"] = importlib.util.module_from_spec(spec)
 from h5prefetch.hdf5.worker.main import main
-main(int(channel), int(parent))
+main(int(channel), int(buffer), int(parent))
 """
 _ENVIRONMENT = {
     "HDF5_USE_FILE_LOCKING": "FALSE",
@@ -47,8 +57,10 @@ class _Worker:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         try:
-            with theirs:
-                self.process = _launch(theirs.fileno())
+            with theirs, open(os.memfd_create("h5prefetch-worker"), "r+b", 0) as buffer:
+                buffer.truncate(BUFFER_BYTES)
+                self.buffer = mmap.mmap(buffer.fileno(), BUFFER_BYTES)
+                self.process = _launch(theirs.fileno(), buffer.fileno())
         except BaseException:
             self._socket.close()
             raise
@@ -80,6 +92,8 @@ class _Worker:
         self.process.kill()
         self._input.close()
         self._socket.close()
+        with contextlib.suppress(BufferError):  # The last array over it will unmap it.
+            self.buffer.close()
 
     def _reply(self, question: bytes) -> None:
         try:
@@ -121,7 +135,10 @@ class WorkerPool:
             while not self._closed and len(self._keepers) < min(n, self.processes):
                 self._start()
 
-    def call(self, request: Request) -> list[bytes]:
+    def read(self, request: Read, use: Use) -> None:
+        self.call(request, use)
+
+    def call(self, request: Request, use: Use | None = None) -> list[bytes]:
         """The frames of the answer. A worker that dies is replaced, and the request repeated."""
         most = max(self.budget, limits.LEAST_WORKER_BYTES)
         message = msgspec.msgpack.encode((most, request))
@@ -134,6 +151,9 @@ class WorkerPool:
                 if worker.process.wait() == -signal.SIGPROF:
                     break  # It ran out of processor time, and would again.
                 continue
+            else:
+                if use and not failure:
+                    use(frames, worker.buffer)
             finally:
                 self._give_back(worker)
             if failure:
@@ -240,14 +260,14 @@ class WorkerPool:
         self._changed.notify_all()
 
 
-def _launch(channel: int) -> subprocess.Popen[bytes]:
+def _launch(channel: int, buffer: int) -> subprocess.Popen[bytes]:
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    arguments = [str(channel), str(os.getpid()), home, *_module_path()]
+    arguments = [str(channel), str(buffer), str(os.getpid()), home, *_module_path()]
     return subprocess.Popen(
         [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        pass_fds=[channel],
+        pass_fds=[channel, buffer],
         cwd="/",
         env=os.environ | _ENVIRONMENT,
         start_new_session=True,  # Ctrl-C is for the daemon, which then ends its workers.

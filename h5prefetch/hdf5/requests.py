@@ -19,8 +19,13 @@ from h5prefetch.model.selection import Member
 Emit = Callable[[Any], object]
 """Sends one frame of an answer: any flat run of bytes."""
 
+Use = Callable[[list[bytes], Any], None]
+
 HEADER = struct.Struct("<BQ")
 """A frame's kind and length."""
+
+BUFFER_BYTES = 4 << 20
+"""Shared with each worker. It holds any pass but one of a single larger chunk."""
 
 TOO_LARGE = (
     "it declares more than h5py may hold for one read. If its values or chunks really are that "
@@ -142,7 +147,8 @@ class Read(msgspec.Struct, tag=True):
     """Read chunks through h5py.
 
     Frames: the raw bytes of each chunk, cropped to the dataset, and then an `Outcome`. A compound
-    comes without its variable-length members.
+    comes without its variable-length members. Chunks that fit the worker's shared buffer lie end to
+    end there, and only the `Outcome` is sent.
     """
 
     dataset: Node
@@ -188,6 +194,9 @@ class Workers(Protocol):
 
     def call(self, request: Request) -> list[bytes]:
         """The frames of the answer. Raises the `Error` that the request met, if any."""
+
+    def read(self, request: Read, use: Use) -> None:
+        """As `call`, but `use` is given the frames and the shared buffer, while that is valid."""
 
     def close(self) -> None: ...
 

@@ -1,12 +1,12 @@
 """Virtual datasets whose mappings are plain boxes."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
+from math import prod
 
 import msgspec
-import numpy as np
 
-from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout, MappedBox
 
 
@@ -14,20 +14,18 @@ class BoxFinder:
     """Finds the boxes that a region touches, without looking at all of them."""
 
     def __init__(self, boxes: Sequence[MappedBox], rank: int) -> None:
-        self._lows = np.array([box.start for box in boxes], np.int64).reshape(-1, rank)
-        self._highs = self._lows + np.array([box.extent for box in boxes]).reshape(-1, rank)
-        self._axis = max(range(rank), key=lambda axis: len({box.start[axis] for box in boxes}))
-        self._order = self._lows[:, self._axis].argsort()
-        self._starts = self._lows[self._order, self._axis]
-        self._reach = np.maximum.accumulate(self._highs[self._order, self._axis])
+        axis = max(range(rank), key=lambda axis: len({box.start[axis] for box in boxes}))
+        self._axis, self._boxes = axis, sorted(boxes, key=lambda box: box.start[axis])
+        self._starts = [box.start[axis] for box in self._boxes]
+        self._reach = [*accumulate((b.start[axis] + b.extent[axis] for b in self._boxes), max)]
 
-    def touching(self, start: Sequence[int], extent: Sequence[int]) -> Array:
-        low, axis = np.array(start), self._axis
-        high = low + extent
-        near: Array = self._order[
-            self._reach.searchsorted(low[axis], "right") : self._starts.searchsorted(high[axis])
+    def touching(self, start: Sequence[int], extent: Sequence[int]) -> list[MappedBox]:
+        low, high = start[self._axis], start[self._axis] + extent[self._axis]
+        return [
+            box
+            for box in self._boxes[bisect_right(self._reach, low) : bisect_left(self._starts, high)]
+            if all(map(_overlap, start, extent, box.start, box.extent))
         ]
-        return near.compress(((self._lows[near] < high) & (self._highs[near] > low)).all(axis=1))
 
 
 def unfolded(layouts: Sequence[Layout], axes: tuple[int, ...]) -> list[Layout]:
@@ -43,7 +41,7 @@ def unfolded(layouts: Sequence[Layout], axes: tuple[int, ...]) -> list[Layout]:
 
 
 def _joined(layout: Layout, axis: int) -> list[Layout]:
-    """The sources, if they lie whole and end to end along the axis."""
+    """The sources, if they lie end to end along the axis."""
     shape = layout.shape
     if not -len(shape) <= axis < len(shape):
         return []
@@ -54,17 +52,35 @@ def _joined(layout: Layout, axis: int) -> list[Layout]:
         return []
     parts = []
     for box in boxes:
-        source, extent = box.source, box.extent
-        # Contiguous values lie alike with or without axes of length 1, as in a stack of frames.
-        fits = source.shape == extent or source.storage == "contiguous"
-        spans = extent == (*shape[:axis], extent[axis], *shape[axis + 1 :])
-        if not (fits and spans and box.source_extent == source.shape):
+        spans = box.extent == (*shape[:axis], box.extent[axis], *shape[axis + 1 :])
+        if not spans or (part := _as_dataset(box)) is None:
             return []
-        own = {"element_bytes": layout.element_bytes, "packing": layout.packing}
-        parts.append(msgspec.structs.replace(source, shape=extent, **own))
+        parts.append(
+            msgspec.structs.replace(
+                part, element_bytes=layout.element_bytes, packing=layout.packing
+            )
+        )
     # One part answers for the files on the way to all of them, which could be thousands.
     parts[0] = msgspec.structs.replace(parts[0], depends=(layout.file, *layout.depends))
     return [
         part if part.depends else msgspec.structs.replace(part, depends=(layout.file,))
         for part in parts
     ]
+
+
+def _as_dataset(box: MappedBox) -> Layout | None:
+    """A whole source is one, and so is any run of a contiguous source's bytes."""
+    source = box.source
+    if source.shape == box.source_extent == box.extent:
+        return source
+    first = last = 0
+    for size, start, length in zip(source.shape, box.source_start, box.source_extent, strict=True):
+        first, last = first * size + start, last * size + start + length - 1
+    if source.storage != "contiguous" or last - first + 1 != prod(box.extent):
+        return None
+    offset = source.offset + first * source.itemsize
+    return msgspec.structs.replace(source, shape=box.extent, offset=offset)
+
+
+def _overlap(start: int, length: int, other_start: int, other_length: int) -> bool:
+    return start < other_start + other_length and other_start < start + length

@@ -1,11 +1,12 @@
 """Loads chunks and variable-length values through h5py, in a worker."""
 
+import math
 import time
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from h5prefetch.chunks.grid import Out, Shape, as_bytes, chunk_at, chunk_box
 from h5prefetch.errors import ChangedError, DamagedError, Error
@@ -65,29 +66,32 @@ class FallbackLoad:
 
     def _load(self, numbers: list[int], first: int) -> None:
         layout = self._layout
-        *chunks, last = self._workers.call(
-            Read(Node.of(layout), layout.cwd, hash(layout), layout.shape, self._block, numbers)
-        )
-        outcome = _OUTCOME.decode(last)
-        _verify(layout, outcome)
+        which = Node.of(layout), layout.cwd, hash(layout), layout.shape
+        self._workers.read(Read(*which, self._block, numbers), partial(self._place, numbers, first))
+
+    def _place(self, numbers: list[int], first: int, frames: list[bytes], buffer: Any) -> None:
+        *sent, last = frames
+        outcome, at = _OUTCOME.decode(last), 0
+        _verify(self._layout, outcome)
         self._tally.reads += 1
-        for i, (number, chunk) in enumerate(zip(numbers, chunks, strict=True)):
+        for i, number in enumerate(numbers):
+            _, extent = chunk_box(self._layout.shape, self._block, number)
+            target = chunk_at(self._out, first + i)
+            nbytes = math.prod(extent) * target.itemsize
+            data, start, at = sent[i] if sent else buffer, 0 if sent else at, at + nbytes
             if i in outcome.failures:
                 self.errors[first + i] = outcome.failures[i].error()
                 continue
-            self._place(chunk, number, chunk_at(self._out, first + i))
+            chunk = np.frombuffer(data, np.uint8, nbytes, start)
+            if nbytes == target.nbytes:
+                as_bytes(target)[:] = chunk
+            else:
+                inside: Any = (*map(slice, extent), ...)
+                target[inside] = chunk.view(target.dtype).reshape(extent)
             self._tally.chunks_decoded += 1
-            self._tally.bytes_decoded += len(chunk)
+            self._tally.bytes_decoded += nbytes
             # HDF5 does not say what it read, so this counts what it gave.
-            self._tally.bytes_read += len(chunk)
-
-    def _place(self, chunk: bytes, number: int, target: NDArray[Any]) -> None:
-        if len(chunk) == target.nbytes:
-            as_bytes(target)[:] = np.frombuffer(chunk, np.uint8)
-            return
-        _, extent = chunk_box(self._layout.shape, self._block, number)
-        inside: Any = (*map(slice, extent), ...)
-        target[inside] = np.frombuffer(chunk, target.dtype).reshape(extent)
+            self._tally.bytes_read += nbytes
 
 
 def number_references(shape: Shape, block: Shape, numbers: list[int], outs: list[Array]) -> None:

@@ -3,8 +3,10 @@
 import functools
 import itertools
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,8 +56,7 @@ class VirtualLoad:
             chunk = as_bytes(chunk_at(out, position)).view(self._item).reshape(block)
             start, extent = chunk_box(layout.shape, block, number)
             left = math.prod(extent)
-            for index in finder.touching(start, extent).tolist():
-                box = layout.boxes[index]
+            for box in finder.touching(start, extent):
                 pieces[box.source].append(piece := _piece(box, position, start, chunk))
                 left -= piece.target.size
             if left:
@@ -64,22 +65,35 @@ class VirtualLoad:
             if source.chunks is not None:
                 self._from_chunks(source, source.chunks, own)
                 continue
-            for piece in own:
-                try:
-                    self._from_runs(source, piece)
-                except Error as error:
-                    self.errors.setdefault(piece.position, error)
+            try:
+                self._from_contiguous(source, own)
+            except Error as error:
+                self.errors = dict.fromkeys((piece.position for piece in own), error) | self.errors
 
-    def _from_runs(self, source: Layout, piece: _Piece) -> None:
-        target, size = piece.target, self._item.itemsize
-        steps = steps_of(source.shape, size)
+    def _from_contiguous(self, source: Layout, pieces: list[_Piece]) -> None:
+        """Pieces that are one run at both ends are read together, straight into their places."""
+        steps, starts, buffers = steps_of(source.shape, self._item.itemsize), [], []
+        for _, start, target in pieces:
+            first = source.offset + sum(map(mul, start, steps))
+            if target.flags.c_contiguous and _span(target, steps, 0) == target.nbytes:
+                starts.append(first)
+                buffers.append(as_bytes(target))
+            else:
+                self._from_runs(source, first, steps, target)
+        if starts:
+            began = time.perf_counter()
+            self._reader.read(source.file, starts, buffers)
+            self._tally.read_seconds += time.perf_counter() - began
+            self._tally.reads += len(starts)
+            self._tally.bytes_read += sum(map(len, buffers))
+
+    def _from_runs(self, source: Layout, first: int, steps: list[int], target: Array) -> None:
         # One read spans the axes from `inner` on.
         for inner in range(target.ndim + 1):
-            lengths = target.shape[inner:]
-            span = size + sum((n - 1) * s for n, s in zip(lengths, steps[inner:], strict=True))
-            if span <= _MOST_WASTE * size * math.prod(lengths):
+            span = _span(target, steps, inner)
+            if span <= _MOST_WASTE * target.itemsize * math.prod(target.shape[inner:]):
                 break
-        starts = np.array([source.offset + sum(map(int.__mul__, piece.start, steps))])
+        starts = np.array([first])
         for length, step in zip(target.shape[:inner], steps, strict=False):
             starts = np.add.outer(starts, np.arange(length) * step).ravel()
         if len(starts) * span == target.nbytes and target.flags.c_contiguous:
@@ -143,6 +157,11 @@ def _piece(box: MappedBox, position: int, origin: Shape, chunk: Array) -> _Piece
     first = tuple(start + (next(shifts) if length > 1 else 0) for start, length in pairs)
     axes: Any = (*(slice(None) if length > 1 else None for length in box.source_extent), ...)
     return _Piece(position, first, chunk[(*placed, ...)][axes])  # type: ignore[arg-type]
+
+
+def _span(target: Array, steps: list[int], axis: int) -> int:
+    """The bytes of its source from the first element to the last, along the axes from this on."""
+    return target.itemsize + sum(map(mul, target.shape[axis:], steps[axis:])) - sum(steps[axis:])
 
 
 def _overlaps(start: int, length: int, step: int) -> list[tuple[int, slice, slice]]:

@@ -25,8 +25,9 @@ ROOT = 0
 
 OPENED_AHEAD = 32
 """Remote files that will be opened in turn are fetched at least so far ahead."""
-_MAX_FILES = 4
-_MAX_DATASETS = 8
+_MAX_FILES = 16
+"""A shuffle over a virtual dataset goes from source to source, and an open costs many reads."""
+_MAX_DATASETS = 20
 _CHUNK_CACHE_BYTES = 1 << 20
 _METADATA_CACHE_BYTES = 256 << 10
 """Counted as stored. In memory, metadata takes ten times that or more."""

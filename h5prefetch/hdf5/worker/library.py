@@ -13,7 +13,7 @@ from typing import Any
 from h5py import h5i, h5p, h5s
 
 from h5prefetch.chunks.grid import damage
-from h5prefetch.errors import BudgetError, Error
+from h5prefetch.errors import BudgetError, Error, Failure
 from h5prefetch.hdf5.requests import TOO_LARGE
 from h5prefetch.model.layout import Filter
 
@@ -58,6 +58,10 @@ def explained(error: Exception) -> Error:
     if isinstance(error, MemoryError) or re.search("allocat|memory", str(error)):
         return BudgetError(TOO_LARGE)
     return damage(error)
+
+
+def failure(error: Exception) -> Failure:
+    return Failure.of(error if isinstance(error, Error) else explained(error))
 
 
 def open_by_address(file: Id, address: int) -> Id:

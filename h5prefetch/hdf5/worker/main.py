@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import math
+import mmap
 import os
 import resource
 import signal
@@ -24,16 +25,18 @@ _SLOWEST_ELEMENTS_A_SECOND = 500_000
 _libc = ctypes.CDLL(None)
 
 
-def main(channel: int, parent: int) -> None:
+def main(channel: int, buffer: int, parent: int) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         return
+    shared = mmap.mmap(buffer, 0)
+    os.close(buffer)
     with contextlib.suppress(ConnectionError):
-        _serve(os.fdopen(channel, "rb"), os.fdopen(channel, "wb", 1 << 16, closefd=False))
+        _serve(os.fdopen(channel, "rb"), os.fdopen(channel, "wb", 1 << 16, closefd=False), shared)
     os._exit(0)  # An orderly exit would try to flush to a daemon that may have gone.
 
 
-def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
+def _serve(requests: BinaryIO, answers: BinaryIO, buffer: mmap.mmap) -> None:
     # Imported only now, so that the process is tied to the daemon during its slowest step.
     gc.disable()
     from h5prefetch.hdf5.worker.service import Service
@@ -54,7 +57,7 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
             raise msgspec.msgpack.decode(reply, type=Failure).error()
         return reply
 
-    service, decoder = Service(), msgspec.msgpack.Decoder(tuple[int, Request])
+    service, decoder = Service(buffer=buffer), msgspec.msgpack.Decoder(tuple[int, Request])
     limit = _private_bytes() + _GROWTH_BYTES
     send(b"", Frame.END)
     answers.flush()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
@@ -31,9 +32,9 @@ from h5prefetch.storage.stamps import changed, is_current
 
 
 class Service:
-    def __init__(self, shares_process: bool = False) -> None:
+    def __init__(self, shares_process: bool = False, buffer: Any = b"") -> None:
         """`shares_process` says that the user may have the same files open with h5py."""
-        self._files = Files(shares_process)
+        self._files, self._buffer = Files(shares_process), buffer
 
     def answer(self, request: Request, emit: Emit) -> Failure | None:
         """Emit the answer's frames. An error is returned: its traceback would hold files open."""
@@ -59,7 +60,7 @@ class Service:
                     self._index(request, emit)
                 case Read():
                     links = Links(self._files, Scope(request.cwd))
-                    blocks.read_chunks(request, Sources(links, request.version), emit)
+                    blocks.read_chunks(request, Sources(links, request.version), self._buffer, emit)
                 case ReadValues():
                     links = Links(self._files, Scope(request.cwd))
                     variable.read_values(request, Sources(links, request.version), emit)

@@ -143,17 +143,22 @@ class Virtual(OpenDataset):
             mapping.virtual.extent_copy(space)
         boxes = np.array([bounds(mapping.virtual) for mapping in self.mappings], np.int64)
         self._boxes = boxes.reshape(len(self.mappings), 2, len(shape))
+        self._found: dict[int, tuple[Node, Id]] = {}
+        """By mapping: its source, and the selection there."""
 
     def read(self, sources: "Sources", wanted: Id, places: Id, out: NDArray[Any], as_: Id) -> None:
         self._fill(places, out, as_)
-        for mapping in self._near(wanted):
+        for number in self._near(wanted):
+            mapping = self.mappings[number]
             share = library.project(wanted, places, mapping.virtual)
             if share.get_select_npoints():
                 with sources.deeper(self.node):
-                    source = sources.mapped(self.node, mapping.file, mapping.path)
-                    selection = self.selection(mapping, source)
+                    if number not in self._found:
+                        source = sources.mapped(self.node, mapping.file, mapping.path)
+                        self._found[number] = source.node, self.selection(mapping, source)
+                    node, selection = self._found[number]
                     part = library.project(mapping.virtual, selection, wanted)
-                    source.read(sources, part, share, out, as_)
+                    sources.open(node).read(sources, part, share, out, as_)
         sources.keep(self)  # Its mappings cost more to read again than its sources to open.
 
     def selection(self, mapping: Mapping, source: OpenDataset) -> Id:
@@ -178,10 +183,10 @@ class Virtual(OpenDataset):
             return library.fill_value(self.creation, as_)
         return bytes(as_.get_size())
 
-    def _near(self, wanted: Id) -> Iterator[Mapping]:
+    def _near(self, wanted: Id) -> list[int]:
         first, last = bounds(wanted)
         overlaps = (self._boxes[:, 0] <= last) & (self._boxes[:, 1] >= first)
-        return (self.mappings[i] for i in np.flatnonzero(overlaps.all(axis=1)))
+        return overlaps.all(axis=1).nonzero()[0].tolist()
 
     def _fill(self, places: Id, out: NDArray[Any], as_: Id) -> None:
         """Set what no mapping covers. It is simplest to set everything first."""

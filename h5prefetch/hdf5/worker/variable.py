@@ -64,8 +64,7 @@ def read_values(request: ReadValues, sources: Sources, emit: Emit) -> None:
             return _read(sources, source, request, numbers[first:stop], inner[first:stop])
         except (Error, *library.FAULTS) as error:
             if stop - first == 1:
-                cause = error if isinstance(error, Error) else library.explained(error)
-                failures[first] = Failure.of(cause)
+                failures[first] = library.failure(error)
                 return [b""]
         return read(first, (first + stop) // 2) + read((first + stop) // 2, stop)
 
