@@ -24,11 +24,19 @@ class Seaweed:
         (folder / "users.json").write_text(json.dumps({"identities": _IDENTITIES}))
         flags = {
             **ports,
-            "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false",
-            "dir": folder, "s3": "true", "s3.config": folder / "users.json",
-            "filer.localSocket": folder / "f.sock", "s3.localSocket": folder / "s.sock",
-            "s3.port.iceberg": 0, "master.volumeSizeLimitMB": 64, "volume.max": 16,
-            "volume.minFreeSpace": 0, "master.electionTimeout": "200ms",
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "master.telemetry": "false",
+            "dir": folder,
+            "s3": "true",
+            "s3.config": folder / "users.json",
+            "filer.localSocket": folder / "f.sock",
+            "s3.localSocket": folder / "s.sock",
+            "s3.port.iceberg": 0,
+            "master.volumeSizeLimitMB": 64,
+            "volume.max": 16,
+            "volume.minFreeSpace": 0,
+            "master.electionTimeout": "200ms",
         }
         command = [PROGRAM, "server", *(f"-{name}={value}" for name, value in flags.items())]
         self._log, self._ports = folder / "log", ports.values()

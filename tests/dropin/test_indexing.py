@@ -15,8 +15,13 @@ pytestmark = pytest.mark.usefixtures("daemon")
 SHAPE = (12, 30, 40)
 PADDED = np.dtype({"names": ["a", "b", "c"], "formats": ["u1", ">f8", "S3"], "itemsize": 16})
 TYPES = {
-    "float": "f4", "big-endian": ">i2", "complex": "c8", "bool": "?", "text": "S4",
-    "enum": h5py.enum_dtype({"no": 0, "yes": 1}, "i1"), "compound": PADDED,
+    "float": "f4",
+    "big-endian": ">i2",
+    "complex": "c8",
+    "bool": "?",
+    "text": "S4",
+    "enum": h5py.enum_dtype({"no": 0, "yes": 1}, "i1"),
+    "compound": PADDED,
 }
 
 
