@@ -113,7 +113,8 @@ class ByIndex:
             self._channels.popitem()[1][0].close()
 
     def _ask(self, lane: Lane, read: Read) -> Slot:
-        channel, saved = self._channels.pop(lane, None) or self._open(lane, read)
+        opened = self._channels.pop(lane, None)
+        channel, saved = opened or self._open(lane, read)
         try:
             wanted = plan(1, [lane.items(read)], lane.cut.nbytes(read))
             channel.push(lambda: wanted)

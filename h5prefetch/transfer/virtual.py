@@ -156,7 +156,7 @@ def _piece(box: MappedBox, position: int, origin: Shape, chunk: Array) -> _Piece
     pairs = zip(box.source_start, box.source_extent, strict=True)
     first = tuple(start + (next(shifts) if length > 1 else 0) for start, length in pairs)
     axes: Any = (*(slice(None) if length > 1 else None for length in box.source_extent), ...)
-    return _Piece(position, first, chunk[(*placed, ...)][axes])  # type: ignore[arg-type]
+    return _Piece(position, first, chunk[(*placed, ...)][axes])
 
 
 def _span(target: Array, steps: list[int], axis: int) -> int:

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy.typing as npt
 
@@ -19,7 +19,7 @@ from h5prefetch.writing.pipeline import Pipeline
 from h5prefetch.writing.spec import Spec
 
 T = TypeVar("T")
-ByKey = T | Mapping[str, Any]
+ByKey: TypeAlias = T | Mapping[str, Any]
 Fitted = dict[str, tuple[Spec, Batch]]
 
 

@@ -186,7 +186,7 @@ class Virtual(OpenDataset):
     def _near(self, wanted: Id) -> list[int]:
         first, last = bounds(wanted)
         overlaps = (self._boxes[:, 0] <= last) & (self._boxes[:, 1] >= first)
-        return overlaps.all(axis=1).nonzero()[0].tolist()
+        return np.flatnonzero(overlaps.all(axis=1)).tolist()
 
     def _fill(self, places: Id, out: NDArray[Any], as_: Id) -> None:
         """Set what no mapping covers. It is simplest to set everything first."""

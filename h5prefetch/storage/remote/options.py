@@ -173,7 +173,7 @@ def _aws_profile(options: Options) -> Options:
         ("AWS_SHARED_CREDENTIALS_FILE", "credentials", profile),
     ]
     wanted = PLACE["s3"] if has_credentials(options, "s3") else PLACE["s3"] | KEYS["s3"]
-    found = {}
+    found: dict[str, str] = {}
     for variable, name, section in sections:
         path = os.path.expanduser(os.environ.get(variable) or f"~/.aws/{name}")
         parser = configparser.RawConfigParser(strict=False)
