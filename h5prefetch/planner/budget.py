@@ -88,6 +88,7 @@ class Budget:
         window.reserved = cost
         if not fits or not window.planned or 4 * cost > window.grant:
             self.rebalance()
+            self.settle()  # The slot needs the others' spares now, and no event may follow.
         return True
 
     def rebalance(self) -> None:

@@ -46,7 +46,7 @@ def _geometries(a: Table, b: Table) -> set[tuple[Geometry, Geometry]]:
 
 
 def _grid(geometry: Geometry) -> object:
-    return geometry.cut.axes, geometry.chunk_shape, geometry.units > 0
+    return geometry.cut.axes, geometry.chunk_shape, geometry.conversion.loaded, geometry.units > 0
 
 
 def same_columns(a: Table, b: Table) -> bool:

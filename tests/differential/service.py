@@ -71,4 +71,6 @@ class Service(Daemon):
 
 
 def _segments(pid):
-    return [line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "memfd:" in line]
+    """A worker's buffer is no segment, and stays as long as the worker."""
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return [line for line in lines if "memfd:" in line and "h5prefetch-worker" not in line]

@@ -46,9 +46,9 @@ def pool():
 def before_each_request(monkeypatch, act):
     ask = pool_module._Worker.ask
 
-    def wrapped(worker, message):
+    def wrapped(worker, *request):
         act(psutil.Process(worker.process.pid))
-        return ask(worker, message)
+        return ask(worker, *request)
 
     monkeypatch.setattr(pool_module._Worker, "ask", wrapped)
 

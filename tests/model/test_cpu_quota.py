@@ -20,9 +20,9 @@ def pools(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(128)))
     sizes, make = {}, ThreadPoolExecutor.__init__
 
-    def note(pool, size, name):
+    def note(pool, size, name, *rest):
         sizes[name] = size
-        make(pool, size, name)
+        make(pool, size, name, *rest)
 
     monkeypatch.setattr(ThreadPoolExecutor, "__init__", note)
     return sizes
