@@ -12,7 +12,7 @@ from concurrent.futures import Executor
 from math import ceil
 
 from h5prefetch.model.status import Tally
-from h5prefetch.planner.jobs import Job
+from h5prefetch.planner.jobs import Gather, Job
 from h5prefetch.planner.window import Window
 
 # Far slower than the page cache, so that a wait for a core is not taken for slow storage.
@@ -31,6 +31,7 @@ class JobThreads:
         self._lock = threading.Lock()
         self._waiting: list[Job] = []
         self._running: Counter[Window] = Counter()
+        self._gathers = 0
         self._closed = False
         self._stalled = self._busy = 0.0
 
@@ -65,6 +66,7 @@ class JobThreads:
             with self._lock:
                 window = job.lane.window
                 self._running[window] -= 1
+                self._gathers -= isinstance(job, Gather)
                 if not self._running[window]:
                     del self._running[window]
                 starting = self._take_all()
@@ -79,7 +81,10 @@ class JobThreads:
             return []
         room, starting, waiting = self.width - self._running.total(), [], []
         for job in self._waiting:
-            if room > 0 or job.lane.window not in self._running:
+            # A copy from the cache is short, and its slot must not wait for a later one's reads.
+            passes = isinstance(job, Gather) and not self._gathers
+            if room > 0 or passes or job.lane.window not in self._running:
+                self._gathers += isinstance(job, Gather)
                 self._running[job.lane.window] += 1
                 room -= 1
                 starting.append(job)

@@ -6,7 +6,7 @@ import pytest
 
 from h5prefetch.daemon.job_threads import JobThreads
 from h5prefetch.model.status import Tally
-from h5prefetch.planner.jobs import Clear
+from h5prefetch.planner.jobs import Clear, Gather
 
 READS = {"reads": 10, "bytes_read": 1_500_000}
 
@@ -28,7 +28,7 @@ def test_only_stalled_reads_widen_the_crew(tally, page_faults, widths):
     assert threads.width in widths
 
 
-def test_busy_threads_still_let_in_one_job_of_another_window():
+def test_busy_threads_still_let_in_one_copy_from_the_cache_and_one_job_of_another_window():
     started = []
     threads = JobThreads(
         SimpleNamespace(submit=lambda _, job: started.append(job)), None, cores=1, most=4
@@ -36,6 +36,7 @@ def test_busy_threads_still_let_in_one_job_of_another_window():
     busy, other = SimpleNamespace(window="busy"), SimpleNamespace(window="other")
     jobs = [
         *(Clear(busy, 0, None) for _ in range(2)),
+        *(Gather(busy, 0, None, None, None) for _ in range(2)),
         *(Clear(other, 0, None) for _ in range(2)),
     ]
     threads.submit(jobs)

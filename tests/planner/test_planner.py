@@ -218,7 +218,7 @@ def test_a_cache_in_constant_use_still_makes_way_for_a_newcomer():
 def test_the_least_recently_used_band_goes_first():
     rng = np.random.default_rng(0)
     world = World(1 << 20)
-    field = add_field(world, rng, 64, 4096, (8, 4096))  # The cache has room for four bands.
+    field = add_field(world, rng, 64, 4096, (8, 4096))
 
     def decodes(*bands):
         before = world.store.decodes
@@ -229,11 +229,12 @@ def test_the_least_recently_used_band_goes_first():
             world.handle(events.Closed(client.window))
         return world.store.decodes - before
 
-    assert decodes(0, 1, 2, 3) == 4
-    assert decodes(0, 1, 2, 3, 0) == 0
-    assert decodes(5) == 1
-    assert decodes(0, 2, 3, 5) == 0
-    assert decodes(1) == 1
+    assert decodes(*range(8)) == 8
+    oldest, second, *rest = range(8 - len(world.planner.cache.entries), 8)
+    assert decodes(oldest) == 0
+    assert decodes(0) == 1
+    assert decodes(oldest, *rest, 0) == 0
+    assert decodes(second) == 1
 
 
 @given(st.lists(st.integers(-8, 8)))
