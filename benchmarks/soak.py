@@ -28,11 +28,13 @@ from h5prefetch.client.endpoint import fetch_status
 
 ROWS, WIDTH = 8192, 1024
 BUDGET = 64 << 20
+_ONLY_FOR_H5PY = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+_ONLY_FOR_H5PY.set_filter(h5py.h5z.FILTER_NBIT)
 STORAGE: dict[str, dict[str, Any]] = {
     "gzip": {"chunks": (32, WIDTH), "compression": "gzip"},
     "tiled": {"chunks": (64, WIDTH // 4), "compression": "lzf", "shuffle": True},
     "contiguous": {},
-    "fallback": {"chunks": (32, WIDTH), "scaleoffset": 0},
+    "fallback": {"chunks": (32, WIDTH), "dcpl": _ONLY_FOR_H5PY},
 }
 DAEMON_SHARE = 0.2
 """Of the kills."""
@@ -167,9 +169,11 @@ class Soak:
         for link in Path(f"/proc/{self.daemon.pid}/fd").iterdir():
             with contextlib.suppress(FileNotFoundError):
                 names.append(os.readlink(link))
-        # Each worker has a socket, and more of them start under load.
-        descriptors = len(names) - len(_children(self.daemon.pid))
-        segments = sum("memfd:" in name for name in names)
+        # The disk cache keeps its files, which have no name, for the next client.
+        names = [name for name in names if not Path(name).name.startswith("#")]
+        # Each worker has a socket and a buffer, and more of them start under load.
+        descriptors = len(names) - 2 * len(_children(self.daemon.pid))
+        segments = sum("memfd:" in name and "h5prefetch-worker" not in name for name in names)
         return Usage(descriptors, segments, fetch_status(self.socket).window_bytes)
 
     def is_back_to(self, idle: Usage) -> bool:
