@@ -2,10 +2,12 @@
 
 from setuptools import Extension, setup
 
+PARTS = [f"h5prefetch/native/_{name}" for name in ("bits", "heaps", "inflate", "read")]
+
 kernel = Extension(
     "h5prefetch.native._kernel",
-    [f"h5prefetch/native/{name}.c" for name in ("_kernel", "_heaps", "_inflate", "_read")],
-    depends=[f"h5prefetch/native/{name}.h" for name in ("_heaps", "_inflate", "_read")],
+    ["h5prefetch/native/_kernel.c", *(f"{part}.c" for part in PARTS)],
+    depends=[f"{part}.h" for part in PARTS],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     extra_compile_args=["-O3", "-fvisibility=hidden", "-pthread"],
     extra_link_args=["-pthread"],

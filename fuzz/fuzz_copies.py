@@ -7,6 +7,7 @@ from operator import mul
 from random import Random
 from typing import Any
 
+import imagecodecs
 import numpy as np
 from buffers import damage, exact, int64s
 
@@ -139,6 +140,27 @@ def try_unshuffle(kernel: Any, chance: Random) -> str:
     return "equal"
 
 
+def try_unshuffle_bits(kernel: Any, chance: Random) -> str:
+    item, groups = chance.choice([1, 2, 3, 4, 8, 16, 24]), chance.randint(1, 200)
+    numbers = [8 * chance.randint(1, groups), item]
+    planes = chance.randbytes(8 * groups * item - (chance.random() < 0.1))
+    size = len(planes) + chance.choice([-8, 1, *[0] * 10])
+    if chance.random() < 0.4:
+        damage(chance, numbers, resize=False)
+    (count, item), out = numbers, exact(bytes(max(size, 0)))
+    fits = min(numbers) > 0 and count * item <= size == len(planes)
+    sound = fits and count % 8 == size % (8 * item) == 0
+    try:
+        kernel.unshuffle_bits(exact(planes), out, count, item)
+    except ValueError:
+        assert not sound, "sound arguments were refused"
+        return "refused"
+    assert sound, "buffers that hold no whole groups were not refused"
+    right = imagecodecs.bitshuffle_decode(planes, itemsize=item, blocksize=count)
+    assert out.raw == right, "the values differ"
+    return "equal"
+
+
 def try_copy(kernel: Any, chance: Random) -> str:
     source, right = chance.randbytes(chance.randint(0, 200)), bytearray(200)
     sizes = [chance.randint(0, len(source)) for _ in range(chance.randint(0, 8))]
@@ -197,4 +219,4 @@ def _runs(lines: Line, rank: int) -> Iterator[Line]:
             yield [start + taken, size, place + placed]
 
 
-CASES = [try_copy, try_list_runs, try_scatter, try_unshuffle]
+CASES = [try_copy, try_list_runs, try_scatter, try_unshuffle, try_unshuffle_bits]

@@ -136,9 +136,10 @@ def _read(files: list[Line], offsets: Line, sizes: Line, places: Line, end: int)
                 if len(data := os.pread(descriptor, size, offset) if size else b"") < size:
                     return None
                 out[place : place + size] = data
-            now = os.fstat(descriptor)
-            if stamp[0] != -1 and stamp != [now.st_size, now.st_ctime_ns]:
-                return None
+            if stamp[0] != -1:
+                now = os.fstat(descriptor)
+                if stamp != [now.st_size, now.st_ctime_ns]:
+                    return None
     except OSError:
         return None
     return bytes(out)

@@ -12,6 +12,7 @@ import imagecodecs
 import numpy as np
 
 from h5prefetch.chunks.codec import Codec, fitted
+from h5prefetch.native import kernel
 
 _HEADER, _SIZE = struct.Struct(">QI"), struct.Struct(">I")
 _UNCOMPRESSED, _LZ4, _ZSTD = 0, 2, 3
@@ -96,5 +97,10 @@ def _unshuffle(size: int, count: int, data: memoryview, out: Any) -> Any:
     # The library allocates by the block, which may be declared larger than the chunk.
     count = min(count, len(data) // (_GROUP * size) * _GROUP)
     out = fitted(out, len(data))
-    imagecodecs.bitshuffle_decode(data, itemsize=size, blocksize=count, out=out)
+    if kernel.loops and count:
+        whole = len(data) - len(data) % (_GROUP * size)
+        kernel.loops.unshuffle_bits(data[:whole], out[:whole], count, size)
+        out[whole:] = data[whole:]
+    else:
+        imagecodecs.bitshuffle_decode(data, itemsize=size, blocksize=count, out=out)
     return out

@@ -11,11 +11,13 @@
 #include <fcntl.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "_bits.h"
 #include "_heaps.h"
 #include "_inflate.h"
 #include "_read.h"
@@ -391,6 +393,29 @@ static PyObject *kernel_unshuffle(PyObject *self, PyObject *args) {
     return PyErr_Format(PyExc_ValueError, "the buffers do not hold whole chunks");
 }
 
+static PyObject *kernel_unshuffle_bits(PyObject *self, PyObject *args) {
+    Py_buffer b[2];
+    long long count, size;
+    if (!PyArg_ParseTuple(args, "y*w*LL", b, b + 1, &count, &size)) return NULL;
+    bool sound = b[0].len == b[1].len && count > 0 && !(count % 8) && size > 0 &&
+                 size <= b[0].len / count && !(b[0].len % (8 * size));
+    char *planes = sound ? malloc(count * size) : NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (int64_t at = 0; planes && at < b[0].len; at += count * size) {
+        if (count * size > b[0].len - at) count = (b[0].len - at) / size;
+        char *from = (char *)b[0].buf + at, *to = (char *)b[1].buf + at;
+        for (int64_t byte = 0; byte < count * size; byte += count)
+            join_bits((size > 1 ? planes : to) + byte, from + byte, count / 8);
+        if (size > 1) BY_SIZE(size, interleave, to, planes, count)
+    }
+    Py_END_ALLOW_THREADS
+    release(b, 2);
+    if (!sound) return PyErr_Format(PyExc_ValueError, "the buffers do not hold whole groups");
+    if (!planes) return PyErr_NoMemory();
+    free(planes);
+    Py_RETURN_NONE;
+}
+
 /* ---- inflate ---- */
 
 static bool get_buffer(PyObject *sequence, Py_ssize_t index, Py_buffer *buffer, int flags) {
@@ -460,6 +485,7 @@ static PyMethodDef methods[] = {
     {"write", kernel_write, METH_VARARGS, NULL},
     {"scatter", kernel_scatter, METH_VARARGS, NULL},
     {"unshuffle", kernel_unshuffle, METH_VARARGS, NULL},
+    {"unshuffle_bits", kernel_unshuffle_bits, METH_VARARGS, NULL},
     {"inflate", kernel_inflate, METH_VARARGS, NULL},
     {"walk_heaps", kernel_walk_heaps, METH_VARARGS, NULL},
     {0},

@@ -63,6 +63,9 @@ class Loops(Protocol):
     def unshuffle(self, planes: Array, out: Array, chunk_bytes: int, item_bytes: int, /) -> None:
         """Undo HDF5's shuffle filter on chunks that lie end to end."""
 
+    def unshuffle_bits(self, planes: Any, out: Any, count: int, item_bytes: int, /) -> None:
+        """As `imagecodecs.bitshuffle_decode`, for whole groups of 8 items in blocks of `count`."""
+
     def walk_heaps(
         self, data: Array, lines: Array, indexes: Array, starts: Array, sizes: Array, /
     ) -> None:

@@ -1,0 +1,5 @@
+#include <stdint.h>
+
+/* Undoes bitshuffle on one byte of each element: eight planes of `length` bytes, which each hold
+ * one bit of every element, become `8 * length` bytes. */
+void join_bits(char *restrict to, const char *restrict from, int64_t length);
