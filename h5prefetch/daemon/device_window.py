@@ -24,21 +24,27 @@ from h5prefetch.wire import protocol
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 2.0
-"""How long a slot that has outgrown the budget waits for the client to release the others."""
+PATIENCE_SECONDS = 2.0
+"""How long a slot waits for room on the GPU that is about to be given back."""
 
 
 class DeviceWindow(ServedWindow):
     """Every CUDA call runs on its one thread, in the order asked."""
 
     def __init__(
-        self, engine: Engine, request: protocol.Open, lanes: list[Lane], peer: Peer
+        self,
+        engine: Engine,
+        request: protocol.Open,
+        lanes: list[Lane],
+        peer: Peer,
+        closing: set[asyncio.Future[None]],
     ) -> None:
+        """It is among the `closing` from its end until it has given its GPU memory back."""
         super().__init__(engine, request, lanes, peer)
         self._peer, self._loop = peer, asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "h5prefetch-upload")
         self._started: Future[Uploader]
-        self._stopped = False
+        self._stopped, self._closing = False, closing
         self._first = self._delivered = 0
         """The client wants no slot before the first, and has been sent all before the second."""
         self._patience: asyncio.TimerHandle | None = None
@@ -139,7 +145,7 @@ class DeviceWindow(ServedWindow):
         if not self._stopped:
             asked = self.window.wanted >= number
             action = partial(self._on_thread, self._uploader.give_up) if asked else self._wait
-            self._patience = self._loop.call_later(_PATIENCE_SECONDS, action, number)
+            self._patience = self._loop.call_later(PATIENCE_SECONDS, action, number)
 
     def _on_thread(self, function: Callable[..., None], *arguments: Any) -> None:
         if not self._stopped:
@@ -157,7 +163,10 @@ class DeviceWindow(ServedWindow):
             self._loop.call_soon_threadsafe(function, argument)
 
     def _stop(self) -> None:
-        self._on_thread(self._close_uploader)
+        if not self._stopped:
+            closed = self._loop.run_in_executor(self._thread, self._guarded, self._close_uploader)
+            self._closing.add(closed)
+            closed.add_done_callback(self._closing.discard)
         self._stopped = True
         self._thread.shutdown(wait=False)
 

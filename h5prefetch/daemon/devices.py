@@ -4,7 +4,7 @@ import asyncio
 import threading
 
 from h5prefetch.daemon.config import Config
-from h5prefetch.daemon.device_window import DeviceWindow
+from h5prefetch.daemon.device_window import PATIENCE_SECONDS, DeviceWindow
 from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.listener import Peer
 from h5prefetch.daemon.served_window import ServedWindow
@@ -21,6 +21,7 @@ class Devices:
     def __init__(self, config: Config, backend: Backend, engine: Engine) -> None:
         self._config, self._backend, self._engine = config, backend, engine
         self._memories: dict[str, GpuMemory] = {}
+        self._closing: set[asyncio.Future[None]] = set()
         self._lock = threading.Lock()
 
     async def window(
@@ -31,7 +32,9 @@ class Devices:
             raise UsageError("only a loader can have its batches delivered to a GPU")
         loop = asyncio.get_running_loop()
         gpu_memory = await loop.run_in_executor(self._engine.pool, self._gpu_memory, request.device)
-        served = DeviceWindow(self._engine, request, lanes, peer)
+        if self._closing:  # The loader before this one may still have the room that it needs.
+            await asyncio.wait(self._closing, timeout=PATIENCE_SECONDS)
+        served = DeviceWindow(self._engine, request, lanes, peer, self._closing)
         await served.start(gpu_memory, None if remote else self._backend.device)
         return served
 

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import h5py
 import numpy as np
@@ -176,6 +177,21 @@ def test_a_batch_is_not_announced_before_its_upload_has_ended(card, tmp_path):
                 next(iter(loader))
             assert daemon.status()["devices"], "the daemon answers while the GPU is held"
         check_epoch(on_device(data), 64)
+
+
+@on_standin
+def test_a_loader_gets_the_room_that_a_closed_one_has_yet_to_give_back(card, tmp_path):
+    daemon = serve(tmp_path, device="2MiB")
+    data = numbered(id_file(tmp_path / "a.h5", 400, WIDTH, **GZIP))
+    with ThreadPoolExecutor(1) as pool, on_device(data) as second:
+        with card.hold(pid=daemon.process.pid):
+            with on_device(data, timeout=0.2) as first:
+                while not card.waiting():
+                    with pytest.raises(TimeoutError):
+                        next(iter(first))
+            epoch = pool.submit(check_epoch, second, 400)
+            assert not wait([epoch], 0.3).done
+        epoch.result()
 
 
 @on_standin
