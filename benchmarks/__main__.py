@@ -62,10 +62,19 @@ def main() -> None:
     else:
         results = _measure(args)
     if args.chart:
-        rows = results["sections"].get("shuffle", [])
-        if not rows or "vs best peer" not in rows[0]:
-            sys.exit("there are no ratios to draw: --chart needs the shuffle section, with peers")
-        report.chart(rows, args.chart)
+        if not (ratios := _ratios(results["sections"])):
+            sys.exit("there are no ratios to draw: --chart needs --shuffle or --layouts, and peers")
+        report.chart(ratios, args.chart)
+
+
+def _ratios(sections: dict[str, list[Row]]) -> dict[str, float]:
+    """Against the best peer, by workload."""
+    return {
+        row["workload"]: row[column]
+        for name, column in (("shuffle", "vs best peer"), ("layouts", "ratio"))
+        for row in sections.get(name, [])
+        if column in row
+    }
 
 
 def _measure(args: argparse.Namespace) -> Row:

@@ -36,24 +36,23 @@ def markdown(title: str, note: str, rows: list[Row], tables: Sequence[Sequence[s
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def chart(rows: list[Row], path: Path) -> None:
+def chart(by_workload: dict[str, float], path: Path) -> None:
     """Draw h5prefetch's rate against the best peer's, on a white card that suits dark pages too."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    rows = sorted(rows, key=lambda row: row["vs best peer"])
-    ratios = [row["vs best peer"] for row in rows]
+    names, ratios = zip(*sorted(by_workload.items(), key=lambda item: item[1]), strict=True)
     style = {"font.size": 11, "svg.fonttype": "none", "svg.hashsalt": "h5prefetch"}
     with matplotlib.rc_context(style):
-        figure = Figure(figsize=(7.5, 1.3 + 0.36 * len(rows)), layout="constrained")
+        figure = Figure(figsize=(7.5, 1.3 + 0.26 * len(names)), layout="constrained")
         axes = figure.subplots()
         # Bars grow from 1, so a loss points the other way.
-        names, lengths = [row["workload"] for row in rows], [ratio - 1 for ratio in ratios]
+        lengths = [ratio - 1 for ratio in ratios]
         axes.barh(names, lengths, left=1, height=0.62, color="#2a6fb0", zorder=2)
         for place, ratio in enumerate(ratios):
             axes.text(max(ratio, 1) * 1.08, place, _times(ratio), va="center")
         axes.set(xscale="log", xlim=(min(1, min(ratios) / 1.2), max(*ratios, 4) * 2.5))
-        axes.set_title("Shuffled samples a second, against the best other loader", loc="left")
+        axes.set_title("Shuffled samples a second, against the best other loader timed", loc="left")
         axes.set_xlabel("Memory for a quarter of the data; logarithmic scale", color="#555555")
         axes.xaxis.set_major_formatter(lambda value, _: _times(value))
         axes.axvline(1, color="#333333", linewidth=1.2, zorder=3)
