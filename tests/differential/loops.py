@@ -122,6 +122,8 @@ class Loop:
             self.iterator, self.place = iter(self.loader), self.upcoming
             self.upcoming = self.place[0] + 1, 0
         (epoch, number), stale = self.place, self.contents is not self.files.contents
+        # An epoch that begins after a rewrite, and does not refuse it, has the new values.
+        contents = self.files.contents if fresh else self.contents
         try:
             batch = next(self.iterator)
         except StopIteration:
@@ -129,12 +131,12 @@ class Loop:
         except OSError as error:
             if stale and "changed" in str(error):
                 raise Changed from None
+            self.contents = contents
             if not self._is_damaged(self.order.batch(epoch, number)):
                 raise
             result = error, None
         else:
-            if fresh:  # An epoch that begins after a rewrite, and does not raise, has new values.
-                self.contents = self.files.contents
+            self.contents = contents
             self.order.learn(epoch, number, batch[0].tolist())
             result = batch, self.samples.expected(self.contents, batch[0].tolist())
         self._advance(failed=result[1] is None)

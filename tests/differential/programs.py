@@ -124,9 +124,9 @@ def go_back(program):
 
 def resume_in_a_new_loader(program):
     loop = program.loop()
-    state, place = loop.save()
+    (state, place), contents = loop.save(), loop.contents
     program.take(loop, 2)
-    if loop.contents is program.files.contents:  # New chunks would be a new order of chunks.
+    if contents is program.files.contents:  # A state refuses new chunks or offsets.
         program.new_loop(loop.order, (json.loads(json.dumps(state)), place))
         program.take(program.loops[-1], 4)
 
