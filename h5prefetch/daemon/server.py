@@ -1,5 +1,7 @@
 """The running daemon: its parts put together, and its figures."""
 
+import asyncio
+import gc
 import os
 import resource
 import time
@@ -26,6 +28,8 @@ from h5prefetch.storage.remote.policy import Policy
 from h5prefetch.transfer.store import Store
 
 _MOST_OPEN_FILES = 8192
+_COLLECT_SECONDS = 1.0
+"""For the last jobs of a client that has left to end."""
 
 
 class Server:
@@ -43,6 +47,7 @@ class Server:
         self._began = time.monotonic()
         self._sessions: set[Session] = set()
         self._past = figures.Totals()
+        self._collection: asyncio.TimerHandle | None = None
         open_files = min(_MOST_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
         self.backend = backend.choose(config.backend, open_files, config.reads)
         self.store = Store(workers, WithRemote(self.backend.host), config.threads)
@@ -71,6 +76,9 @@ class Server:
         if not self._sessions:
             # An open descriptor would keep a deleted file's space, and its file system mounted.
             self.backend.close()
+        if session.used and self._collection is None:
+            loop = asyncio.get_running_loop()
+            self._collection = loop.call_later(_COLLECT_SECONDS, self._collect)
         self._lifetime.disconnected(session.peer.credentials.pid, session.used)
 
     def status(self) -> Status:
@@ -114,6 +122,12 @@ class Server:
             devices=self.devices.status(),
             clients=clients,
         )
+
+    def _collect(self) -> None:
+        """Errors and lanes end up in cycles, and an idle process never collects by itself."""
+        self._collection = None
+        if not self.engine.planner.budget.windows:
+            gc.collect()
 
     def _admit(self, peer: Peer) -> Session:
         session = Session(self, peer, RemoteFiles(self._extents, self._policy))

@@ -69,7 +69,9 @@ class Connection:
                 f"{format_size(protocol.MAX_MESSAGE_BYTES)}; use smaller batches or fewer files"
             )
         assert self._dealer is not None
-        self._dealer.send(data, _NOBLOCK)
+        # When a loop is collected in a cycle, its socket's finalizer may run before its own.
+        if not self._dealer.closed:
+            self._dealer.send(data, _NOBLOCK)
 
     def receive(self, timeout: float | None) -> protocol.Reply | None:
         """The next message, or None after `timeout` seconds."""

@@ -1,10 +1,14 @@
 """An error that the user keeps holds nothing that a loop needs."""
 
+import gc
+import sys
 import traceback
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import zmq
 from daemons import id_file, until, write
 from loader.test_lifetimes import mapping_of
 
@@ -107,3 +111,32 @@ def test_kept_errors_from_reads_by_index_hold_no_shared_memory(start_daemon, dam
         errors.append(caught.value)
         assert (data[row] == row).all()
     assert mappings() <= before + 1
+
+
+def test_an_idle_daemon_frees_what_its_errors_have_kept(start_daemon, tmp_path):
+    daemon = start_daemon("4MiB", prelude="import gc; gc.disable()")
+    file = id_file(tmp_path / "a.h5", 4096, WIDTH, chunks=(1, WIDTH), compression="gzip")
+    with Loader(Dataset(file, "x"), 8) as loader:
+        loop = iter(loader)
+        next(loop)
+        Path(file).write_bytes(b"")
+        with pytest.raises(OSError, match="changed"):
+            list(map(len, loop))
+    maps = Path(f"/proc/{daemon.process.pid}/maps")
+    until(lambda: "memfd:h5prefetch " not in maps.read_text(), "the daemon to unmap", seconds=20)
+
+
+def test_a_loop_may_be_finalized_after_its_socket(start_daemon, damaged, monkeypatch):
+    """The collector finalizes a cycle in any order."""
+
+    def sockets():
+        return {each for each in gc.get_objects() if type(each) is zmq.Socket}
+
+    start_daemon()
+    monkeypatch.setattr(sys, "unraisablehook", (raised := []).append)
+    loop, before = iter(Loader(Dataset(damaged, "x"), 8)), sockets()
+    next(loop)
+    (socket,) = sockets() - before
+    socket.close()
+    del loop
+    assert [each.exc_value for each in raised] == []
