@@ -91,6 +91,7 @@ class Files:
         self.contents = (None,) * len(self.parts)
         for file in range(len(self.names)):
             self.write(file, os.replace)
+        self.first_contents = self.contents
 
     def __str__(self):
         return f"{len(self.rows)} rows, {len(self.parts)} parts, {self.damage=}, {self.arrays}"

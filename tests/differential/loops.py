@@ -89,6 +89,8 @@ class Loop:
     def __init__(self, chance, samples, files, order, saved=None):
         self.samples, self.files, self.order = samples, files, order
         self.contents = files.contents
+        self.described = files.first_contents
+        """What the loader's description of the files may still date from."""
         workers = {"transform": list, "num_workers": chance.randint(0, 3)}
         self.loader = Loader(samples.data, **order.options, **workers if chance.one_in(3) else {})
         assert len(self.loader) == len(order), (len(self.loader), len(order))
@@ -131,12 +133,12 @@ class Loop:
         except OSError as error:
             if stale and "changed" in str(error):
                 raise Changed from None
-            self.contents = contents
+            self.contents = self.described = contents
             if not self._is_damaged(self.order.batch(epoch, number)):
                 raise
             result = error, None
         else:
-            self.contents = contents
+            self.contents = self.described = contents
             self.order.learn(epoch, number, batch[0].tolist())
             result = batch, self.samples.expected(self.contents, batch[0].tolist())
         self._advance(failed=result[1] is None)

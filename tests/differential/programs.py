@@ -124,9 +124,9 @@ def go_back(program):
 
 def resume_in_a_new_loader(program):
     loop = program.loop()
-    (state, place), contents = loop.save(), loop.contents
+    (state, place), described = loop.save(), loop.described
     program.take(loop, 2)
-    if contents is program.files.contents:  # A state refuses new chunks or offsets.
+    if described is program.files.contents:  # A state refuses new chunks or offsets.
         program.new_loop(loop.order, (json.loads(json.dumps(state)), place))
         program.take(program.loops[-1], 4)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import gc
 import json
 import os
 import signal
@@ -78,7 +77,6 @@ def _play(seed, step_seconds, scratch):
         let_go(program)
         counts = program.counts + Counter(steps=STEPS_IN_A_PROGRAM)
         del program
-        gc.collect()
         service.check_all_is_back()
         service.close()
     return counts

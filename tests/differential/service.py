@@ -1,5 +1,6 @@
 """A real daemon with random settings."""
 
+import gc
 import json
 import os
 import signal
@@ -54,6 +55,7 @@ class Service(Daemon):
         """For when no loader, dataset or batch is left."""
 
         def is_idle():
+            gc.collect()  # Each time, since a transform's thread may take a moment to end.
             status = self.status()
             unused = not status["clients"] and not status["window_bytes"]
             assert status["disk_bytes_used"] <= status["disk_bytes_limit"]
