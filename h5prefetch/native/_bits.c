@@ -1,5 +1,5 @@
-/* The bitshuffle library goes over a block twice, and spends three times as long on it as on LZ4.
- * This goes over it once, in a loop that compilers turn into vector code.
+/* The bitshuffle library's transposition takes three times as long as a chunk's LZ4 does.
+ * This goes over a block once, in a loop that compilers turn into vector code.
  */
 #include "_bits.h"
 
