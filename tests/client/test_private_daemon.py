@@ -18,7 +18,7 @@ import os, sys
 {before}
 import h5prefetch
 from h5prefetch.wire import addresses
-from h5prefetch.client.endpoint import fetch_status
+from h5prefetch.client.endpoint import Endpoint, fetch_status
 path, folder = sys.argv[1:]
 addresses.SYSTEM_SOCKET = folder + "/system.sock"
 addresses.private_directory = lambda: folder + "/private"
@@ -28,12 +28,16 @@ try:
     data = h5prefetch.Dataset(path, ("x", "y"))
 except h5prefetch.Error as error:
     sys.exit(print(isinstance(error, ValueError), error))
+def report():
+    own = Endpoint.find(None)
+    status = fetch_status(own.path or addresses.private_socket(own.process_job))
+    print(status.pid, status.private, status.host_bytes_limit, status.threads, flush=True)
 seen = []
 for x, y in h5prefetch.Loader(data, 64, shuffle=True, shard=(0, 1)):
     if not seen:
-        status = fetch_status(None)
-        print(status.pid, status.private, status.host_bytes_limit, status.threads, flush=True)
-        sys.stdin.readline()
+        report()
+        while sys.stdin.readline():
+            report()
     assert (x == y[:, None]).all()
     seen += y.tolist()
 assert sorted(seen) == list(range(len(data)))
@@ -82,8 +86,11 @@ def test_separate_jobs_have_their_own_daemons_and_settings(start_job, folder):
     (folder / "c.toml").write_text('[cache]\nhost = "48MiB"\n[io]\nthreads = 3')
     from_file = {"H5PREFETCH_CONFIG": "c.toml"}
     first = start_job(env=from_file, cwd=folder)
+    first.line()
     second = start_job(env=from_file | {"H5PREFETCH_HOST_CACHE": "8 MiB"}, cwd=folder)
-    one, other = first.line().split(), second.line().split()
+    other = second.line().split()
+    first.go()  # With both daemons up.
+    one = first.line().split()
     assert one[1:] == ["True", str(48 << 20), "3"]
     assert other[1:] == ["True", str(8 << 20), "3"]
     assert one[0] != other[0]

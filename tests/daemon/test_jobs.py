@@ -26,8 +26,10 @@ def load():
     return h5prefetch, h5prefetch.Dataset(path, "y")
 
 def daemon():
-    from h5prefetch.client.endpoint import fetch_status
-    return fetch_status(None)
+    from h5prefetch.client.endpoint import Endpoint, fetch_status
+    from h5prefetch.wire import addresses
+    own = Endpoint.find(None)
+    return fetch_status(own.path or addresses.private_socket(own.process_job))
 """
 SPAWNER = """
 def rank(number, barrier, variables):
