@@ -5,8 +5,12 @@ import stat
 from collections.abc import Callable, Iterable
 from functools import partial
 
+import numpy as np
+
+from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.urls import is_url
+from h5prefetch.native import runs
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.stamps import is_open_as, stamp_of
 
@@ -49,19 +53,26 @@ class OpenFile:
                 self.close()
                 raise OSError("the file has changed")
 
+    def read_each(self, starts: Array, size: int) -> Array:
+        """So many bytes from each of the starts in a local file, with many reads in flight."""
+        memory, count = np.empty(len(starts) * size, np.uint8), len(starts)
+        reads = np.ascontiguousarray(starts), np.full(count, size), np.arange(count) * size
+        runs.read(self._descriptor, *reads, memory)
+        return memory
+
     def close(self) -> None:
         if self._descriptor >= 0:
             os.close(self._descriptor)
             self._descriptor = -1
 
 
-def read_once(file: Stamp, runs: Iterable[tuple[int, int]]) -> dict[int, bytes]:
+def read_once(file: Stamp, wanted: Iterable[tuple[int, int]]) -> dict[int, bytes]:
     """Runs of bytes by their starts, with nothing left open. Empty if the file has changed."""
     if is_url(file.path):
-        return {start: _read_remote(file, size, start) for start, size in runs}
+        return {start: _read_remote(file, size, start) for start, size in wanted}
     descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        data = {start: os.pread(descriptor, size, start) for start, size in runs}
+        data = {start: os.pread(descriptor, size, start) for start, size in wanted}
         return data if is_open_as(file, descriptor) else {}
     finally:
         os.close(descriptor)

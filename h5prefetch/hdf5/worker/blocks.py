@@ -1,4 +1,4 @@
-"""Reads and lists chunks."""
+"""Reads chunks through HDF5."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ import numpy as np
 from h5py import h5s, h5t
 from numpy.typing import NDArray
 
-from h5prefetch.chunks.grid import Shape, as_bytes, chunk_box, chunk_counts
+from h5prefetch.chunks.grid import Shape, as_bytes, chunk_box
 from h5prefetch.errors import Error
 from h5prefetch.hdf5.requests import Emit, Node, Outcome, Read
 from h5prefetch.hdf5.worker import library
@@ -17,8 +17,6 @@ from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.sources import OpenDataset, Sources
 from h5prefetch.model import variable
 from h5prefetch.storage.stamps import changed
-
-_CHUNKS_A_FRAME = 8192
 
 
 def open_unchanged(sources: Sources, dataset: Node, shape: Shape) -> OpenDataset:
@@ -60,22 +58,6 @@ def read_chunks(request: Read, sources: Sources, buffer: Any, emit: Emit) -> Non
     emit(msgspec.msgpack.encode(Outcome(failures, list(scope.stamps), scope.growing)))
 
 
-def list_chunks(dataset: Id, emit: Emit) -> None:
-    chunks = dataset.get_create_plist().get_chunk()
-    counts = chunk_counts(dataset.shape, chunks)
-    pending: list[Any] = []
-
-    def visit(chunk: Any) -> None:
-        pending.append(chunk)
-        if len(pending) == _CHUNKS_A_FRAME:
-            _emit_chunks(pending, chunks, counts, emit)
-            pending.clear()
-
-    dataset.chunk_iter(visit)
-    if pending:
-        _emit_chunks(pending, chunks, counts, emit)
-
-
 class _BoxReader:
     """Memory starts as zeros, as in h5py: HDF5 leaves unwritten parts alone if told never to fill.
 
@@ -107,18 +89,3 @@ class _BoxReader:
         if extent not in self._places:
             self._places[extent] = h5s.create_simple(extent or (1,))
         self._source.read(self._sources, self._wanted, self._places[extent], out, self._memory)
-
-
-def _emit_chunks(found: list[Any], chunks: Shape, counts: Shape, emit: Emit) -> None:
-    starts, masks, offsets, sizes = zip(*found, strict=True)
-    flat = np.fromiter(itertools.chain.from_iterable(starts), np.uint64, len(found) * len(chunks))
-    places = flat.reshape(len(found), -1) // np.array(chunks, np.uint64)
-    # A writer may have stored chunks beyond the extent that it has published.
-    inside = (places < np.array(counts, np.uint64)).all(axis=1)
-    if not inside.any():
-        return
-    numbers = np.ravel_multi_index(tuple(places[inside].astype(np.int64).T), counts)
-    emit(as_bytes(np.asarray(numbers, np.int64)).data)
-    for column in (offsets, sizes, masks):
-        array = np.fromiter(column, np.uint64, len(found))[inside]
-        emit(as_bytes(array.astype(np.min_scalar_type(array.max()))).data)

@@ -22,6 +22,7 @@ from h5prefetch.hdf5.requests import (
 )
 from h5prefetch.hdf5.worker import blocks, library, matching, variable
 from h5prefetch.hdf5.worker.alike import describe_quickly
+from h5prefetch.hdf5.worker.chunk_list import list_chunks
 from h5prefetch.hdf5.worker.files import OPENED_AHEAD, Files
 from h5prefetch.hdf5.worker.finder import Finder
 from h5prefetch.hdf5.worker.links import Links
@@ -98,7 +99,7 @@ class Service:
         file = request.dataset.file
         with self._exploring(file.path, Scope(b"")) as links:
             links.scope.use(file)
-            blocks.list_chunks(self._files.object(request.dataset), emit)
+            list_chunks(self._files, request.dataset, emit)
             if not is_current(file):
                 raise changed(file)
 
