@@ -50,7 +50,7 @@ class Daemon:
         return self._peak
 
     def cpu_seconds(self) -> float:
-        return sum(sum(each.cpu_times()[:2]) for each in self._family())
+        return sum(map(_cpu_seconds, self._family()))
 
     def await_start(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -171,6 +171,12 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         print("the daemon ignored SIGTERM for 10 seconds, and was killed", file=sys.stderr)
         process.kill()
         process.wait()
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return sum(process.cpu_times()[:2])
+    return 0.0
 
 
 def _high_water(pid: int) -> int:
