@@ -5,12 +5,14 @@ storage needs many reads in flight. A thread that ends a job takes the next one 
 idles while the event loop hears of it.
 """
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
 from math import ceil
 
+from h5prefetch.daemon.config import Config
 from h5prefetch.model.status import Tally
 from h5prefetch.planner.jobs import Gather, Job
 from h5prefetch.planner.window import Window
@@ -21,6 +23,16 @@ _QUICK_READ_SECONDS = 30e-6
 _FAULT_SECONDS = 20e-6
 """A read straight into new memory is slow too. More jobs would only touch more of it."""
 _MEMORY = 0.8
+
+
+def decoders(config: Config) -> int:
+    """How many jobs may decode at once.
+
+    Given every core, they need no limit of ours: a core would idle while each turn is passed on.
+    """
+    if config.threads < len(os.sched_getaffinity(0)):
+        return config.threads
+    return config.threads + config.reads
 
 
 class JobThreads:
@@ -58,7 +70,7 @@ class JobThreads:
         self._stalled = _MEMORY * self._stalled + stalled
         self._busy = _MEMORY * self._busy + busy
         ratio = self._stalled / max(self._busy, 1e-6)
-        self.width = min(self._most, ceil(self._cores * max(1, 0.8 + 1.75 * ratio)))
+        self.width = min(self._most, ceil(self._cores * max(1, 0.8 + 3 * ratio)))
 
     def _run(self, job: Job) -> None:
         while True:

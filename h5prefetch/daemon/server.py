@@ -12,6 +12,7 @@ from h5prefetch.daemon.access import Access
 from h5prefetch.daemon.config import Config
 from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.engine import Engine
+from h5prefetch.daemon.job_threads import decoders
 from h5prefetch.daemon.lifetime import Lifetime
 from h5prefetch.daemon.listener import Listener, Peer
 from h5prefetch.daemon.lookups import Lookups
@@ -50,7 +51,7 @@ class Server:
         self._collection: asyncio.TimerHandle | None = None
         open_files = min(_MOST_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
         self.backend = backend.choose(config.backend, open_files, config.reads)
-        self.store = Store(workers, WithRemote(self.backend.host), config.threads)
+        self.store = Store(workers, WithRemote(self.backend.host), decoders(config))
         self.engine = Engine(config, self.store, lifetime.private)
         self._extents = Extents(config.host_cache, self.engine.disk_cache.folder)
         self._policy = Policy(lifetime.private, config.roots)

@@ -35,7 +35,9 @@ class Planner:
         self.budget = Budget(limit, machine, self.cache, self._commands.append)
         self.running: set[Job] = set()
         self._rounds = Rounds(self.cache, machine, self.budget)
-        self._turn = self._deep = 0
+        self._turn = 0
+        self._doubts = 0
+        """For how many jobs in a row `budget.slow_storage` has looked wrong."""
 
     def handle(self, *happened: Event) -> list[Command]:
         """Only `Opened` can raise, and then nothing has changed. Pass it alone."""
@@ -49,9 +51,11 @@ class Planner:
     def set_depth(self, depth: int) -> None:
         """Say how many jobs may be out at once. Any commands come with the next `handle`."""
         self._rounds.depth = depth
-        self._deep = self._deep + 1 if self.machine.is_deep(depth) else 0
-        if self._deep == tuning.SLOW_AFTER and not self.budget.slow_storage:
-            self.budget.slow_storage = True
+        # Past two a thread, jobs are only out because reads stall.
+        slow = depth > 2 * self.machine.threads
+        self._doubts = self._doubts + 1 if slow != self.budget.slow_storage else 0
+        if self._doubts == (tuning.SLOW_AFTER if slow else tuning.QUICK_AFTER):
+            self.budget.slow_storage, self._doubts = slow, 0
             self.budget.rebalance()
 
     def check(self) -> None:

@@ -313,10 +313,9 @@ class Rounds:
                 self._queue(job)
 
     def _size_buffers(self, jobs: Sequence[Visit | Fill]) -> None:
-        machine = self._machine.at_depth(self.depth)
-        buffer_bytes = machine.buffer_bytes(jobs[0].lane.table)
+        buffer_bytes = self._machine.buffer_bytes(jobs[0].lane.table)
         for job in jobs:
-            job.buffer_bytes, job.pass_bytes = buffer_bytes, machine.pass_bytes
+            job.buffer_bytes, job.pass_bytes = buffer_bytes, self._machine.pass_bytes
             if disk := job.disk:
                 job.buffer_bytes = disk.save_bytes if job.saving else disk.load_bytes
                 job.pass_bytes = disk.pass_bytes

@@ -6,7 +6,7 @@ that nobody has a use for is left to the cache.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from h5prefetch.planner import tuning
 from h5prefetch.planner.extents import PAGE
@@ -33,16 +33,6 @@ class Machine:
     def disk_buffer(self, limit: int) -> int:
         """What one job may use to save bands, while every thread does so."""
         return min(tuning.DISK_BUFFER_BYTES, limit // (3 * (self.threads + 1)))
-
-    def is_deep(self, depth: int) -> bool:
-        """Whether so many jobs are only out because reads are slow."""
-        return depth > 3 * self.threads
-
-    def at_depth(self, depth: int) -> "Machine":
-        """Slow storage gains more from many small buffers than from a few large ones."""
-        if self.is_deep(depth):
-            return replace(self, pass_bytes=min(self.pass_bytes, tuning.SHORT_PASS_BYTES))
-        return self
 
     def buffer_bytes(self, table: Table) -> int:
         """The memory that one job for this table needs while it runs."""
@@ -101,6 +91,11 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage
         more = min(wish - buffers, max(largest - buffers, free // 2))
         buffers, free = buffers + more, free - more
 
+    # More jobs in flight keep slow storage busy. Once it has proved slow, they come before windows.
+    deep = min(machine.reads * one, limit // tuning.DEEP_BUFFERS_SHARE)
+    more = slow_storage * max(0, min(deep - buffers, free // 2))
+    buffers, free = buffers + more, free - more
+
     grants = {window: window.floor for window in windows}
     in_flight = max(
         machine.threads * tuning.SLOT_BYTES, slow_storage * machine.reads * tuning.SLOW_JOB_BYTES
@@ -108,8 +103,7 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage
     active = {window: _wish(window, in_flight) for window in windows if not window.idle}
     free = _fill_evenly(grants, active, free)
     free = _fill_evenly(grants, {window: window.grant for window in windows if window.idle}, free)
-    # More jobs in flight keep slow storage busy.
-    deeper = max(0, min(free, min(machine.reads * one, limit // 8) - buffers))
+    deeper = max(0, min(free, deep - buffers))
     return Shares(buffers + deeper, resident, size, grants, free - deeper + size)
 
 

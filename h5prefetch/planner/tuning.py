@@ -45,6 +45,10 @@ UNIT_OVERHEAD_BYTES = 8 * KIB
 """The fixed cost of a unit, as the bytes that could be decoded in that time."""
 SLOW_AFTER = 24
 """For how many jobs in a row reads must stall. A few do whenever the machine is busy."""
+QUICK_AFTER = 200
+"""For how many they must then be quick, as they are once the page cache has the file."""
+DEEP_BUFFERS_SHARE = 8
+"""Buffers for more jobs than threads may take up to one part in so many of the budget."""
 SLOW_JOB_BYTES = 3 * MIB
 """The window that each read in flight needs, once storage has proved slow."""
 

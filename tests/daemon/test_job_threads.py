@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from h5prefetch.daemon.job_threads import JobThreads
+from h5prefetch.daemon.job_threads import JobThreads, decoders
 from h5prefetch.model.status import Tally
 from h5prefetch.planner.jobs import Clear, Gather
 
@@ -16,8 +16,8 @@ READS = {"reads": 10, "bytes_read": 1_500_000}
     [
         (Tally(**READS, read_seconds=0.0003, decode_seconds=0.005), 0, [2]),
         (Tally(**READS, read_seconds=0.005), 370, [2]),
-        (Tally(**READS, read_seconds=0.02, decode_seconds=0.005), 0, range(8, 16)),
-        (Tally(**READS, read_seconds=0.02, decode_seconds=0.005), 1000, range(8, 16)),
+        (Tally(**READS, read_seconds=0.02, decode_seconds=0.005), 0, range(16, 28)),
+        (Tally(**READS, read_seconds=0.02, decode_seconds=0.005), 1000, range(16, 28)),
         (Tally(**READS, read_seconds=1), 0, [32]),
     ],
     ids=["warm", "reading into new pages", "slow", "decoding into new pages", "very slow"],
@@ -26,6 +26,12 @@ def test_only_stalled_reads_widen_the_crew(tally, page_faults, widths):
     threads = JobThreads(None, None, cores=2, most=32)
     threads.observe(tally, page_faults)
     assert threads.width in widths
+
+
+@pytest.mark.parametrize(("threads", "most"), [(1, 1), (3, 3), (4, 36)])
+def test_fewer_threads_than_cores_limit_how_many_decode(threads, most, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 3})
+    assert decoders(SimpleNamespace(threads=threads, reads=32)) == most
 
 
 def test_busy_threads_still_let_in_one_copy_from_the_cache_and_one_job_of_another_window():

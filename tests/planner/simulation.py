@@ -219,6 +219,12 @@ class World:
         for lane in wanting if self.folder else ():
             self._attach(lane)
 
+    def keep_depth(self, depth, jobs):
+        """As the engine does after each job, by how long its reads have stalled."""
+        for _ in range(jobs):
+            self.planner.set_depth(depth)
+        self.handle()
+
     def finish(self, index=0, unit_seconds=0.0):
         job = self.jobs.pop(index)
         seconds = unit_seconds * len(getattr(job, "units", ()))

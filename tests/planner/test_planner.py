@@ -98,6 +98,8 @@ def test_values_are_right_and_all_finish_whatever_happens(seed, tmp_path):
             world.handle(events.Resized(int(budget * rng.choice([0.1, 0.5, 1, 2]))))
         elif roll < 0.105:
             world.damage_disk()
+        elif roll < 0.12:
+            world.keep_depth(int(rng.choice([2, 8])), tuning.QUICK_AFTER)
         elif roll < 0.2:
             client.let_go(keep=int(rng.integers(2)))
         elif roll < 0.6 and world.jobs:
@@ -147,6 +149,27 @@ def test_fields_over_the_same_chunks_decode_them_as_often_as_one(budget, chunks,
         return world.store.decodes
 
     assert decodes((0, None, 3), (1, None, 3), (2, None, 3)) <= 1.2 * decodes((0,))
+
+
+def test_slow_storage_takes_buffers_from_the_window_until_it_turns_quick():
+    rng, world = np.random.default_rng(0), World(4 << 20, threads=1)
+    field = add_field(world, rng, 1280, 4096, (320, 32))
+    client = Client(world, [field], shuffled(rng, 1280, 16, 1))
+    assert world.open(client)
+
+    def shares_after(depth, jobs):
+        world.keep_depth(depth, jobs)
+        client.act()
+        return world.planner.budget.buffer_limit, client.window.grant
+
+    buffers, grant = quick = shares_after(3, tuning.SLOW_AFTER - 1)
+    assert shares_after(2, 1) == shares_after(3, tuning.SLOW_AFTER - 1) == quick
+    slow = shares_after(3, 1)
+    assert slow[0] > buffers
+    assert slow[1] < grant
+    assert shares_after(2, tuning.QUICK_AFTER - 1) == slow
+    assert shares_after(2, 1) == quick
+    run_to_the_end(world, [client])
 
 
 def test_data_that_fits_is_decoded_once_for_all_clients():
