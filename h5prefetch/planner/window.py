@@ -226,11 +226,15 @@ class Window:
     def find_spare(self, size: int) -> int | None:
         """The most recently released spare that fits without much waste."""
         most = size + size // 8
-        if self.bytes + size > self.grant and (
-            self._uniform or not any(lane.span for lane in self.lanes)
-        ):
-            # New pages cost more than waste that is rare, or that shortens no useful window.
-            most = max(most, min(self.reserved, self.grant // 4))
+        if self.bytes + size > self.grant:
+            # New pages cost more than waste that shortens no useful window, or that is rare.
+            largest = min(self.reserved, self.grant // 4)
+            if not any(lane.span for lane in self.lanes):
+                most = max(most, largest)
+            elif self._uniform:
+                # Spares from when slots were larger would be wasted every time.
+                usual = max(self.slot_bytes, self.slot_cost(self.batch_samples))
+                most = max(most, min(largest, usual + usual // 8))
         for index in reversed(range(len(self.spares))):
             if size <= self.spares[index][1] <= most:
                 return index

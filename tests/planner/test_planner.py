@@ -151,6 +151,21 @@ def test_fields_over_the_same_chunks_decode_them_as_often_as_one(budget, chunks,
     assert decodes((0, None, 3), (1, None, 3), (2, None, 3)) <= 1.2 * decodes((0,))
 
 
+def test_a_window_whose_slots_have_shrunk_fills_its_share_again():
+    """Slots shrink when another loader joins, and must not go on taking the room of large ones."""
+    rng, world = np.random.default_rng(0), World(5 << 20, check=False)
+    field = add_field(world, rng, 1280, 4096, (320, 64))
+    batches = [rng.integers(0, 1280, size) for size in [8] + [16] * 20 + [8] * 200]
+    client = Client(world, [field], batches)
+    assert world.open(client)
+    while client.wanted < 100:
+        if not client.act() and world.jobs:
+            world.finish()
+        client.let_go(keep=1)
+    client.act()
+    assert len(client.window.slots) * field[1][:8].nbytes > 0.8 * client.window.grant
+
+
 def test_slow_storage_takes_buffers_from_the_window_until_it_turns_quick():
     rng, world = np.random.default_rng(0), World(4 << 20, threads=1)
     field = add_field(world, rng, 1280, 4096, (320, 32))
