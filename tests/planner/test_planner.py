@@ -209,6 +209,21 @@ def test_four_jobs_decode_little_more_than_one_with_a_quarter_of_their_budget():
     assert decodes(2560 << 10, jobs=4) <= 1.25 * decodes(640 << 10, jobs=1)
 
 
+def test_a_job_that_starts_a_moment_later_shares_the_first_decodes():
+    rng, world = np.random.default_rng(0), World(10 << 20, check=False)
+    field = add_field(world, rng, 1280, 4096, (320, 16))
+    first, second = (Client(world, [field], shuffled(rng, 1280, 4, 1)) for _ in range(2))
+    assert world.open(first)
+    assert world.open(second)
+    for client in (first, first, second, second):
+        client.act()
+    while not (first.wanted and second.wanted):
+        world.finish()
+        for client in (first, second):
+            client.wanted or client.act()
+    assert world.store.decodes < 1.3 * 4 * 256
+
+
 def test_all_threads_share_the_wanted_slot_and_the_next_but_no_later_one(monkeypatch):
     monkeypatch.setattr(tuning, "MOST_JOB_BYTES", 4 << 20)
     monkeypatch.setattr(tuning, "MOST_COPY_BYTES", 4 << 20)
