@@ -375,5 +375,6 @@ def _costs(lane: Lane, units: Array) -> Array:
         costs //= tuning.READING_SPEEDUP
     elif disk and disk.saved:
         costs[disk.states_of(table, units) == SAVED] //= tuning.READING_SPEEDUP
-    costs += tuning.UNIT_OVERHEAD_BYTES
+    pieces = lane.window.grant / lane.window.sample_bytes * lane.sample_items / max(1, table.units)
+    costs += tuning.UNIT_OVERHEAD_BYTES + int(pieces * tuning.PIECE_OVERHEAD_BYTES)
     return costs

@@ -43,6 +43,8 @@ READING_SPEEDUP = 8
 """How many bytes can be read from the page cache in the time that decoding one takes."""
 UNIT_OVERHEAD_BYTES = 8 * KIB
 """The fixed cost of a unit, as the bytes that could be decoded in that time."""
+PIECE_OVERHEAD_BYTES = 32
+"""The same for each piece. It also keeps a job's lists of tiny rows in memory that is reused."""
 SLOW_AFTER = 24
 """For how many jobs in a row reads must stall. A few do whenever the machine is busy."""
 QUICK_AFTER = 200
