@@ -89,9 +89,9 @@ class Rounds:
             absent &= disk.states_of(table, units) != SAVING
         units, deadlines = units[absent], deadlines[absent]
         due = pacing.due(lane, deadlines, rivals) if len(units) else 0
-        # Claiming scans the backlog, so the round has to be in proportion to it. The first are
-        # smaller, since a round cannot serve the ranks and workers that start just after it.
-        size = len(lane.backlog.needs) // (32 if window.wanted else 512)
+        # Claiming scans the backlog, so the round has to be in proportion to it. Among rivals
+        # the first are smaller, since a round cannot serve those that plan just after it.
+        size = len(lane.backlog.needs) // (512 if rivals > 1 and not window.wanted else 32)
         if due > size:
             costs = _costs(lane, units[: min(due, 1024 * self._machine.threads)]).cumsum()
             enough = self.depth * self._job_bytes(lane)
