@@ -84,8 +84,9 @@ MOST_MARGIN_SHARE = 0.25
 
 DECODING_MARGIN = 0.8
 """The share of the measured decoding speed that is counted on."""
-NEGLIGIBLE_STEP = 0.15
-"""A trainer this much faster than the decoders gains less from overlap than overlap costs."""
+NEGLIGIBLE_STEP = 0.25
+"""A trainer this much faster than the decoders gains less from overlap than overlap costs, which
+is about a quarter more decodes."""
 
 # The disk
 
