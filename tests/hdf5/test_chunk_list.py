@@ -115,3 +115,15 @@ def test_a_damaged_tree_lists_as_with_hdf5(tmp_path, by_hdf5):
         assert found == by_hdf5(path), turn
         outcomes.add(found and found == whole)
     assert outcomes == {None, True, False}
+
+
+@pytest.mark.parametrize("level", [0, 1])
+@pytest.mark.parametrize("key", ["second", "closing"])
+@pytest.mark.parametrize("offset", [8, 16], ids=["row", "element"])
+def test_a_key_between_chunks_is_damage_in_any_node(tmp_path, by_hdf5, level, key, offset):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(1200, dtype="i4"), chunks=(4,))
+    data, node = path.read_bytes(), min(nodes(path, level))
+    at = node + 24 + 32 * (1 if key == "second" else data[node + 6]) + offset
+    overwrite(path, at, bytes([data[at] ^ 1]))
+    assert listed(path) is by_hdf5(path) is None

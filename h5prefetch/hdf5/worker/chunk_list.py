@@ -7,7 +7,6 @@ unusual or unsound, HDF5 takes over.
 
 import contextlib
 import itertools
-import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,8 +25,6 @@ _CHUNKS_A_FRAME = 8192
 _CHILDREN = 64
 """The most in a node, in every file that `Headers` reads."""
 _MOST_LEVELS = 10
-_LAYOUT = struct.Struct("<3sQ")
-"""Its version, the kind of storage, one more than the rank, and the address of the tree."""
 
 
 def list_chunks(files: Files, node: Node, emit: Emit) -> None:
@@ -40,7 +37,7 @@ def list_chunks(files: Files, node: Node, emit: Emit) -> None:
             contextlib.suppress(OSError, ValueError),
             contextlib.closing(OpenFile(node.file)) as file,
         ):
-            for numbers, *columns in _Tree(file, headers, chunk, counts).chunks(node.address):
+            for numbers, *columns in _Tree(file, headers, node.address, counts).chunks():
                 _emit(numbers, columns, emit)
                 listed += len(numbers)
             return
@@ -50,33 +47,33 @@ def list_chunks(files: Files, node: Node, emit: Emit) -> None:
 class _Tree:
     """Raises ValueError or OSError for whatever it leaves to HDF5."""
 
-    def __init__(self, file: OpenFile, headers: Headers, chunk: Shape, counts: Shape) -> None:
-        self._file, self._headers, self._counts = file, headers, counts
-        self._chunk = np.array(chunk, np.int64)
-        key = [("size", "<u4"), ("mask", "<u4"), ("start", "<i8", (len(chunk),)), ("", "V8")]
-        entries = ("entries", [*key, ("address", "<i8")], (_CHILDREN,))
+    def __init__(self, file: OpenFile, headers: Headers, dataset: int, counts: Shape) -> None:
+        # To the tree, the bytes of an element are one more axis.
+        self._file, self._headers, self._counts = file, headers, (*counts, 1)
+        messages, _ = headers.object(dataset) or ([], None)
+        body, axes = dict(messages).get(LAYOUT, b""), len(self._counts)
+        # The layout's version, the kind of storage, and the axes; then the root and the chunk.
+        if body[:3] != bytes((3, 2, axes)):
+            raise ValueError("the index is of another kind")
+        self._root = np.frombuffer(body, "<i8", 1, 3)
+        self._chunk = np.frombuffer(body, "<u4", axes, 11)
+        key = [("size", "<u4"), ("mask", "<u4"), ("start", "<i8", (axes,))]
+        entries = ("entries", [("key", key), ("address", "<i8")], (_CHILDREN,))
         head = [("signature", "S5"), ("level", "u1"), ("count", "<u2"), ("siblings", "V16")]
-        self._node = np.dtype([*head, entries])
+        self._node = np.dtype([*head, entries, ("closing", key)])
 
-    def chunks(self, dataset: int) -> Iterator[tuple[Array, Array, Array, Array]]:
+    def chunks(self) -> Iterator[tuple[Array, Array, Array, Array]]:
         """Numbers, offsets, sizes and filter masks, in the order that HDF5 lists them."""
         last = -1
-        for entries in self._below(np.array([self._root(dataset)], np.uint64).view(np.int64), None):
-            places, rest = np.divmod(entries["start"], self._chunk)
+        for entries in self._below(self._root, None):
+            keys = entries["key"]
+            places = keys["start"] // self._chunk
             numbers = np.asarray(np.ravel_multi_index(tuple(places.T), self._counts))
             # This also ends the walk of a tree that holds a node many times over.
-            if rest.any() or (np.diff(numbers, prepend=last) <= 0).any():
+            if (np.diff(numbers, prepend=last) <= 0).any():
                 raise ValueError("the chunks are out of order")
             last = numbers[-1]
-            yield numbers, entries["address"], entries["size"], entries["mask"]
-
-    def _root(self, dataset: int) -> int:
-        messages, _ = self._headers.object(dataset) or ([], None)
-        body = dict(messages).get(LAYOUT, b"")
-        if len(body) < _LAYOUT.size or body[:3] != bytes((3, 2, len(self._counts) + 1)):
-            raise ValueError("the index is of another kind")
-        root: int = _LAYOUT.unpack_from(body)[1]
-        return root
+            yield numbers, entries["address"], keys["size"], keys["mask"]
 
     def _below(self, addresses: Array, level: int | None) -> Iterator[Array]:
         """The entries of the leaves under these nodes."""
@@ -88,6 +85,10 @@ class _Tree:
             sound &= level < _MOST_LEVELS
             if not (sound & (nodes["count"] > 0) & (nodes["count"] <= _CHILDREN)).all():
                 raise ValueError("a node is unsound")
+            keys = np.column_stack([nodes["entries"]["key"], nodes["closing"]])
+            used = np.arange(_CHILDREN + 1) <= nodes["count"][:, None]
+            if (keys["start"][used] % self._chunk).any():
+                raise ValueError("a key lies between chunks")
             entries = nodes["entries"][np.arange(_CHILDREN) < nodes["count"][:, None]]
             if not ((entries["address"] > 0) & (entries["address"] < self._headers.end)).all():
                 raise ValueError("an address is outside the file")
