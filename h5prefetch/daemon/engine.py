@@ -190,8 +190,8 @@ class Engine:
                 if job.disk and job.disk_fault:
                     self._start(job.lane.window, self._note_fault(job, job.disk))
             happened.append(event)
-        # Each thread has a job waiting for it.
-        self.planner.set_depth(self._threads.width + self.planner.machine.threads)
+            # Each thread has a job waiting for it.
+            self.planner.set_depth(self._threads.width + self.planner.machine.threads)
         if happened or self.planner.budget.unsettled:
             self.handle(*happened)
 

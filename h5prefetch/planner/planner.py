@@ -54,7 +54,7 @@ class Planner:
         # Past two a thread, jobs are only out because reads stall.
         slow = depth > 2 * self.machine.threads
         self._doubts = self._doubts + 1 if slow != self.budget.slow_storage else 0
-        if self._doubts == (tuning.SLOW_AFTER if slow else tuning.QUICK_AFTER):
+        if self._doubts >= (tuning.SLOW_AFTER if slow else tuning.QUICK_AFTER):
             self.budget.slow_storage, self._doubts = slow, 0
             self.budget.rebalance()
 

@@ -187,6 +187,18 @@ def test_slow_storage_takes_buffers_from_the_window_until_it_turns_quick():
     run_to_the_end(world, [client])
 
 
+def test_storage_is_found_slow_again_after_a_loader_left_while_it_turned_quick():
+    rng, world = np.random.default_rng(0), World(4 << 20, threads=1)
+    field = add_field(world, rng, 1280, 4096, (320, 32))
+    for _ in range(2):
+        client = Client(world, [field], shuffled(rng, 1280, 16, 1))
+        assert world.open(client)
+        world.keep_depth(3, tuning.SLOW_AFTER)
+        assert world.planner.budget.slow_storage
+        world.keep_depth(2, tuning.QUICK_AFTER - 1)
+        world.handle(events.Closed(client.window))
+
+
 def test_data_that_fits_is_decoded_once_for_all_clients():
     rng = np.random.default_rng(0)
     world = World(2 << 20)
