@@ -116,8 +116,9 @@ def set_epoch(program):
 
 def go_back(program):
     loop = program.loop()
-    saved = loop.save()
-    if program.take(loop, program.chance.randint(0, 5)):
+    saved, described = loop.save(), loop.described
+    # An epoch that began meanwhile may have found new chunks or offsets, which a state refuses.
+    if program.take(loop, program.chance.randint(0, 5)) and loop.described is described:
         loop.load(saved)
         program.take(loop, 6)
 
