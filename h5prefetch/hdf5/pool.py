@@ -8,6 +8,7 @@ worker when that thread is gone, which ties it to the daemon even under `kill -9
 """
 
 import contextlib
+import errno
 import mmap
 import os
 import signal
@@ -142,11 +143,15 @@ class WorkerPool:
         """The frames of the answer. A worker that dies is replaced, and the request repeated."""
         most = max(self.budget, limits.LEAST_WORKER_BYTES)
         message = msgspec.msgpack.encode((most, request))
-        for _ in range(_ATTEMPTS):
+        deaths = unread = 0
+        # A worker that never read the request died of something else, as all idle ones may have.
+        while deaths - min(unread, self.processes) < _ATTEMPTS:
             worker = self._take()
             try:
                 frames, failure = worker.ask(message, most)
-            except OSError:
+            except OSError as error:
+                deaths += 1
+                unread += error.errno in (errno.EPIPE, errno.ECONNRESET)
                 worker.process.kill()
                 if worker.process.wait() == -signal.SIGPROF:
                     break  # It ran out of processor time, and would again.

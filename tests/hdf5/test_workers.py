@@ -1,5 +1,6 @@
 """Workers start anywhere, are replaced when they die, and never outlive their owner."""
 
+import contextlib
 import fcntl
 import subprocess
 import sys
@@ -67,6 +68,34 @@ def test_a_killed_worker_is_replaced_and_nothing_leaks(make_stack, pool, data, m
     assert len(set(victims)) == 2
     assert not any(process.is_running() for process in victims)
     assert psutil.Process().num_fds() <= descriptors
+
+
+@pytest.mark.parametrize("request_sent", [False, True])
+def test_idle_workers_that_are_killed_together_are_not_held_against_a_file(
+    make_stack, data, monkeypatch, request_sent
+):
+    """The pool may hand out each of them before it learns of their end."""
+    pool, victims, answer = WorkerPool(4), [], pool_module._Worker.answer
+
+    def strike(process):
+        if len(victims) < pool.processes:
+            victims.append(process)
+            process.suspend()
+            until(lambda: process.status() == psutil.STATUS_STOPPED)
+            if not request_sent:
+                process.kill()
+                until(lambda: not process.is_running())
+
+    def kill_and_answer(worker, *most):
+        if worker.process.pid in [victim.pid for victim in victims]:
+            worker.process.kill()
+        return answer(worker, *most)
+
+    before_each_request(monkeypatch, strike)
+    monkeypatch.setattr(pool_module._Worker, "answer", kill_and_answer)
+    with contextlib.closing(pool):
+        make_stack(pool).check(data)
+    assert len(victims) == 4
 
 
 def test_a_request_that_keeps_killing_workers_names_its_file(make_stack, pool, data, monkeypatch):
