@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from h5prefetch.model import libc
 from h5prefetch.model.arrays import Array
 
 _MAP_FIXED = 0x10
@@ -23,7 +24,7 @@ pid = os.getpid()
 
 class _Copy:
     def __init__(self, slot: Array) -> None:
-        self._fd = os.memfd_create("h5prefetch-fork", os.MFD_CLOEXEC)
+        self._fd = libc.memory_file("h5prefetch-fork")
         weakref.finalize(self, os.close, self._fd)
         with open(self._fd, "wb", closefd=False) as file:
             file.write(slot.data)

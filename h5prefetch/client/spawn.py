@@ -10,6 +10,7 @@ import threading
 
 from h5prefetch.client import confinement
 from h5prefetch.errors import ConfigError, DaemonError
+from h5prefetch.model import libc
 from h5prefetch.wire import addresses
 
 log = logging.getLogger("h5prefetch")
@@ -33,7 +34,7 @@ class Spawned:
         """The daemon inherits `lock`, so that no other rank starts one while it is loading."""
         self._path = path
         # Not our stderr: whoever reads that to its end would have to wait for the daemon too.
-        self._output = os.fdopen(os.memfd_create("h5prefetchd-log"), "rb")
+        self._output = os.fdopen(libc.memory_file("h5prefetchd-log"), "rb")
         # Where this process has closed its standard streams, the lock may have one's number.
         inherited = fcntl.fcntl(lock, fcntl.F_DUPFD_CLOEXEC, 3)
         arguments = ["h5prefetchd", "--socket", path, "--private", str(os.getpid()), str(inherited)]

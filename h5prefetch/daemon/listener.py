@@ -13,6 +13,7 @@ from typing import Protocol
 
 from h5prefetch.daemon.access import Access, Credentials
 from h5prefetch.errors import ConfigError, DaemonError, Error, Failure
+from h5prefetch.model import libc
 from h5prefetch.wire import addresses, protocol
 from h5prefetch.wire.router import Receive, RouterConnection
 
@@ -174,7 +175,7 @@ class Listener:
 def watch_process(pid: int, ended: Callable[[], None]) -> int | None:
     """Have `ended` called when a process ends. Returns the descriptor, if it can be watched."""
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = libc.open_process(pid)
     except (OSError, AttributeError):
         return None
     asyncio.get_running_loop().add_reader(pidfd, ended)

@@ -31,7 +31,7 @@ from h5prefetch.hdf5.requests import (
     Use,
     subject,
 )
-from h5prefetch.model import limits
+from h5prefetch.model import libc, limits
 
 _ATTEMPTS = 3
 
@@ -58,7 +58,7 @@ class _Worker:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         try:
-            with theirs, open(os.memfd_create("h5prefetch-worker"), "r+b", 0) as buffer:
+            with theirs, open(libc.memory_file("h5prefetch-worker"), "r+b", 0) as buffer:
                 buffer.truncate(BUFFER_BYTES)
                 self.buffer = mmap.mmap(buffer.fileno(), BUFFER_BYTES)
                 self.process = _launch(theirs.fileno(), buffer.fileno())

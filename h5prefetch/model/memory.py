@@ -5,7 +5,6 @@ of /dev/shm is no matter, and a client's mapping outlives the daemon.
 """
 
 import contextlib
-import fcntl
 import mmap
 import os
 from typing import Any, Self
@@ -13,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from h5prefetch.errors import BudgetError
+from h5prefetch.model import libc
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.sizes import format_size
 
@@ -51,12 +51,10 @@ class HostSegment(Region):
 
     @classmethod
     def create(cls, size: int) -> Self:
-        fd = os.memfd_create("h5prefetch", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = libc.memory_file("h5prefetch")
         try:
             os.ftruncate(fd, size)
-            # A client that could shrink the file could kill the daemon with SIGBUS.
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+            libc.fix_size(fd)  # Or a client could kill the daemon.
             return cls(_map(fd, size, mmap.MAP_SHARED), fd, mmap.MADV_REMOVE)
         except BaseException:
             os.close(fd)

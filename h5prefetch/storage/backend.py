@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from h5prefetch.errors import ConfigError, DamagedError
+from h5prefetch.model import libc
 from h5prefetch.model.layout import Stamp
 from h5prefetch.native import runs
 from h5prefetch.storage import kvikio_library, standby
@@ -89,7 +90,7 @@ def _bounded_trial(posix: Reader, max_open: int, threads: int) -> tuple[Reader, 
 def _trial(kvikio: Reader, posix: Reader) -> float:
     data = os.urandom(_TRIAL_READS * _TRIAL_BYTES)
     # In memory, because a service may have nowhere to write.
-    with open(os.memfd_create("h5prefetch-trial"), "wb") as file:
+    with open(libc.memory_file("h5prefetch-trial"), "wb") as file:
         file.write(data)
         file.flush()
         stamp = stamp_of(b"/proc/self/fd/%d" % file.fileno(), os.fstat(file.fileno()))

@@ -1,0 +1,38 @@
+"""Calls of Linux that `os` and `fcntl` have only if Python was built against a recent glibc.
+
+conda-forge builds against an old one, so that its Python runs anywhere.
+"""
+
+import ctypes
+import fcntl
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS = 1033
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+_SYS_PIDFD_OPEN = 434  # The same on every architecture, and glibc has no name for it before 2.36.
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a new file that lives in memory, and only while something holds it."""
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+def fix_size(descriptor: int) -> None:
+    """Let nobody shrink or grow a `memory_file`. A mapping of one that shrank gives SIGBUS."""
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+
+
+def open_process(pid: int) -> int:
+    """A descriptor that becomes readable when the process ends."""
+    return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
