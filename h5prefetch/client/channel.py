@@ -17,7 +17,7 @@ from h5prefetch.client.delivery import Delivery, Slot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.leases import Leases
 from h5prefetch.errors import WaitError
-from h5prefetch.model.memory import HostSegment
+from h5prefetch.model.memory import PatchedSegment, shared_segment_type
 from h5prefetch.model.status import ClientStatus
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import AbsentError, Connection
@@ -238,12 +238,25 @@ class Channel:
                     self._ready[number] = slot
                 else:
                     self._unwanted.append(number)
+            case protocol.Extent(offset, size):
+                self._adopt(offset, size)
             case protocol.Grant(ahead_bytes, slot_bytes):
                 self.ahead_bytes, self.slot_bytes = ahead_bytes, slot_bytes
             case protocol.Rewind(number):
                 self._rewind(number)
             case protocol.Failed(failure):
                 raise failure.error()
+
+    def _adopt(self, offset: int, size: int) -> None:
+        assert self._connection is not None
+        assert self._leases is not None
+        assert isinstance(self._leases.segment, PatchedSegment)
+        try:
+            with open(self._connection.receive_descriptor(), "rb", 0) as file:
+                self._leases.segment.adopt(offset, size, file.fileno())
+        except BaseException:
+            self._lose()  # Or the slot that follows would be read from the wrong pages.
+            raise
 
     def _rewind(self, number: int) -> None:
         """The plans from slot `number` on have to be sent again, as room allows."""
@@ -260,7 +273,7 @@ class Channel:
                 ).size
                 fd = connection.receive_descriptor()
                 try:
-                    self._leases = self._delivery.leases(HostSegment.attach(fd, size))
+                    self._leases = self._delivery.leases(shared_segment_type().attach(fd, size))
                 finally:
                     os.close(fd)
                 connection.send(protocol.Restart(self.wanted))

@@ -4,7 +4,6 @@ Slots are shared memory. A child that kept the mapping would see its batches ove
 parent's loop goes on, and its edits would reach the parent.
 """
 
-import ctypes
 import mmap
 import os
 import threading
@@ -15,8 +14,6 @@ import numpy as np
 
 from h5prefetch.model import libc
 from h5prefetch.model.arrays import Array
-
-_MAP_FIXED = 0x10
 
 pid = os.getpid()
 """This process's, where a system call would cost too much. A fork from C leaves it stale."""
@@ -35,12 +32,7 @@ class _Copy:
 
     def replace(self, slot: Array) -> None:
         """Map this copy at the slot's address, so that every view of the slot shows it."""
-        address, call = slot.ctypes.data, ctypes.CDLL(None, use_errno=True).mmap
-        call.restype = ctypes.c_void_p
-        call.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-        if call(address, slot.nbytes, access, flags, self._fd, 0) != address:
-            raise OSError(ctypes.get_errno(), "cannot copy an inherited batch, which may change")
+        libc.map_over(slot.ctypes.data, slot.nbytes, mmap.MAP_PRIVATE, self._fd)
 
 
 _copies: dict[int, _Copy] = {}

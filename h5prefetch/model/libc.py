@@ -1,15 +1,20 @@
-"""Calls of Linux that `os` and `fcntl` have only if Python was built against a recent glibc.
+"""Calls of Linux that Python lacks, or has only if it was built against a recent glibc.
 
 conda-forge builds against an old one, so that its Python runs anywhere.
 """
 
 import ctypes
 import fcntl
+import mmap
 import os
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
 
+MAP_NORESERVE = 0x4000
+_MAP_FIXED = 0x10
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS = 1033
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
@@ -24,6 +29,12 @@ def memory_file(name: str) -> int:
 def fix_size(descriptor: int) -> None:
     """Let nobody shrink or grow a `memory_file`. A mapping of one that shrank gives SIGBUS."""
     fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+
+
+def map_over(address: int, nbytes: int, flags: int, descriptor: int) -> None:
+    """Replace the mapping of these whole pages, under whatever arrays point at them."""
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    _checked(_libc.mmap(address, nbytes, access, flags | _MAP_FIXED, descriptor, 0))
 
 
 def open_process(pid: int) -> int:

@@ -1,10 +1,12 @@
 """Host memory: sparse mappings in which only the pages in use count.
 
 A shared segment is a `memfd`. It has no name, so nothing is left behind after `kill -9`, the size
-of /dev/shm is no matter, and a client's mapping outlives the daemon.
+of /dev/shm is no matter, and a client's mapping outlives the daemon. Pages are given back by
+punching holes in it. gVisor cannot do that, so there each extent is a `memfd` of its own.
 """
 
 import contextlib
+import functools
 import mmap
 import os
 from typing import Any, Self
@@ -16,7 +18,7 @@ from h5prefetch.model import libc
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.sizes import format_size
 
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+_PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_NORESERVE
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -46,8 +48,7 @@ class HostSegment(Region):
 
     @classmethod
     def private(cls, size: int) -> Self:
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-        return cls(_map(-1, size, flags), None, mmap.MADV_DONTNEED)
+        return cls(_map(-1, size, _PRIVATE), None, mmap.MADV_DONTNEED)
 
     @classmethod
     def create(cls, size: int) -> Self:
@@ -87,6 +88,57 @@ class HostSegment(Region):
         if mapping is not None:
             with contextlib.suppress(BufferError):  # The last array over it will unmap it.
                 mapping.close()
+
+
+class PatchedSegment(HostSegment):
+    """A shared segment for where holes cannot be punched. A file is mapped over each extent."""
+
+    def __init__(self, mapping: mmap.mmap, fd: int | None, advice: int) -> None:
+        super().__init__(mapping, fd, advice)
+        self.files: dict[int, int] = {}
+        """The descriptors of the extents that this process made, by offset."""
+
+    def claim(self, offset: int, nbytes: int, trusted: bool) -> None:
+        """Make an extent. Its file can be emptied, so only a `trusted` client gets it unsealed."""
+        fd = libc.memory_file("h5prefetch")
+        try:
+            os.ftruncate(fd, nbytes)
+            if not trusted:
+                libc.fix_size(fd)
+            self.adopt(offset, nbytes, fd)
+        except BaseException:
+            os.close(fd)
+            raise
+        self.files[offset] = fd
+
+    def adopt(self, offset: int, nbytes: int, fd: int) -> None:
+        """Map an extent. The caller still owns `fd`."""
+        libc.map_over(self.pointer + offset, nbytes, mmap.MAP_SHARED, fd)
+
+    def free(self, offset: int, nbytes: int) -> None:
+        if self._mapping is not None and nbytes:
+            libc.map_over(self.pointer + offset, nbytes, _PRIVATE, -1)
+        if (fd := self.files.pop(offset, None)) is not None:
+            # Closing is not enough while the client maps it. A sealed one is that client's cost.
+            with contextlib.suppress(PermissionError):
+                os.ftruncate(fd, 0)
+            os.close(fd)
+
+    def close(self) -> None:
+        while self.files:
+            os.close(self.files.popitem()[1])
+        super().close()
+
+
+@functools.cache
+def shared_segment_type() -> type[HostSegment]:
+    """The one that this kernel can free pages of. A daemon and its clients find the same."""
+    with contextlib.closing(HostSegment.create(mmap.PAGESIZE)) as trial:
+        try:
+            trial.free(0, trial.size)
+        except OSError:
+            return PatchedSegment
+    return HostSegment
 
 
 def _map(fd: int, size: int, flags: int) -> mmap.mmap:

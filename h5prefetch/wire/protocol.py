@@ -17,7 +17,7 @@ from h5prefetch.model.selection import View
 from h5prefetch.model.status import ClientStatus, Status
 from h5prefetch.model.urls import StorageOptions
 
-VERSION = 2
+VERSION = 3
 MAX_MESSAGE_BYTES = 128 << 20
 MAX_CLIENTS = 1024
 MAX_FIELDS = 1024
@@ -215,6 +215,13 @@ class Opened(Message):
     size: int
 
 
+class Extent(Message):
+    """For a `PatchedSegment`: the descriptor of this range has been sent on the other socket."""
+
+    offset: int
+    size: int
+
+
 class Grant(Message):
     ahead_bytes: int
     slot_bytes: int
@@ -314,6 +321,7 @@ Reply = (
     | Described
     | Attributes
     | Opened
+    | Extent
     | Grant
     | Rewind
     | Ready
