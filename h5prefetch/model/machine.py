@@ -1,7 +1,8 @@
 """The memory, the cores and the disks that this process may use.
 
 A container, a Slurm job or a systemd unit is given less than the machine has, and the tightest
-limit may sit on any ancestor of the process's own cgroup.
+limit may sit on any ancestor of the process's own cgroup. Many clusters enforce none, and there
+only Slurm's variables tell the job's share.
 """
 
 import functools
@@ -12,11 +13,21 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 PROCESS = Path("/proc/self")
+_SLURM_MEBIBYTES = (
+    ("SLURM_MEM_PER_NODE",),
+    ("SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"),
+    ("SLURM_MEM_PER_GPU", "SLURM_GPUS_ON_NODE"),
+)
+"""The variables whose product is a job's memory on this node. `--mem=0` asks for all of it."""
 
 
 def memory_limit() -> int:
-    """The tightest cgroup limit on memory, or else the machine's RAM, in bytes."""
+    """The tightest limit on this job's memory, or else the machine's RAM, in bytes."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for names in _SLURM_MEBIBYTES:
+        factors = _numbers(" ".join(os.environ.get(name, "") for name in names))
+        if len(factors) == len(names):
+            limits.append(math.prod(factors) << 20)
     for folder, version in _cgroups("memory"):
         # Past memory.high a process is throttled to a crawl, so that counts as a limit too.
         names = ("memory.max", "memory.high") if version == 2 else ("memory.limit_in_bytes",)
@@ -26,8 +37,8 @@ def memory_limit() -> int:
 
 
 def cores() -> int:
-    """The cores that the affinity mask and every cgroup's CPU quota allow, rounded up."""
-    limits = [len(os.sched_getaffinity(0))]
+    """The cores that the affinity mask, every cgroup's CPU quota and Slurm allow, rounded up."""
+    limits = [len(os.sched_getaffinity(0)), *_numbers(os.environ.get("SLURM_CPUS_ON_NODE", ""))]
     for folder, version in _cgroups("cpu"):
         names = ("cpu.max",) if version == 2 else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
         figures = _numbers(" ".join([_read(folder / name) for name in names]))
@@ -83,7 +94,7 @@ def _unescape(text: str) -> str:
 
 
 def _numbers(text: str) -> list[int]:
-    """The positive numbers in `text`. No limit is written "max" or "-1"."""
+    """The positive numbers in `text`. No limit is written "max", "-1" or "0"."""
     return [int(word) for word in text.split() if word.isdecimal() and int(word) > 0]
 
 
