@@ -39,9 +39,9 @@ def blosc(data: memoryview, out: Any) -> Any:
 
 def blosc2(data: memoryview, out: Any) -> Any:
     buffer, nbytes, layers = _open_frame(data)
-    if b"b2nd" not in layers:
+    if not layers:
         return _decode(buffer, fitted(out, nbytes))
-    shape, block = _shapes(layers)
+    shape, block = _shapes(layers["b2nd"])
     counts = [-(-length // step) for length, step in zip(shape, block, strict=True)]
     size, odd = divmod(nbytes, math.prod(counts) * math.prod(block))
     if odd or not size or nbytes > _MOST_PADDING * len(out):
@@ -63,8 +63,8 @@ def _decode(buffer: memoryview, out: Any) -> Any:
     return out
 
 
-def _open_frame(data: memoryview) -> tuple[memoryview, int, bytes]:
-    """The frame's one buffer, its decoded size, and the metadata. Zeros have no buffer."""
+def _open_frame(data: memoryview) -> tuple[memoryview, int, dict[str, bytes]]:
+    """The frame's one buffer, its decoded size, and its layers. Zeros have no buffer."""
     try:
         magic, start, total, stored = _FRAME.unpack_from(data)
         flags, nbytes, length, stages, more = _BUFFER.unpack_from(data, start)
@@ -72,7 +72,7 @@ def _open_frame(data: memoryview) -> tuple[memoryview, int, bytes]:
         raise ValueError("its blosc2 frame is cut short") from None
     if magic != _MAGIC or not 0 < start <= len(data) - stored:
         raise ValueError("its blosc2 header does not match its size")
-    layers = bytes(data[:start][_LAYERS])
+    layers = _layers(data[:start][_LAYERS])
     if not stored and total > 0 and data[start + _BUFFER.size :][: len(_ZEROS)] == _ZEROS:
         return data[:0], total, layers
     # The last flags are for dictionaries, and for buffers that stand for a repeated value.
@@ -82,17 +82,27 @@ def _open_frame(data: memoryview) -> tuple[memoryview, int, bytes]:
     return data[start : start + length], nbytes, layers
 
 
-def _shapes(layers: bytes) -> tuple[list[int], list[int]]:
-    """Of the chunk, and of its blocks."""
+def _layers(data: memoryview) -> dict[str, bytes]:
+    """A layer may change the order of the values, so one that is not known is left to HDF5."""
     try:
         _, names, contents = msgspec.msgpack.decode(
-            layers, type=tuple[int, dict[str, int], list[bytes]]
+            data, type=tuple[int, dict[str, int], list[bytes]]
         )
+        layers = dict(zip(names, contents, strict=True))
+    except (msgspec.DecodeError, ValueError):
+        raise UnusualError from None
+    if layers.keys() - {"b2nd"}:
+        raise UnusualError
+    return layers
+
+
+def _shapes(layer: bytes) -> tuple[list[int], list[int]]:
+    """Of the chunk, and of its blocks."""
+    try:
         _, _, shape, chunk, block, _, _ = msgspec.msgpack.decode(
-            contents[list(names).index("b2nd")],
-            type=tuple[int, int, list[int], list[int], list[int], int, str],
+            layer, type=tuple[int, int, list[int], list[int], list[int], int, str]
         )
-    except (msgspec.DecodeError, ValueError, IndexError):
+    except (msgspec.DecodeError, ValueError):
         raise UnusualError from None
     if shape != chunk or len(block) != len(shape) or min(shape + block, default=0) < 1:
         raise UnusualError

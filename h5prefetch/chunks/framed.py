@@ -11,7 +11,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from h5prefetch.chunks.codec import Codec, fitted
+from h5prefetch.chunks.codec import Codec, UnusualError, fitted
 from h5prefetch.native import kernel
 
 _HEADER, _SIZE = struct.Struct(">QI"), struct.Struct(">I")
@@ -32,9 +32,14 @@ def bitshuffle(parameters: tuple[int, ...]) -> Codec | None:
     if not 0 < size < 1 << 24 or count % _GROUP or count * size >= 1 << 31:
         return None
     if compression == _UNCOMPRESSED:
-        return functools.partial(_unshuffle, size, count)
+        return functools.partial(_unshuffle, size, count or _usual_count(size))
     decompress = {_LZ4: _lz4_blocks, _ZSTD: _zstd_blocks}.get(compression)
     return decompress and functools.partial(_decompress_and_unshuffle, decompress, size)
+
+
+def _usual_count(size: int) -> int:
+    """The elements of a block where a file says 0. The format fixes this choice."""
+    return max(128, 8192 // size // _GROUP * _GROUP)
 
 
 def _header(data: memoryview) -> tuple[int, int]:
@@ -58,8 +63,9 @@ def _edges(data: memoryview, total: int, block: int) -> list[int]:
 
 def _decompress_and_unshuffle(decompress: Any, size: int, data: memoryview, out: Any) -> Any:
     total, block = _header(data)
-    if not block or block % (_GROUP * size):
-        raise ValueError(f"its blocks of {block} bytes do not hold whole groups of elements")
+    block = block or _usual_count(size) * size
+    if block % (_GROUP * size):
+        raise UnusualError
     planes, whole = np.empty(len(fitted(out, total)), np.uint8), total - total % (_GROUP * size)
     edges = _edges(data, whole, block)
     rest = data[edges[-1] :][: total - whole]
@@ -75,7 +81,7 @@ def _lz4_blocks(data: memoryview, edges: list[int], block: int, out: Any) -> int
     # its own length is not compressed, and here it is.
     sizes = [end - start - 4 for start, end in itertools.pairwise(edges)]
     if block not in sizes and sizes[-1] != len(out) % block:
-        if _header(data)[0] != len(out):
+        if _header(data) != (len(out), block):
             data = memoryview(_HEADER.pack(len(out), block) + data[_HEADER.size : edges[-1]])
         return len(imagecodecs.lz4h5_decode(data, out=out))
     return sum(
@@ -91,16 +97,11 @@ def _zstd_blocks(data: memoryview, edges: list[int], block: int, out: Any) -> in
 
 
 def _unshuffle(size: int, count: int, data: memoryview, out: Any) -> Any:
-    """`count` is a block's elements, or 0 for the library's choice."""
+    """`count` is a block's elements."""
     if len(data) % size:
         raise ValueError("it does not hold whole elements")
-    # The library allocates by the block, which may be declared larger than the chunk.
-    count = min(count, len(data) // (_GROUP * size) * _GROUP)
-    out = fitted(out, len(data))
-    if kernel.loops and count:
-        whole = len(data) - len(data) % (_GROUP * size)
-        kernel.loops.unshuffle_bits(data[:whole], out[:whole], count, size)
-        out[whole:] = data[whole:]
-    else:
-        imagecodecs.bitshuffle_decode(data, itemsize=size, blocksize=count, out=out)
+    out, whole = fitted(out, len(data)), len(data) - len(data) % (_GROUP * size)
+    if whole:
+        kernel.loops.unshuffle_bits(data[:whole], out[:whole], min(count, whole // size), size)
+    out[whole:] = data[whole:]
     return out

@@ -1,5 +1,6 @@
 """Plugin filters, decoded without HDF5."""
 
+import blosc2
 import h5py
 import hdf5plugin
 import numpy as np
@@ -65,6 +66,31 @@ def test_blosc2_chunks_of_zeros_need_no_hdf5(stack, file, shape):
     data = np.zeros(shape, "f4")
     check(stack, file, data, shape, **Blosc2())
     assert stack.tally.bytes_read < data.nbytes
+
+
+def test_blosc2_layers_that_are_not_known_are_left_to_hdf5(stack, file):
+    data = np.arange(60, dtype="f4").reshape(6, 10)
+    frame = blosc2.asarray(data, chunks=data.shape, blocks=(4, 4)).to_cframe()
+    older = bytearray(frame.replace(b"\xa4b2nd", b"\xa7caterva"))
+    # The lengths of the header, the frame and the names, and the layer's offset.
+    for end in (15, 24, 91, older.index(b"caterva") + 12):
+        older[end - 2 : end] = (int.from_bytes(older[end - 2 : end]) + 3).to_bytes(2)
+    with h5py.File(file, "w") as f:
+        dataset = f.create_dataset("x", data.shape, "f4", chunks=data.shape, **Blosc2())
+        dataset.id.write_direct_chunk((0, 0), bytes(older))
+    stack.assert_same(stack.load(stack.check(file)), data)
+
+
+@pytest.mark.parametrize("name", ["none", "lz4", "zstd"])
+@pytest.mark.parametrize("dtype", ["S3", "u1", "f8", "S100"])
+def test_bitshuffle_blocks_of_size_0_have_the_usual_size(stack, file, name, dtype):
+    data = np.random.default_rng(0).integers(0, 99, 9001).astype(dtype)
+    check(stack, file, data, data.shape, **Bitshuffle(cname=name))
+    if name != "none":
+        with h5py.File(file, "r+") as f:
+            stored = f["x"].id.read_direct_chunk((0,))[1]
+            f["x"].id.write_direct_chunk((0,), stored[:8] + bytes(4) + stored[12:])
+        stack.assert_same(stack.load(stack.check(file)), data)
 
 
 def test_tiny_blocks_may_more_than_double_a_chunk(stack, file):
