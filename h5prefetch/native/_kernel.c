@@ -18,6 +18,7 @@
 #include <unistd.h>
 
 #include "_bits.h"
+#include "_checksum.h"
 #include "_heaps.h"
 #include "_inflate.h"
 #include "_read.h"
@@ -322,6 +323,24 @@ static PyObject *kernel_copy(PyObject *self, PyObject *args) {
     return PyErr_Format(PyExc_ValueError, "a copy would leave its buffer");
 }
 
+/* ---- checksums ---- */
+
+static PyObject *kernel_checksums(PyObject *self, PyObject *args) {
+    Py_buffer b[4];
+    bool sound;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", b, b + 1, b + 2, b + 3)) return NULL;
+    const int64_t *places = b[1].buf, *sizes = b[2].buf;
+    uint64_t *sums = b[3].buf;
+    Py_BEGIN_ALLOW_THREADS
+    sound = b[3].len == b[1].len && each_inside(&b[0], &b[1], &b[2]);
+    for (int64_t i = 0; sound && i < count_of(&b[1]); i++)
+        sums[i] = checksum((char *)b[0].buf + places[i], sizes[i], sums[i]);
+    Py_END_ALLOW_THREADS
+    release(b, 4);
+    if (sound) Py_RETURN_NONE;
+    return PyErr_Format(PyExc_ValueError, "a checksum would leave its buffer");
+}
+
 /* ---- list_runs ---- */
 
 /* Unsigned, so that sums may wrap: whoever uses the runs checks them. */
@@ -481,6 +500,7 @@ static PyMethodDef methods[] = {
     {"read", kernel_read, METH_VARARGS, NULL},
     {"set_depth", kernel_set_depth, METH_VARARGS, NULL},
     {"copy", kernel_copy, METH_VARARGS, NULL},
+    {"checksums", kernel_checksums, METH_VARARGS, NULL},
     {"list_runs", kernel_list_runs, METH_VARARGS, NULL},
     {"write", kernel_write, METH_VARARGS, NULL},
     {"scatter", kernel_scatter, METH_VARARGS, NULL},

@@ -1,4 +1,4 @@
-"""The compiled loops of the C files. Where there was no compiler to build them, `loops` is None."""
+"""The compiled loops of the C files."""
 
 import importlib
 from collections.abc import Sequence
@@ -32,6 +32,9 @@ class Loops(Protocol):
         self, source: Array, starts: Array, target: Array, places: Array, sizes: Array, /
     ) -> None:
         """Copy runs, each of its own size."""
+
+    def checksums(self, memory: Array, places: Array, sizes: Array, sums: Array, /) -> None:
+        """Replace each seed in `sums` by its run's checksum."""
 
     def list_runs(self, boxes: Array, rank: int, skip: int, out: Array, /) -> None:
         """Fill `out` with starts, sizes and places. `boxes` are the lines of `strided.Boxes`.
@@ -80,11 +83,7 @@ class Loops(Protocol):
         """
 
 
-def _load() -> Loops | None:
-    try:
-        return importlib.import_module("h5prefetch.native._kernel")
-    except ImportError:
-        return None
-
-
-loops = _load()
+try:
+    loops: Loops = importlib.import_module("h5prefetch.native._kernel")
+except ImportError:
+    loops = None  # type: ignore[assignment]

@@ -29,6 +29,13 @@ def copy(source: Array, starts: Array, target: Array, places: Array, size: int |
                 _copy_alike(source, starts[order[a:b]], target, places[order[a:b]], nbytes)
 
 
+def checksums(memory: Array, places: Array, sizes: Array, seeds: Array) -> Array:
+    """The XXH64 of each run, as uint64."""
+    sums = seeds.astype(np.uint64)
+    kernel.loops.checksums(memory, places, sizes, sums)
+    return sums
+
+
 def set_depth(depth: int) -> None:
     """How many reads the compiled loop keeps in flight, over all calls, while storage is slow."""
     if kernel.loops:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from h5prefetch.chunks import filters
-from h5prefetch.native import kernel
+from h5prefetch.native import kernel, runs
 
 NONE = np.empty(0, np.int64)
 
@@ -30,6 +30,12 @@ def test_a_copy_cannot_leave_its_buffers(start, place):
             source, np.array([start]), target, np.array([place]), NONE, NONE, 8, 0, 1, 0
         )
     assert not target.any()
+
+
+def test_checksums_are_the_published_ones():
+    text = np.frombuffer(b"a Nobody inspects the spammish repetition", np.uint8)
+    sums = runs.checksums(text, np.array([0, 0, 2]), np.array([0, 1, 39]), np.zeros(3, int))
+    assert sums.tolist() == [0xEF46DB3751D8E999, 0xD24EC4F1A98C6E5B, 0xFBCEA83C8A378BF1]
 
 
 def test_only_regular_files_are_opened(tmp_path):
