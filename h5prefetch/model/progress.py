@@ -1,48 +1,123 @@
-"""A progress bar that shows only on a terminal, and only once a wait has grown long."""
+"""Tells the user about a long wait: a bar on a terminal or in a notebook, and lines in a log.
 
+Nothing shows before `DELAY_SECONDS`, or while the logger "h5prefetch" is set above WARNING. There
+is no thread, so whoever waits calls `update` or `tick` about every `TICK_SECONDS`.
+"""
+
+import logging
 import sys
 import time
-from typing import Any
+from typing import Any, Self
+
+from h5prefetch.model.sizes import format_size
 
 DELAY_SECONDS = 2.0
+TICK_SECONDS = 0.5
+_FRAME_SECONDS = 0.1
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5.0, 300.0
+_log = logging.getLogger("h5prefetch")
+_lines: dict[str, tuple[float, float]] = {}
+"""By label: when its last line was logged, and the pause before the next. The pause doubles and
+outlasts the wait, so that a job whose every batch is slow does not fill its log."""
 
 
 class ProgressBar:
-    def __init__(self, label: str, unit: str = "it") -> None:
-        self._label, self._unit = label, unit
+    """One wait. `label` says what for, and `note` whether it recurs. Both may change meanwhile.
+
+    `unit` is "B" for bytes, a plural such as "files", or empty to show only the share.
+    """
+
+    def __init__(self, label: str, unit: str = "", note: str = "") -> None:
+        self.label, self.note, self._unit = label, note, unit
         self._began = time.monotonic()
+        self._done = self._total = self._drawn = 0.0
+        self._first: tuple[float, float] | None = None
+        """The time and the amount from which the rate is measured."""
         self._bar: Any = None
+        self._has_logged = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if self._has_logged and error is None:
+            log(f"{self.label}: done after {_duration(self.seconds)}")
+        self.close()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def update(self, done: float, total: float | None) -> None:
+        if self._first is None or done < self._first[1]:
+            self._first = self.seconds, done
+        self._done, self._total = done, total or 0.0
+        self.tick()
 
     def tick(self) -> None:
-        """For a wait of unknown length, which shows only the time."""
-        self.update(0, None)
-        if self._bar is not None:
-            self._bar.refresh()
-
-    def update(self, done: int, total: int | None) -> None:
-        if self._bar is None:
-            if time.monotonic() - self._began < DELAY_SECONDS or not _is_terminal():
-                return
-            from tqdm import tqdm
-
-            text = None if total else "{desc} [{elapsed}]"
-            self._bar = tqdm(
-                desc=self._label,
-                total=total,
-                initial=done,
-                leave=False,
-                bar_format=text,
-                unit=self._unit,
-                unit_scale=self._unit == "B",
-            )
-        self._bar.total = total
-        self._bar.update(done - self._bar.n)
+        """Time has passed, with no news."""
+        if self.seconds < DELAY_SECONDS or not _log.isEnabledFor(logging.WARNING):
+            return
+        if self._bar is not None or _is_watched():
+            self._draw()
+            return
+        last, pause = _lines.get(self.label, (0.0, 0.0))
+        if time.monotonic() >= last + pause:
+            pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            _lines[self.label], self._has_logged = (time.monotonic(), pause), True
+            log(self._heading() + self._figures())
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-            self._bar = None
+        self._bar, self._has_logged = None, False
+
+    def _draw(self) -> None:
+        if self._bar is None:
+            from tqdm import tqdm  # It keeps clear of the program's own bars.
+
+            self._bar = tqdm(total=1, leave=False, dynamic_ncols=True, bar_format="{postfix}")
+        elif self.seconds < self._drawn + _FRAME_SECONDS:
+            return
+        self._drawn, bar = self.seconds, self._bar
+        bar.n, bar.desc, bar.unit = self._fraction(), self._heading(), self._figures()
+        # The words say more than the bar, which gets only the room that they leave.
+        room = min(20, (bar.ncols or 1000) - len(bar.desc) - len(bar.unit) - 3)
+        shown = f"|{{bar:{room}}}| " if self._total and room > 3 else ""
+        bar.bar_format = f"{{desc}}{shown}{{unit}}"
+        bar.refresh()
+
+    def _fraction(self) -> float:
+        return min(1.0, self._done / self._total) if self._total else 0.0
+
+    def _heading(self) -> str:
+        return f"{self.label}: " + (f"{int(100 * self._fraction())}% " if self._total else "")
+
+    def _figures(self) -> str:
+        done, total, seconds = self._done, self._total, self.seconds
+        figures = [f"after {_duration(seconds)}"]
+        if total and self._unit == "B":
+            figures[0] = f"of {format_size(int(total))} {figures[0]}"
+        elif total and self._unit:
+            figures[0] = f"of {total:,.0f} {self._unit} {figures[0]}"
+        if self._first and self._first[1] < done < total:
+            pace = (seconds - self._first[0]) / (done - self._first[1])
+            figures.append(f"about {_duration(pace * (total - done))} left")
+        return ", ".join(figures) + (f" ({self.note})" if self.note else "")
 
 
-def _is_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty()
+def log(text: str) -> None:
+    """News that the user should see. A program that has set up no logging shows only warnings."""
+    _log.log(logging.INFO if _log.isEnabledFor(logging.INFO) else logging.WARNING, "%s", text)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def _is_watched() -> bool:
+    """Whether a line can be drawn again: on a terminal, or in the output of a notebook's cell."""
+    stream = sys.stderr
+    return stream is not None and (stream.isatty() or type(stream).__name__ == "OutStream")
