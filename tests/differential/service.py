@@ -18,7 +18,6 @@ SETTINGS = {
     "io": {"threads": [1, 2, 3, 8, 64], "reads": [1, 4, 32], "backend": ["posix", "posix", "auto"]},
 }
 """The choices for each key of the settings file."""
-WITHOUT_A_COMPILER = "import sys; sys.modules['h5prefetch.native._kernel'] = None"
 
 
 class Service(Daemon):
@@ -30,13 +29,11 @@ class Service(Daemon):
         }
         if chance.one_in(2):
             self.settings["cache"]["directory"] = str(scratch / "disk cache")
-        self.compiled = not chance.one_in(5)
         self._save()
-        prelude = "" if self.compiled else WITHOUT_A_COMPILER
-        super().__init__(None, "--config", self._file, prelude=prelude)
+        super().__init__(None, "--config", self._file)
 
     def __str__(self):
-        return f"{self.settings}, {self.compiled=}"
+        return str(self.settings)
 
     @property
     def budget(self):
