@@ -56,8 +56,6 @@ class Findings:
         if (found := self._described.get(lookup)) is None:
             found = self._connection.request(protocol.Describe(lookup), protocol.Described)
             self._described[lookup] = found
-            if found.warning:
-                warn(found.warning)
         offsets = None
         if field.offsets is not None:
             own = msgspec.structs.replace(lookup, patterns=field.offsets)

@@ -1,17 +1,21 @@
-"""What `member` and `unpack` make of a part's stored values, before anything is selected."""
+"""What a field makes of a part's stored values, before anything is selected."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from h5prefetch.errors import UsageError
-from h5prefetch.model import variable
+from h5prefetch.model import dtypes, variable
 from h5prefetch.model.arrays import Array
+from h5prefetch.model.layout import Layout
 from h5prefetch.model.members import Members
 from h5prefetch.model.packing import Packing
-from h5prefetch.model.selection import Cut, Pick, resolve
+from h5prefetch.model.selection import Cut, Pick, View, resolve
 
 Type = np.dtype[Any]
 
@@ -36,11 +40,12 @@ class Conversion:
         """Numbers take the `wanted` type at once, so that they are rounded only once."""
         members = None if member is None else Members.find(member, stored, name)
         dtype = stored if members is None else members.dtype
-        if unpack and (dtype.kind not in "iuf" or wanted is None or wanted.kind != "f"):
+        if unpack and (dtype.kind not in "iuf" or wanted is None or wanted.kind not in "iufMU"):
             raise UsageError(
                 f"{name} is {dtype}, which cannot be unpacked to {wanted}; leave out unpack="
             )
-        if (members or unpack) and wanted is not None and {dtype.kind, wanted.kind} <= set("biuf"):
+        numbers = wanted is not None and {dtype.kind, wanted.kind} <= set("biuf")
+        if wanted is not None and (unpack or (members and numbers)):
             dtype = wanted
         return cls(stored, members, unpack, dtype)
 
@@ -75,3 +80,50 @@ class Conversion:
         references = chunks.reshape(-1, 1).repeat(count := prod(self.axes), axis=1)
         references["length"] = np.arange(count)
         return references.reshape(chunks.shape + self.axes)
+
+
+class Reading(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """How some parts are read, so that their values mean what those of the field's others do."""
+
+    select: tuple[Pick, ...] | None = None
+    """In place of the view's."""
+    table: bytes = b""
+    """As in `Packing`."""
+    factor: float = 1.0
+    """Multiplies the part's scale."""
+    empty: tuple[tuple[int, ...], str] | None = None
+    """The part has no values, and is taken to have this shape and type."""
+
+    def layout(self, stored: Layout, view: View) -> Layout:
+        if self.empty is not None:
+            shape, dtype = self.empty
+            if prod(shape) or min(shape) < 0:
+                raise UsageError(f"{stored} cannot be read as empty with the shape {shape}")
+            return Layout(stored.file, stored.path, shape, dtype, "contiguous")
+        if self.table:
+            if len(self.table) % max(1, dtypes.decode(view.dtype).itemsize):
+                raise UsageError(f"the table for {stored} holds no whole number of values")
+            return replace(stored, packing=Packing(table=self.table))
+        if self.factor != 1:
+            packing = stored.packing or Packing()
+            scale = self.factor * (1 if packing.scale is None else packing.scale)
+            return replace(stored, packing=replace(packing, scale=scale))
+        return stored
+
+
+def as_read(
+    layouts: list[Layout], view: View, readings: Sequence[Reading], numbers: Sequence[int]
+) -> tuple[list[Layout], list[View]]:
+    """Each part's layout and view, given the number of its reading. With none, all are as stored.
+
+    Parts with equal views get the same object.
+    """
+    if not readings:
+        return layouts, [view] * len(layouts)
+    if len(numbers) != len(layouts) or max(numbers) >= len(readings):
+        raise UsageError("a field's readings do not match its parts")
+    shared: dict[View, View] = {}
+    own = (view if each.select is None else replace(view, select=each.select) for each in readings)
+    views = [shared.setdefault(each, each) for each in own]
+    pairs = zip(numbers, layouts, strict=True)
+    return [readings[n].layout(layout, view) for n, layout in pairs], [views[n] for n in numbers]

@@ -47,6 +47,18 @@ class Filter(msgspec.Struct, frozen=True, gc=False):
     parameters: tuple[int, ...] = ()
 
 
+class Notes(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """What a dataset's own attributes say of its values, besides their packing."""
+
+    units: str = ""
+    labelled: bool = False
+    """Whether other objects in the file say more, such as its coordinates."""
+    stand_in: str = ""
+    """What it is, if its stored values are no data."""
+    empty: tuple[tuple[int, ...], str] | None = None
+    """The shape and type of the empty array that it stands for."""
+
+
 class MappedBox(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """A box of a virtual dataset, and the one in its source. They differ only in axes of 1."""
 
@@ -98,6 +110,7 @@ class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, cache_ha
     streamed: bool = False
     """Whether the file is marked as open in a SWMR writer, which holds no lock."""
     packing: Packing | None = None
+    notes: Notes | None = None
     boxes: tuple[MappedBox, ...] = ()
     """What a `virtual` dataset is made of. They do not overlap, and `fill` lies between them."""
 
