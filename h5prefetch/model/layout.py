@@ -16,7 +16,7 @@ class Stamp(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     """The identity of a source of bytes. Any write changes it, and with it every key that holds it.
 
     It holds no secret, and outlasts a daemon and a reboot. Only `storage` makes one, and knows
-    what its three marks mean. Everyone else compares them.
+    what its marks mean. Everyone else compares them.
     """
 
     path: bytes
@@ -28,6 +28,8 @@ class Stamp(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     """Nobody can set this one back, but it also changes while the content stays."""
     instance_mark: int = 0
     """Tells apart two sources that are otherwise alike. It may change for no reason."""
+    access_mark: int = 0
+    """Changes with the mode, the owner and the number of links. `status_mark` then does too."""
 
     @property
     def outline(self) -> tuple[bytes, int, int | bytes]:
