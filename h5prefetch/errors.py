@@ -6,6 +6,10 @@ the remedy.
 
 import msgspec
 
+MORE_THREADS = (
+    "end some of your other processes, or raise `ulimit -u` or the container's limit on them"
+)
+
 
 class Error(Exception):
     """The base of every h5prefetch error."""

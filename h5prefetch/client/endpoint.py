@@ -16,7 +16,7 @@ from h5prefetch.client.spawn import Spawned
 from h5prefetch.errors import AccessError, DaemonError, WaitError
 from h5prefetch.model.status import Status
 from h5prefetch.wire import addresses, protocol
-from h5prefetch.wire.connection import AbsentError, Connection, VersionError
+from h5prefetch.wire.connection import AbsentError, Connection, VersionError, start_threads
 
 T = TypeVar("T")
 
@@ -109,7 +109,8 @@ class Endpoint:
         if self.path is None:
             return DaemonError(
                 "this job's daemon keeps dying or cannot start; if it runs out of memory, lower "
-                "H5PREFETCH_HOST_CACHE, and to see its log, run h5prefetchd yourself"
+                "H5PREFETCH_HOST_CACHE, and if out of threads, raise `ulimit -u`. To see its log, "
+                "run h5prefetchd yourself"
             )
         return DaemonError(
             f"the daemon on {self.path} has gone and has not come back; start h5prefetchd again, "
@@ -195,6 +196,7 @@ def _private_attempts(path: str, timeout: float | None) -> Generator[Connection 
 
 
 def _spawn(path: str) -> Spawned | None:
+    start_threads()  # Before the daemon's can use up the user's limit.
     if (lock := addresses.take_lock(path)) is None:
         return None
     try:

@@ -9,7 +9,7 @@ import sys
 import threading
 
 from h5prefetch.client import confinement
-from h5prefetch.errors import ConfigError, DaemonError
+from h5prefetch.errors import MORE_THREADS, ConfigError, DaemonError
 from h5prefetch.model import libc
 from h5prefetch.wire import addresses
 
@@ -55,7 +55,14 @@ class Spawned:
             raise DaemonError(f"cannot start h5prefetchd with {sys.executable}: {error}") from None
         finally:
             os.close(inherited)
-        threading.Thread(target=self._process.wait, name="h5prefetch-reaper", daemon=True).start()
+        reaper = threading.Thread(target=self._process.wait, name="h5prefetch-reaper", daemon=True)
+        try:
+            reaper.start()
+        except RuntimeError:
+            self._process.kill()
+            self._process.wait()
+            self._output.close()
+            raise DaemonError(f"this process cannot start a thread; {MORE_THREADS}") from None
 
     def is_running(self) -> bool:
         """False if it was killed, or gave way to another daemon. Raises if it could not start."""

@@ -6,6 +6,7 @@ import logging
 import os
 import select
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import TypeVar
 import msgspec
 import zmq
 
-from h5prefetch.errors import AccessError, DaemonError, UsageError, WaitError
+from h5prefetch.errors import MORE_THREADS, AccessError, DaemonError, UsageError, WaitError
 from h5prefetch.model.progress import ProgressBar
 from h5prefetch.model.sizes import format_size
 from h5prefetch.wire import addresses, protocol
@@ -164,10 +165,7 @@ class Connection:
         return hello.token
 
     def _attach(self, token: bytes) -> None:
-        try:
-            dealer = self._dealer = _context().socket(zmq.DEALER)
-        except zmq.ZMQError as error:
-            raise DaemonError(f"cannot make a socket: {error}; raise `ulimit -n`") from None
+        dealer = self._dealer = _dealer()
         dealer.routing_id, dealer.linger, dealer.sndhwm = token, 0, 0
         dealer.connect(f"ipc://{self.path}")
         self._poll = select.poll()
@@ -186,12 +184,39 @@ class Connection:
 _contexts: "dict[int, zmq.Context[zmq.Socket[bytes]]]" = {}
 
 
-def _context() -> "zmq.Context[zmq.Socket[bytes]]":
-    """One for each process, apart from any that the user's own code may terminate."""
+def start_threads() -> None:
+    """Those of libzmq, which a first connection starts otherwise."""
+    _dealer().close()
+
+
+def _dealer() -> "zmq.Socket[bytes]":
+    """From one context for each process, apart from any that the user's code may terminate."""
     pid = os.getpid()
-    if pid not in _contexts:
-        _contexts[pid] = zmq.Context()
-    return _contexts[pid]
+    try:
+        if pid not in _contexts:
+            _check_threads()
+            _contexts[pid] = zmq.Context()
+        return _contexts[pid].socket(zmq.DEALER)
+    except zmq.ZMQError as error:
+        raise DaemonError(f"cannot make a socket: {error}; raise `ulimit -n`") from None
+
+
+def _check_threads() -> None:
+    """libzmq starts two threads for its first socket, and aborts the process if it cannot."""
+    enough, started = threading.Event(), []
+    try:
+        for _ in range(2):
+            thread = threading.Thread(target=enough.wait, daemon=True)
+            thread.start()
+            started.append(f"/proc/self/task/{thread.native_id}")
+    except RuntimeError:
+        raise DaemonError(f"this process cannot start a thread; {MORE_THREADS}") from None
+    finally:
+        enough.set()
+    # A thread counts against the limit for a moment after `join` would return.
+    deadline = time.monotonic() + 1
+    while any(map(os.path.exists, started)) and time.monotonic() < deadline:
+        time.sleep(0.0001)
 
 
 def _after_fork() -> None:
