@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MICROMAMBA ?= micromamba
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-frameworks test-gpu lint bench soak fuzz
+.PHONY: demo test test-frameworks test-platforms test-gpu lint wheel bench soak fuzz
 
 demo: $(VENV)/.base
 	$(BIN)/h5prefetch demo
@@ -14,6 +14,9 @@ test: $(VENV)/.test $(VENV)/.seaweedfs
 
 test-frameworks: $(VENV)/.frameworks
 	$(BIN)/pytest tests/frameworks $(ARGS)
+
+test-platforms: $(VENV)/.test
+	$(BIN)/pytest -rs tests/platforms $(ARGS)
 
 test-gpu: $(VENV)/.test
 	$(PIP) --editable ".[cuda13]" "jax[cuda13]"
@@ -30,6 +33,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+wheel: $(VENV)/.base
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
