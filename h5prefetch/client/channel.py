@@ -11,7 +11,9 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from h5prefetch.client.delivery import Delivery, Slot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
@@ -58,6 +60,7 @@ class Channel:
         """Whether no more plans are coming."""
         self.busy_seconds = self.wait_seconds = 0.0
         """Not yet reported."""
+        self.held_by: Literal["transform", "sampler", "boxes"] | None = None
         self._sent = self._sent_bytes = 0
         """How many of `_planned` the daemon has, and their size."""
         self._plans: dict[int, Plan] = {}
@@ -128,7 +131,8 @@ class Channel:
         """Hand back what has been let go, without asking for more."""
         if self._connection is not None and self._leases is not None:
             released = self._leases.released()
-            self._connection.send(protocol.Step(max(0, self.wanted - 1), released))
+            step = protocol.Step(max(0, self.wanted - 1), released, held_by=self.held_by)
+            self._connection.send(step)
 
     def verify(self, seconds: float) -> None:
         """Raise if the files have changed. A new connection checks that by itself."""
@@ -139,6 +143,8 @@ class Channel:
                 )
             except AbsentError:
                 self._lose()
+        if self._connection is None:  # A new epoch may begin with new values.
+            self._request = replace(self._request, resumes=b"")
 
     def borrow_disk(self) -> tuple[int, protocol.DiskRows] | None:
         """A descriptor, which is the caller's, and where the saved rows lie in its file."""
@@ -206,6 +212,7 @@ class Channel:
             step = protocol.Step(
                 self.wanted, released, slots, state[1], self.busy_seconds, self.wait_seconds
             )
+            step.held_by = self.held_by
             self._connection.send(step)
             released, self._unwanted, self._told = [], [], state
             self.busy_seconds = self.wait_seconds = 0.0
@@ -268,9 +275,10 @@ class Channel:
         while True:
             connection = self._connection = self._endpoint.connect(timeout)
             try:
-                size = connection.request(
+                opened = connection.request(
                     self._request, protocol.Opened, self._handle, timeout or None
-                ).size
+                )
+                size, self._request = opened.size, replace(self._request, resumes=opened.edition)
                 fd = connection.receive_descriptor()
                 try:
                     self._leases = self._delivery.leases(shared_segment_type().attach(fd, size))

@@ -102,6 +102,8 @@ class Open(Message):
     pinned: bool = False
     device: str | None = None
     """The UUID of the GPU to deliver to."""
+    resumes: bytes = b""
+    """`Opened.edition`, in the middle of an epoch. Files that have been rewritten are refused."""
 
 
 class Items(msgspec.Struct):
@@ -140,6 +142,8 @@ class Step(Message):
     """The number of the first slot that the order does not have."""
     busy_seconds: Amount = 0.0
     wait_seconds: Amount = 0.0
+    held_by: Literal["transform", "sampler", "boxes"] | None = None
+    """The user's own code, if that is what the loop mostly waits for."""
 
 
 class Restart(Message):
@@ -213,6 +217,8 @@ class Opened(Message):
     """The segment's descriptor has been sent on the other socket."""
 
     size: int
+    edition: bytes = b""
+    """Stands for the window's files as they are now."""
 
 
 class Extent(Message):
