@@ -15,7 +15,7 @@ PACKAGE = Path(h5prefetch.__file__).parent
 LAYERS = [
     ["errors"],
     ["model"],
-    ["native", "wire"],
+    ["native", "wire", "conventions"],
     ["gpu"],
     ["storage"],
     ["chunks"],

@@ -12,6 +12,8 @@ import numpy as np
 
 from h5prefetch.errors import Failure, UsageError
 from h5prefetch.model.arrays import Array
+from h5prefetch.model.conversion import Reading
+from h5prefetch.model.layout import Notes
 from h5prefetch.model.packing import Packing
 from h5prefetch.model.selection import View
 from h5prefetch.model.status import ClientStatus, Status
@@ -28,6 +30,7 @@ Amount = Annotated[float, msgspec.Meta(ge=0, le=1 << 62)]
 # Lists in requests have bounds, since one of tiny items decodes to many times its size.
 Names = Annotated[tuple[bytes, ...], msgspec.Meta(min_length=1, max_length=1 << 22)]
 _FOR_EACH_FIELD = msgspec.Meta(max_length=MAX_FIELDS)
+_FOR_EACH_PART = msgspec.Meta(max_length=1 << 22)
 _FOR_EACH_SLOT = msgspec.Meta(max_length=1 << 16)
 
 
@@ -76,6 +79,9 @@ class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     reused: bool = False
     repeat_edges: bool = False
     storage: StorageOptions | None = None
+    readings: Annotated[tuple[Reading, ...], _FOR_EACH_PART] = ()
+    reading: Annotated[tuple[Count, ...], _FOR_EACH_PART] = ()
+    """By part: its place in `readings`. Both are empty where all parts are read as stored."""
 
 
 class KnownAttribute(msgspec.Struct, frozen=True):
@@ -187,6 +193,8 @@ class Kind(msgspec.Struct, frozen=True):
     dtype: str
     chunks: tuple[int, ...] | None
     element_bytes: int
+    packing: Packing | None = None
+    notes: Notes | None = None
 
 
 class Described(Message):
