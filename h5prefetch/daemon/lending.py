@@ -14,7 +14,7 @@ _MOST_BANDS = 1 << 20
 """The event loop stands still while they are listed. Rows of later ones are asked for as before."""
 
 
-def lend_disk(window: Window, peer: Peer) -> protocol.DiskRows:
+def lend_disk(window: Window, peer: Peer, known: dict[int, int] | None = None) -> protocol.DiskRows:
     """The file of the window's first field, which holds nothing that the client may not read."""
     disk = window.lanes[0].disk if window.lanes and not window.planned else None
     if disk is None or disk.lost or not (disk.saved and disk.layout.by_row):
