@@ -6,7 +6,7 @@ from h5prefetch.errors import BudgetError
 from h5prefetch.model.sizes import format_size
 from h5prefetch.planner import disk, shares, tuning
 from h5prefetch.planner.cache import Cache, Worth
-from h5prefetch.planner.events import Command, Free, Grant, Rewind, WantDisk
+from h5prefetch.planner.events import Claim, Command, Free, Grant, Rewind, WantDisk
 from h5prefetch.planner.extents import PAGE
 from h5prefetch.planner.jobs import Job
 from h5prefetch.planner.shares import Machine
@@ -154,6 +154,8 @@ class Budget:
             if not window.spares:
                 return False
             self._free_spare(window)
+        if spare is None:
+            self._emit(Claim(window, slot.offset, slot.size))
         self._note_overdraft()
         return True
 

@@ -124,6 +124,15 @@ class Rewind:
 
 
 @dataclass(slots=True)
+class Claim:
+    """An extent of a window comes into use, until a `Free` of the same range."""
+
+    window: Window
+    offset: int
+    size: int
+
+
+@dataclass(slots=True)
 class Free:
     """Give pages back to the system before any later command runs. No `memory` means the cache."""
 
@@ -160,4 +169,4 @@ Event = (
     | Resized
     | Finished
 )
-Command = Job | Announce | Grant | Rewind | Free | WantDisk | Forget
+Command = Job | Announce | Grant | Rewind | Claim | Free | WantDisk | Forget
