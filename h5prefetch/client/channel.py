@@ -157,6 +157,17 @@ class Channel:
                 return (connection.receive_descriptor(), rows) if rows.saved else None
         return None
 
+    def borrow_segments(self, known: dict[int, int]) -> tuple[protocol.DiskRows, dict[int, int]]:
+        """What the disk cache has, and a descriptor for each new segment, which is the caller's."""
+        if (connection := self._connection) is not None:
+            with contextlib.suppress(AbsentError):
+                rows = connection.request(
+                    protocol.BorrowDisk(known), protocol.DiskRows, self._handle, PATIENCE_SECONDS
+                )
+                new = (number for number in rows.segments if number not in known)
+                return rows, {number: connection.receive_descriptor() for number in new}
+        return protocol.DiskRows(), {}
+
     def stats(self, seconds: float) -> ClientStatus | None:
         if self._connection is not None:
             request = protocol.GetStats(self.busy_seconds, self.wait_seconds)

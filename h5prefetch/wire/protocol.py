@@ -110,6 +110,11 @@ class Open(Message):
     """The UUID of the GPU to deliver to."""
     resumes: bytes = b""
     """`Opened.edition`, in the middle of an epoch. Files that have been rewritten are refused."""
+    rank: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)] = 0
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 40)] = 1
+    """With several ranks, nodes on one folder of the disk cache divide the decoding."""
+    fills: bool = False
+    """Whether the disk cache is to get all of the fields, though no row is asked for."""
 
 
 class Items(msgspec.Struct):
@@ -161,7 +166,10 @@ class Verify(Message):
 
 
 class BorrowDisk(Message):
-    """Ask for the first field's file of the disk cache, to read rows from."""
+    """Ask for the first field's segments of the disk cache, to read rows from."""
+
+    known: dict[int, Count] = {}
+    """By segment: how many of its strips the client has been told of."""
 
 
 class GetStatus(Message):
@@ -299,6 +307,9 @@ class DiskRows(Message):
     first_bands: list[int] = []
     first_blocks: list[int] = []
     starts: list[int] = []
+    layout: bytes = b""
+    segments: dict[int, bytes] = {}
+    """What is new of each. A descriptor has been sent for each one that was not `known`."""
 
 
 class Tell(Message):

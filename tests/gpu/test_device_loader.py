@@ -12,7 +12,6 @@ import h5py
 import numpy as np
 import pytest
 from daemons import id_file, write
-from disk_scenes import open_cache_files
 from standin import on_both, on_standin, spawn, until
 from standin.loops import GZIP, WIDTH, check_epoch, ids, on_device, serve
 from web import WebServer
@@ -56,24 +55,6 @@ def test_large_uncompressed_rows_never_touch_the_host_window(card, tmp_path):
         assert card.registered(daemon.process.pid) == []
         assert loader.stats()["bytes_read"] >= 64 * 4 * WIDTH
         assert loader.stats()["device"] == "cuda:0"
-
-
-@on_standin
-def test_rows_of_the_disk_cache_never_touch_the_host_window(card, tmp_path):
-    daemon = serve(tmp_path, "2MiB", "2MiB")
-    files = [id_file(tmp_path / f"{n}.h5", 150, WIDTH, first=150 * n, **GZIP) for n in range(2)]
-    with on_device(numbered(files), shuffle=True) as loader:
-        check_epoch(loader, 300)
-    with on_device(numbered(files), 16, shuffle=True, seed=1) as loader:
-        check_epoch(loader, 300)
-        assert card.registered(daemon.process.pid) == []
-        assert loader.stats()["disk_bytes_read"] >= 300 * 4 * WIDTH
-        assert daemon.status()["chunks_decoded"] == 2 * 38
-
-        os.truncate(open_cache_files(daemon)[0], MIB)
-        for _ in range(2):
-            check_epoch(loader, 300)
-    assert daemon.log.count("WARNING") == 1
 
 
 def assert_same(found, wanted):

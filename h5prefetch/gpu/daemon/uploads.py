@@ -1,7 +1,8 @@
 """Fills one loader's device slots, in order, on a thread and a stream of its own.
 
 A row reaches its slot by one of three routes: from the host slot that the planner filled, from
-the device cache, or straight from a file: its own, or the disk cache's.
+the device cache, or straight from its file. Rows of the disk cache come by the first, since
+their checksums are verified on the host.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from h5prefetch.errors import BudgetError, DeviceError, Error, Failure, TouchedError
+from h5prefetch.errors import BudgetError, DeviceError, Error, Failure
 from h5prefetch.gpu.arrays import ALIGNMENT
 from h5prefetch.gpu.cuda import Stream
 from h5prefetch.gpu.daemon.memory import Cached, GpuMemory, Ring
@@ -23,12 +24,9 @@ from h5prefetch.model.arrays import Array, round_up
 from h5prefetch.model.memory import HostSegment
 from h5prefetch.model.outputs import is_numeric
 from h5prefetch.model.status import Tally
-from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import Demand, RowPlaces
-from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.table import Table
-from h5prefetch.planner.window import Lane, Slot, Window
-from h5prefetch.storage.cache_to_device import DeviceCacheReader
+from h5prefetch.planner.window import Slot, Window
 from h5prefetch.storage.reader import Reader
 from h5prefetch.transfer.fetching import fetch
 from h5prefetch.transfer.run_reading import TableFiles
@@ -51,8 +49,6 @@ class Route:
     """False for rows of zeros."""
     skip: Array
     """True for rows that are not in the host slot."""
-    disk: DiskTable | None
-    """What has those rows, if they do not come from their own files."""
 
 
 @dataclass(slots=True, eq=False)
@@ -91,7 +87,6 @@ class Uploader:
         self._gpu_memory, self._reader, self._done, self._stuck = gpu_memory, reader, done, stuck
         lanes = [lane for lane in window.lanes if is_numeric(lane.table.dtype)]
         self._lanes = {lane.index: lane for lane in lanes}
-        self._cache_reader = DeviceCacheReader()
         self._stream = Stream(gpu_memory.gpu)
         segment: HostSegment = window.memory
         self._host, self._pins = segment.pointer, Pins(gpu_memory.gpu, segment)
@@ -111,20 +106,17 @@ class Uploader:
     def route(self, index: int, demand: Demand) -> Route | None:
         """Keep the planner from the rows that do not go by way of the host."""
         table, cached = demand.table, self._cached.get(index)
-        lane = self._lanes.get(index) if self._reader else None
-        direct, disk = lane and table.has_direct, _whole_on_disk(lane) if lane else None
-        if not (demand.count and (direct or disk or cached)):
+        direct = self._reader and index in self._lanes and table.has_direct
+        if not (demand.count and (direct or cached)):
             return None
         rows = demand.rows
         real = np.ones(len(rows), bool) if demand.zero is None else ~demand.zero
         skip = cached.valid[rows] if cached else np.zeros(len(rows), bool)
-        if disk:
-            skip[:] = True
-        elif direct:
+        if direct:
             skip |= table.direct[table.part_of_row(rows)]
         skip &= real
         demand.skip = skip if skip.any() else None
-        return Route(rows, real, skip, disk)
+        return Route(rows, real, skip)
 
     def add(self, slot: RoutedSlot) -> None:
         self._queue.append(slot)
@@ -150,7 +142,6 @@ class Uploader:
 
     def close(self) -> None:
         self._queue.clear()
-        self._cache_reader.close()
         self._pins.close()
         self._stream.close()
         self._ring.close()
@@ -260,34 +251,9 @@ class Uploader:
         parts = np.broadcast_to(table.part_of_row(rows), len(rows))
         wanted = RowPlaces(parts, rows - table.starts[parts], demand.places[items])
         self._stream.synchronize()  # kvikio waits for no stream, and the upload may span its rows.
-        if route.disk:
-            self._load(route.disk, wanted, target, upload.tally)
-        elif errors := fetch(TableFiles(self._reader, table, upload.tally), table, wanted, target):
+        if errors := fetch(TableFiles(self._reader, table, upload.tally), table, wanted, target):
             first = min(errors)
             upload.failures.append((index, int(wanted.place[first]), Failure.of(errors[first])))
-
-    def _load(self, disk: DiskTable, rows: RowPlaces, target: DeviceArray, tally: Tally) -> None:
-        began, sizes = time.perf_counter(), disk.layout.row_bytes[rows.part]
-        offsets = disk.layout.start[rows.part] + rows.row * sizes
-        buffers = list(map(target.view, rows.place.tolist(), sizes.tolist()))
-        try:
-            self._cache_reader.read(disk.file, offsets.tolist(), buffers)
-        except OSError as error:
-            log.info("%s; its rows now go by way of the host", error)
-            # Its client connects again, and sends the same plans.
-            raise TouchedError(str(error)) from error
-        tally.reads += len(buffers)
-        tally.disk_bytes_read += int(sizes.sum())
-        tally.read_seconds += time.perf_counter() - began
-
-
-def _whole_on_disk(lane: Lane) -> DiskTable | None:
-    """The disk cache, if it has every row of the lane and each is worth a read of its own."""
-    disk, table = lane.disk_in_use, lane.table
-    if not (disk and disk.is_whole and disk.layout.by_row and disk.file.serves_devices):
-        return None
-    large = table.row_bytes.min() >= tuning.OWN_READ_BYTES
-    return disk if large and table.rank == 1 and not table.has_direct else None
 
 
 def _key(user: int, table: Table) -> Hashable:
