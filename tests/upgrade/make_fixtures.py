@@ -50,6 +50,20 @@ STATES = {
     "uneven": ([(ranks(SHUFFLE | {"even": False}, 2)[0], 2)], ranks(SHUFFLE | {"even": False}, 2)),
     "resized": ([(ranks(SHUFFLE, 2)[0], 2), (ranks(SHUFFLE, 3)[0], 1)], ranks(SHUFFLE, 2)),
     "resized-chunks": ([(ranks(CHUNKS, 3)[0], 1), (ranks(CHUNKS, 2)[0], 1)], [CHUNKS]),
+    "drawn-seed": ([(SHUFFLE | {"seed": None}, 3)], None),
+    "random-sampler": ([({"batch_size": 8, "sampler": "random"}, 3)], None),
+    "seeds": ([(ranks(SHUFFLE | {"fields": "seeds"}, 2)[1], 3)], None),
+    "span": ([(SHUFFLE | {"fields": "span"}, 3)], None),
+    "joined": ([(CHUNKS | {"fields": "joined"}, 3)], None),
+}
+SPLITS = {
+    "fractions": {"sizes": [0.7, 0.2, 0.1]},
+    "counts": {"sizes": [100, 3], "seed": 4},
+    "parts": {"sizes": [1, 1], "by": "part", "seed": 1},
+    "files": {"sizes": [0.5, 0.5], "by": "file", "seed": 2},
+    "windows-by-file": {"sizes": [1, 1], "by": "file", "fields": "windows"},
+    "span": {"sizes": [0.9, 0.1], "fields": "span"},
+    "joined": {"sizes": [0.9, 0.1], "fields": "joined"},
 }
 WRITERS = {
     "contiguous": ("f4", {"length": 50}),
@@ -64,6 +78,8 @@ EVERY_KEY = """\
 [cache]
 host = "1.5gb"
 device = { default = "5%", 1 = "2 GiB", "GPU-5f3c1b0e-7a52-4d19-9c86-2e4b8d7a6f10" = "8G" }
+disk = "30%"
+directory = "/scratch/lab/cache"
 
 [io]
 backend = "kvikio"
@@ -95,6 +111,13 @@ def make_states(out, data):
         (out / f"{name}.json").write_text(json.dumps({"state": state, "sequels": sequels}) + "\n")
 
 
+def make_splits(out, data):
+    out.mkdir()
+    for name, arguments in SPLITS.items():
+        saved = {"arguments": arguments, "sets": scenes.split(data, **arguments)}
+        (out / f"{name}.json").write_text(json.dumps(saved) + "\n")
+
+
 def make_configs(out):
     shutil.copytree(RELEASE / "configs", out)
     (out / "every-key.toml").write_text(EVERY_KEY)
@@ -115,6 +138,17 @@ def make_written(out):
                     writer.append(values[rows])
 
 
+def make_written_dicts(out):
+    out.mkdir()
+    values = scenes.written_dict()
+    for name, options in {"sized": {"length": 20}, "growing": {"compression": "gzip"}}.items():
+        with h5prefetch.Writer(out / f"{name}.h5", "results", **options) as writer:
+            for rows in slice(7), slice(7, 20):
+                batch = {key: each[rows] for key, each in values.items()}
+                batch["inner"] = {"ids": batch.pop("inner/ids")}
+                writer.append(batch)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     folder.mkdir()
@@ -122,5 +156,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         scenes.write_data(Path(scratch))
         make_states(folder / "states", Path(scratch))
+        make_splits(folder / "splits", Path(scratch))
     make_configs(folder / "configs")
     make_written(folder / "written")
+    make_written_dicts(folder / "dicts")

@@ -6,7 +6,7 @@ The fixtures depend on every number here. Add scenes; do not change these.
 import h5py
 import numpy as np
 
-from h5prefetch import Attr, Dataset, Field, Index, Loader, Mask
+from h5prefetch import Attr, Dataset, Field, Index, Loader, Mask, Seed, concat
 
 PARTS = {"part-2.h5": 37, "part-10.h5": 66}
 FIELDS = {
@@ -18,6 +18,8 @@ FIELDS = {
         "first": Attr("/", "first"),
     },
     "boxes": lambda: {"index": Index(), "y": "y", "x": Field("x", boxes=_two_rows)},
+    "seeds": lambda: {"index": Index(), "x": Seed(), "y": "y"},
+    "span": lambda: {"index": Index(), "x": Field("x", span=slice(3, -4))},
 }
 
 
@@ -52,9 +54,25 @@ def write_data(folder):
         first += rows
 
 
+def dataset(folder, fields="plain"):
+    if fields == "joined":
+        return concat([Dataset(folder / name, FIELDS["plain"]()) for name in reversed(PARTS)])
+    return Dataset(folder / "part-*.h5", FIELDS[fields]())
+
+
+def split(folder, fields="plain", **options):
+    sets = dataset(folder, fields).split(**options)
+    return [[int(sample["index"]) for sample in each] for each in sets]
+
+
 def loader(folder, fields="plain", subset=None, **options):
     """From arguments that JSON can hold."""
-    data = Dataset(folder / "part-*.h5", FIELDS[fields]())
+    data = dataset(folder, fields)
+    if options.get("sampler") == "random":
+        import torch
+
+        torch.manual_seed(7)  # As it was when the epoch began, which format 1 leaves to the user.
+        options["sampler"] = torch.utils.data.RandomSampler(range(103))
     if options.get("sampler") == "by epoch":
         options["sampler"] = EpochSampler()
     if "shard" in options:
@@ -68,6 +86,12 @@ def two_epochs(loader):
         [[b["index"].tolist(), b["x"].reshape(len(b["x"]), -1).sum(1).tolist()] for b in loader]
         for _ in range(2)
     ]
+
+
+def written_dict():
+    text = [f"na\u00efve {'x' * row}" for row in range(20)]
+    ragged = [np.arange(row % 5, dtype="i4") + row for row in range(20)]
+    return {"scores": written_values("f4", 20), "text": text, "inner/ids": ragged}
 
 
 def written_values(dtype, rows=50):

@@ -1,4 +1,6 @@
-"""What a release saved opens unchanged. `make_fixtures.py` made the folder 0.1.0 at ce2f60e."""
+"""What a release saved opens unchanged. `make_fixtures.py` made 0.1.0 at ce2f60e, and 0.2.0 at
+f2f569d.
+"""
 
 import json
 import shutil
@@ -38,6 +40,12 @@ def test_a_state_goes_on_with_the_same_batches(daemon, data, path):
             assert scenes.two_epochs(loader) == sequel["epochs"], sequel["arguments"]
 
 
+@each("splits/*.json")
+def test_a_split_has_the_same_samples(daemon, data, path):
+    saved = json.loads(path.read_text())
+    assert scenes.split(data, **saved["arguments"]) == saved["sets"]
+
+
 @each("configs/*.toml")
 def test_a_config_file_means_the_same(path):
     command = [sys.executable, "-m", "h5prefetch.cli.daemon", "--check", "--config", path]
@@ -66,3 +74,14 @@ def test_a_written_file_reads_whole_and_takes_another_dataset(daemon, tmp_path, 
     with h5py.File(larger) as file:
         np.testing.assert_array_equal(file[name][()], right, strict=True)
         np.testing.assert_array_equal(file["results/more"][()], right[::-1], strict=True)
+
+
+@each("dicts/*.h5")
+def test_written_text_and_ragged_values_read_whole_beside_a_new_dataset(daemon, tmp_path, path):
+    path = shutil.copy(path, tmp_path)
+    with Writer(path, "results/more") as writer:
+        writer.append(np.arange(20))
+    for key, right in (scenes.written_dict() | {"more": np.arange(20)}).items():
+        rows = Dataset(path, f"results/{key}")
+        for row, value in zip(rows, right, strict=True):
+            np.testing.assert_array_equal(row.decode() if key == "text" else row, value)
