@@ -170,7 +170,7 @@ def check(program, dataset, path, **fixed):
     assert results[0]
     assert results[0] == results[1], program.__name__
     # Whatever the framework has made of the loader, the user's own has the figures.
-    assert made[-1].stats()["foreseen"] == 1, (program.__name__, made[-1].stats())
+    assert made[-1].stats()["served"] == 1, (program.__name__, made[-1].stats())
 
 
 if __name__ == "__main__":

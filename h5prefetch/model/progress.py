@@ -7,7 +7,8 @@ is no thread, so whoever waits calls `update` or `tick` about every `TICK_SECOND
 import logging
 import sys
 import time
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 from h5prefetch.model.sizes import format_size
 
@@ -19,6 +20,21 @@ _log = logging.getLogger("h5prefetch")
 _lines: dict[str, tuple[float, float]] = {}
 """By label: when its last line was logged, and the pause before the next. The pause doubles and
 outlasts the wait, so that a job whose every batch is slow does not fill its log."""
+
+
+class Wait(NamedTuple):
+    """A `ProgressBar` at one moment."""
+
+    label: str
+    unit: str
+    note: str
+    done: float
+    total: float
+    seconds: float
+
+
+forward: Callable[[Wait], None] | None = None
+"""Set in a worker process, whose long waits are to show in the loop's process instead."""
 
 
 class ProgressBar:
@@ -49,7 +65,7 @@ class ProgressBar:
         return time.monotonic() - self._began
 
     def update(self, done: float, total: float | None) -> None:
-        if self._first is None or done < self._first[1]:
+        if self._first is None or not self._total or done < self._first[1]:
             self._first = self.seconds, done
         self._done, self._total = done, total or 0.0
         self.tick()
@@ -58,19 +74,31 @@ class ProgressBar:
         """Time has passed, with no news."""
         if self.seconds < DELAY_SECONDS or not _log.isEnabledFor(logging.WARNING):
             return
-        if self._bar is not None or _is_watched():
+        if forward is not None:
+            forward(Wait(self.label, self._unit, self.note, self._done, self._total, self.seconds))
+        elif self._bar is not None or _is_watched():
             self._draw()
-            return
-        last, pause = _lines.get(self.label, (0.0, 0.0))
-        if time.monotonic() >= last + pause:
-            pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-            _lines[self.label], self._has_logged = (time.monotonic(), pause), True
-            log(self._heading() + self._figures())
+        else:
+            self._log_line()
+
+    def show(self, wait: Wait) -> None:
+        """Take over what another process has forwarded."""
+        if wait.label != self.label:
+            self._first = None
+        self.label, self._unit, self.note = wait.label, wait.unit, wait.note
+        self.update(wait.done, wait.total)
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
         self._bar, self._has_logged = None, False
+
+    def _log_line(self) -> None:
+        last, pause = _lines.get(self.label, (0.0, 0.0))
+        if time.monotonic() >= last + pause:
+            pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            _lines[self.label], self._has_logged = (time.monotonic(), pause), True
+            log(self._heading() + self._figures())
 
     def _draw(self) -> None:
         if self._bar is None:
