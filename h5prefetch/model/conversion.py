@@ -15,7 +15,7 @@ from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.members import Members
 from h5prefetch.model.packing import Packing
-from h5prefetch.model.selection import Cut, Pick, View, resolve
+from h5prefetch.model.selection import Cut, Pick, Span, View, resolve
 
 Type = np.dtype[Any]
 
@@ -122,6 +122,9 @@ def as_read(
         return layouts, [view] * len(layouts)
     if len(numbers) != len(layouts) or max(numbers) >= len(readings):
         raise UsageError("a field's readings do not match its parts")
+    picks = (pick for each in readings for pick in each.select or ())
+    if any(isinstance(pick, Span) and pick.step is not None and pick.step < 1 for pick in picks):
+        raise UsageError("a part's own selection must list the positions that it reverses")
     shared: dict[View, View] = {}
     own = (view if each.select is None else replace(view, select=each.select) for each in readings)
     views = [shared.setdefault(each, each) for each in own]
