@@ -9,7 +9,7 @@ import numpy as np
 
 from h5prefetch.client.channel import Plan
 from h5prefetch.client.delivery import Contents, MakeArray
-from h5prefetch.dataset import alignment, blocks, doubts, pairing
+from h5prefetch.dataset import alignment, blocks, pairing
 from h5prefetch.dataset.alignment import RowMap, RowWindows, Samples
 from h5prefetch.dataset.boxes import BoxField, same_function
 from h5prefetch.dataset.derived import (
@@ -99,23 +99,24 @@ class Binding:
         placed = {(attr.patterns, attr.name) for attr in found if attr.rows is not None}
         for attr in (each for each in found if (each.patterns, each.name) not in placed):
             own = recipe.lookups[attr], found[attr], self.row_maps[attr]
-            recipe.warn_once(doubts.stray_attribute(attr, *own, with_rows, self.episodes))
-        pairing.check(self._lineups(recipe, found), recipe.warned)
+            pairing.check_attribute(attr, *own, with_rows, self.episodes)
+        pairing.check(self._lineups(recipe, found), takes_rows=True)
         for parts in with_rows:
-            if (offsets := parts.offsets) is not None:
+            pairing.check_joined(parts)
+            if (offsets := parts.offsets) is not None and not parts.field.by_position:
                 named = "its offsets", offsets.lookup, offsets.file, offsets.names
-                both = _lineup(parts, parts.starts), pairing.Lineup(*named, parts.starts)
-                pairing.check(both, recipe.warned)
-        for function in {bound.function for bound in self.boxed}:
-            shared = (bound.parts for bound in self.boxed if bound.function == function)
-            pairing.check((_lineup(p, np.arange(len(p) + 1)) for p in shared), recipe.warned)
+                pairing.check((_lineup(parts, parts.starts), pairing.Lineup(*named, parts.starts)))
+        checked = [bound for bound in self.boxed if not bound.field.by_position]
+        for function in {bound.function for bound in checked}:
+            shared = (bound.parts for bound in checked if bound.function == function)
+            pairing.check(_lineup(parts, np.arange(len(parts) + 1)) for parts in shared)
 
     def _lineups(
         self, recipe: Recipe, found: dict[Attr, protocol.Attributes]
     ) -> Iterator[pairing.Lineup]:
         """The fields that pair by position. `rows=` says outright how a field pairs."""
         for leaf, row_map in self.row_maps.items():
-            if row_map.rows is not None:
+            if row_map.rows is not None or (isinstance(leaf, Field) and leaf.by_position):
                 continue
             if row_map.part_starts is not None:
                 starts = np.append(row_map.part_starts, self.common_rows)

@@ -251,5 +251,4 @@ def _over_all_files(recipes: list[Recipe]) -> Recipe:
     lookups = {
         leaf: msgspec.structs.replace(a, files=files) for leaf, a in recipes[0].lookups.items()
     }
-    warned = set().union(*(each.warned for each in recipes))
-    return dataclasses.replace(recipes[0], lookups=lookups, warned=warned)
+    return dataclasses.replace(recipes[0], lookups=lookups)

@@ -38,6 +38,7 @@ class Field:
         offsets: A dataset of integers. Row `i` is `path[offsets[i]:offsets[i + 1]]`, in each part.
         span: A slice: the rows of each part that count.
         continuous: The parts are one series, so a window may cross from one into the next.
+        by_position: Join and pair the parts by position, whatever their names and lengths suggest.
     """
 
     def __init__(
@@ -54,10 +55,11 @@ class Field:
         ragged: bool | Literal["concat"] | None = None,
         dtype: DTypeLike | None = None,
         member: str | Sequence[str] | None = None,
-        unpack: bool = False,
+        unpack: bool | None = None,
         offsets: Paths | None = None,
         span: slice | tuple[slice, ...] | None = None,
         continuous: bool = False,
+        by_position: bool = False,
     ) -> None:
         self.path = _listed(path)
         self.patterns = _patterns(self.path)
@@ -68,11 +70,13 @@ class Field:
         self.edge, self.boxes = edge, boxes
         self.ragged = offsets is not None if ragged is None else ragged
         self.rows = None if rows is None else arguments.integers(rows, "rows")
-        self.member, self.unpack = _member(member), _flag(unpack, "unpack")
+        self.member = _member(member)
+        self.unpack = None if unpack is None else _flag(unpack, "unpack")
         self.dtype = _dtype(np.float32 if dtype is None and unpack else dtype)
         self.offsets = None if offsets is None else _patterns(_listed(offsets))
         self.span = None if span is None else _span(span, len(self.axes))
         self.continuous = _flag(continuous, "continuous")
+        self.by_position = _flag(by_position, "by_position")
         self._check()
 
     def __repr__(self) -> str:

@@ -1,20 +1,18 @@
 """What a user asked for, and what the daemon has found of it."""
 
 import dataclasses
-from collections.abc import Iterable
 
 import msgspec
 from msgspec.structs import replace
 
-from h5prefetch.dataset import casts, doubts
+from h5prefetch.dataset import casts
 from h5prefetch.dataset.fields import Attr, Field, Leaf, encode_name
 from h5prefetch.dataset.offsets import Offsets
 from h5prefetch.dataset.parts import Parts
-from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError
+from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError, UsageError
 from h5prefetch.model import values
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.names import CONTENTS, EXAMPLES
-from h5prefetch.model.warning import warn
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import Connection
 
@@ -27,14 +25,6 @@ class Recipe:
     lookups: dict[Field | Attr, protocol.Lookup]
     episodes: Array | None
     length: int | None
-    warned: set[str] = dataclasses.field(default_factory=set, compare=False)
-    """So that binding the fields again does not repeat a warning."""
-
-    def warn_once(self, messages: Iterable[str]) -> None:
-        """Of the first, if there is any."""
-        if (message := next(iter(messages), None)) and message not in self.warned:
-            warn(message)
-            self.warned.add(message)
 
 
 class Findings:
@@ -69,8 +59,14 @@ class Findings:
                 "unpack="
             )
         _check_text(parts, self._connection)
-        self._recipe.warn_once(doubts.packed_cast(parts, found))
-        self._recipe.warn_once(doubts.joined_variables(parts))
+        floats = field.dtype is not None and field.dtype.kind in "fc"
+        if found.packed and field.unpack is None and floats:
+            part, packing = found.packed
+            raise UsageError(
+                f"packed data would be cast as it is stored: {parts.name(part)} has {packing}. "
+                f"Give {field} unpack=True for the values that those stand for, or unpack=False "
+                "if the stored ones are meant"
+            )
         return parts
 
     def _values(self, lookup: protocol.Lookup, name: bytes) -> protocol.Attributes:

@@ -1,6 +1,6 @@
-"""Warns of fields that have equally many rows, but whose parts seem not to belong together.
+"""Refuses fields whose rows line up in number, but whose parts seem not to belong together.
 
-Fields pair by position. Lengths and names are only evidence, so nothing is refused.
+Fields pair by position. Lengths and names are only evidence, so each error says how to overrule it.
 """
 
 import os
@@ -12,15 +12,22 @@ from itertools import zip_longest
 
 import numpy as np
 
+from h5prefetch.dataset import alignment
+from h5prefetch.dataset.alignment import RowMap
+from h5prefetch.dataset.fields import Attr, Field
+from h5prefetch.dataset.parts import Parts
+from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.warning import warn
-from h5prefetch.wire.protocol import Lookup
+from h5prefetch.wire.protocol import Attributes, Lookup
 
 Key = tuple[bytes, ...]
 """What tells one name from the others of its field: `7` for `run/x_07.h5`."""
 
 _WORDS = re.compile(rb"0*(\d+)|([A-Za-z\x80-\xff]+)")
 _LAST_WORD = re.compile(rb"[0-9A-Za-z\x80-\xff]*\Z")
+_MOST_VARIABLES = 32
+"""More datasets than this side by side are episodes or classes, whatever their names."""
+_SETS_OF_SAMPLES = re.compile(rb"train|test|val(?:id|\b|_)|dev\b|^[0-9a-f-]{8,}$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -73,27 +80,83 @@ class Lineup:
         return f"{os.fsdecode(self.names[part])!r} of {file}"
 
 
-def check(lineups: Iterable[Lineup], warned: set[str]) -> None:
-    """One warning at most, which shows the first pair that differs, unless it is in `warned`."""
+def check(lineups: Iterable[Lineup], takes_rows: bool = False) -> None:
+    """The error shows the first pair that differs."""
     # Fields of one form that agree with the first of them agree with each other.
     models: dict[object, Lineup] = {}
     for lineup in lineups:
         for model in models.values():
-            if (doubt := next(_doubts(model, lineup), None)) is not None:
-                message = (
-                    f"parts may be paired wrongly: {model.label} and {lineup.label} line up by "
-                    f"position, but {doubt}. Check that both match the same files and groups, in "
-                    "the same order. If that is meant, state it with rows= or filter this warning"
+            if (found := next(_mismatches(model, lineup), None)) is not None:
+                other_way = ", or say how they pair with rows=" * takes_rows
+                raise UsageError(
+                    f"parts seem to be paired wrongly: {model.label} and {lineup.label} line up by "
+                    f"position, but {found}. Check that both match the same files and groups, in "
+                    f"the same order. If that is meant, give a Field by_position=True{other_way}"
                 )
-                if message not in warned:
-                    warn(message)
-                    warned.add(message)
-                return
         stars = lineup.starred if any(lineup.starred) else None
         models.setdefault((len(lineup.names), len(lineup.lookup.files), stars), lineup)
 
 
-def _doubts(a: Lineup, b: Lineup) -> Iterator[str]:
+def check_joined(parts: Parts) -> None:
+    """Datasets of one group and one length, whose names differ in more than a number."""
+    field = parts.field
+    meant = field.by_position or field.rows is not None or field.boxes or field.continuous
+    if meant or not field.axes:
+        return
+    group = os.path.dirname(parts.names[0])
+    in_first_file = parts.names[: parts.file.searchsorted(parts.file[0], "right")]
+    at = [n for n, name in enumerate(in_first_file) if os.path.dirname(name) == group]
+    if not 1 < len(at) <= _MOST_VARIABLES or np.ptp(np.diff(parts.stored_starts)[at]):
+        return
+    names = [os.path.basename(parts.names[n]) for n in at]
+    words = {re.sub(rb"\d+", b"", name) for name in names}
+    if len(words) > 1 and not any(map(_SETS_OF_SAMPLES.search, names)):
+        first, second = (os.fsdecode(name) for name in names[:2])
+        folder = os.fsdecode(os.path.dirname(field.patterns[0]))
+        both = {name: os.path.join(folder, name) for name in (first, second)}
+        raise UsageError(
+            f"datasets would be joined along their rows: {field} gives the samples of {first!r}, "
+            f"and then those of {second!r}. To have both in each sample, give a dict of fields, as "
+            f"{both}. If joining is meant, give the field by_position=True"
+        )
+
+
+def check_attribute(
+    attr: Attr,
+    lookup: Lookup,
+    found: Attributes,
+    row_map: RowMap,
+    fields: list[Parts],
+    episodes: dict[Field, Array],
+) -> None:
+    """An attribute without `rows`, beside a field whose samples take rows of other parts."""
+    if len(set(found.packed)) == 1:
+        return
+    for parts in (each for each in fields if each.lookup.files == lookup.files):
+        field, file = parts.field, np.array(found.file)
+        if field.continuous and field.window is not None and field.patterns == attr.patterns:
+            raise UsageError(
+                f"an attribute would be that of another part: a window of {field} crosses into "
+                f"the next part, while {attr} is that of the sample's own row. For a scale or an "
+                "offset, give the field unpack=True; if this is meant, give the Attr "
+                f"rows={f'np.arange({parts.rows})' if field.rows is None else ' of that field'}"
+            )
+        starts = alignment.owner_starts(parts, episodes.get(field), lookup.files, file)
+        if field.rows is None or starts is None:
+            continue
+        ours = row_map(np.arange(len(field.rows)))
+        theirs = starts.searchsorted(field.rows, "right") - 1
+        for row in np.flatnonzero(ours != theirs)[:1].tolist():
+            own = os.fsdecode(found.name[ours[row]]), os.fsdecode(lookup.files[file[ours[row]]])
+            raise UsageError(
+                f"an attribute would be that of another part: in row {row}, {attr} is that of "
+                f"{own[0]!r} of {own[1]}, while {field} reads "
+                f"{parts.name(int(parts.part_of(field.rows[row])))}. Give the Attr the rows= of "
+                f"the field that it belongs to, or rows=np.arange({len(ours)}) if that has none"
+            )
+
+
+def _mismatches(a: Lineup, b: Lineup) -> Iterator[str]:
     def pair(one: int, other: int) -> str:
         return f"{a.shown(one)} stands beside {b.shown(other)}"
 

@@ -40,7 +40,7 @@ class Parts:
         """Both are by kind, and of the members if the field names any."""
         for kind, name in zip(self.kinds, map(self.name, examples), strict=True):
             stored = dtypes.native(dtypes.decode(kind.dtype))
-            conversion = Conversion.of(stored, field.member, field.unpack, field.dtype, name)
+            conversion = Conversion.of(stored, field.member, bool(field.unpack), field.dtype, name)
             self.cuts.append(conversion.resolve(field.axes, field.select, kind.shape, name))
             self.stored.append(conversion.dtype)
         self.cast: casts.Type | None = None
@@ -88,7 +88,8 @@ class Parts:
     @property
     def view(self) -> View:
         field = self.field
-        return View(field.axes, field.select, dtypes.encode(self.dtype), field.member, field.unpack)
+        dtype = dtypes.encode(self.dtype)
+        return View(field.axes, field.select, dtype, field.member, bool(field.unpack))
 
     def name(self, part: int) -> str:
         return f"dataset {self.path(part)!r} of {self.file_name(part)}"

@@ -80,7 +80,6 @@ class World:
 
 
 @pytest.mark.parametrize("seed", range(16))
-@pytest.mark.filterwarnings("ignore:an attribute may be")
 def test_any_mix_of_fields_equals_the_model(socket, same, tmp_path, seed):
     rng = np.random.default_rng(seed)
     world = World(tmp_path, rng)
@@ -89,7 +88,7 @@ def test_any_mix_of_fields_equals_the_model(socket, same, tmp_path, seed):
         "rows": tuple((f,) if f.window is None else (f, Mask(f)) for f, _ in made),
         "plain": Field("g*/b", axis=-2, select=(0, 0)),
         "whole": Field("g*/whole", axis=None, select=np.s_[1:]),
-        "number": Attr("/", "number"),
+        "number": Attr("/", "number", rows=np.arange(len(world.places))),
         "index": Index(),
     }
     expected = []

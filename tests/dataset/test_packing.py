@@ -96,11 +96,13 @@ def test_statistics_are_in_physical_units(daemon, years):
     assert (found.mean, found.std) == pytest.approx((np.nanmean(series), np.nanstd(series)))
 
 
-def test_a_cast_of_packed_data_warns(daemon, years):
-    with pytest.warns(UserWarning, match=r"scale_factor 0.01, add_offset 270.*unpack=True"):
-        Dataset(years, Field("t2m", dtype="f4"))
-    with warnings.catch_warnings(action="error"):
-        assert Dataset(years, ("t2m", Field("t2m", dtype="i4")))[0][0].dtype == "i2"
+def test_a_cast_of_packed_data_is_refused_unless_it_is_meant(daemon, years):
+    with pytest.raises(ValueError, match=r"scale_factor 0.01, add_offset 270.*unpack=False"):
+        Dataset(years[0], Field("t2m", dtype="f4"))
+    fields = "t2m", Field("t2m", dtype="i4"), Field("t2m", dtype="f4", unpack=False)
+    stored, *cast = Dataset(years[0], fields)[0]
+    assert stored.dtype == "i2"
+    assert all(np.array_equal(each, stored) for each in cast)
 
 
 def test_what_cannot_be_unpacked_is_refused(daemon, file):
@@ -126,9 +128,9 @@ def test_an_attribute_follows_its_own_rows(daemon, years):
         early = Dataset(years, (Field("t2m", rows=[2]), Attr("t2m", "add_offset", rows=[2])))[:]
     assert np.ravel(found).tolist() == [270, 270, 271, 271, 270, 271, 271, 272]
     assert (by_part.ravel().tolist(), early[1].ravel().tolist()) == ([272, 270], [270])
-    with pytest.warns(UserWarning, match=r"in row 1, .*2000.nc, while .*2001.nc"):
+    with pytest.raises(ValueError, match=r"in row 1, .*2000.nc, while .*2001.nc"):
         Dataset(years, (now, then, offsets[0]))
-    with pytest.warns(UserWarning, match="may cross into the next part"):
+    with pytest.raises(ValueError, match="crosses into the next part"):
         Dataset(years, (Field("t2m", window=[0, 1], continuous=True), offsets[0]))
     with pytest.raises(IndexError, match="holds 303"):
         Dataset(years, (now, Attr("t2m", "add_offset", rows=[0, 0, 0, 303])))

@@ -1,15 +1,13 @@
-"""Fields whose totals agree: a warning where their parts do not, and silence where they do."""
+"""Fields whose totals agree: an error where their parts do not, and silence where they do."""
 
+import copy
 import re
-import warnings
 
 import h5py
 import numpy as np
 import pytest
 
 from h5prefetch import Attr, Dataset, Field, Loader
-
-pytestmark = pytest.mark.filterwarnings("error:parts may be paired wrongly")
 
 
 @pytest.fixture
@@ -111,24 +109,25 @@ def dataset(fields):
 
 
 @pytest.mark.parametrize("case", DOUBTFUL)
-def test_a_doubtful_pairing_warns_once_with_the_first_pair_that_differs(make, case):
+def test_a_doubtful_pairing_is_refused_with_the_first_pair_that_differs(make, case):
     files, *fields, words = DOUBTFUL[case]
     make(files)
-    with pytest.warns(UserWarning, match=f"paired wrongly.* but .*{words}") as caught:
-        data = dataset(fields)
-    assert [each.filename for each in caught] == [__file__]
+    with pytest.raises(ValueError, match=f"paired wrongly.* but .*{words}.*by_position=True"):
+        dataset(fields)
+    first = Field(fields[0]) if isinstance(fields[0], str) else copy.copy(fields[0])
+    first.by_position = True
+    data = dataset([first, fields[1]])
     assert len(data[0]) == len(next(iter(Loader(data)))) == 2
 
 
 @pytest.mark.parametrize("case", SOUND)
-def test_a_sound_pairing_is_silent(make, case):
+def test_a_sound_pairing_is_taken(make, case):
     files, *fields = SOUND[case]
     make(files)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        assert len(dataset(fields)[0]) == len(fields)
+    assert len(dataset(fields)[0]) == len(fields)
 
 
 def test_fields_are_compared_beyond_the_first(make):
     make(f"{SHIFTED} a.h5:labels=6")
-    with pytest.warns(UserWarning, match="'e0/x' .* 'e1/y'"):
+    with pytest.raises(ValueError, match=r"'e0/x' .* 'e1/y'"):
         Dataset("a.h5", ("labels", "e*/x", "e*/y"))

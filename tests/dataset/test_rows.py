@@ -1,7 +1,6 @@
 """What counts as a row: `span`, `continuous` and `offsets`, and where `locate` finds it."""
 
 import pickle
-import warnings
 
 import h5py
 import numpy as np
@@ -185,13 +184,13 @@ def test_two_stars_match_groups_at_any_depth(daemon, file):
         found("**/y")
 
 
-def test_variables_that_are_joined_along_their_rows_warn(daemon, file):
+def test_variables_that_are_joined_along_their_rows_are_refused(daemon, file):
     names = ["t2m", "u10", "train", "test", "cam0", "cam1", "d0/obs/r_pos", "d0/obs/r_vel"]
     write(file, **dict.fromkeys(names, np.arange(2)), longer=[1, 2, 3])
-    with pytest.warns(UserWarning, match=r"\{'t2m': 't2m', 'u10': 'u10'\}"):
+    with pytest.raises(ValueError, match=r"\{'t2m': 't2m', 'u10': 'u10'\}"):
         Dataset(file, Field(["t2m", "u10"]))
-    with pytest.warns(UserWarning, match=r"'r_pos': 'd\*/obs/r_pos'"):
+    with pytest.raises(ValueError, match=r"'r_pos': 'd\*/obs/r_pos'"):
         Dataset(file, "d*/obs/r_*")
-    with warnings.catch_warnings(action="error"):
-        for path in (["train", "test"], "cam*", ["t2m", "longer"]):
-            Dataset(file, Field(path))
+    for path in (["train", "test"], "cam*", ["t2m", "longer"]):
+        Dataset(file, Field(path))
+    assert Dataset(file, Field(["t2m", "u10"], by_position=True))[:].tolist() == [0, 1, 0, 1]

@@ -207,10 +207,12 @@ def whole_parts(chance, files, stretches):
 def attribute(chance, files, stretches):
     count = len(files.rows)
     own = [*chance.indices(count, count - 1), count - 1]
-    own = own if count > len(files.parts) and chance.one_in(2) else None
+    own = own if chance.one_in(2) else list(range(count))
+    if count <= len(files.parts):
+        return []  # So few rows would name parts.
 
     def value(contents, row, _):
-        return contents[files.rows[row if own is None else own[row]][0]].label
+        return contents[files.rows[own[row]][0]].label
 
     return [Column(Attr("g*", "label", rows=own), value)]
 
