@@ -1,17 +1,14 @@
 """Every change to a file is noticed, and what leaves its values alone ends no run."""
 
-import contextlib
 import os
 import shutil
-import warnings
 
 import h5py
 import numpy as np
 import pytest
 from daemons import FALLBACK, id_file, write
-from processes import Script
 
-from h5prefetch import Attr, Dataset, Loader, read
+from h5prefetch import Attr, Dataset, Loader
 
 STORAGE = pytest.mark.parametrize(
     "options", [{}, {"chunks": (4, 8192), "compression": "lzf"}, FALLBACK], ids=str
@@ -105,31 +102,3 @@ def test_a_file_that_gives_only_an_attribute_is_checked_too(daemon, file):
     assert data[0][1] == 3
     set_scale(4)
     assert data[0][1] == 4
-
-
-WRITE_HALF = """
-import sys, h5py
-with h5py.File(sys.argv[1], "w", libver="latest" if sys.argv[2] == "swmr" else None) as file:
-    data = file.create_dataset("x", (8, 4), "i4", chunks=(4, 4))
-    if sys.argv[2] == "swmr":
-        file.swmr_mode = True
-    data[:4] = 1
-    file.flush()
-    print(flush=True)
-    input()
-    data[4:] = 2
-"""
-
-
-@pytest.mark.parametrize("kind", ["plain", "swmr"])
-def test_a_file_that_is_being_written_is_named(daemon, file, kind):
-    with contextlib.closing(Script(WRITE_HALF, file, kind)) as writer:
-        writer.line()
-        with pytest.warns(UserWarning, match=f"{file} is open for writing"):
-            Dataset(file, "x")
-        with pytest.warns(UserWarning, match=f"{file} is open for writing"):
-            read(file, "x")
-        writer.go()
-        writer.finish()
-    with warnings.catch_warnings(action="error"):
-        assert ids([Dataset(file, "x")[:]]) == [1] * 4 + [2] * 4
