@@ -4,6 +4,7 @@
 - expert: one sorted read for each batch, or `read_direct` for each large sample, with the whole
   budget as HDF5's chunk cache.
 - hidefix: the lock-free Rust reader, on threads.
+- buffered: a budget's worth of the shuffle at a time, as `buffered.py` says.
 """
 
 import functools
@@ -20,6 +21,7 @@ import h5py
 import numpy as np
 from torch.utils.data import DataLoader
 
+from benchmarks import buffered
 from benchmarks.timing import CORES, check, consume, shuffled, time_epoch, warm
 from benchmarks.workloads import Array, Files, Single, Workload
 
@@ -201,6 +203,8 @@ def steady_rates(workload: Workload, budget: int, seconds: float) -> dict[str, f
         # No more than the workers can finish in about that time, or stopping them would be slow.
         together, _ = _boxed(make(budget // CORES), order[: batches * CORES], CORES, seconds)
         rates[reader.peer] = max(rates.get(reader.peer, 0), alone, together)
+    if buffered.suits(workload):
+        rates["buffered"] = buffered.rate(workload, budget)
     return rates
 
 

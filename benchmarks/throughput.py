@@ -15,7 +15,7 @@ _LEAST_BUDGET = 12 * MIB
 """Room for a batch of images, which a quarter of the data lacks at a small `--scale`."""
 TABLES = (
     ("workload", "h5prefetch", "vs best peer", "of floor", "decodes", "budget MiB", "peak MiB"),
-    ("workload", "forum", "expert", "hidefix", "floor", "in RAM"),
+    ("workload", "forum", "expert", "hidefix", "buffered", "floor", "in RAM"),
     ("workload", "first", "later", "peer first", "peer later", "ratio first", "ratio later"),
 )
 """The columns of the shuffle section's tables."""
@@ -27,7 +27,7 @@ def shuffle(options: Options) -> Iterator[Row]:
     Samples a second. h5prefetch is timed over two whole epochs from an empty cache, from before
     `Dataset(...)`. Each peer has the better of no workers and one a core. On `episodes` and `files`
     the peers run whole epochs too, and all go on to a sixth: `later` is the second to the last.
-    Elsewhere peers are time-boxed: timed for a few seconds once under way (one batch at least),
+    Elsewhere `buffered` runs one epoch, and the others are timed for a few seconds once under way,
     with a smaller batch where they read sample by sample and a full one would take too long.
     Decodes are for each chunk in an epoch, and include what was read ahead for a third. Memory is
     the peak of the daemon and its workers.
