@@ -1,4 +1,4 @@
-"""Who may connect."""
+"""Who may connect, and whose rights each client has."""
 
 import grp
 import os
@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from h5prefetch.errors import AccessError, ConfigError
+from h5prefetch.storage.rights import User
 
 _SO_PEERGROUPS = 59
 _MOST_GROUPS = 256
@@ -32,6 +33,11 @@ class Credentials(NamedTuple):
         except OSError:
             groups = _listed_groups(uid, gid)
         return cls(pid, uid, frozenset([gid, *groups]))
+
+    @property
+    def guest(self) -> User | None:
+        """None for root and our own user, who could read all that we can."""
+        return None if self.uid in (os.geteuid(), 0) else User(self.uid, self.groups)
 
 
 class Access:
@@ -59,7 +65,7 @@ class Access:
             os.chmod(path, 0o666)  # No ACLs here. A stranger still gets no token.
 
     def check(self, peer: Credentials) -> None:
-        if peer.uid in (os.geteuid(), 0) or peer.groups & self._groups:
+        if peer.guest is None or peer.groups & self._groups:
             return
         remedy = "add one of your groups to [server] allow_groups"
         if self._names:

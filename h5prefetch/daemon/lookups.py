@@ -1,32 +1,37 @@
 """Answers questions about files. Everything here blocks, and runs off the event loop."""
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import filterfalse
 
 import msgspec
 
 from h5prefetch.daemon import checks
-from h5prefetch.errors import ChangedError, UsageError
+from h5prefetch.errors import ChangedError, TouchedError, UsageError
 from h5prefetch.hdf5.catalog import Catalog, Match
+from h5prefetch.hdf5.gate import refusal
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.names import CONTENTS
 from h5prefetch.model.urls import is_url
 from h5prefetch.planner import tuning
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane
+from h5prefetch.storage.local import OpenFile
 from h5prefetch.storage.remote.files import active
+from h5prefetch.storage.rights import Rights, User
 from h5prefetch.storage.stamps import changed, file_ids, is_current
-from h5prefetch.storage.writers import unfinished
 from h5prefetch.wire import protocol
 
 Progress = Callable[[int, int], None]
 
 
 class Lookups:
-    def __init__(self, catalog: Catalog, pass_bytes: int) -> None:
-        self._catalog = catalog
+    """For one client. A `guest` is given only what they could open themselves."""
+
+    def __init__(self, catalog: Catalog, pass_bytes: int, guest: User | None) -> None:
+        self._catalog, self._guest = catalog, guest
         self._block_bytes = min(tuning.BLOCK_BYTES, pass_bytes)
 
     def describe(self, lookup: protocol.Lookup, progress: Progress) -> protocol.Described:
@@ -39,17 +44,18 @@ class Lookups:
         files, names = [match.file for match in matches], [match.name for match in matches]
         stamps = (stamp for _, _, layout in matches for stamp in (layout.file, *layout.depends))
         inodes = file_ids(stamps)
-        warning = unfinished(match.layout for match in matches)
         packings = [(n, m.layout.packing) for n, m in enumerate(matches) if m.layout.packing]
         return protocol.Described(
-            *(_digest(matches), list(kinds), numbers, files, names, inodes, warning),
+            *(_digest(matches), list(kinds), numbers, files, names, inodes),
             packed=next((each for each in packings if each[1].changes_values), None),
             unusable=next((each for each in packings if each[1].fault), None),
         )
 
     def attributes(self, lookup: protocol.Lookup, name: bytes) -> protocol.Attributes:
         _check_paths(lookup)
-        found = self._catalog.attributes(lookup.files, lookup.patterns, name, lookup.cwd)
+        found = self._catalog.attributes(
+            lookup.files, lookup.patterns, name, lookup.cwd, self._guest
+        )
         files, names, packed = map(list, zip(*found, strict=True))
         digest = hashlib.blake2b(protocol.encode(found), digest_size=16).digest()
         return protocol.Attributes(digest, files, names, packed)
@@ -61,7 +67,7 @@ class Lookups:
             lookup = known.lookup
             _check_paths(lookup)
             stamps += self._catalog.attribute_files(
-                lookup.files, lookup.patterns, known.name, lookup.cwd
+                lookup.files, lookup.patterns, known.name, lookup.cwd, self._guest
             )
             if self.attributes(lookup, known.name).digest != known.digest:
                 what = "offsets" if known.name == CONTENTS else "attribute"
@@ -90,15 +96,31 @@ class Lookups:
             )
         return lanes
 
+    def open_file(self, path: bytes) -> int:
+        """A descriptor to read a local file through, which is the caller's."""
+        _check_path(path)
+        stamp = self._catalog.stamp(path, self._guest)
+        try:
+            return OpenFile(stamp).descriptor
+        except OSError as error:
+            raise (refusal(path, error) if is_current(stamp) else changed(stamp)) from None
+
     def _find(self, lookup: protocol.Lookup, progress: Progress) -> list[Match]:
         _check_paths(lookup)
-        return self._catalog.describe(lookup.files, lookup.patterns, lookup.cwd, progress)
+        return self._catalog.describe(
+            lookup.files, lookup.patterns, lookup.cwd, progress, self._guest
+        )
 
 
-def verify(stamps: Iterable[Stamp]) -> None:
+def verify(stamps: list[Stamp], guest: User | None) -> None:
+    """Raises if a file has changed, or if its folder has been closed to the guest."""
     for stamp in stamps:
         if not is_current(stamp):
             raise changed(stamp)
+    if guest:
+        with contextlib.closing(Rights(guest)) as rights:
+            if not all(is_url(stamp.path) or rights.reaches(stamp.path) for stamp in stamps):
+                raise TouchedError  # The client opens its files again, and is told which.
 
 
 def _outdated(name: str) -> ChangedError:
@@ -126,5 +148,9 @@ def _check_paths(lookup: protocol.Lookup) -> None:
     """Also takes up the credentials that its URLs are to be opened with."""
     active().use(lookup.storage)
     for path in (*filterfalse(is_url, lookup.files), lookup.cwd):
-        if not path.startswith(b"/") or b"\0" in path:
-            raise UsageError(f"{path!r} is not an absolute path")
+        _check_path(path)
+
+
+def _check_path(path: bytes) -> None:
+    if not path.startswith(b"/") or b"\0" in path:
+        raise UsageError(f"{path!r} is not an absolute path")

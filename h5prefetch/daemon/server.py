@@ -26,6 +26,7 @@ from h5prefetch.storage import backend
 from h5prefetch.storage.remote.extents import Extents
 from h5prefetch.storage.remote.files import RemoteFiles, WithRemote
 from h5prefetch.storage.remote.policy import Policy
+from h5prefetch.storage.rights import User
 from h5prefetch.transfer.store import Store
 
 _MOST_OPEN_FILES = 8192
@@ -56,9 +57,7 @@ class Server:
         self._extents = Extents(config.host_cache, self.engine.disk_cache.folder)
         self._policy = Policy(lifetime.private, config.roots)
         self.devices = Devices(config, self.backend, self.engine)
-        self.lookups = Lookups(
-            Catalog(workers, config.roots), self.engine.planner.machine.pass_bytes
-        )
+        self._catalog = Catalog(workers, config.roots)
         self._listener = Listener(path, access, self._admit)
 
     def resize(self, config: Config) -> None:
@@ -82,7 +81,8 @@ class Server:
             self._collection = loop.call_later(_COLLECT_SECONDS, self._collect)
         self._lifetime.disconnected(session.peer.credentials.pid, session.used)
 
-    def status(self) -> Status:
+    def status(self, viewer: User | None = None) -> Status:
+        """Another user than ours sees no file's name but their own."""
         windows: list[tuple[Peer, ServedWindow]] = [
             (session.peer, session.served) for session in self._sessions if session.served
         ]
@@ -90,6 +90,9 @@ class Server:
         totals = sum((figures.Totals.of(served) for _, served in windows), self._past)
         planner, tally = self.engine.planner, self.engine.tally
         clients: list[ClientStatus] = [figures.client_status(*pair) for pair in windows]
+        for client in clients:
+            if viewer and client.uid != viewer.uid:
+                client.name = "(another user's)"
         folder = self.engine.disk_cache.folder
         return Status(
             version=__version__,
@@ -98,7 +101,7 @@ class Server:
             private=self._lifetime.private,
             uptime_seconds=time.monotonic() - self._began,
             backend=self.backend.host.name,
-            backend_reason=self.backend.reason,
+            backend_reason=self.backend.choice if viewer else self.backend.reason,
             threads=self._config.threads,
             host_bytes_used=planner.budget.used,
             host_bytes_limit=planner.budget.asked,
@@ -131,7 +134,9 @@ class Server:
             gc.collect()
 
     def _admit(self, peer: Peer) -> Session:
-        session = Session(self, peer, RemoteFiles(self._extents, self._policy))
+        pass_bytes = self.engine.planner.machine.pass_bytes
+        lookups = Lookups(self._catalog, pass_bytes, peer.credentials.guest)
+        session = Session(self, peer, RemoteFiles(self._extents, self._policy), lookups)
         self._sessions.add(session)
         self._lifetime.connected()
         return session

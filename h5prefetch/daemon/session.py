@@ -20,6 +20,7 @@ from h5prefetch.model.status import Status
 from h5prefetch.planner.window import Slot
 from h5prefetch.storage.remote.current import working_with
 from h5prefetch.storage.remote.files import RemoteFiles
+from h5prefetch.storage.rights import User
 from h5prefetch.transfer.store import Store
 from h5prefetch.wire import protocol
 
@@ -35,18 +36,18 @@ class Services(Protocol):
     """What a session uses of the daemon."""
 
     engine: Engine
-    lookups: Lookups
     devices: Devices
     store: Store
 
-    def status(self) -> Status: ...
+    def status(self, viewer: User | None) -> Status: ...
 
     def leave(self, session: "Session") -> None: ...
 
 
 class Session:
-    def __init__(self, server: Services, peer: Peer, remote: RemoteFiles) -> None:
-        self.peer, self._remote = peer, remote
+    def __init__(self, server: Services, peer: Peer, remote: RemoteFiles, lookups: Lookups) -> None:
+        self.peer, self._remote, self._lookups = peer, remote, lookups
+        self._guest = peer.credentials.guest
         self.served: ServedWindow | None = None
         self.used = False
         """Whether it has asked about files."""
@@ -93,16 +94,16 @@ class Session:
             case protocol.BorrowDisk():
                 send(lending.lend_disk(self._open_window().window, self.peer))
             case protocol.GetStatus():
-                send(protocol.Report(server.status()))
+                send(protocol.Report(server.status(self._guest)))
             case protocol.GetStats(busy_seconds, wait_seconds):
                 self._open_window().count_time(busy_seconds, wait_seconds)
                 send(protocol.Stats(figures.client_status(self.peer, self._open_window())))
             case protocol.Verify():
                 self._begin(self._verify(self._open_window()))
             case protocol.Describe(lookup):
-                self._begin(self._answer(server.lookups.describe, lookup, self._reporter()))
+                self._begin(self._answer(self._lookups.describe, lookup, self._reporter()))
             case protocol.GetAttributes(lookup, name):
-                self._begin(self._answer(server.lookups.attributes, lookup, name))
+                self._begin(self._answer(self._lookups.attributes, lookup, name))
             case protocol.Open():
                 self._begin(self._open(request))
 
@@ -146,7 +147,9 @@ class Session:
         """On several threads, since on a network each file takes a round trip."""
         threads = min(_CHECKING_THREADS, 1 + len(stamps) // _FILES_A_THREAD)
         pool = self._server.engine.pool
-        await asyncio.gather(*(_verify(stamps[n::threads], executor=pool) for n in range(threads)))
+        await asyncio.gather(
+            *(_verify(stamps[n::threads], self._guest, executor=pool) for n in range(threads))
+        )
         if self._remote.in_use:
             await self._in_thread(self._remote.verify, stamps)
 
@@ -166,8 +169,8 @@ class Session:
             raise UsageError("this connection has a window already")
         server = self._server
         checks.check_open(request)
-        lanes = await self._in_thread(server.lookups.lanes, request, self._reporter())
-        watched = await self._in_thread(server.lookups.attribute_files, request)
+        lanes = await self._in_thread(self._lookups.lanes, request, self._reporter())
+        watched = await self._in_thread(self._lookups.attribute_files, request)
         layouts = (part.layout for lane in lanes for part in lane.table.parts)
         self._remote.expect(layouts, server.store.ranges)
         if request.device is None:

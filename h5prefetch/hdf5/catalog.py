@@ -1,5 +1,6 @@
-"""Finds datasets and attributes, and remembers what it found while the files stay the same."""
+"""Finds datasets and attributes, and reuses what it found while the files stay the same."""
 
+import contextlib
 import os
 import threading
 from collections import OrderedDict
@@ -10,11 +11,14 @@ from typing import NamedTuple
 import msgspec
 
 from h5prefetch.errors import TouchedError
-from h5prefetch.hdf5.requests import List, Listed, Workers
+from h5prefetch.hdf5.gate import Gate
+from h5prefetch.hdf5.requests import List, Listed, Rules, Workers
 from h5prefetch.hdf5.search import Findings, Progress, Query, Search
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.urls import is_url
+from h5prefetch.storage import writers
 from h5prefetch.storage.remote import current
+from h5prefetch.storage.rights import Rights, User
 from h5prefetch.storage.stamps import leads_to
 
 __all__ = ["Catalog", "Listed", "Match"]
@@ -45,9 +49,9 @@ class _Flight:
 class Catalog:
     """Blocking, and safe to call from many threads.
 
-    With `roots`, any file outside them is an AccessError, however it is reached. `files` are
-    absolute paths or URLs, and `cwd` is the client's directory, the last place to look for linked
-    files.
+    Any file outside the `roots`, or that `user` could not open, is an AccessError, however it is
+    reached. `files` are absolute paths or URLs, and `cwd` is the client's directory, the last place
+    to look for linked files.
     """
 
     def __init__(self, workers: Workers, roots: Sequence[str] = ()) -> None:
@@ -65,12 +69,13 @@ class Catalog:
         patterns: Sequence[bytes],
         cwd: bytes,
         progress: Progress | None = None,
+        user: User | None = None,
     ) -> list[Match]:
         """The datasets that match, by file, then pattern, then natural order.
 
         `progress(done, total)` counts files, and the members of large groups as they turn up.
         """
-        found = self._find(tuple(files), Query(tuple(patterns)), cwd, progress)
+        found = self._find(tuple(files), Query(tuple(patterns), None, user), cwd, progress)
         return [
             Match(file, name, layout)
             for file, findings in enumerate(found)
@@ -78,10 +83,15 @@ class Catalog:
         ]
 
     def attributes(
-        self, files: Sequence[bytes], patterns: Sequence[bytes], name: bytes, cwd: bytes
+        self,
+        files: Sequence[bytes],
+        patterns: Sequence[bytes],
+        name: bytes,
+        cwd: bytes,
+        user: User | None = None,
     ) -> list[tuple[int, bytes, bytes]]:
         """For each dataset or group that matches: its file's index, its path, the packed value."""
-        found = self._find(tuple(files), Query(tuple(patterns), name), cwd, None)
+        found = self._find(tuple(files), Query(tuple(patterns), name, user), cwd, None)
         return [
             (file, path, value)
             for file, findings in enumerate(found)
@@ -89,16 +99,29 @@ class Catalog:
         ]
 
     def attribute_files(
-        self, files: Sequence[bytes], patterns: Sequence[bytes], name: bytes, cwd: bytes
+        self,
+        files: Sequence[bytes],
+        patterns: Sequence[bytes],
+        name: bytes,
+        cwd: bytes,
+        user: User | None = None,
     ) -> list[Stamp]:
         """Those that `attributes` takes its values from."""
-        found = self._find(tuple(files), Query(tuple(patterns), name), cwd, None)
+        found = self._find(tuple(files), Query(tuple(patterns), name, user), cwd, None)
         return [stamp for findings in found for stamp in findings.stamps]
 
     def listing(self, file: bytes, path: bytes | None, cwd: bytes) -> list[Listed]:
         """Every dataset at or under `path`."""
-        frames = self._workers.call(List(file, path or b"/", cwd, self._roots))
+        frames = self._workers.call(List(file, path or b"/", cwd, self._rules(None)))
         return [msgspec.msgpack.decode(frame, type=Listed) for frame in frames]
+
+    def stamp(self, file: bytes, user: User | None) -> Stamp:
+        """Of a local file of any format."""
+        with contextlib.closing(Gate(self._rules(user))) as gate:
+            return gate.stamp(file)
+
+    def _rules(self, user: User | None) -> Rules:
+        return Rules(self._roots, user, writers.locks_count())
 
     def _find(
         self, files: tuple[bytes, ...], query: Query, cwd: bytes, progress: Progress | None
@@ -134,8 +157,11 @@ class Catalog:
             for file in dict.fromkeys(files)
             if (findings := self._recall(file, query, cwd)) is not None
         }
+        if query.user:
+            with contextlib.closing(Rights(query.user)) as rights:
+                found = {file: each for file, each in found.items() if _reaches(rights, file, each)}
         if new := [file for file in dict.fromkeys(files) if file not in found]:
-            search = Search(self._workers, new, query, cwd, self._roots)
+            search = Search(self._workers, new, query, cwd, self._rules(query.user))
             for file, findings in zip(new, search.run(progress), strict=True):
                 found[file] = findings
                 self._remember(file, query, findings)
@@ -165,3 +191,10 @@ class Catalog:
                 self._known_bytes += findings.nbytes
             while self._known_bytes > _REMEMBERED_BYTES:
                 self._known_bytes -= self._known.popitem(last=False)[1].nbytes
+
+
+def _reaches(rights: Rights, file: bytes, findings: Findings) -> bool:
+    """A folder may have been closed to the user since, which changes no stamp."""
+    return is_url(file) or (
+        rights.reaches(file) and all(rights.reaches(stamp.path) for stamp in findings.stamps)
+    )

@@ -15,6 +15,7 @@ import msgspec
 from h5prefetch.errors import Failure
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.selection import Member
+from h5prefetch.storage.rights import User
 
 Emit = Callable[[Any], object]
 """Sends one frame of an answer: any flat run of bytes."""
@@ -82,13 +83,24 @@ class Branch(msgspec.Struct, gc=False):
     rest: list[bytes]
 
 
+class Rules(msgspec.Struct, frozen=True):
+    """Which local files a request may use."""
+
+    roots: list[bytes] = []
+    """If there are any, only files under them."""
+    user: User | None = None
+    """Only files that this user could open, where that is not our own."""
+    locks: bool = False
+    """Only files that no writer has locked."""
+
+
 class Find(msgspec.Struct, tag=True):
     """Match patterns in files, or go on along a branch of one file. Frames: `Found`."""
 
     files: list[bytes]
     patterns: list[bytes]
     cwd: bytes
-    roots: list[bytes]
+    rules: Rules
     attribute: bytes | None = None
     """Read this attribute of each match, instead of describing it."""
     branch: Branch | None = None
@@ -113,7 +125,7 @@ class Explain(msgspec.Struct, tag=True):
     file: bytes
     pattern: bytes
     cwd: bytes
-    roots: list[bytes]
+    rules: Rules
 
 
 class List(msgspec.Struct, tag=True):
@@ -122,7 +134,7 @@ class List(msgspec.Struct, tag=True):
     file: bytes
     path: bytes
     cwd: bytes
-    roots: list[bytes]
+    rules: Rules
 
 
 class Listed(msgspec.Struct, frozen=True):

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from h5prefetch.errors import DamagedError, UsageError
-from h5prefetch.hdf5.requests import Branch, Explain, Find, Found, Workers
+from h5prefetch.hdf5.requests import Branch, Explain, Find, Found, Rules, Workers
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.names import match_key
 from h5prefetch.model.urls import is_url
 from h5prefetch.storage.remote import current
+from h5prefetch.storage.rights import User
 from h5prefetch.storage.stamps import changed
 
 Progress = Callable[[int, int], None]
@@ -25,6 +26,8 @@ _FOUND = msgspec.msgpack.Decoder(Found)
 class Query(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     patterns: tuple[bytes, ...]
     attribute: bytes | None = None
+    user: User | None = None
+    """What is found for one user is never reused for another."""
 
 
 class Findings(msgspec.Struct, gc=False):
@@ -58,13 +61,13 @@ class Search:
     """One query over some files."""
 
     def __init__(
-        self, workers: Workers, files: list[bytes], query: Query, cwd: bytes, roots: list[bytes]
+        self, workers: Workers, files: list[bytes], query: Query, cwd: bytes, rules: Rules
     ) -> None:
         if not query.patterns:
             raise UsageError("the list of dataset paths is empty; name at least one")
         self._workers = workers
         self._files = files
-        self._template = Find([], list(query.patterns), cwd, roots, query.attribute)
+        self._template = Find([], list(query.patterns), cwd, rules, query.attribute)
         self._findings = [Findings(cwd) for _ in files]
         self._shared: dict[Any, Any] = {}
 
@@ -145,7 +148,7 @@ class Search:
             matches.sort(key=lambda match: (match[0], match_key(patterns[match[0]], match[1])))
         elif not matches:
             find = self._template
-            self._workers.call(Explain(file, find.patterns[0], find.cwd, find.roots))
+            self._workers.call(Explain(file, find.patterns[0], find.cwd, find.rules))
             raise changed(findings.stamps[0])  # It has a match now.
 
 

@@ -52,11 +52,11 @@ def _dangling(path: bytes) -> str:
 
 
 def _left_over(path: bytes) -> str:
-    if os.path.exists(path + b".dvc"):
+    if os.path.lexists(path + b".dvc"):
         return f"{os.fsdecode(path)}.dvc shows that DVC holds it: run `dvc pull`"
     for remedy, endings in _LEFTOVERS.items():
         for ending in endings:
-            if os.path.exists(path + ending):
+            if os.path.lexists(path + ending):
                 return f"there is {os.fsdecode(path + ending)}: {remedy}"
     return ""
 

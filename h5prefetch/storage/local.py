@@ -12,6 +12,7 @@ from h5prefetch.model.layout import Stamp
 from h5prefetch.model.urls import is_url
 from h5prefetch.native import runs
 from h5prefetch.storage.remote import current
+from h5prefetch.storage.rights import Rights
 from h5prefetch.storage.stamps import is_open_as, stamp_of
 
 
@@ -23,12 +24,12 @@ class NotAFileError(OSError):
         self.folder = folder
 
 
-def look_up(path: bytes) -> Stamp:
+def look_up(path: bytes, rights: Rights | None = None) -> Stamp:
     """The real path and marks of one and the same file, which is not opened for reading.
 
     Raises OSError or ValueError.
     """
-    descriptor = os.open(path, os.O_PATH)
+    descriptor = rights.open(path) if rights else os.open(path, os.O_PATH)
     try:
         real, status = os.readlink(b"/proc/self/fd/%d" % descriptor), os.fstat(descriptor)
     finally:
@@ -42,14 +43,14 @@ class OpenFile:
     """For small reads. Raises OSError, also if the file has changed."""
 
     def __init__(self, file: Stamp) -> None:
-        self._descriptor = -1
+        self.descriptor = -1
         self.read: Callable[[int, int], bytes] = partial(_read_remote, file)
         """Takes a size and an offset, and gives fewer bytes where the file ends."""
         if not is_url(file.path):
             # Without O_NONBLOCK, a FIFO put in the file's place would hold this process for ever.
-            self._descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-            self.read = partial(os.pread, self._descriptor)
-            if not is_open_as(file, self._descriptor):
+            self.descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            self.read = partial(os.pread, self.descriptor)
+            if not is_open_as(file, self.descriptor):
                 self.close()
                 raise OSError("the file has changed")
 
@@ -57,13 +58,13 @@ class OpenFile:
         """So many bytes from each of the starts in a local file, with many reads in flight."""
         memory, count = np.empty(len(starts) * size, np.uint8), len(starts)
         reads = np.ascontiguousarray(starts), np.full(count, size), np.arange(count) * size
-        runs.read(self._descriptor, *reads, memory)
+        runs.read(self.descriptor, *reads, memory)
         return memory
 
     def close(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
-            self._descriptor = -1
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
 
 
 def read_once(file: Stamp, wanted: Iterable[tuple[int, int]]) -> dict[int, bytes]:

@@ -1,46 +1,41 @@
-"""Notices files that are open for writing. It takes no lock, so it can block no writer."""
+"""Refuses a file that is open for writing, since what has not been flushed would read as zeros."""
 
+import fcntl
 import os
-import re
-from collections.abc import Iterable
 
-from h5prefetch.model.layout import Layout
-from h5prefetch.storage import stamps
-
-_EXCLUSIVE_LOCK = re.compile(rb"^\d+: FLOCK +\w+ +WRITE +(-?\d+) +(\w+):(\w+):(\d+)", re.MULTILINE)
+from h5prefetch.errors import ChangedError
 
 
-def unfinished(layouts: Iterable[Layout], ignored_pid: int | None = None) -> str:
-    """A warning that names a file which is being written, or else nothing."""
-    locks = _exclusive_locks()
-    for layout in layouts:
-        if layout.streamed:
-            return _warning(layout.file.path, "a SWMR writer, or was never closed by one")
-        for stamp in (layout.file, *layout.depends):
-            for device, pid in locks.get(stamp.instance_mark, ()):
-                # On btrfs and overlays, stat makes up a device that the list of locks lacks.
-                own = stamps.device(stamp)
-                if pid != ignored_pid and own is not None and (device == own or not os.major(own)):
-                    return _warning(stamp.path, f"process {pid}" if pid > 0 else "another process")
-    return ""
+def locks_count() -> bool:
+    """HDF5's own switch, for file systems whose locks hang or outlive their holders."""
+    return os.environ.get("HDF5_USE_FILE_LOCKING") not in ("FALSE", "0")
 
 
-def _exclusive_locks() -> dict[int, list[tuple[int, int]]]:
-    """By inode, the device and the holder. HDF5 holds such a lock while it may write."""
+def refuse_if_locked(path: bytes) -> None:
+    """Try HDF5's kind of lock, and drop it at once. SWMR writers and our `Writer` let it pass."""
     try:
-        with open("/proc/locks", "rb") as file:
-            text = file.read()
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError:
-        return {}
-    locks: dict[int, list[tuple[int, int]]] = {}
-    for pid, major, minor, inode in _EXCLUSIVE_LOCK.findall(text):
-        device = os.makedev(int(major, 16), int(minor, 16))
-        locks.setdefault(int(inode), []).append((device, int(pid)))
-    return locks
+        return  # Whoever opens it next says why.
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise being_written(
+            path, "if only a stale lock is left of it, set HDF5_USE_FILE_LOCKING=FALSE"
+        ) from None
+    except OSError:
+        pass  # Some cluster file systems have no locks.
+    finally:
+        os.close(descriptor)
 
 
-def _warning(path: bytes, writer: str) -> str:
-    return (
-        f"{path.decode(errors='backslashreplace')} is open for writing in {writer}, so what has "
-        "not been flushed yet reads as zeros or fill values; let the writer close it first"
+def being_written(path: bytes, otherwise: str) -> ChangedError:
+    return ChangedError(
+        f"{os.fsdecode(path)} is open for writing, so what has not been flushed would read as "
+        f"zeros. Close the file where it is being written, or write it in SWMR mode; {otherwise}"
     )
+
+
+def unfinished(*_: object) -> str:
+    """Nothing, now that such files are refused. It goes with its last caller."""
+    return ""

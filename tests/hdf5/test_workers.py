@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 import subprocess
 import sys
 import threading
@@ -143,9 +144,14 @@ def has_ended(process):
     return True
 
 
-def test_no_lock_is_taken_or_heeded(stack, data):
+def test_no_lock_is_held_and_hdf5s_switch_has_a_stale_one_ignored(stack, data, monkeypatch):
+    stack.load(stack.layout(data))
     with open(data, "rb") as holder:
-        fcntl.flock(holder, fcntl.LOCK_EX)
+        fcntl.flock(holder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.utime(data, (1, 1))
+        with pytest.raises(OSError, match="HDF5_USE_FILE_LOCKING=FALSE"):
+            stack.layout(data)
+        monkeypatch.setenv("HDF5_USE_FILE_LOCKING", "FALSE")
         assert stack.load(stack.layout(data)).tolist() == [*range(8)]
 
 

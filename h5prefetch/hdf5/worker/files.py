@@ -7,18 +7,20 @@ from typing import Any
 
 from h5py import h5f, h5fd, h5g, h5p
 
-from h5prefetch.errors import DamagedError, Error, MissingFileError
+from h5prefetch.errors import DamagedError, Error, MissingFileError, UnsupportedError
+from h5prefetch.hdf5.gate import refusal
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import formats, library
 from h5prefetch.hdf5.worker.headers import Headers
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.remote_file import RemoteFile
-from h5prefetch.hdf5.worker.scope import Scope, refusal
+from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.model import absences
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.urls import is_url
-from h5prefetch.storage import local
+from h5prefetch.storage import journal, local
 from h5prefetch.storage.stamps import are_versions, changed, is_current, is_open_as
+from h5prefetch.storage.writers import being_written
 
 ROOT = 0
 """Stands for the address of a root group. The superblock is there, so no object can be."""
@@ -45,7 +47,7 @@ def _access(locking: tuple[bool, bool] | None) -> Id:
     return access
 
 
-# No locks, since some file systems refuse them and stamps catch writers anyway. But a file that
+# No lock is held, so that no writer is kept out. Stamps catch them anyway. But a file that
 # this process already has open can be opened again only with the same settings.
 _ACCESSES = [_access(mode) for mode in ((False, False), None, (True, False), (False, True))]
 
@@ -53,18 +55,15 @@ _ACCESSES = [_access(mode) for mode in ((False, False), None, (True, False), (Fa
 class Files:
     """Small LRUs of both. HDF5 closes a file once nothing refers to it or to its objects."""
 
-    def __init__(self, shares_process: bool) -> None:
+    def __init__(self) -> None:
         self.faults: list[Error] = []
         """Of the fetches that HDF5 has asked for."""
-        self._shares_process = shares_process
         self._files: dict[Stamp, Id] = {}
         self._datasets: dict[tuple[Stamp, Hashable], Any] = {}
         self._plain: tuple[Stamp, local.OpenFile, Headers | None] | None = None
 
     def root(self, path: bytes, scope: Scope) -> Node:
         """The root group of the file at `path`."""
-        if self._shares_process:
-            _flush_writers(path)
         try:
             return Node(scope.stamp(path), path, b"/", ROOT)
         except MissingFileError:
@@ -168,9 +167,18 @@ def _open_error(stamp: Stamp, error: Exception) -> Error:
         return changed(stamp)
     if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM):
         return refusal(stamp.path, PermissionError())
+    if unfinished := journal.refusal(stamp):
+        return unfinished
     if "signature not found" in str(error):
         why = formats.of_file(stamp) or "check the path, and that it was copied whole"
         return DamagedError(f"{name} is not an HDF5 file: {why}")
+    if "not already open for SWMR" in str(error):
+        return being_written(stamp.path, "if its writer has died, run `h5clear -s` on it")
+    if "driver should be used" in str(error):
+        return UnsupportedError(
+            f"{name} is a piece of a file that HDF5's family or multi driver has split; make one "
+            "file of it with `h5repart -family_to_single` or `h5repack`"
+        )
     if "truncated file" in str(error):
         return DamagedError(
             f"{name} is truncated; let its writer finish, or copy it again: {error}"
@@ -180,11 +188,14 @@ def _open_error(stamp: Stamp, error: Exception) -> Error:
     )
 
 
-def _flush_writers(path: bytes) -> None:
-    """Put on disk what the user has written to this file with h5py, so that raw reads see it."""
+def flush_writers(path: bytes) -> bool:
+    """Put on disk what the user has written to this file with h5py. False if it is not open so."""
+    found = False
     for file in h5f.get_obj_ids(types=h5f.OBJ_FILE):
         try:
             if file.get_intent() & h5f.ACC_RDWR and local.is_at(file.get_vfd_handle(), path):
                 h5f.flush(file)
+                found = True
         except library.FAULTS:
             continue  # Not a file on disk, or not this one.
+    return found

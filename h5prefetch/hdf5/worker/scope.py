@@ -3,21 +3,21 @@
 import os
 from collections.abc import Sequence
 
-from h5prefetch.errors import AccessError, DamagedError, Error, MissingFileError
-from h5prefetch.hdf5.requests import Node
-from h5prefetch.hdf5.worker import formats
+from h5prefetch.errors import AccessError, MissingFileError
+from h5prefetch.hdf5.gate import Gate
+from h5prefetch.hdf5.requests import Node, Rules
 from h5prefetch.model import urls
 from h5prefetch.model.layout import Stamp
-from h5prefetch.storage import local
 from h5prefetch.storage.remote import current
 
 
 class Scope:
     """Every file that a worker opens is named through one of these."""
 
-    def __init__(self, cwd: bytes, roots: Sequence[bytes] = ()) -> None:
+    def __init__(self, cwd: bytes, gate: Gate | None = None) -> None:
+        """Reads need no gate: the daemon takes values only from files that were described."""
         self.cwd = cwd
-        self.roots = roots
+        self.roots = gate or Gate(Rules())
         self.stamps: dict[Stamp, None] = {}
         """The files used, in order."""
         self.used_cwd = False
@@ -25,6 +25,10 @@ class Scope:
         """False once a file that does not exist yet could change the result."""
         self.growing = False
         """True once the extent of a virtual dataset has come from those of its sources."""
+
+    def fresh(self) -> "Scope":
+        """One with the same rules, that has used no file yet."""
+        return Scope(self.cwd, self.roots)
 
     def use(self, *stamps: Stamp) -> None:
         for stamp in stamps:
@@ -34,15 +38,8 @@ class Scope:
         """The identity of the regular file at an absolute path, or at a URL that `origin` names."""
         if urls.is_url(path):
             [stamp] = current.get().look([path], origin)
-            self.stamps[stamp] = None
-            return stamp
-        try:
-            stamp = local.look_up(path)
-        except (OSError, ValueError) as error:
-            if b"\0" not in path:
-                self._admit(os.path.realpath(path), path)
-            raise refusal(path, error) from None
-        self._admit(stamp.path, path)
+        else:
+            stamp = self.roots.stamp(path)
         self.stamps[stamp] = None
         return stamp
 
@@ -110,29 +107,3 @@ class Scope:
                 f"{origin} needs the file {os.fsdecode(name)!r}, which is not at "
                 f"{os.fsdecode(url)}; put it beside the file that names it"
             ) from None
-
-    def _admit(self, real: bytes, path: bytes) -> None:
-        if self.roots and not any(
-            (real + b"/").startswith(root.rstrip(b"/") + b"/") for root in self.roots
-        ):
-            raise AccessError(
-                f"{os.fsdecode(path)} leads outside the folders that this daemon serves "
-                f"({', '.join(map(os.fsdecode, self.roots))}); move the data under one of them, "
-                "or add its folder to [server] roots"
-            )
-
-
-def refusal(path: bytes, error: Exception) -> Error:
-    """Our error for the system's refusal to open a file."""
-    name = os.fsdecode(path)
-    if isinstance(error, local.NotAFileError):
-        remedy = formats.of_folder(path) if error.folder else "name a file, or a glob of files"
-        return DamagedError(f"{name} is {error}, not an HDF5 file; {remedy}")
-    if isinstance(error, PermissionError):
-        return AccessError(
-            f"user {os.geteuid()} may not read {name}; "
-            "check the permissions of the file and of its folders"
-        )
-    if isinstance(error, FileNotFoundError | NotADirectoryError | ValueError):
-        return MissingFileError(f"there is no file {name}; check the path")
-    return DamagedError(f"cannot open {name}: {error}; check the path and the storage")

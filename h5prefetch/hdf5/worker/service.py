@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from h5prefetch.errors import DamagedError, Error, Failure
+from h5prefetch.hdf5.gate import Gate
 from h5prefetch.hdf5.requests import (
     Emit,
     Explain,
@@ -19,11 +20,12 @@ from h5prefetch.hdf5.requests import (
     Read,
     ReadValues,
     Request,
+    Rules,
 )
 from h5prefetch.hdf5.worker import blocks, library, matching, variable
 from h5prefetch.hdf5.worker.alike import describe_quickly
 from h5prefetch.hdf5.worker.chunk_list import list_chunks
-from h5prefetch.hdf5.worker.files import OPENED_AHEAD, Files
+from h5prefetch.hdf5.worker.files import OPENED_AHEAD, Files, flush_writers
 from h5prefetch.hdf5.worker.finder import Finder
 from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.scope import Scope
@@ -35,7 +37,7 @@ from h5prefetch.storage.stamps import changed, is_current
 class Service:
     def __init__(self, shares_process: bool = False, buffer: Any = b"") -> None:
         """`shares_process` says that the user may have the same files open with h5py."""
-        self._files, self._buffer = Files(shares_process), buffer
+        self._files, self._buffer, self._shares_process = Files(), buffer, shares_process
 
     def answer(self, request: Request, emit: Emit) -> Failure | None:
         """Emit the answer's frames. An error is returned: its traceback would hold files open."""
@@ -52,11 +54,14 @@ class Service:
         try:
             match request:
                 case Find():
-                    self._find(request, emit)
+                    with self._gate(request.rules) as gate:
+                        self._find(request, gate, emit)
                 case Explain():
-                    self._explain(request)
+                    with self._gate(request.rules) as gate:
+                        self._explain(request, gate)
                 case List():
-                    self._list(request, emit)
+                    with self._gate(request.rules) as gate:
+                        self._list(request, gate, emit)
                 case Index():
                     self._index(request, emit)
                 case Read():
@@ -72,20 +77,23 @@ class Service:
     def close_files(self) -> None:
         self._files.close()
 
-    def _find(self, request: Find, emit: Emit) -> None:
+    def _gate(self, rules: Rules) -> contextlib.closing[Gate]:
+        return contextlib.closing(Gate(rules, flush_writers if self._shares_process else None))
+
+    def _find(self, request: Find, gate: Gate, emit: Emit) -> None:
         for number, file in enumerate(request.files):
             if not number % OPENED_AHEAD and request.branch is None:
                 current.open_soon(request.files[number : number + 2 * OPENED_AHEAD])
-            with self._exploring(file, Scope(request.cwd, request.roots)) as links:
+            with self._exploring(file, Scope(request.cwd, gate)) as links:
                 Finder(request, number, links, emit).run()
 
-    def _explain(self, request: Explain) -> None:
-        with self._exploring(request.file, Scope(request.cwd, request.roots)) as links:
+    def _explain(self, request: Explain, gate: Gate) -> None:
+        with self._exploring(request.file, Scope(request.cwd, gate)) as links:
             root = self._files.root(request.file, links.scope)
             raise matching.no_match(links, root, request.pattern)
 
-    def _list(self, request: List, emit: Emit) -> None:
-        with self._exploring(request.file, Scope(request.cwd, request.roots)) as links:
+    def _list(self, request: List, gate: Gate, emit: Emit) -> None:
+        with self._exploring(request.file, Scope(request.cwd, gate)) as links:
             root = self._files.root(request.file, links.scope)
             self._files.file(root.file)
             tops = list(matching.matches(links, root, *matching.start(request.path)))
