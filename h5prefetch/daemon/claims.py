@@ -15,6 +15,7 @@ from h5prefetch.errors import AccessError
 from h5prefetch.wire import addresses
 
 _POLL_SECONDS = 0.5
+_TEXT_BYTES = 256
 
 
 class Claim:
@@ -25,11 +26,23 @@ class Claim:
         self._prefix, self._path = f"claim-{digest}-", ""
         self._lock: int | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self.count()
+        self._text = b""
+        self.others()
+
+    def say(self, text: bytes) -> None:
+        """What the others are to see of this claim."""
+        self._text = text
+        if self._lock is not None:
+            with contextlib.suppress(OSError):
+                os.pwrite(self._lock, text.ljust(_TEXT_BYTES, b"\0"), 0)
 
     def count(self) -> int:
-        """The live daemons that claim it, this one included. Dead ones' files are removed."""
-        folder, others = addresses.private_directory(), 0
+        """The live daemons that claim it, this one included."""
+        return 1 + len(self.others())
+
+    def others(self) -> list[bytes]:
+        """What each of the live ones has said. Dead ones' files are removed."""
+        folder, texts = addresses.private_directory(), []
         # A service in a container may have no /tmp to write to, and then has no neighbours there.
         with contextlib.suppress(OSError, AccessError):
             while not os.path.exists(addresses.lock_file(self._path)) or self._lock is None:
@@ -37,14 +50,15 @@ class Claim:
                 addresses.make_private_directory()
                 self._path = os.path.join(folder, self._prefix + secrets.token_hex(8))
                 self._lock = addresses.take_lock(self._path)
+                self.say(self._text)
             for name in os.listdir(folder):
                 path = os.path.join(folder, name.removesuffix(addresses.lock_file("")))
                 if name.startswith(self._prefix) and path != self._path:
                     if (lock := addresses.take_lock(path)) is None:
-                        others += 1
+                        texts.append(_text(path))
                     else:
                         addresses.remove_lock(path, lock)
-        return 1 + others
+        return texts
 
     def watch(self, changed: Callable[[int], None], known: int = 1) -> None:
         """Call `changed` with the count whenever that changes from `known`, on the event loop."""
@@ -63,3 +77,9 @@ class Claim:
         if self._lock is not None:
             addresses.remove_lock(self._path, self._lock)
             self._lock = None
+
+
+def _text(path: str) -> bytes:
+    with contextlib.suppress(FileNotFoundError), open(addresses.lock_file(path), "rb") as file:
+        return file.read().rstrip(b"\0")
+    return b""
