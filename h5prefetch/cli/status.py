@@ -89,7 +89,9 @@ def _summary(status: Status, previous: Status | None, width: int) -> str:
         "Disk": f"off: {status.disk_off}"
         if status.disk_off
         else f"{_usage(status.disk_bytes_used, status.disk_bytes_limit)} in {status.disk_folder}, "
-        f"{format_size(status.disk_bytes_read)} read back",
+        f"{format_size(status.disk_bytes_written)} decoded here, "
+        f"{format_size(status.disk_bytes_read)} read back "
+        f"({format_size(status.disk_bytes_from_others)} of it decoded by others)",
         "Cache": f"{status.hit_rate:.0%} hits, {status.decodes_per_chunk:.1f} decodes a chunk, "
         f"{status.chunks_decoded:,} chunks decoded",
         "Total": f"{status.samples:,} samples in {status.batches:,} batches, "

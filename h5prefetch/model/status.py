@@ -35,6 +35,10 @@ class Tally(msgspec.Struct):
     bytes_read: int = 0
     disk_bytes_read: int = 0
     """From the disk cache. `bytes_read` counts only the data files."""
+    disk_bytes_from_others: int = 0
+    """The part of that which other daemons decoded: other nodes, or earlier jobs."""
+    disk_bytes_written: int = 0
+    """What this daemon decoded for the disk cache."""
     reads: int = 0
     read_seconds: float = 0.0
     decode_seconds: float = 0.0
@@ -77,6 +81,8 @@ class ClientStatus(msgspec.Struct, kw_only=True):
     copy_seconds: float = 0.0
     write_seconds: float = 0.0
     disk_bytes_read: int = 0
+    disk_bytes_from_others: int = 0
+    disk_bytes_written: int = 0
     disk_share: float = 0.0
     """The share of its data that the disk cache holds, of that which it could help with."""
     disk_advice: str = ""
@@ -120,6 +126,8 @@ class Status(msgspec.Struct, kw_only=True):
     disk_bytes_used: int = 0
     disk_bytes_limit: int = 0
     disk_bytes_read: int = 0
+    disk_bytes_from_others: int = 0
+    disk_bytes_written: int = 0
     disk_folder: str = ""
     disk_off: str = ""
     """Why there is no disk cache, if there is none."""
