@@ -54,13 +54,17 @@ def fitted(batch: Batch, spec: Spec, chosen_dtype: bool) -> Batch:
 def castable(batch: Batch, target: np.dtype[Any], chosen_dtype: bool) -> Batch:
     """The batch, once it is known that a cast to `target` loses nothing unasked."""
     source = batch.dtype
-    if np.can_cast(source, target, "safe") and (source.kind == "S") == (target.kind == "S"):
+    # NumPy calls it safe to cast 64-bit integers to floats, though those beyond 2**53 are rounded.
+    rounds = source.kind in "iu" and source.itemsize == 8 and target.kind in "fc"
+    same_family = (source.kind == "S") == (target.kind == "S")
+    if np.can_cast(source, target, "safe") and same_family and not rounds:
         return batch
     if chosen_dtype and target.kind in "fc" and np.can_cast(source, target, "same_kind"):
         return batch  # Asking for a narrower float is asking for rounding.
-    if source.kind in "iu" and target.kind in "iu":
-        values, limits = _to_host(batch), np.iinfo(target)
-        if not values.size or limits.min <= int(values.min()) <= int(values.max()) <= limits.max:
+    if source.kind in "iu" and (target.kind in "iu" or (rounds and np.can_cast(source, target))):
+        values = _to_host(batch)
+        low, high = (-(2**53), 2**53) if rounds else (np.iinfo(target).min, np.iinfo(target).max)
+        if not values.size or low <= int(values.min()) <= int(values.max()) <= high:
             return values
     raise ArgumentTypeError(
         f"a batch of {source} would lose data in a dataset of {target}. Cast it first, or give "

@@ -240,3 +240,12 @@ def test_a_file_that_cannot_be_written_is_named_and_left_alone(out: Path) -> Non
 def test_a_dropped_writer_loses_nothing(out: Path, options: Any) -> None:
     Writer(out, "x", **options).append(VALUES)
     check(out, VALUES)
+
+
+def test_large_integers_are_not_rounded_unasked(out: Path) -> None:
+    with Writer(out, "x") as writer:
+        writer.append([0.5])
+        writer.append([2**53])
+        with pytest.raises(errors.ArgumentTypeError, match="would lose data"):
+            writer.append([2**53 + 1])
+    check(out, np.array([0.5, 2**53]))
