@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from h5prefetch.writing.batches import flat_bytes
-from h5prefetch.writing.draft import read_all, write_all
+from h5prefetch.writing.disk import read_all, write_all
 from h5prefetch.writing.spec import Spec
 
 _MEMORY_BYTES = 16 << 20

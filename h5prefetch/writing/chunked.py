@@ -40,10 +40,8 @@ class ChunkedSink:
         # With each task, the number of rows that are whole once it has been stored.
         self._tasks: collections.deque[tuple[Future[_Encoded], int]] = collections.deque()
         self._whole = 0
-        with file.transaction() as root:
-            if root.get(path, getlink=True) is not None:
-                del root[path]
-            root.create_dataset(path, **spec.options())
+        self._early: _Encoded = []  # Of a band that is not yet whole.
+        file.replace(path, **spec.options())
 
     def put(self, rows: Rows, values: npt.NDArray[Any]) -> None:
         for row, start, stop in runs(rows, self._height):
@@ -127,14 +125,15 @@ class ChunkedSink:
 
     def _write_oldest(self) -> None:
         future, whole = self._tasks.popleft()
-        encoded = future.result()
+        encoded, self._early = self._early + future.result(), []
         with self._file.editing():
             dataset = self._file.dataset(self._path).id
-            shape = dataset.shape
-            # HDF5 takes no chunk outside the dataset. Any writer may commit as soon as this block
-            # ends, so the dataset grows no further than it must.
-            rows = max([whole, *(corner[0] + 1 for corner, _, _ in encoded)])
-            if rows > shape[0]:
-                dataset.set_extent((rows, *shape[1:]))
+            rows, *sample_shape = dataset.shape
+            # Any writer may commit as soon as this block ends, so only whole rows are added.
+            if whole > rows:
+                dataset.set_extent((whole, *sample_shape))
             for corner, data, mask in encoded:
-                dataset.write_direct_chunk(corner, data, mask)
+                if corner[0] < max(whole, rows):
+                    dataset.write_direct_chunk(corner, data, mask)
+                else:
+                    self._early.append((corner, data, mask))

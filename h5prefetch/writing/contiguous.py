@@ -1,9 +1,6 @@
 """A dataset whose space is allocated at once, and whose rows are written by offset."""
 
-import ctypes
-import errno
 import logging
-import os
 from typing import Any
 
 import h5py
@@ -13,17 +10,13 @@ from h5prefetch.errors import Error
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.storage import kvikio_library
 from h5prefetch.writing.batches import Rows, flat_bytes, runs
-from h5prefetch.writing.draft import write_all
+from h5prefetch.writing.disk import write_all
 from h5prefetch.writing.output_file import OutputFile
 from h5prefetch.writing.spec import Spec
 
 _KVIKIO_THREADS = 2
-_ZEROS_BYTES = 4 << 20
-_ZERO_RANGE = 0x10
 
 _log = logging.getLogger("h5prefetch")
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
 class ContiguousSink:
@@ -35,15 +28,9 @@ class ContiguousSink:
         self._cufile: Any = None
         self._tried_kvikio = self._refused = False
         nbytes = spec.row_bytes * (spec.length or 0)
-        with file.transaction() as root:
-            old_end = os.fstat(file.fd).st_size
-            if root.get(path, getlink=True) is not None:
-                del root[path]
-            dataset = root.create_dataset(path, dcpl=_early(), fill_time="never", **spec.options())
-            self._offset: int = dataset.id.get_offset() if nbytes else 0
-            _reserve(file.fd, self._offset, nbytes)
-        # Space that a replaced dataset gave up still holds its values.
-        _zero(file.fd, self._offset, min(nbytes, old_end - self._offset))
+        dataset = file.replace(path, dcpl=_early(), fill_time="never", **spec.options())
+        self._offset: int = dataset.id.get_offset() if nbytes else 0
+        file.reserve(self._offset, nbytes)
 
     def put(self, rows: Rows, values: npt.NDArray[Any]) -> None:
         for row, start, stop in runs(rows):
@@ -97,30 +84,3 @@ def _early() -> Any:
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     return properties
-
-
-def _reserve(fd: int, offset: int, nbytes: int) -> None:
-    """Make a disk that is too small say so now, and not hours into the work."""
-    disk, growth = os.fstatvfs(fd), offset + nbytes - os.fstat(fd).st_size
-    free = disk.f_bfree * disk.f_frsize
-    # An allocation that cannot succeed would first fill the disk, for everyone who uses it.
-    if disk.f_blocks and growth > free:
-        raise OSError(errno.ENOSPC, f"it needs {growth:,} more bytes, and the disk has {free:,}")
-    _allocate(fd, 0, offset, nbytes)
-
-
-def _allocate(fd: int, mode: int, offset: int, nbytes: int) -> bool:
-    """Whether the file system could. `os.posix_fallocate` would instead write to every block."""
-    while nbytes > 0 and _libc.fallocate(fd, mode, offset, nbytes):
-        code = ctypes.get_errno()
-        if code in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL):
-            return False
-        if code != errno.EINTR:
-            raise OSError(code, f"{os.strerror(code)} for {nbytes:,} bytes")
-    return True
-
-
-def _zero(fd: int, offset: int, nbytes: int) -> None:
-    if not _allocate(fd, _ZERO_RANGE, offset, nbytes):
-        for start in range(0, nbytes, _ZEROS_BYTES):
-            write_all(fd, bytes(min(_ZEROS_BYTES, nbytes - start)), offset + start)

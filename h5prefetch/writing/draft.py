@@ -6,65 +6,82 @@ the committed end go to disk, where nothing refers to them yet, and writes befor
 memory. A write that fails waits there too, and HDF5 never hears of it.
 """
 
+import errno
 import os
-from collections.abc import Callable
 from typing import Any
 
+from h5prefetch.storage.journal import Journal
+from h5prefetch.writing.disk import Disk, allocate, read_all, write_all
+
 _MOST_BYTES, _MOST_WRITES = 16 << 20, 4096
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 class Draft:
-    """Changes to the file `fd`, which the caller owns. No method that HDF5 calls ever raises."""
+    """The changes since the last commit. No method that HDF5 calls ever raises."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, disk: Disk) -> None:
         self.error: OSError | None = None
         """The first read or write that failed. Such a draft can only be discarded."""
-        self._fd = fd
+        self._disk, self._fd = disk, disk.fd
         self._pid = os.getpid()
-        self._committed = self._size = os.fstat(fd).st_size
+        self._superblock = disk.superblock()
+        # The file's size at the last commit, on the disk now, and as HDF5 takes it to be.
+        self._committed = self._stored = self._size = disk.size()
         self._position = 0
         self._waiting: dict[tuple[int, int], bytes] = {}  # By offset and size, oldest first.
         self._waiting_bytes = 0
+        self._zeros: list[tuple[int, int]] = []
 
     @property
     def crowded(self) -> bool:
         """Whether it is time to commit, to keep memory fixed."""
         return self._waiting_bytes > _MOST_BYTES or len(self._waiting) > _MOST_WRITES
 
-    def commit(self, barrier: Callable[[], None]) -> None:
-        """Make the file what HDF5, which has closed it, takes it to be.
+    def reserve(self, offset: int, nbytes: int) -> None:
+        """Make these bytes zeros. A disk that is too small says so now, not hours into the work."""
+        disk, growth = os.fstatvfs(self._fd), offset + nbytes - self._stored
+        free = disk.f_bfree * disk.f_frsize
+        # An allocation that cannot succeed would first fill the disk, for everyone who uses it.
+        if disk.f_blocks and growth > free:
+            raise OSError(errno.ENOSPC, f"it needs {growth:,} more bytes; the disk has {free:,}")
+        try:
+            allocate(self._fd, offset, nbytes)
+        finally:
+            self._stored = self._disk.size()
+        # Space that a replaced dataset gave up still holds its values.
+        self._zeros.append((offset, max(0, min(nbytes, self._committed - offset))))
 
-        Writes reach the disk in any order, except across a call of `barrier`. So nothing is
-        pointed to before it is there, and nothing is cut off while it is pointed to.
-        """
+    def commit(self) -> None:
+        """Make the file what HDF5, which has closed it, takes it to be."""
         self.check()
-        if self._size > os.fstat(self._fd).st_size:
-            os.ftruncate(self._fd, self._size)
-        writes = _merged(self._waiting)
-        place, superblock = _take_superblock(writes)
-        # Not by the file's size: a writer that was killed leaves bytes past the recorded end.
-        grown = _recorded_end(superblock) > _recorded_end(
-            os.pread(self._fd, len(superblock), place)
-        )
-        barrier()
-        # From here on the file may refer to the new space, so a discard must leave that alone.
-        self._committed = max(self._committed, self._size)
-        # The superblock records the file's end, which must cover whatever the others point to.
-        stages = [[(place, superblock)], writes]
-        for stage in stages if grown else reversed(stages):
-            for offset, data in stage:
-                write_all(self._fd, data, offset)
-            barrier()
-        if self._size < os.fstat(self._fd).st_size:
-            os.ftruncate(self._fd, self._size)
+        writes = [
+            (offset, data)
+            for offset, data in _merged(self._waiting)
+            if data != os.pread(self._fd, len(data), offset)
+        ]
+        try:
+            if writes or self._zeros or self._size != self._stored:
+                self._disk.commit(Journal(writes, self._zeros, self._size))
+        finally:
+            self._stored = self._disk.size()
 
     def discard(self) -> None:
+        """Cut off what was added, unless a commit, ours or another's, may refer to it."""
+        unused = not self._disk.unfinished and self._disk.superblock() == self._superblock
         # Even to the same size, truncating would mark the file as changed, and end loops over it.
-        if os.fstat(self._fd).st_size != self._committed:
+        if unused and self._stored != self._committed:
             os.ftruncate(self._fd, self._committed)
 
     def check(self) -> None:
+        # Locks keep others out only where the file system has them, and h5py is set to take them.
+        if self.error is None and (
+            self._disk.size() != self._stored or self._disk.superblock() != self._superblock
+        ):
+            self._committed = self._stored  # What lies past the old end may be the other's.
+            self.error = OSError(
+                "something else has written to it meanwhile. Give each process a file of its own, "
+                "and write with h5py before or after"
+            )
         if self.error is not None:
             raise self.error
 
@@ -114,6 +131,8 @@ class Draft:
         # A forked child closes its copy of the file as it exits, and must not touch the disk.
         if self.error is not None or self._pid != os.getpid():
             return False
+        if data:
+            self._stored = max(self._stored, offset + len(data))
         try:
             write_all(self._fd, data, offset)
         except OSError as error:
@@ -127,46 +146,8 @@ class Draft:
             self._waiting[key] = bytes(data)
 
 
-def write_all(fd: int, data: Any, offset: int) -> None:
-    view = memoryview(data)
-    while view:
-        count = os.pwrite(fd, view, offset)
-        view, offset = view[count:], offset + count
-
-
-def read_all(fd: int, view: memoryview, offset: int) -> None:
-    """Fill `view`, with zeros past the end of the file."""
-    while view and (count := os.preadv(fd, [view], offset)):
-        view, offset = view[count:], offset + count
-    view[:] = bytes(len(view))
-
-
-def _take_superblock(runs: list[tuple[int, bytearray]]) -> tuple[int, bytearray]:
-    """Cut the superblock, up to its last address or its checksum, from the first run."""
-    if not runs or not runs[0][1].startswith(_SIGNATURE):
-        return 0, bytearray()
-    offset, run = runs[0]
-    start, width = _addresses(run)
-    size = start + 4 * width + (4 if run[8] >= 2 else 0)
-    runs[0] = offset + size, run[size:]
-    return offset, run[:size]
-
-
-def _recorded_end(superblock: bytes | bytearray) -> int:
-    if not superblock.startswith(_SIGNATURE):
-        return 0
-    start, width = _addresses(superblock)
-    return int.from_bytes(superblock[start + 2 * width : start + 3 * width], "little")
-
-
-def _addresses(superblock: bytes | bytearray) -> tuple[int, int]:
-    """Where the four addresses start, and the width of each."""
-    version = superblock[8]
-    return (12, superblock[9]) if version >= 2 else (24 + 4 * version, superblock[13])
-
-
 def _merged(writes: dict[tuple[int, int], bytes]) -> list[tuple[int, bytearray]]:
-    """The same changes in file order and the fewest writes, since a kill may come between two."""
+    """The same changes in file order and the fewest writes."""
     runs: list[tuple[int, bytearray]] = []
     homes: dict[tuple[int, int], tuple[int, bytearray]] = {}
     for offset, size in sorted(writes):

@@ -16,10 +16,7 @@ class HeapSink:
 
     def __init__(self, file: OutputFile, path: str, spec: Spec) -> None:
         self._file, self._path = file, path
-        with file.transaction() as root:
-            if root.get(path, getlink=True) is not None:
-                del root[path]
-            root.create_dataset(path, **spec.options())
+        file.replace(path, **spec.options())
 
     def put(self, rows: Rows, values: npt.NDArray[Any]) -> None:
         # Of a row that is named twice, the last value stays.

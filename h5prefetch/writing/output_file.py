@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import fcntl
+import io
 import os
+import stat
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +22,8 @@ from h5prefetch.errors import (
     WriteError,
 )
 from h5prefetch.model import in_use
-from h5prefetch.writing.disk import Disk
+from h5prefetch.storage import journal
+from h5prefetch.writing.disk import Disk, write_all
 from h5prefetch.writing.draft import Draft
 from h5prefetch.writing.keys import is_within
 
@@ -45,9 +48,9 @@ class OutputFile:
         self._groups: list[str] = []
         """Those that writers of dicts have named. They claim only the datasets of their keys."""
         self._disk = Disk(name, fd)
-        self._draft = Draft(fd)
+        self._draft = Draft(self._disk)
         self._h5: Any = None
-        self._edited = False
+        self._prepared = self._edited = False
         self._datasets: dict[str, Any] = {}
         self._failure: WriteError | None = None
 
@@ -83,10 +86,17 @@ class OutputFile:
                 raise _not_a_dataset(path, self.name)
 
     def remove_dataset(self, path: str) -> None:
-        with self._lock:
-            if not _is_group(self._root(), path) and self._root().get(path, getlink=True):
-                with self.transaction() as root:
-                    del root[path]
+        """For use within `transaction` only, as are the next two."""
+        root = self._opened()
+        if not _is_group(root, path) and root.get(path, getlink=True) is not None:
+            del root[path]
+
+    def replace(self, path: str, **options: Any) -> Any:
+        self.remove_dataset(path)
+        return self._opened().create_dataset(path, **options)
+
+    def reserve(self, offset: int, nbytes: int) -> None:
+        self._draft.reserve(offset, nbytes)
 
     def release(self, path: str) -> None:
         with _open_lock:
@@ -98,11 +108,12 @@ class OutputFile:
             raise _being_read(self.name)
 
     @contextlib.contextmanager
-    def editing(self) -> Iterator[Any]:
-        """The h5py file, for this thread alone. A failure undoes everything since the commit."""
+    def editing(self) -> Iterator[None]:
+        """HDF5, for this thread alone. A failure undoes everything since the commit."""
         with self._lock, self._guarded():
+            self._draft.check()
             self._edited = True
-            yield self._opened()
+            yield
             self._draft.check()
             if self._draft.crowded:
                 self._commit()
@@ -127,13 +138,14 @@ class OutputFile:
             raise self.failed(error, "Rows since the last sync may be lost") from error
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[Any]:
+    def transaction(self) -> Iterator[None]:
         """A change that is committed whole, or else undone at no loss to other writers."""
         with self._lock:
             self.commit()
             try:
+                self._draft.check()
                 self._edited = True
-                yield self._opened()
+                yield
                 self._commit()
             except BaseException:
                 self._discard()
@@ -142,6 +154,7 @@ class OutputFile:
     def failed(self, error: Exception, outcome: str = _KEPT) -> WriteError:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some space, or write elsewhere. " if full else ""
+        outcome = journal.remedy(self.name) if self._disk.unfinished else outcome
         result = WriteError(f"could not write {self.name}: {error}. {remedy}{outcome}")
         result.errno = getattr(error, "errno", None)
         return result
@@ -149,8 +162,11 @@ class OutputFile:
     @classmethod
     def _find(cls, name: str) -> "OutputFile":
         fd = _open_descriptor(name)
-        stat = os.fstat(fd)
-        key = os.getpid(), stat.st_dev, stat.st_ino
+        status = os.fstat(fd)
+        key = os.getpid(), status.st_dev, status.st_ino
+        if not stat.S_ISREG(status.st_mode):
+            os.close(fd)
+            raise WriteError(f"cannot write {name}: it is a pipe or a device. Name a file")
         if in_use.is_read(key[1:]):
             os.close(fd)
             raise _being_read(name)
@@ -181,33 +197,52 @@ class OutputFile:
     def _root(self) -> Any:
         if self._failure is not None:
             raise self._failure
-        if not os.fstat(self.fd).st_size:
-            with self.editing():
-                self._commit()  # A new file is valid HDF5 from the start.
+        if not self._prepared:
+            with self._guarded():
+                self._prepare()
         try:
             return self._opened()
         except OSError as error:
             raise DamagedError(f"{self.name} is not a sound HDF5 file: {error}") from error
 
+    def _prepare(self) -> None:
+        """Make the file sound HDF5, if it is new or in the middle of a commit."""
+        self._disk.recover()
+        if not self._disk.size():
+            h5py.File(empty := io.BytesIO(), "w").close()
+            try:
+                write_all(self.fd, empty.getvalue(), 0)  # At once: no Writer takes half a file.
+            except OSError:
+                os.ftruncate(self.fd, 0)
+                raise
+        self._draft, self._prepared = Draft(self._disk), True
+
     def _opened(self) -> Any:
         if self._h5 is None:
-            mode = "r+" if self._draft.seek(0, os.SEEK_END) else "w"
-            self._h5 = h5py.File(self._draft, mode, **_OPTIONS)
+            self._h5 = h5py.File(self._draft, "r+", **_OPTIONS)
         return self._h5
 
     def _commit(self) -> None:
         # A flush would leave a file of the newest format marked as open, and so unreadable.
         if self._edited:
+            self._draft.check()
             self._close_h5()
-            self._draft.commit(self._disk.barrier)
-            self._draft = Draft(self.fd)
+            try:
+                self._draft.commit()
+            except OSError as error:
+                if self._disk.unfinished:
+                    self._failure = self.failed(error)
+                raise
+            self._draft = Draft(self._disk)
 
     def _discard(self) -> None:
+        # With an error set, what HDF5 writes as it closes goes nowhere.
+        self._draft.error = OSError("an earlier change could not be undone")
         with contextlib.suppress(OSError, RuntimeError):
             self._close_h5()
         with contextlib.suppress(OSError):
             self._draft.discard()
-        self._draft = Draft(self.fd)
+            self._draft = Draft(self._disk)
 
     def _close_h5(self) -> None:
         h5, self._h5, self._datasets, self._edited = self._h5, None, {}, False

@@ -35,6 +35,8 @@ from h5prefetch.writing.staging import PIECE_BYTES, Staging
 _DROP_SECONDS = 10.0
 _LOOK_SECONDS = 0.05
 
+_Sink = ContiguousSink | ChunkedSink | HeapSink
+
 _log = logging.getLogger("h5prefetch")
 _running: set["Pipeline"] = set()
 
@@ -47,7 +49,7 @@ class Pipeline:
         self._file, self._path = file, path
         self._spec: Spec
         self._staging: Staging
-        self._sink: ContiguousSink | ChunkedSink | HeapSink | None = None
+        self._sink: _Sink | None = None
         self._failure: Error | None = None
         self._reported = False
         # Unlike other queues this one may be used from a finalizer.
@@ -61,15 +63,10 @@ class Pipeline:
     def ended(self) -> bool:
         return not self._thread.is_alive()
 
-    def create(self, spec: Spec) -> None:
-        """Make the dataset, in place of any other at its path."""
+    def create(self, specs: dict["Pipeline", Spec]) -> None:
+        """Make this pipeline's dataset, or those of its group's keys, all in one commit."""
         self._file.check_unread()
-        self._call(functools.partial(self._create, spec))
-
-    def make_way(self) -> None:
-        """Remove a dataset from the path, which is to be a group."""
-        self._file.check_unread()
-        self._call(functools.partial(self._file.remove_dataset, self._path))
+        self._call(functools.partial(self._create, specs))
 
     def send(self, rows: Rows, batch: Batch) -> None:
         """Queue a copy of the batch, waiting while staging is full."""
@@ -219,16 +216,17 @@ class Pipeline:
         failure.__cause__ = error
         return failure
 
-    def _create(self, spec: Spec) -> None:
-        if self._sink is not None:
-            self._sink.close()
-        self._spec, self._staging = spec, Staging(spec.row_bytes)
-        if spec.dtype.hasobject:
-            self._sink = HeapSink(self._file, self._path, spec)
-        elif spec.chunks is None:
-            self._sink = ContiguousSink(self._file, self._path, spec)
-        else:
-            self._sink = ChunkedSink(self._file, self._path, spec, spec.chunks)
+    def _create(self, specs: dict["Pipeline", Spec]) -> None:
+        with self._file.transaction():
+            self._file.remove_dataset(self._path)
+            made = [
+                (pipeline, spec, Staging(spec.row_bytes), _sink(self._file, pipeline._path, spec))
+                for pipeline, spec in specs.items()
+            ]
+        for pipeline, spec, staging, sink in made:
+            if pipeline._sink is not None:
+                pipeline._sink.close()
+            pipeline._spec, pipeline._staging, pipeline._sink = spec, staging, sink
 
     def _await_copy(self, copied: Event, _source: DeviceArray) -> None:
         # Even after a failure: staging and the source must outlive the copy.
@@ -260,6 +258,14 @@ class Pipeline:
             self._file.sync()  # After a failure too, for the rows that were flushed before it.
         finally:
             self._file.release(self._path)
+
+
+def _sink(file: OutputFile, path: str, spec: Spec) -> _Sink:
+    if spec.dtype.hasobject:
+        return HeapSink(file, path, spec)
+    if spec.chunks is None:
+        return ContiguousSink(file, path, spec)
+    return ChunkedSink(file, path, spec, spec.chunks)
 
 
 @atexit.register

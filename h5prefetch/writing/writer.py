@@ -174,15 +174,12 @@ class Writer:
     def _create(self, specs: dict[str, Spec]) -> None:
         if ONE_ARRAY in specs:
             self._file.check_no_group(self._path)
-        else:
-            if len(self._pipelines) == 1:
-                paths = self._file.claim_keys(self._path, list(specs), self._overwrite)
-                for key, path in zip(specs, paths, strict=True):
-                    self._pipelines[key] = Pipeline(self._file, path)
-            self._first.make_way()
-        for key, spec in specs.items():
-            self._pipelines[key].create(spec)
-            self._specs[key] = spec
+        elif len(self._pipelines) == 1:
+            paths = self._file.claim_keys(self._path, list(specs), self._overwrite)
+            for key, path in zip(specs, paths, strict=True):
+                self._pipelines[key] = Pipeline(self._file, path)
+        self._first.create({self._pipelines[key]: spec for key, spec in specs.items()})
+        self._specs |= specs
 
     def _check_process(self) -> None:
         if self._first.pid != os.getpid():

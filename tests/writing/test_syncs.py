@@ -1,10 +1,9 @@
-"""What a disk may hold after a power cut: the file as of a sync, and some of the later writes."""
+"""What is synced, and when. `test_commits.py` cuts the power between the syncs."""
 
 import errno
 import io
 import os
 import stat
-from itertools import pairwise
 
 import h5py
 import numpy as np
@@ -41,15 +40,6 @@ def contents(image):
         return {name: root[name][:] for name in root}
 
 
-def cuts(before, after):
-    """Between two syncs: only the old space changed, or only the size and the new space."""
-    yield after[: len(before)] + before[len(after) :]
-    yield before[: len(after)] + after[len(before) :]
-    yield before + bytes(max(0, len(after) - len(before)))
-    yield after[:48] + before[48:]  # Only the superblock changed, or everything else.
-    yield before[:48] + after[48:]
-
-
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
 def test_closing_and_a_synced_flush_put_rows_and_name_on_the_disk(syncs, tmp_path, options):
     (folder := tmp_path / "elsewhere").mkdir()
@@ -72,32 +62,6 @@ def test_closing_and_a_synced_flush_put_rows_and_name_on_the_disk(syncs, tmp_pat
 def test_a_dropped_writer_syncs_too(syncs, tmp_path):
     Writer(tmp_path / "out.h5", "x").append(VALUES)
     np.testing.assert_array_equal(contents(syncs.images[-1])["x"], VALUES)
-
-
-@pytest.mark.parametrize("options", LAYOUTS, ids=str)
-@pytest.mark.parametrize("libver", ["earliest", "latest"])
-@pytest.mark.parametrize("left_by_a_kill", [0, 1 << 20])
-def test_a_cut_amid_commits_leaves_a_sound_file(syncs, tmp_path, options, libver, left_by_a_kill):
-    with h5py.File(out := tmp_path / "out.h5", "w", libver=libver) as root:
-        root["old"] = VALUES
-    os.truncate(out, out.stat().st_size + left_by_a_kill)
-    syncs.images.append(out.read_bytes())
-    safe = {}
-    with Writer(out, "x", **options) as writer:
-        for stop in (1000, 2000, 3000):
-            writer.append(VALUES[stop - 1000 : stop])
-            writer.flush(sync=stop == 1000)
-            safe.setdefault("from", len(syncs.images) - 1)
-    with Writer(out, "shrinks", **options) as writer:
-        writer.append(VALUES)
-    with Writer(out, "shrinks", length=1, overwrite=True) as writer:
-        writer.append(VALUES[:1])
-    for number, (before, after) in enumerate(pairwise(syncs.images)):
-        for image in cuts(before, after):
-            found = contents(image)
-            np.testing.assert_array_equal(found["old"], VALUES)
-            if number >= safe["from"]:
-                np.testing.assert_array_equal(found["x"][:1000], VALUES[:1000])
 
 
 def test_every_writer_hears_of_a_failed_sync_though_the_system_says_it_once(syncs, tmp_path):
