@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MICROMAMBA ?= micromamba
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-frameworks test-platforms test-gpu lint wheel bench soak fuzz
+.PHONY: demo test test-frameworks test-platforms test-systemd test-gpu lint wheel bench soak fuzz
 
 demo: $(VENV)/.base
 	$(BIN)/h5prefetch demo
@@ -17,6 +17,9 @@ test-frameworks: $(VENV)/.frameworks
 
 test-platforms: $(VENV)/.test
 	$(BIN)/pytest -rs tests/platforms $(ARGS)
+
+test-systemd: $(VENV)/.test
+	$(BIN)/pytest tests/systemd $(ARGS)
 
 test-gpu: $(VENV)/.test
 	$(PIP) --editable ".[cuda13]" "jax[cuda13]"
