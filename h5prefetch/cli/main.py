@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from h5prefetch import __version__
-from h5prefetch.cli import bench, cache, demo, inspect, run, status
+from h5prefetch.cli import bench, cache, demo, doctor, inspect, run, status
 from h5prefetch.errors import Error
 
 
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=f"h5prefetch {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, run, inspect, bench, status, cache):
+    for command in (demo, run, inspect, bench, status, cache, doctor):
         command.add_parser(commands)
     ours, program = run.split(sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(ours, argparse.Namespace(program=program))
