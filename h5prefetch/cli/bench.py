@@ -52,12 +52,11 @@ def run(args: argparse.Namespace) -> None:
         "",
         render(("The daemon's threads", "time", "share"), rows),
         "",
-        f"The first batch took {result.first_batch_seconds:.2f} s. "
         f"The daemon read {format_size(stats['bytes_read'])}.",
         f"Chunks decoded: {stats['chunks_decoded']:,}, or {stats['decodes_per_chunk']:.1f} for "
         "each chunk and epoch.",
         f"Bottleneck: {stats['bottleneck']}. {stats['remedy']}",
         sep="\n",
     )
-    if result.samples / result.rate < _TELLING_SECONDS:
-        print("This dataset is so small that start-up sets the rates.")
+    if result.ours.later_seconds < _TELLING_SECONDS:
+        print("This dataset is so small that the rates mean little.")

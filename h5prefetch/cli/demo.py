@@ -1,6 +1,7 @@
 """`h5prefetch demo`: compressed images many times the memory, read with h5py and h5prefetch."""
 
 import argparse
+import contextlib
 import os
 import tempfile
 from typing import Any
@@ -52,11 +53,9 @@ def run(_: argparse.Namespace) -> None:
 def _own_daemon(memory: int, disk: int) -> str:
     """The socket of a private daemon, whatever service or settings the user has."""
     from h5prefetch.client.endpoint import Endpoint
-    from h5prefetch.wire import addresses
 
     for name in [name for name in os.environ if name.startswith("H5PREFETCH_")]:
         del os.environ[name]
     os.environ.update(H5PREFETCH_HOST_CACHE=str(memory), H5PREFETCH_DISK_CACHE=str(disk))
-    endpoint = Endpoint(None)
-    endpoint.connect().close()
-    return addresses.private_socket(endpoint.process_job)
+    with contextlib.closing(Endpoint(None).connect()) as connection:
+        return connection.path

@@ -3,9 +3,9 @@
 import os
 import sys
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import h5py
 import hdf5plugin  # noqa: F401 (it lets h5py read what h5prefetch can)
@@ -20,27 +20,57 @@ from h5prefetch.model.urls import is_url
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.remote.names import Given
 
+T = TypeVar("T")
+
 _COMPARED_BYTES = 64 << 20
 
 
 @dataclass
+class Lap:
+    """One side's times. The first batch pays for starting, so it is kept out of the rate."""
+
+    began: float = field(default_factory=time.perf_counter)
+    first_seconds: float = 0.0
+    later_seconds: float = 0.0
+    later_samples: int = 0
+
+    @property
+    def rate(self) -> float:
+        return self.later_samples / self.later_seconds
+
+    def over(self, items: Iterable[T], size: Callable[[T], int], seconds: float) -> Iterator[T]:
+        """The items, until `seconds` have passed after the first."""
+        for item in items:
+            passed = time.perf_counter() - self.began
+            if self.first_seconds:
+                self.later_seconds = passed - self.first_seconds
+                self.later_samples += size(item)
+            else:
+                self.first_seconds = passed
+            yield item
+            if self.later_seconds > seconds:
+                return
+
+
+@dataclass
 class Race:
-    h5py_rate: float
-    """Samples a second, as is `rate`."""
-    h5py_samples: int
-    rate: float
-    samples: int
-    first_batch_seconds: float
+    h5py: Lap
+    ours: Lap
+    batch_size: int
     compared: int
     stats: dict[str, Any]
 
     def lines(self) -> list[str]:
-        ratio = self.rate / self.h5py_rate
+        ratio = self.ours.rate / self.h5py.rate
+        # h5py is timed sample by sample, since one whole batch can take it minutes.
+        first = self.h5py.first_seconds + (self.batch_size - 1) / self.h5py.rate
         return [
-            f"h5py        {self.h5py_rate:12,.1f} samples/s  ({self.h5py_samples:,} samples)",
-            f"h5prefetch  {self.rate:12,.1f} samples/s  ({self.samples:,} samples, "
-            f"{ratio:,.{1 if ratio >= 1 else 3}f} times h5py)",
-            f"The values agree on all {self.compared:,} samples that were compared.",
+            f"            {'first batch':>12}  {'then':>12}",
+            f"h5py        {first:10.2f} s  {self.h5py.rate:12,.1f} samples/s",
+            f"h5prefetch  {self.ours.first_seconds:10.2f} s  {self.ours.rate:12,.1f} samples/s, "
+            f"{ratio:,.{1 if ratio >= 1 else 3}f} times h5py",
+            f"The values agree on all {self.compared:,} samples that were compared. "
+            "h5py's first batch is worked out from its rate.",
         ]
 
 
@@ -59,58 +89,54 @@ def race(
         raise UsageError(f"{path!r} has no samples along axis {axis}; choose another --axis")
     order: list[int] = []
     kept: list[Any] = []
-    samples, first_batch, began = 0, 0.0, time.perf_counter()
-    with Loader(data, batch_size, shuffle=True, shard=(0, 1)) as loader:
-        batches = (batch for _ in range(2) for batch in loader)
-        for values, numbers in _timed(batches, "h5prefetch", 2 * len(loader), seconds):
-            first_batch = first_batch or time.perf_counter() - began
-            samples += len(numbers)
-            if len(order) < min(len(data), 100_000):
+    lap = Lap()
+    with Loader(data, batch_size, shuffle=True, seed=0, shard=(0, 1)) as loader:
+        batches = _shown((each for _ in range(2) for each in loader), "h5prefetch", 2 * len(loader))
+        for values, numbers in lap.over(batches, lambda batch: len(batch[1]), seconds):
+            if len(order) < 100_000:
                 order += numbers.tolist()
             room = _COMPARED_BYTES // max(getattr(values[0], "nbytes", 0), 1 << 14) - len(kept)
             if room > 0 or not kept:
                 kept += list(values[: max(1, room)].copy())
-        rate = samples / (time.perf_counter() - began)
         stats = loader.stats()
 
     try:
         with reaching(file, options) as name:
-            plain, count, plain_rate = _with_h5py(name, path, axis, order, len(kept), seconds)
+            plain, plain_lap = _with_h5py(name, path, axis, order, len(kept), seconds)
     except OSError as error:
         raise DamagedError(
-            f"h5prefetch read {path!r} at {rate:,.1f} samples/s, but h5py cannot read it for "
+            f"h5prefetch read {path!r} at {lap.rate:,.1f} samples/s, but h5py cannot read it for "
             f"comparison: {error}. If it names other files, run this in their folder"
         ) from None
     for number, ours, theirs in zip(order, kept, plain, strict=False):
         if not _same(ours, theirs):
             raise DamagedError(f"sample {number} of {path!r} differs from h5py's; please report it")
-    return Race(plain_rate, count, rate, samples, first_batch, len(plain), stats)
+    return Race(plain_lap, lap, min(batch_size, len(data)), len(plain), stats)
 
 
 def _with_h5py(
     file: bytes, path: str, axis: int, order: list[int], keep: int, seconds: float
-) -> tuple[list[Any], int, float]:
-    """The first `keep` samples, how many were read, and their rate."""
+) -> tuple[list[Any], Lap]:
+    """The first `keep` samples, and the times."""
     source = RemoteFile(current.get().look([file], None)[0], []) if is_url(file) else file
     with h5py.File(source, "r", locking=False) as handle:
-        dataset, kept = handle[os.fsencode(path)], []
+        dataset = handle[os.fsencode(path)]
+        kept: list[Any] = []
         # h5py cannot index the axes of an array type, so those are taken from what it gives.
         lead = (slice(None),) * (axis % (dataset.ndim + dataset.dtype.ndim))
-        count, began = 0, time.perf_counter()
-        for number in _timed(order, "h5py", len(order), seconds):
-            sample = (dataset if len(lead) < dataset.ndim else dataset[()])[(*lead, number)]
-            count += 1
-            if count <= keep:
+        samples = (
+            (dataset if len(lead) < dataset.ndim else dataset[()])[(*lead, number)]
+            for number in _shown(order, "h5py", len(order))
+        )
+        lap = Lap()
+        for sample in lap.over(samples, lambda _: 1, seconds):
+            if len(kept) < keep:
                 kept.append(sample)
-        return kept, count, count / (time.perf_counter() - began)
+        return kept, lap
 
 
-def _timed(items: Iterable[Any], label: str, total: int, seconds: float) -> Iterable[Any]:
-    deadline = time.perf_counter() + seconds
-    for item in tqdm(items, label, total, leave=False, disable=not sys.stderr.isatty()):
-        yield item
-        if time.perf_counter() > deadline:
-            return
+def _shown(items: Iterable[T], label: str, total: int) -> Iterable[T]:
+    return tqdm(items, label, total, leave=False, disable=not sys.stderr.isatty())
 
 
 def _same(ours: Any, theirs: Any) -> bool:

@@ -1,5 +1,6 @@
 """`h5prefetch inspect`, `bench` and `demo`."""
 
+import os
 import re
 import subprocess
 import sys
@@ -100,7 +101,33 @@ def test_the_demo_prints_both_rates_without_torch(daemon, tmp_path, monkeypatch)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     code = "import sys, h5prefetch.cli.main as cli; cli.main(); sys.exit('torch' in sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", code, "demo"], text=True)
-    assert re.findall(r"^(\w+) +[\d,.]+ samples/s", output, re.MULTILINE) == ["h5py", "h5prefetch"]
+    assert re.findall(r"^(\w+) +[\d.]+ s +[\d,.]+ samples/s", output, re.M) == [
+        "h5py",
+        "h5prefetch",
+    ]
     assert "values agree" in output
     assert "Decodes of each chunk: 1.0." in output
     assert not list(tmp_path.iterdir())
+
+
+def doctor(**variables):
+    command = [sys.executable, "-m", "h5prefetch", "doctor"]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    return done.returncode, {line[:12].strip(): line[12:] for line in done.stdout.splitlines()}
+
+
+def test_the_doctor_describes_the_service_and_reads_from_end_to_end(start_daemon):
+    daemon = start_daemon("8MiB", "--disk-cache", 0)
+    code, lines = doctor()
+    assert code == 0, lines
+    assert f"h5py {h5py.__version__}" in lines["Packages"]
+    assert f"a service on {daemon.socket}" in lines["Daemon"]
+    assert lines["Disk cache"].startswith("off: ")
+    assert lines["Test read"].startswith("2,048 shuffled gzip rows came back right")
+
+
+def test_the_doctor_goes_on_past_what_is_broken_and_fails():
+    code, lines = doctor(H5PREFETCH_HOST_CACHE="plenty")
+    assert code == 1
+    assert lines["Settings"] == "H5PREFETCH_HOST_CACHE=plenty"
+    assert re.match("FAILED: .*plenty", lines["Test read"])
