@@ -51,6 +51,10 @@ class MissingMemberError(MissingDatasetError, UsageError):
     """A member that a compound type does not have."""
 
 
+class MissingLabelError(MissingDatasetError, UsageError):
+    """A label, date or gene that a coordinate does not have."""
+
+
 class DamagedError(Error, OSError, ValueError):
     """A file that is not HDF5, or stored data that cannot be read or decoded."""
 
