@@ -1,7 +1,6 @@
 """A whole dataset, or a selection of it, in one array."""
 
 import contextlib
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,8 +18,6 @@ from h5prefetch.model.layout import Layout
 from h5prefetch.model.memory import Region
 from h5prefetch.model.outputs import host_converter, resolve
 from h5prefetch.model.selection import parse_select
-from h5prefetch.model.warning import warn
-from h5prefetch.storage.writers import unfinished
 from h5prefetch.transfer.selection import Selection
 
 
@@ -68,9 +65,6 @@ def describe(file: bytes, path: str | bytes) -> Layout:
     matches = Catalog(LocalWorker()).describe([file], [encode_name(path)], working_directory())
     if len(matches) > 1:
         raise UsageError(f"{path!r} matches {len(matches)} datasets; name one, or use a Dataset")
-    # What this process has written with h5py has just been flushed.
-    if warning := unfinished([matches[0].layout], os.getpid()):
-        warn(warning)
     return matches[0].layout
 
 

@@ -35,13 +35,15 @@ class Table:
     def __init__(
         self,
         layouts: Sequence[Layout],
-        view: View,
+        view: View | Sequence[View],
         boxes: bool = False,
         block_bytes: int = tuning.BLOCK_BYTES,
     ) -> None:
+        """A view for each layout may differ in `select` alone. Equal ones are one object."""
         self.boxes = boxes
-        layouts = layouts if boxes else unfolded(layouts, view.axes)
-        self.parts = _parts(layouts, view, boxes, block_bytes)
+        views = [view] * len(layouts) if isinstance(view, View) else view
+        self.parts, view = _parts(layouts, views, boxes, block_bytes), views[0]
+        layouts = [part.layout for part in self.parts]
         grids = [part.geometry for part in self.parts]
         numbers: dict[Geometry, int] = {}
         self.kind = np.array([numbers.setdefault(grid, len(numbers)) for grid in grids])
@@ -190,15 +192,17 @@ class Table:
         return band
 
 
-def _parts(layouts: Sequence[Layout], view: View, boxes: bool, block_bytes: int) -> list[TablePart]:
+def _parts(
+    layouts: Sequence[Layout], views: Sequence[View], boxes: bool, block_bytes: int
+) -> list[TablePart]:
     geometries: dict[Any, Geometry] = {}
     parts = []
-    for layout in layouts:
-        kind = (layout.shape, layout.dtype, layout.storage, layout.chunks, len(layout.filters))
-        if kind not in geometries:
-            geometries[kind] = Geometry(layout, view, boxes, block_bytes)
-        geometry = geometries[kind]
+    for whole, view in zip(layouts, views, strict=True):
         values = view.select, view.dtype, view.member, view.unpack
-        key = (layout, geometry.cut.axes, values, geometry.block, geometry.fetched)
-        parts.append(TablePart(layout, geometry, key))
+        for layout in unfolded([whole], view.axes) if whole.boxes and not boxes else (whole,):
+            kind = (layout.shape, layout.dtype, layout.storage, layout.chunks, len(layout.filters))
+            if (geometry := geometries.get((kind, id(view)))) is None:
+                geometry = geometries[kind, id(view)] = Geometry(layout, view, boxes, block_bytes)
+            key = (layout, geometry.cut.axes, values, geometry.block, geometry.fetched)
+            parts.append(TablePart(layout, geometry, key))
     return parts
