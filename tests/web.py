@@ -10,9 +10,10 @@ import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote
 
-os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,127.0.0.2"
 
 KEYS = {"access_key_id": "tester", "secret_access_key": "hush-secret-key"}
 
@@ -28,6 +29,9 @@ class Reply:
         """How much of the body is sent before the connection is closed."""
         with contextlib.suppress(OSError), open(f"{folder}{self.path}", "rb") as file:
             self.serve(file)
+        self.query = dict(parse_qsl(request.path.partition("?")[2]))
+        if "list-type" in self.query:
+            self.refuse(200, _listing(Path(f"{folder}{self.path}"), self.query))
 
     def refuse(self, status, body=b"", **headers):
         self.status, self.body = status, body
@@ -54,6 +58,19 @@ class Reply:
                 self.refuse(503)  # A store never sends half of a write.
 
 
+def _listing(bucket, query):
+    """As S3 gives it, on one page."""
+    prefix, entries = query.get("prefix", ""), set()
+    for key in (str(path.relative_to(bucket)) for path in bucket.rglob("*") if path.is_file()):
+        name, slash, _ = key.removeprefix(prefix).partition("/")
+        if key.startswith(prefix) and slash and "delimiter" in query:
+            entries.add(f"<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>")
+        elif key.startswith(prefix):
+            facts = "<Size>1</Size><LastModified>2020-01-01T00:00:00Z</LastModified>"
+            entries.add(f"<Contents><Key>{key}</Key>{facts}</Contents>")
+    return f"<ListBucketResult>{''.join(sorted(entries))}</ListBucketResult>".encode()
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -70,7 +87,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
         self.close_connection = reply.cut_at is not None
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_CONNECT = do_GET
 
     def log_message(self, *_):
         pass
@@ -79,11 +96,11 @@ class _Handler(BaseHTTPRequestHandler):
 class WebServer(ThreadingHTTPServer):
     request_queue_size = 512
 
-    def __init__(self, folder, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, folder, tls=None, host="127.0.0.1", port=0):
+        super().__init__((host, port), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
-        self.folder, self.url = folder, f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
+        self.folder, self.url = folder, f"http{'s' * bool(tls)}://{host}:{self.server_port}"
         self.meddle = lambda reply: None
         self.log = []
         """Each request's method, target and headers, and the bytes that it got."""
@@ -97,6 +114,7 @@ class WebServer(ThreadingHTTPServer):
 
     def server_bind(self):
         """Without the lookup of its own name that `HTTPServer` makes."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.socket.bind(self.server_address)
         self.server_port = self.socket.getsockname()[1]
 

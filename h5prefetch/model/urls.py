@@ -8,14 +8,18 @@ import msgspec
 
 _URL = re.compile(rb"(s3|gs|az|https?)://")
 
+Values = tuple[tuple[str, str, str], ...]
+"""Each is a scheme, an option and its value."""
+
 
 class StorageOptions(msgspec.Struct, frozen=True, cache_hash=True):
     """What it takes to reach some remote files. Only `storage` looks inside."""
 
-    values: tuple[tuple[str, str, str], ...] = ()
-    """A scheme, an option and its value."""
+    values: Values = ()
     urls: tuple[tuple[bytes, bytes], ...] = ()
     """A name and its whole URL, where that has a query or a password."""
+    given: Values = ()
+    """What the user gave, so that the client can look up the rest again."""
 
     def __repr__(self) -> str:
         return "StorageOptions(...)"

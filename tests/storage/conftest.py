@@ -9,7 +9,7 @@ from web import KEYS, WebServer
 @pytest.fixture(autouse=True)
 def _no_credentials_of_the_machine(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if re.match(r"(AWS|GOOGLE|AZURE)_", name):
+        if re.match(r"(AWS|GOOGLE|AZURE)_|NETRC", name):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
 

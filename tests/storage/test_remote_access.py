@@ -125,17 +125,6 @@ def test_a_certificate_is_checked(start_server, server, bucket, tmp_path):
     assert not server.log
 
 
-def test_keys_are_found_in_the_files_of_aws_configure(server, bucket, tmp_path):
-    id_file(bucket / "a.h5", 10)
-    (tmp_path / ".aws").mkdir()
-    keys = "aws_access_key_id = {}\naws_secret_access_key = hush\n"
-    text = f"[default]\n{keys.format('usual')}[lab]\n{keys.format('chosen')}"
-    (tmp_path / ".aws/credentials").write_text(text)
-    for key, more in {"usual": {}, "chosen": {"profile": "lab"}, "tester": KEYS}.items():
-        h5prefetch.read("s3://bucket/a.h5", "y", storage_options={"endpoint": server.url} | more)
-        assert f"Credential={key}/" in server.log[-1][2]["Authorization"]
-
-
 @pytest.mark.parametrize(
     ("options", "words"),
     [

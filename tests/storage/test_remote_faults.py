@@ -89,6 +89,24 @@ def test_an_outage_is_not_waited_out_for_each_of_many_files(daemon, server, buck
     assert len(server.fetches) < 400
 
 
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_a_server_that_is_away_as_an_epoch_begins_is_waited_for(
+    daemon, store, server, start_server, file, epoch
+):
+    url, options = store
+    server.meddle = lambda reply: setattr(reply, "cut_at", len(reply.body))  # Keep no connection.
+    with Loader(Dataset(f"{url}/a.h5", FIELDS, storage_options=options), 64) as loader:
+        for _ in range(epoch):
+            ids(loader)
+        server.close()
+        restart = threading.Timer(1 + 2 * epoch, start_server, kwargs={"port": server.server_port})
+        restart.start()
+        try:
+            assert is_epoch(ids(loader), ROWS)
+        finally:
+            restart.join()
+
+
 def test_a_port_with_no_server_is_named(store):
     url, options = store
     dead = "http://127.0.0.1:{}".format(*free_ports(1))
@@ -164,7 +182,7 @@ def ignore_conditions(server):
     return meddle
 
 
-@pytest.mark.parametrize("habit", ["sound", "weak ETag", "no ETag", "no conditions"])
+@pytest.mark.parametrize("habit", ["sound", "weak", "none", "HEAD", "GET", "no conditions"])
 def test_an_object_replaced_in_mid_epoch_never_mixes(tight_daemon, store, server, bucket, habit):
     path, rows = bucket / "a.h5", 3000
 
@@ -173,8 +191,8 @@ def test_an_object_replaced_in_mid_epoch_never_mixes(tight_daemon, store, server
         os.utime(path, (1e9 + first, 1e9 + first))
 
     put(0)
-    habits = {"weak ETag": weaken, "no ETag": drop_etag, "no conditions": ignore_conditions(server)}
-    server.meddle = habits.get(habit, server.meddle)
+    habits = {"weak": weaken, "none": drop_etag, "no conditions": ignore_conditions(server)}
+    server.meddle = habits.get(habit, lambda reply: reply.method == habit and drop_etag(reply))
     url, options = store
     data = Dataset(f"{url}/a.h5", "x", socket=tight_daemon.socket, storage_options=options)
     with Loader(data, 8) as loader:
@@ -199,40 +217,33 @@ def test_a_cached_object_that_is_replaced_is_noticed_at_the_next_epoch(daemon, s
     assert data[0]["y"] == ROWS
 
 
-def test_an_object_with_no_identity_needs_the_users_word(server, file):
+def test_an_etag_that_only_a_get_tells_is_the_one_that_counts(daemon, store, server, file):
+    server.meddle = lambda reply: reply.method == "HEAD" and reply.headers.pop("ETag", None)
+    url, options = store
+    with Loader(Dataset(f"{url}/a.h5", FIELDS, storage_options=options), 64) as loader:
+        assert is_epoch(ids(loader), ROWS)
+        assert is_epoch(ids(loader), ROWS)
+        replace(file)
+        os.utime(file, (1e9, 1e9))
+        with pytest.raises(ChangedError):
+            ids(loader)
+
+
+def test_an_object_with_no_identity_needs_the_users_word(store, server, file):
     def strip(reply):
         drop_etag(reply)
         del reply.headers["Last-Modified"]
 
     server.meddle = strip
+    url, options = store
     with pytest.raises(RemoteError, match="assume_unchanged"):
-        read(f"{server.url}/bucket")
-    assert read(f"{server.url}/bucket", assume_unchanged=True) == [*range(ROWS)]
-
-
-def test_redirects_are_followed_and_credentials_stay_behind(server, start_server, file):
-    mirror = start_server()
-    server.meddle = lambda reply: reply.refuse(302, Location=mirror.url + reply.path)
-    assert read(f"{server.url}/bucket", headers={"X-Api-Key": "hush"}) == [*range(ROWS)]
-    assert {headers["X-Api-Key"] for _, _, headers, _ in server.log} == {"hush"}
-    assert {headers["X-Api-Key"] for _, _, headers, _ in mirror.log} == {None}
-    mirror.meddle = lambda reply: reply.refuse(307, Location=server.url + reply.path)
-    with pytest.raises(RemoteError, match="circle"):
-        read(f"{server.url}/bucket")
+        read(url, **options)
+    assert read(url, assume_unchanged=True, **options) == [*range(ROWS)]
 
 
 def test_a_url_that_is_signed_for_get_alone_works(server, file):
     server.meddle = lambda reply: reply.method == "HEAD" and reply.refuse(403)
     assert read(f"{server.url}/bucket") == [*range(ROWS)]
-
-
-def test_credentials_that_expire_are_named(daemon, store, server, file):
-    url, options = store
-    data = Dataset(f"{url}/a.h5", FIELDS, storage_options=options)
-    expired = b"<Error><Code>ExpiredToken</Code></Error>"
-    server.meddle = lambda reply: reply.method == "GET" and reply.refuse(400, expired)
-    with pytest.raises(PermissionError, match=r"ExpiredToken.*expired"):
-        ids(Loader(data, 8))
 
 
 def test_a_stalled_server_holds_up_no_other_client(daemon, server, bucket, tmp_path):

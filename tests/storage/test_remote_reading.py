@@ -146,6 +146,47 @@ def test_the_other_stores_are_asked_in_their_own_way(server, bucket, scheme):
     assert np.array_equal(values, VALUES)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "found", "listed"),
+    [
+        ("d*/x/a.h5", [0, 1], [""]),
+        ("d?/*/*.h5", [0, 3], ["", "d2/", "d2/x/", "d2/y/", "d3/"]),
+        ("d[2]/**/a.h5", [0, 3], ["", "d2/"]),
+        ("e[1]/*/a.h5", [2], ["", "e[1]/"]),
+    ],
+)
+def test_a_glob_lists_only_the_folders_that_match(daemon, server, bucket, pattern, found, listed):
+    for n, key in enumerate(["d2/x/a.h5", "d10/x/a.h5", "e[1]/x/a.h5", "d2/y/a.h5", "d3/a.h5"]):
+        (bucket / key).parent.mkdir(parents=True, exist_ok=True)
+        id_file(bucket / key, 1, first=n)
+    prefixes = []
+    server.meddle = lambda r: "list-type" in r.query and prefixes.append(r.query.get("prefix", ""))
+    data = Dataset(f"s3://bucket/{pattern}", "y", storage_options={"endpoint": server.url, **KEYS})
+    assert data[:].tolist() == found
+    assert sorted(prefixes) == listed
+    assert not [t for _, t, _, _ in server.log if "list-type" in t and "delimiter" not in t][1:]
+    assert "delimiter" in server.log[0][1]
+
+
+def test_a_fork_of_a_program_that_used_obstore_itself_reads(server, bucket, run_script):
+    id_file(bucket / "a.h5", 10)
+    script = run_script(
+        f"""
+        import os, signal, obstore.store
+        options, plain = { ({"endpoint": server.url, **KEYS}) }, dict(allow_http=True)
+        obstore.store.S3Store("bucket", **options, client_options=plain).head("a.h5")
+        if not os.fork():
+            signal.alarm(50)
+            import h5prefetch
+            values = h5prefetch.read("s3://bucket/a.h5", "y", storage_options=options)
+            print(values.sum(), flush=True)
+        else:
+            os.wait()
+        """
+    )
+    assert script.line() == "45"
+
+
 def test_the_commands_take_urls(daemon, server, bucket, tmp_path):
     id_file(bucket / "a.h5", 100, chunks=(8, 8), compression="gzip")
     keys = {f"AWS_{name.upper()}": value for name, value in KEYS.items()}

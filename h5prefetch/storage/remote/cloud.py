@@ -4,20 +4,29 @@ No message quotes obstore's own, since those repeat URLs and what the server sai
 """
 
 import contextlib
+import functools
+import operator
 import os
 import re
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
-import obstore
-from obstore import exceptions, store
-
-from h5prefetch.errors import Error, MissingFileError, RemoteError, UsageError
+from h5prefetch.errors import AccessError, Error, MissingFileError, RemoteError, UsageError
 from h5prefetch.storage.remote import objects
-from h5prefetch.storage.remote.objects import Version
+from h5prefetch.storage.remote.objects import PassingError, Version
 from h5prefetch.storage.remote.options import INDIRECT, KEYS, PLACE, Options, is_on
+from h5prefetch.storage.remote.policy import VARIABLES
+
+_USED_BY_OTHERS = "obstore" in sys.modules
+
+import obstore  # noqa: E402
+from obstore import exceptions, store  # noqa: E402
+
+T = TypeVar("T")
 
 _STORES: dict[str, Any] = {"s3": store.S3Store, "gs": store.GCSStore, "az": store.AzureStore}
 _CLIENT = ("proxy_url", "root_certificate", "allow_invalid_certificates")
@@ -25,21 +34,27 @@ _AS_STORED = ("identity", "aws-chunked", "")
 """The second is left over from some uploads, and says nothing of the reply."""
 _SIGNED_FOR = timedelta(minutes=15)
 _WORD = re.compile(r"\w[\w.-]*", re.ASCII)
+_PF_FORKNOEXEC = 0x40
 
 
-_IMPORTED_BY = os.getpid()
+def _began_as_a_fork() -> bool:
+    with open("/proc/self/stat", "rb") as file:
+        return bool(int(file.read().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
+
+
+_FETCHES_IN = None if _USED_BY_OTHERS and _began_as_a_fork() else os.getpid()
 
 
 def is_forked() -> bool:
     """A child lacks the threads that obstore fetches on, and would hang. It can still sign."""
-    return os.getpid() != _IMPORTED_BY
+    return os.getpid() != _FETCHES_IN
 
 
 class Bucket:
     """A bucket or container, with one client's options. They have passed a `Policy`."""
 
-    def __init__(self, scheme: str, name: str, options: Options) -> None:
-        self._scheme, self._options = scheme, options
+    def __init__(self, scheme: str, name: str, options: Options, closed: threading.Event) -> None:
+        self._scheme, self._options, self._closed = scheme, options, closed
         self.name = f"{scheme}://{name}"
         self.address = _address(scheme, name, options)
         """The URL under which its objects are."""
@@ -47,22 +62,39 @@ class Bucket:
         config = {key: value for key, value in options.items() if key in allowed}
         if scheme == "gs" and "endpoint" in config:
             config["base_url"] = config.pop("endpoint")
+        if scheme == "gs" and is_on(options, "skip_signature"):
+            config["bearer_token"] = "unsent"  # Or obstore reads gcloud's file, and may fail on it.
+        transport = _transport(options, self.address)
         try:
-            self.store = _STORES[scheme](name, config=config, **_transport(options, self.address))
+            make = functools.partial(_STORES[scheme], name, config=config, **transport)
+            self.store = _without_variables(make)
         except (exceptions.BaseError, ValueError, OSError):
             raise UsageError(
                 f"the options for {self.name} are malformed or at odds; check "
                 f"{', '.join(sorted(options))} in storage_options and in the store's variables"
             ) from None
 
-    def keys(self, folder: str, *, deep: bool) -> list[str]:
-        """Of the objects in a folder, or with `deep` anywhere under it."""
-        with translated(f"{self.name}/{folder}"):
-            if deep:
-                found = obstore.list(self.store, folder or None).collect()
-            else:
-                found = obstore.list_with_delimiter(self.store, folder or None)["objects"]
-        return [each["path"] for each in found]
+    def ask(self, key: str, attempt: Callable[[], T]) -> T:
+        name = f"{self.name}/{key}"
+        return objects.persist(name, _translated(name)(attempt), self._options, self._closed)
+
+    def has(self, key: str) -> bool:
+        with contextlib.suppress(MissingFileError):
+            return bool(CloudObject(self, key).look())
+        return False
+
+    def children(self, folder: str, *, folders: bool) -> list[str]:
+        """The names of the folders in one, or else of its objects. It is "", or ends in a slash."""
+        found = self.ask(folder, lambda: obstore.list_with_delimiter(self.store, folder or None))
+        keys = found["common_prefixes"] if folders else [each["path"] for each in found["objects"]]
+        return [key.removeprefix(folder) for key in keys if key.startswith(folder)]
+
+    def tree(self, folder: str) -> list[str]:
+        """The names of all objects under a folder, but for those that only mark folders."""
+        found = self.ask(folder, lambda: obstore.list(self.store, folder or None).collect())
+        keys = {each["path"] for each in found}
+        keys -= {key[: slash.start()] for key in keys for slash in re.finditer("/", key)}
+        return [key.removeprefix(folder) for key in keys if key.startswith(folder)]
 
     def url(self, key: str, method: str) -> str:
         """With `headers`, it lets any HTTP client make the request."""
@@ -71,10 +103,14 @@ class Bucket:
             return plain
         if "sas_key" in options:
             return f"{plain}?{options['sas_key'].lstrip('?')}"
-        with translated(f"{self.name}/{key}"):
-            signed: str = obstore.sign(
-                self.store, "GET" if method == "GET" else "HEAD", key, _SIGNED_FOR
+        if is_forked() and not options.keys() & KEYS[self._scheme]:
+            raise UsageError(
+                f"a forked process cannot ask for the credentials of {self.name}; give keys, or "
+                "start it with multiprocessing's 'spawn'"
             )
+        verb: Any = method
+        with _translated(f"{self.name}/{key}"):
+            signed: str = obstore.sign(self.store, verb, key, _SIGNED_FOR)
         if unquote(signed.partition("?")[0]) != unquote(plain):
             raise UsageError(f"the credentials for {self.name} name another endpoint; give that")
         return signed
@@ -89,37 +125,63 @@ class CloudObject:
 
     def __init__(self, bucket: Bucket, key: str) -> None:
         self.address = f"{bucket.address}/{quote(key)}"
-        self._store, self._key, self._name = bucket.store, key, f"{bucket.name}/{key}"
+        self._bucket, self._key, self._name = bucket, key, f"{bucket.name}/{key}"
 
     def look(self) -> Version:
-        with translated(self._name):
-            return _version(obstore.head(self._store, self._key))
+        return self._bucket.ask(self._key, self._look)
 
     def fetch(self, version: Version, start: int, stop: int) -> Any:
+        try:
+            return self._bucket.ask(self._key, lambda: self._fetch(version, start, stop))
+        except MissingFileError:
+            raise objects.replaced(self._name) from None
+
+    def _look(self) -> Version:
+        """Only a GET's refusal says why, and some servers keep the ETag for it too."""
+        with contextlib.suppress(AccessError), _translated(self._name):
+            version = _version(obstore.head(self._bucket.store, self._key))
+            if version.is_strong or not version.size:
+                return version
+        return _version(obstore.get(self._bucket.store, self._key, options={"range": (0, 1)}).meta)
+
+    def _fetch(self, version: Version, start: int, stop: int) -> Any:
         conditions: Any = {"range": (start, stop)}
         if version.is_strong:
             conditions["if_match"] = version.etag
-        try:
-            with translated(self._name):
-                reply = obstore.get(self._store, self._key, options=conditions)
-                # Not every store heeds the condition.
-                if _version(reply.meta) != version:
-                    raise objects.replaced(self._name)
-                if reply.attributes.get("Content-Encoding", "identity") not in _AS_STORED:
-                    raise RemoteError(
-                        f"cannot read parts of {self._name}: it is stored with a Content-Encoding. "
-                        "Upload it again without one"
-                    )
-                data = reply.bytes()
-        except MissingFileError:
-            raise objects.replaced(self._name) from None
-        if len(data) != stop - start:
-            raise objects.unreachable(self._name, "its server ignores or alters Range requests")
+        reply = obstore.get(self._bucket.store, self._key, options=conditions)
+        # Not every store heeds the condition.
+        if not version.agrees(_version(reply.meta)):
+            raise objects.replaced(self._name)
+        if reply.attributes.get("Content-Encoding", "identity") not in _AS_STORED:
+            raise RemoteError(
+                f"cannot read parts of {self._name}: it is stored with a Content-Encoding. "
+                "Upload it again without one"
+            )
+        if len(data := reply.bytes()) != stop - start:
+            raise objects.without_ranges(self._name)
         return data
 
 
+def _without_variables(make: Callable[[], T]) -> T:
+    """obstore adds the store's variables to what it is given, tokens and endpoints included.
+
+    So they leave C's environment for that one call. No Python code runs between the steps, and so
+    no other thread forks without them.
+    """
+    hidden = {name: value for name, value in os.environ.copy().items() if VARIABLES.match(name)}
+    hide = [functools.partial(os.unsetenv, name) for name in hidden]
+    show = [functools.partial(os.putenv, *pair) for pair in hidden.items()]
+    steps: list[Any] = [*hide, make, *show]
+    try:
+        results: list[T] = list(map(operator.call, steps))
+    except BaseException:
+        list(map(operator.call, show))
+        raise
+    return results[len(hide)]
+
+
 @contextlib.contextmanager
-def translated(name: str) -> Iterator[None]:
+def _translated(name: str) -> Iterator[None]:
     try:
         yield
     except Error:
@@ -128,26 +190,26 @@ def translated(name: str) -> Iterator[None]:
         raise _translation(name, error) from None
 
 
-def _translation(name: str, error: Exception) -> Error:
+def _translation(name: str, error: Exception) -> Exception:
     text = str(error)
     if isinstance(error, exceptions.InvalidPathError) or type(error) is ValueError:
         return UsageError(f"{name} has an empty, '.' or '..' part, or a control character")
     if status := re.search(r"status code: (\d{3})", text):
-        code = int(status[1])
-        return objects.replaced(name) if code == 416 else objects.refusal(name, code, text)
+        return objects.refusal(name, int(status[1]), text)
     if "redirect without LOCATION" in text:
         return objects.refusal(name, 301)
     if re.search("non-partial response|UnexpectedRange|Content-Range|Requested .*, got", text):
-        return objects.unreachable(name, "its server ignores or alters Range requests")
+        return objects.without_ranges(name)
     if "InvalidCertificate" in text:
-        return objects.unreachable(name, objects.UNTRUSTED)
-    if re.search("timed out|Timeout|TimedOut", text):
-        return objects.unreachable(name, "the server kept timing out")
-    return objects.unreachable(name, "no connection could be made, or it kept being cut")
+        return objects.untrusted(name)
+    if re.search("timed out|TimedOut", text):
+        return objects.timed_out()
+    return PassingError("no connection could be made, or it kept being cut")
 
 
 def _version(meta: Any) -> Version:
-    return Version.of(meta["size"], meta["e_tag"], meta["last_modified"].isoformat())
+    modified = meta["last_modified"]  # obstore gives 1970 where the server gives none.
+    return Version(meta["size"], meta["e_tag"] or "", str(modified) if modified.timestamp() else "")
 
 
 def _address(scheme: str, bucket: str, options: Options) -> str:
@@ -173,7 +235,7 @@ def _address(scheme: str, bucket: str, options: Options) -> str:
 
 
 def _transport(options: Options, address: str) -> dict[str, Any]:
-    silence, retries = timedelta(seconds=objects.timeout(options)), objects.retries(options)
+    silence = timedelta(seconds=objects.timeout(options))
     client: dict[str, Any] = {key: options[key] for key in _CLIENT if key in options}
     client |= {"connect_timeout": silence, "read_timeout": silence}
     client |= {"timeout": objects.TIMEOUTS_A_REQUEST * silence}
@@ -181,11 +243,5 @@ def _transport(options: Options, address: str) -> dict[str, Any]:
         "allow_http": address.startswith("http:"),
         "default_headers": objects.headers(options),
     }
-    backoff = {
-        "init_backoff": timedelta(seconds=objects.FIRST_PAUSE_SECONDS),
-        "max_backoff": timedelta(seconds=objects.LONGEST_PAUSE_SECONDS),
-        "base": 2,
-    }
-    patience = max(silence, timedelta(seconds=objects.LONGEST_PAUSE_SECONDS)) * (retries / 3)
-    retry = {"max_retries": retries, "retry_timeout": patience, "backoff": backoff}
-    return {"client_options": client, "retry_config": retry}
+    # Its own pauses are random, and all of them together are often over in two seconds.
+    return {"client_options": client, "retry_config": {"max_retries": 0}}

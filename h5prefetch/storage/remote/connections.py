@@ -4,18 +4,22 @@ import functools
 import os
 import re
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, urlsplit
 
-from h5prefetch.errors import UsageError
+from h5prefetch.errors import AccessError, UsageError
 from h5prefetch.model.urls import StorageOptions
-from h5prefetch.storage.remote.objects import RemoteObject, require_extra
+from h5prefetch.storage.remote import credentials
+from h5prefetch.storage.remote.objects import RemoteObject, Version, require_extra
 from h5prefetch.storage.remote.options import Options
 from h5prefetch.storage.remote.policy import Policy
 
 if TYPE_CHECKING:
     from h5prefetch.storage.remote.cloud import Bucket
-    from h5prefetch.storage.remote.web import Web
+    from h5prefetch.storage.remote.session import Session
+
+T = TypeVar("T")
 
 # For each way of signing: the parameter that shows it, and those that belong to the signature.
 _SIGNATURES = {
@@ -31,15 +35,14 @@ class Connections:
 
     def __init__(self, options: StorageOptions, policy: Policy) -> None:
         require_extra()
-        self._values, self._policy = options.values, policy
+        self.storage, self._policy = options, policy
         self._urls = dict(options.urls)
-        self._lock = threading.Lock()
+        self._lock, self._closed = threading.Lock(), threading.Event()
         self._buckets: dict[tuple[str, str], Bucket] = {}
-        self._webs: dict[str, Web] = {}
+        self._sessions: dict[str, Session] = {}
 
     def options(self, name: bytes) -> Options:
-        scheme = name.partition(b":")[0].decode()
-        return {key: value for each, key, value in self._values if each == scheme}
+        return credentials.of_scheme(self.storage.values, name.partition(b":")[0].decode())
 
     def inherit(self, name: bytes, origin: bytes) -> None:
         """A file that another one names is on the same host, and gets its login and query."""
@@ -65,24 +68,31 @@ class Connections:
         with self._lock:
             if (scheme, bucket) not in self._buckets:
                 options = self._policy.usable(name, scheme, self.options(name.encode()))
-                self._buckets[scheme, bucket] = Bucket(scheme, bucket, options)
+                self._buckets[scheme, bucket] = Bucket(scheme, bucket, options, self._closed)
             return self._buckets[scheme, bucket], key
 
+    def renew(self, refused: StorageOptions) -> StorageOptions:
+        with self._lock:
+            if self.storage is refused and (new := credentials.renewed(refused)) != refused:
+                self.storage, self._buckets = new, {}
+            return self.storage
+
     def close(self) -> None:
+        self._closed.set()
         with self._lock:
             self._buckets.clear()
-            for web in self._webs.values():
-                web.close()
+            for session in self._sessions.values():
+                session.close()
 
-    def _web(self, name: str) -> "Web":
-        from h5prefetch.storage.remote.web import Web
+    def _session(self, name: str) -> "Session":
+        from h5prefetch.storage.remote.session import Session
 
         scheme = name.partition(":")[0]
         with self._lock:
-            if scheme not in self._webs:
+            if scheme not in self._sessions:
                 options = self._policy.usable(name, scheme, self.options(name.encode()))
-                self._webs[scheme] = Web(options, self._policy)
-            return self._webs[scheme]
+                self._sessions[scheme] = Session(options, self._policy, self._closed)
+            return self._sessions[scheme]
 
     def _web_object(self, name: str, url: str) -> RemoteObject:
         from h5prefetch.storage.remote.web import WebObject
@@ -93,7 +103,7 @@ class Connections:
             raise ValueError("a client may not call one URL by another's name")
         if not self._policy.admits(plain):
             raise self._policy.outside(f"{name} is")
-        return WebObject.at(self._web(name), name, f"{plain}?{_unsigned(parts.query)}", url)
+        return WebObject.at(self._session(name), name, f"{plain}?{_unsigned(parts.query)}", url)
 
     def _in_bucket(self, name: str) -> RemoteObject:
         from h5prefetch.storage.remote.cloud import CloudObject, is_forked
@@ -115,7 +125,35 @@ class Connections:
         if not (listed or self._policy.admits(found.address)):
             raise self._policy.outside(f"{name}, at {found.address}, is")
         url = functools.partial(bucket.url, key)
-        return WebObject(self._web(name), name, found.address, url, bucket.headers())
+        return WebObject(self._session(name), name, found.address, url, bucket.headers())
+
+
+class Renewing:
+    """A `RemoteObject` for a process that reads for itself, and so can look its keys up again.
+
+    A daemon's client does that by opening its window anew.
+    """
+
+    def __init__(self, connections: Connections, name: bytes) -> None:
+        self._connections, self._name = connections, name
+        self._made = connections.storage, connections.object(name)
+        self.address = self._made[1].address
+
+    def look(self) -> Version:
+        return self._ask(lambda found: found.look())
+
+    def fetch(self, version: Version, start: int, stop: int) -> Any:
+        return self._ask(lambda found: found.fetch(version, start, stop))
+
+    def _ask(self, question: Callable[[RemoteObject], T]) -> T:
+        storage, found = self._made
+        try:
+            return question(found)
+        except AccessError:
+            if (new := self._connections.renew(storage)) == storage:
+                raise
+        self._made = new, self._connections.object(self._name)
+        return question(self._made[1])
 
 
 def _unsigned(query: str) -> str:

@@ -8,8 +8,8 @@ it, and only over bytes that the client's fields are stored in.
 import functools
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from h5prefetch.errors import Failure, RemoteError
 from h5prefetch.storage.remote import objects
@@ -17,6 +17,8 @@ from h5prefetch.storage.remote.downloads import Downloads
 from h5prefetch.storage.remote.extents import REQUEST_BYTES, Extent, Extents, Run
 from h5prefetch.storage.remote.pieces import Group, Opened, Piece, groups
 from h5prefetch.storage.remote.segments import BLOCK_BYTES, HeldSegments
+
+T = TypeVar("T")
 
 _MISSES_A_DOUBLING = 3
 _ENDS = {True: (256 << 10, 64 << 10, 1 << 20), False: (64 << 10, 32 << 10, 128 << 10)}
@@ -77,6 +79,25 @@ class Fetcher:
         for group, found in started:
             self._copy(group, group.start, group.stop, found)
 
+    def request(self, name: str, ask: Callable[[], T]) -> T:
+        """Once a request has used up its retries while no other got through, the rest fail at once.
+
+        Else each of the thousands that a window waits for would take as long to learn the same.
+        """
+        began = time.monotonic()
+        if self.downloads.closed:
+            raise objects.abandoned(name)
+        if began < self.down_until:
+            raise self._outage.error()
+        try:
+            answer = ask()
+        except RemoteError as error:
+            if self._last_answer < began:
+                self._outage, self.down_until = Failure.of(error), time.monotonic() + _DOWN_SECONDS
+            raise
+        self._last_answer, self.down_until = time.monotonic(), 0.0
+        return answer
+
     @property
     def _has_room(self) -> bool:
         return bool(self._held and self._held.has_room)
@@ -99,30 +120,12 @@ class Fetcher:
 
     def _fetch(self, file: Opened, extent: Extent) -> None:
         try:
-            data = self._request(file, extent.start, extent.stop)
+            fetch = functools.partial(file.object.fetch, file.version, extent.start, extent.stop)
+            data = self.request(file.name, fetch)
             outcome = (self._held and self._held.save(file.key, extent.start, data)) or data
         except BaseException as error:  # Its waiters must hear of even a panic in Rust.
             outcome = Failure.of(error).error()
         self._extents.settle(extent, outcome)
-
-    def _request(self, file: Opened, start: int, stop: int) -> Any:
-        """Once a request has used up its retries while no other got through, the rest fail at once.
-
-        Else each of the thousands that a window waits for would take as long to learn the same.
-        """
-        began = time.monotonic()
-        if self.downloads.closed:
-            raise objects.abandoned(file.name)
-        if began < self.down_until:
-            raise self._outage.error()
-        try:
-            data = file.object.fetch(file.version, start, stop)
-        except RemoteError as error:
-            if self._last_answer < began:
-                self._outage, self.down_until = Failure.of(error), time.monotonic() + _DOWN_SECONDS
-            raise
-        self._last_answer, self.down_until = time.monotonic(), 0.0
-        return data
 
     def _copy(self, group: Group, first: int, last: int, found: Sequence[Extent]) -> None:
         """Fill the group's memory for the bytes from `first` to `last`, which `found` cover."""

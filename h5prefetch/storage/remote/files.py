@@ -21,7 +21,7 @@ from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.urls import StorageOptions, is_url
 from h5prefetch.storage.reader import HeldFile, Reader
 from h5prefetch.storage.remote import current, objects
-from h5prefetch.storage.remote.connections import Connections
+from h5prefetch.storage.remote.connections import Connections, Renewing
 from h5prefetch.storage.remote.extents import Extents
 from h5prefetch.storage.remote.fetcher import Fetcher
 from h5prefetch.storage.remote.pieces import Opened
@@ -33,8 +33,9 @@ class RemoteFiles(Reader):
 
     name = "remote"
 
-    def __init__(self, extents: Extents, policy: Policy) -> None:
+    def __init__(self, extents: Extents, policy: Policy, *, in_client: bool = False) -> None:
         self._extents, self._policy = extents, policy
+        self._object = Renewing if in_client else Connections.object
         self._lock = threading.Lock()
         self._closed = False
         self._started: Fetcher | None = None
@@ -153,10 +154,10 @@ class RemoteFiles(Reader):
 
     def _look(self, connections: Connections, name: bytes) -> Stamp:
         if (stamp := self._looks.get((connections, name))) is None:
-            found = connections.object(name)
-            version = found.look()
+            found = self._object(connections, name)
+            version = self._fetcher.request(os.fsdecode(name), found.look)
             objects.check_identity(os.fsdecode(name), version, connections.options(name))
-            identity = msgspec.msgpack.encode((found.address, version))
+            identity = msgspec.msgpack.encode((found.address, version.identity))
             key = hashlib.blake2b(identity, digest_size=16).digest()
             stamp, opened = (
                 Stamp(name, version.size, key),
@@ -169,7 +170,7 @@ class RemoteFiles(Reader):
 
 def _verify(file: Opened) -> None:
     with contextlib.suppress(MissingFileError):
-        if file.object.look() == file.version:
+        if file.version.agrees(file.object.look()):
             return
     raise objects.replaced(file.name)
 
@@ -189,7 +190,8 @@ def in_this_process(
     if options is None:
         yield
         return
-    with contextlib.closing(RemoteFiles(extents or Extents(), Policy())) as files:
+    files = RemoteFiles(extents or Extents(), Policy(), in_client=True)
+    with contextlib.closing(files):
         files.use(options)
         with current.working_with(files):
             yield

@@ -2,23 +2,29 @@
 
 import contextlib
 import fnmatch
+import functools
 import glob
 import os
 import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
 
 from h5prefetch.errors import Failure, MissingFileError
 from h5prefetch.model.names import natural_key
 from h5prefetch.model.urls import StorageOptions, is_url
-from h5prefetch.storage.remote import options
+from h5prefetch.storage.remote import credentials, options
 from h5prefetch.storage.remote.connections import Connections
+from h5prefetch.storage.remote.downloads import MOST_REQUESTS
 from h5prefetch.storage.remote.objects import require_extra
 from h5prefetch.storage.remote.policy import Policy
+
+if TYPE_CHECKING:
+    from h5prefetch.storage.remote.cloud import Bucket
 
 Given = Mapping[str, Any] | None
 """A user's `storage_options`."""
@@ -43,9 +49,9 @@ def conceal(
             name += b"#%d" % len(names)
         names[path] = name
         taken.add(name)
-    values = [(s, key, value) for s in schemes for key, value in options.gather(given, s).items()]
-    urls = [(name, path) for path, name in names.items() if name != path]
-    return tuple(map(names.__getitem__, paths)), StorageOptions(tuple(values), tuple(urls))
+    urls = {name: path for path, name in names.items() if name != path}
+    storage = credentials.gather({each: options.plain(given, each) for each in schemes}, urls)
+    return tuple(map(names.__getitem__, paths)), storage
 
 
 def matching(url: bytes, given: Given) -> list[bytes]:
@@ -65,14 +71,31 @@ def matching(url: bytes, given: Given) -> list[bytes]:
 
 
 def _list(url: bytes, storage: StorageOptions) -> list[bytes]:
-    with contextlib.closing(Connections(storage, Policy())) as connections:
+    """A level at a time, so that only the folders that match are listed."""
+    with (
+        ThreadPoolExecutor(MOST_REQUESTS) as threads,
+        contextlib.closing(Connections(storage, Policy())) as connections,
+    ):
         bucket, pattern = connections.bucket(url.decode(errors="replace"))
-        parts = pattern.split("/")
-        fixed = next((at for at, part in enumerate(parts) if glob.has_magic(part)), 0)
-        deep = parts[fixed:] == ["**"] or len(parts) > fixed + 1
-        keys = bucket.keys("/".join(parts[:fixed]), deep=deep)
-    matches = [pattern] if pattern in keys else [k for k in keys if _matches(k.split("/"), parts)]
-    return [f"{bucket.name}/{key}".encode() for key in matches]
+        found, parts = [""], pattern.split("/")
+        while parts:
+            levels = threads.map(functools.partial(_level, bucket, parts), found)
+            found = [each for level in levels for each in level]
+            parts = [] if parts[0] == "**" else parts[1:]
+    return [f"{bucket.name}/{key}".encode() for key in found]
+
+
+def _level(bucket: "Bucket", parts: list[str], folder: str) -> list[str]:
+    """What the first part matches in a folder: objects if it is the last or `**`, else folders."""
+    part, slash = parts[0], "/" * (len(parts) > 1)
+    if part == "**":
+        names = [each for each in bucket.tree(folder) if _matches(each.split("/"), parts)]
+        return [folder + name for name in names]
+    if not glob.has_magic(part):
+        return [folder + part + slash] if slash or bucket.has(folder + part) else []
+    names = bucket.children(folder, folders=bool(slash))
+    names = [part] if part in names else [each for each in names if _matches([each], [part])]
+    return [folder + name + slash for name in names]
 
 
 def _list_elsewhere(url: bytes, storage: StorageOptions) -> list[bytes]:

@@ -1,9 +1,5 @@
-"""Gathers a client's `storage_options`, variables and credential files into plain values.
+"""The options that each store knows, and the plain values that `storage_options` comes to."""
 
-It runs in the client, so that a daemon never has to look for credentials.
-"""
-
-import configparser
 import difflib
 import json
 import os
@@ -35,16 +31,21 @@ INDIRECT = {
     "s3": {
         *("role_arn", "role_session_name", "web_identity_token_file"),
         *("container_credentials_relative_uri", "container_credentials_full_uri"),
-        "container_authorization_token_file",
+        *("container_authorization_token_file", "metadata_endpoint", "sts_endpoint"),
     },
     "gs": {"application_credentials"},
-    "az": {"client_id", "client_secret", "tenant_id", "federated_token_file", "use_azure_cli"},
+    "az": {
+        *("client_id", "client_secret", "tenant_id", "federated_token_file", "use_azure_cli"),
+        *("msi_endpoint", "authority_host"),
+    },
 }
 """These have whoever fetches read a file, or ask another host, to get credentials."""
+AUTHORITIES = {"metadata_endpoint", "sts_endpoint", "msi_endpoint", "authority_host"}
+"""Of those, the ones that only say where to ask."""
 _CHOICES = {"skip_signature", "machine_credentials"}
 _FILES = {"s3": {"profile"}, "gs": {"service_account"}, "az": set[str]()}
 
-_PREFIXES = {"s3": "aws_", "gs": "google_", "az": "azure_(storage_)?"}
+PREFIXES = {"s3": "aws_", "gs": "google_", "az": "azure_(storage_)?"}
 # What fsspec's file systems and the stores' own tools call the same things.
 _SYNONYMS = {
     "anon": "skip_signature",
@@ -61,8 +62,17 @@ _SYNONYMS = {
     "sas_token": "sas_key",
     "default_headers": "headers",
     "max_retries": "retries",
+    "default_profile": "profile",
+    "ec2_metadata_service_endpoint": "metadata_endpoint",
+    "endpoint_url_sts": "sts_endpoint",
 }
 _TOKEN = {"s3": "session_token", "gs": "bearer_token"}
+_GOOGLE_WAYS: dict[str, Options] = {
+    "anon": {"skip_signature": "true"},
+    "cloud": {"machine_credentials": "true"},
+    "google_default": {},
+}
+"""Words that gcsfs takes as its `token`."""
 _GROUPS = {"config", "client_options", "retry_config", "client_kwargs"}
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60}
 
@@ -72,29 +82,22 @@ def check(given: Any) -> None:
     if not isinstance(given, Mapping | None):
         raise ArgumentTypeError(f"storage_options must be a dict, not {type(given).__name__}")
     for name, _ in _flat(given or {}):
-        if not any(_spelled(name, scheme) in _known(scheme) for scheme in PLACE):
-            near = difflib.get_close_matches(name, sorted(set().union(*map(_known, PLACE))), 1)
+        if not any(spelled(name, scheme) in known(scheme) for scheme in PLACE):
+            near = difflib.get_close_matches(name, sorted(set().union(*map(known, PLACE))), 1)
             hint = f"did you mean {near[0]!r}?" if near else "docs/remote.md lists them"
             raise UsageError(f"storage_options has no option {name!r:.60}; {hint}")
 
 
-def gather(given: Mapping[str, Any] | None, scheme: str) -> Options:
-    """The options for one scheme. Credentials that were given shut out all that are found."""
-    known = _known(scheme)
-    pairs = ((_spelled(name, scheme), value) for name, value in _flat(given or {}))
-    options = {name: _text(name, value) for name, value in pairs if name in known}
-    if scheme not in PLACE:
-        return options
-    found = _variables(scheme)
-    if has_credentials(options, scheme) or options.keys() & _FILES[scheme]:
-        found = {name: value for name, value in found.items() if name in PLACE[scheme]}
-    options = found | options
-    if scheme == "s3":
-        options = _aws_profile(options) | options
-        options.pop("profile", None)
-    if scheme == "gs":
-        _read_google_key(options)
-    return options
+def plain(given: Mapping[str, Any] | None, scheme: str) -> Options:
+    """Those of the given options that are for this scheme."""
+    values = dict(_flat(given or {}))
+    # Three stores have a `token`, and it must reach only its own.
+    if scheme != "s3" and any(spelled(name, "s3") == "access_key_id" for name in values):
+        values.pop("token", None)
+    if scheme == "gs" and "token" in values:
+        values |= _google_token(values.pop("token"))
+    pairs = ((spelled(name, scheme), value) for name, value in values.items())
+    return {name: _text(name, value) for name, value in pairs if name in known(scheme)}
 
 
 def has_credentials(options: Options, scheme: str) -> bool:
@@ -111,7 +114,7 @@ def is_on(options: Options, name: str) -> bool:
     return options.get(name, "").lower() in ("true", "1", "yes", "on")
 
 
-def _known(scheme: str) -> set[str]:
+def known(scheme: str) -> set[str]:
     if scheme not in PLACE:
         return TRANSPORT
     return TRANSPORT.union(PLACE[scheme], KEYS[scheme], INDIRECT[scheme], _FILES[scheme], _CHOICES)
@@ -125,8 +128,8 @@ def _flat(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield str(name), value
 
 
-def _spelled(name: str, scheme: str) -> str:
-    name = re.sub(f"^{_PREFIXES.get(scheme, '')}", "", name.lower())
+def spelled(name: str, scheme: str) -> str:
+    name = re.sub(f"^{PREFIXES.get(scheme, '')}", "", name.lower())
     return _TOKEN.get(scheme, name) if name == "token" else _SYNONYMS.get(name, name)
 
 
@@ -150,6 +153,8 @@ def _text(name: str, value: Any) -> str:
         return str(value).lower()
     if isinstance(value, Mapping) and name == "service_account_key":
         return json.dumps(dict(value))
+    if name == "service_account" and isinstance(value, str | os.PathLike):
+        return os.path.abspath(os.path.expanduser(value))
     if isinstance(value, bytes | os.PathLike):
         return os.fsdecode(value)
     if not isinstance(value, str | int):
@@ -157,48 +162,18 @@ def _text(name: str, value: Any) -> str:
     return str(value)
 
 
-def _variables(scheme: str) -> Options:
-    known = _known(scheme) - TRANSPORT - {"machine_credentials"}
-    # In this order the more specific wins: AWS_REGION over AWS_DEFAULT_REGION, and so on.
-    names = sorted(name for name in os.environ if re.match(_PREFIXES[scheme].upper(), name))
-    pairs = ((_spelled(name, scheme), os.environ[name]) for name in names)
-    return {name: value for name, value in pairs if name in known and value}
-
-
-def _aws_profile(options: Options) -> Options:
-    """The keys, region and endpoint in the files that `aws configure` writes."""
-    profile = options.get("profile", "default")
-    sections = [
-        ("AWS_CONFIG_FILE", "config", profile if profile == "default" else f"profile {profile}"),
-        ("AWS_SHARED_CREDENTIALS_FILE", "credentials", profile),
-    ]
-    wanted = PLACE["s3"] if has_credentials(options, "s3") else PLACE["s3"] | KEYS["s3"]
-    found: dict[str, str] = {}
-    for variable, name, section in sections:
-        path = os.path.expanduser(os.environ.get(variable) or f"~/.aws/{name}")
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read(path)
-        except (configparser.Error, UnicodeError):
-            raise UsageError(f"{path} is not in the form that `aws configure` writes") from None
-        if parser.has_section(section):
-            found |= {_spelled(key, "s3"): value for key, value in parser.items(section)}
-    return {name: value for name, value in found.items() if name in wanted and value}
-
-
-def _read_google_key(options: Options) -> None:
-    """A service account's file becomes its text, since a service may not open a client's files."""
-    default = os.path.expanduser("~/.config/gcloud/application_default_credentials.json")
-    path = options.pop("service_account", "") or options.pop("application_credentials", "")
-    if not path and (has_credentials(options, "gs") or not os.path.exists(path := default)):
-        return
-    try:
-        with open(path, encoding="utf-8") as file:
-            text = file.read()
-        is_key = "private_key" in json.loads(text)
-    except (OSError, ValueError, TypeError):
-        raise UsageError("the file of Google credentials is missing, or is not JSON") from None
-    if is_key:
-        options["service_account_key"] = text
-    else:
-        options["application_credentials"] = os.path.abspath(path)
+def _google_token(token: Any) -> Mapping[str, Any]:
+    """As gcsfs reads it."""
+    if isinstance(token, Mapping):
+        if "private_key" not in token:
+            raise UsageError("storage_options['token'] is no service account's key; give its file")
+        return {"service_account_key": token}
+    text = _text("token", token)
+    if text in ("cache", "browser"):
+        raise UsageError(
+            f"storage_options['token'] cannot be {text!r}; leave it out, and log in with "
+            "`gcloud auth application-default login`"
+        )
+    if text.endswith(".json") or text.startswith(("/", "~", ".")) or os.path.exists(text):
+        return {"service_account": text}
+    return _GOOGLE_WAYS.get(text, {"bearer_token": text})

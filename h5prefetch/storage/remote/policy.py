@@ -9,7 +9,7 @@ from h5prefetch.errors import AccessError
 from h5prefetch.storage.remote import objects
 from h5prefetch.storage.remote.options import INDIRECT, Options, has_credentials, is_on
 
-_VARIABLES = re.compile(r"(AWS|GOOGLE|AZURE|AZURITE|IDENTITY|MSI)_|SERVICE_ACCOUNT")
+VARIABLES = re.compile(r"(AWS|GOOGLE|AZURE|AZURITE|IDENTITY|MSI)_|SERVICE_ACCOUNT")
 _HARMLESS_HEADERS = {"Authorization", "Cookie", "User-Agent", "X-Api-Key"}
 """Others, such as Host, could make one URL answer with another's bytes."""
 
@@ -34,7 +34,7 @@ class Policy:
                     "leave it out of storage_options, or use a daemon of your own"
                 )
         if scheme not in INDIRECT:
-            return options
+            return {key: options[key] for key in options if self.private or key != "netrc"}
         if self.private and is_on(options, "machine_credentials"):
             return options
         if not self.private:
@@ -60,8 +60,8 @@ class Policy:
 
 
 def drop_own_credentials() -> None:
-    """For a daemon, since obstore adds whatever it finds in the environment to what it is given."""
-    for name in list(filter(_VARIABLES.match, os.environ)):
+    """For a daemon, whose clients bring their own."""
+    for name in list(filter(VARIABLES.match, os.environ)):
         del os.environ[name]
 
 
