@@ -5,6 +5,7 @@ room, or dies and is replaced, the same plans are sent again and the loop loses 
 """
 
 import contextlib
+import functools
 import math
 import mmap
 import os
@@ -18,9 +19,10 @@ from msgspec.structs import replace
 from h5prefetch.client.delivery import Delivery, Slot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.leases import Leases
-from h5prefetch.errors import WaitError
+from h5prefetch.errors import AccessError, WaitError
 from h5prefetch.model.memory import PatchedSegment, shared_segment_type
 from h5prefetch.model.status import ClientStatus
+from h5prefetch.storage.remote.credentials import renewed
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import AbsentError, Connection
 
@@ -71,6 +73,8 @@ class Channel:
         self._connection: Connection | None = None
         self._leases: Leases | None = None
         self._lost_at: list[float] = []
+        self._renewed = False
+        """Whether the request has keys that no slot has yet come of."""
         self._connect(timeout)
 
     @property
@@ -111,10 +115,16 @@ class Channel:
                 if not self._planned:
                     return False  # An epoch that has had all its batches needs no daemon to end.
                 self._connect(min(self._timeout, max(left, _LEAST_SECONDS)))
-            return self._wait(seconds)
+            if not self._wait(seconds):
+                return False
+            kinds = [failure.kind for _, _, failure in self._ready[self.wanted].failures]
+            return not (AccessError.__name__ in kinds and self._renew())
         except AbsentError:
             self._lose()
-            return False
+        except AccessError:
+            if not self._renew():
+                raise
+        return False
 
     def take(self) -> Slot:
         """The wanted slot, which is ready."""
@@ -124,6 +134,7 @@ class Channel:
         self._sent -= 1
         self._sent_bytes -= planned.nbytes
         self._lost_at.clear()
+        self._renewed = False
         slot.open(self._request.hold)
         return slot
 
@@ -143,6 +154,9 @@ class Channel:
                 )
             except AbsentError:
                 self._lose()
+            except AccessError:
+                if not self._renew():
+                    raise
         if self._connection is None:  # A new epoch may begin with new values.
             self._request = replace(self._request, resumes=b"")
 
@@ -298,11 +312,23 @@ class Channel:
                 connection.send(protocol.Restart(self.wanted))
             except AbsentError:
                 self._lose()
+            except AccessError:
+                self.close()
+                if not self._renew():
+                    raise
             except BaseException:
                 self.close()
                 raise
             else:
                 return connection
+
+    def _renew(self) -> bool:
+        """A store's keys may have expired. With new ones, go on as after a daemon's death."""
+        if self._renewed or (request := _with_new_keys(self._request)) == self._request:
+            return False
+        self._request, self._renewed = request, True
+        self._lose()
+        return True
 
     def _lose(self) -> None:
         self.close()
@@ -312,3 +338,13 @@ class Channel:
         dying = self._lost_at[-1] - self._lost_at[0] > PATIENCE_SECONDS
         if dying and len(self._lost_at) >= _MOST_LOSSES:
             raise self._endpoint.gone()
+
+
+def _with_new_keys(request: protocol.Open) -> protocol.Open:
+    new = functools.cache(lambda storage: storage and renewed(storage))
+    fields = [replace(each, storage=new(each.storage)) for each in request.fields]
+    attributes = [
+        replace(each, lookup=replace(each.lookup, storage=new(each.lookup.storage)))
+        for each in request.attributes
+    ]
+    return replace(request, fields=fields, attributes=attributes)
