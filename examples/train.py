@@ -34,7 +34,7 @@ def make_file(path, count=2048):
 
 def make_loader(path):
     data = h5prefetch.Dataset(path, ("images", "labels"))
-    return h5prefetch.Loader(data, batch_size=64, shuffle=True, shard=True, output="torch")
+    return h5prefetch.Loader(data, batch_size=64, shuffle=True, seed=0, shard=True, output="torch")
 
 
 def make_model():

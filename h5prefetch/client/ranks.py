@@ -10,27 +10,53 @@ import numpy as np
 from h5prefetch.errors import UsageError
 from h5prefetch.model import arguments
 
-_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-)
-_SLURM_VARIABLES = (("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("SLURM_PROCID", "SLURM_NTASKS"))
+_LAUNCHERS = ("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+_PMI = "PMI_RANK", "PMI_SIZE"
+_SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("SLURM_PROCID", "SLURM_NTASKS")
+_SPECIAL_STEPS = 0xFFFFFFF0
+"""From here on, Slurm numbers a batch script, an ssh login and the shell of `salloc`."""
 
 
 def detect() -> tuple[int, int] | None:
     """From `torch.distributed` if it is running, else from the launcher's variables."""
     if distributed := torch_distributed():
         return distributed.get_rank(), distributed.get_world_size()
-    # A batch script has Slurm's variables too, though without srun it is a single process.
-    alone = "SLURM_JOB_NAME" in os.environ and "SLURM_STEP_ID" not in os.environ
-    for names in _VARIABLES if alone else _VARIABLES + _SLURM_VARIABLES:
+    sources = [*_LAUNCHERS]
+    is_shell = _is_slurm_shell()
+    # srun sets PMI's for its shell as well. MPICH's launcher, started there, adds one of its own.
+    if not is_shell or "MPI_LOCALRANKID" in os.environ:
+        sources.append(_PMI)
+    if not (is_shell or _is_outside_srun()):
+        sources += _SLURM
+    for names in sources:
         texts = [os.environ.get(name, "").strip() for name in names]
         if all(texts):
             if not all(text.isdecimal() for text in texts):
                 raise UsageError(f"{' and '.join(names)} must be numbers, not {texts}")
             return checked((int(texts[0]), int(texts[1])))
     return None
+
+
+def _is_outside_srun() -> bool:
+    """A batch script has Slurm's variables too, though it is a single process."""
+    step = os.environ.get("SLURM_STEP_ID")
+    if step is None:
+        return "SLURM_JOB_NAME" in os.environ
+    return not step.isdecimal() or int(step) >= _SPECIAL_STEPS
+
+
+def _is_slurm_shell() -> bool:
+    """Whether this was started from the shell of `srun --pty`, which only task 0 gets.
+
+    The tasks of an `srun` typed there inherit the shell's variables, but not its terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
+        return False
+    task = os.environ.get("SLURM_TASK_PID", "none")
+    try:
+        return task != str(os.getpid()) and os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts")
+    except OSError:  # A container hides the task.
+        return os.environ.get("SLURM_STEP_ID") == "0" or os.isatty(0)
 
 
 def are_several() -> bool:

@@ -76,9 +76,7 @@ class Loops:
         self._busy = True
         try:
             in_use.settle(self.inodes)
-            self._ordering.settle_ranks()
-            self._ordering.settle_seed()
-            self._ordering.notice_repeat()
+            self._ordering.settle()
             self.source.timing.start()
             loop = self._open()
         except ChangedError:
@@ -147,7 +145,7 @@ class Loops:
         self.source.timing.stop()
 
     def _open(self) -> Loop:
-        loop = self._lasting or self._new_loop(self.cursor.upcoming)
+        loop = self._lasting or self._new_loop(self.cursor.next_start())
         loop.broken = False
         if self._ordering.one_shot:
             self._lasting = loop

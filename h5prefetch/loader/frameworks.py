@@ -5,11 +5,11 @@ None of them asks first, so they are known by who is calling.
 
 import inspect
 import sys
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+from h5prefetch.dataset.fields import Index
 from h5prefetch.errors import UsageError
 
 _LIGHTNING = "lightning.pytorch", "pytorch_lightning"
@@ -38,7 +38,10 @@ def restore_state() -> None:
                 return
 
 
-def check_loop() -> None:
+def check_loop(leaves: Iterable[object]) -> None:
+    """A prediction writer gets an empty list of indices, and so would write nothing by them."""
+    if any(isinstance(leaf, Index) for leaf in leaves):
+        return
     for package in _LIGHTNING:
         for frame in _callers(f"{package}.loops.prediction_loop"):
             callbacks = getattr(
@@ -46,12 +49,10 @@ def check_loop() -> None:
             )
             writer = sys.modules[f"{package}.callbacks"].BasePredictionWriter
             if any(isinstance(each, writer) for each in callbacks):
-                warnings.warn(
+                raise UsageError(
                     "Lightning gives a prediction writer no batch indices from a Loader; add an "
-                    f"Index() field and take them from the batch, or use {OTHER_LOADER}",
-                    stacklevel=3,
+                    f"Index() field and take them from the batch, or use {OTHER_LOADER}"
                 )
-                return
 
 
 def _callers(module: str) -> Iterator[FrameType]:

@@ -1,7 +1,6 @@
 """`Loader`: batches of a dataset, in order and ahead of time."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -15,18 +14,16 @@ from h5prefetch.dataset import concat
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.errors import ArgumentTypeError, UsageError
-from h5prefetch.loader import frameworks, habits, transforms
+from h5prefetch.loader import frameworks, options, transforms
 from h5prefetch.loader.epochs import Epoch, Loops
 from h5prefetch.loader.prefetch import Prefetcher
 from h5prefetch.loader.timing import Timing
 from h5prefetch.model import arguments
 from h5prefetch.model.outputs import resolve
-from h5prefetch.model.sizes import parse_size
 from h5prefetch.model.status import ClientStatus
 from h5prefetch.order import seeds
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.ordering import Ordering
-from h5prefetch.order.state import Kind
 
 if TYPE_CHECKING:
     from torch.utils.data import ConcatDataset, Subset
@@ -36,9 +33,9 @@ _HELD_SLOTS = 3
 """The batch in hand, the one before it, and one that the user keeps."""
 _SHOWN = frozenset({"dataset", "batch_size", "sampler", "batch_sampler", "drop_last"})
 """The arguments that are attributes too."""
-_NOT_SHOWN = habits.ARGUMENT_NAMES | {
+_NOT_SHOWN = options.TORCH_NAMES | {
     *("shuffle", "seed", "shuffle_buffer", "lookahead", "shard", "even", "output", "device"),
-    *("pin_memory", "transform", "num_workers", "timeout"),
+    *("pin_memory", "transform", "num_workers", "timeout", "strict_resume"),
 }
 
 
@@ -51,10 +48,12 @@ class Loader:
         shuffle: True for a full shuffle from `seed` and the epoch. "chunks" mixes shuffled blocks
             through `shuffle_buffer`, so that each chunk is read once.
         sampler, batch_sampler: Any iterable of indices, or of index lists. Its order is kept.
-        seed: Of the shuffle, boxes and `Seed()`. None picks one that the ranks agree on.
+        seed: Of the shuffle, boxes and `Seed()`. None picks one that the ranks agree on. The
+            default is 0, and a new one for each later loader that would repeat a shuffle.
         lookahead: The most batches to ask the order for ahead, for samplers that adapt.
         shard: True takes this rank's share in a distributed run; `(rank, world_size)` names it.
         even: Whether ranks are padded with repeats, or trimmed under `drop_last`, to one length.
+        strict_resume: False accepts a state whose place cannot be kept, as after files were added.
         output: "numpy", "torch", "cupy" or "jax". By default NumPy, or CuPy on a GPU.
         device: "cuda" or "cuda:N" delivers into GPU memory.
         pin_memory: Page-lock host batches, so that copies to a GPU are asynchronous.
@@ -77,6 +76,7 @@ class Loader:
         lookahead: int | None = None,
         shard: bool | tuple[int, int] = False,
         even: bool = True,
+        strict_resume: bool = True,
         output: Literal["numpy", "torch", "cupy", "jax", "dlpack"] | None = None,
         device: Any = "cpu",
         pin_memory: bool = False,
@@ -86,15 +86,15 @@ class Loader:
         **torch_arguments: Any,
     ) -> None:
         data = self._data = concat.plain(dataset)
-        habits.check_arguments(torch_arguments)
-        habits.check_batch_size(batch_size)
+        options.check_torch_arguments(torch_arguments)
+        options.check_batch_size(batch_size)
         share = ranks.parse(shard)
         if transform is not None and not callable(transform):
             raise ArgumentTypeError(f"transform must be a function, not {transform!r}")
         if not isinstance(timeout, int | float) or not timeout >= 0:
             raise UsageError(f"timeout must be a number of seconds, or 0 for none, not {timeout!r}")
         size = arguments.integer(batch_size, "batch_size", least=1)
-        kind = _kind(shuffle, sampler, batch_sampler, bool(share), size != 1 or drop_last)
+        kind = options.order_kind(shuffle, sampler, batch_sampler, share, size != 1 or drop_last)
         self.dataset = dataset
         self.batch_size = None if batch_sampler is not None else size
         self.drop_last = drop_last
@@ -118,16 +118,19 @@ class Loader:
             size,
             bool(drop_last),
             0 if seed is None else int(arguments.integer(seed, "seed")),
-            _buffer_bytes(shuffle_buffer),
+            options.buffer_bytes(shuffle_buffer),
             share,
             bool(even),
+            is_seed_given=seed is not None and seed is not seeds.DEFAULT,
+            strict_resume=bool(strict_resume),
             may_repeat=seed is seeds.DEFAULT,
         )
         if seed is None:
             ordering.pick_seed()
         self._cursor = Cursor(ordering)
         self.sampler = sampler
-        self.batch_sampler = OwnOrder(self._cursor) if ordering.sampler is None else batch_sampler
+        has_epochs = batch_sampler is None and not ordering.one_shot
+        self.batch_sampler = OwnOrder(self._cursor) if has_epochs else batch_sampler
         self._loops: Loops | None = None
         self._last_stats: ClientStatus | None = None
 
@@ -135,13 +138,16 @@ class Loader:
 
         def __setattr__(self, name: str, value: Any) -> None:
             """A setting that is assigned later would be ignored in silence."""
-            fault = f"assigning {name} does not change a Loader; make a new one"
+            fault = (
+                f"assigning {name} does not change a Loader; make a new one, and call set_epoch() "
+                "or load_state_dict() on it"
+            )
             if name in _SHOWN and "_last_stats" in vars(self):
                 if not _is_same(getattr(self, name), value):
-                    raise FixedError(f"{fault}, and call set_epoch() or load_state_dict() on it")
+                    raise FixedError(fault)
                 return
             if name in _NOT_SHOWN and type(self) is Loader:  # A subclass may have its own use.
-                warnings.warn(fault, stacklevel=2)
+                raise FixedError(fault)
             super().__setattr__(name, value)
 
         def __getattr__(self, name: str) -> Any:
@@ -153,7 +159,7 @@ class Loader:
         return f"<h5prefetch.Loader; where a torch loader is needed, use {frameworks.OTHER_LOADER}>"
 
     def __iter__(self) -> Iterator[Any]:
-        frameworks.check_loop()
+        frameworks.check_loop(self._data._recipe.leaves)
         return Epoch(self._start)
 
     def __len__(self) -> int:
@@ -244,7 +250,7 @@ class OwnOrder:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        self._cursor.set_epoch(arguments.integer(epoch, "epoch", least=0))
+        self._cursor.name_epoch(arguments.integer(epoch, "epoch", least=0))
 
 
 def _delivery(output: str | None, device: Any, pin_memory: bool, in_place: bool) -> Delivery:
@@ -263,36 +269,3 @@ def _is_same(old: Any, new: Any) -> bool:
     if isinstance(old, OwnOrder) and new is None:
         return True
     return old is new or (isinstance(old, int) and isinstance(new, Integral) and old == int(new))
-
-
-def _kind(shuffle: Any, sampler: Any, batch_sampler: Any, shard: bool, batching: bool) -> Kind:
-    if shuffle not in (None, False, True, "chunks"):
-        raise UsageError(f'shuffle must be False, True or "chunks", not {shuffle!r}')
-    if sampler is None and batch_sampler is None:
-        return "chunks" if shuffle == "chunks" else "shuffle" if shuffle else "sequential"
-    name: Kind = "sampler" if batch_sampler is None else "batch_sampler"
-    given = sampler if batch_sampler is None else batch_sampler
-    if not isinstance(given, Iterable) and not hasattr(given, "__getitem__"):
-        raise ArgumentTypeError(f"{name} must be an iterable of indices, not {given!r}")
-    if shuffle or shard:
-        raise UsageError(
-            f"{name} decides the order, so it cannot go with {'shuffle' if shuffle else 'shard'}; "
-            "leave one of them out"
-        )
-    if batch_sampler is not None and (sampler is not None or batching):
-        raise UsageError(
-            "batch_sampler makes the batches, so it cannot go with batch_size, sampler or "
-            "drop_last; leave those out"
-        )
-    return name
-
-
-def _buffer_bytes(size: int | str) -> int:
-    if isinstance(size, str) and "%" in size:
-        raise UsageError(
-            f"shuffle_buffer={size!r} would make the order depend on the machine; give a size such "
-            'as "1GiB"'
-        )
-    return max(
-        1, parse_size(size if isinstance(size, str) else arguments.integer(size, "shuffle_buffer"))
-    )

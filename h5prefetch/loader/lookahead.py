@@ -24,8 +24,11 @@ class EpochQueue:
     def __init__(self, cursor: Cursor[Binding], start: Position, timing: Timing) -> None:
         ordering = self._ordering = cursor.ordering
         self._binding, self._timing = ordering.data, timing
-        self.epoch, self.ranks, self.seed = start.epoch, ordering.ranks(), ordering.seed
+        self.start, self.ranks, self.seed = start, ordering.ranks(), ordering.seed
+        began = time.perf_counter()
         self._batcher = cursor.batches_from(start)
+        if ordering.sampler is not None:
+            timing.sampler += time.perf_counter() - began
         self._seeds = EpochSeeds(self.seed, start, *self.ranks)
         self.groups: deque[BatchGroup] = deque()
         self.planned = 0

@@ -72,8 +72,8 @@ class Prefetcher:
     def queue_from(self, position: Position) -> EpochQueue:
         """The next epoch's if it starts there, so that what has been prefetched is kept."""
         queue = self._next_epoch
-        start = position.epoch, 0, self._ordering.ranks(), self._ordering.seed
-        if queue and (queue.epoch, position.batches, queue.ranks, queue.seed) == start:
+        start = position.order_number, 0, self._ordering.ranks(), self._ordering.seed
+        if queue and (queue.start.order_number, position.batches, queue.ranks, queue.seed) == start:
             position.world_size = queue.ranks[1]
             return queue
         return EpochQueue(self._cursor, position, self.timing)
@@ -235,7 +235,7 @@ class Prefetcher:
             channel.ended = True
             return None
         if self._next_epoch is None:
-            start = Position(queue.epoch + 1)
+            start = self._cursor.likely_after(queue.start)
             self._next_epoch = EpochQueue(self._cursor, start, self.timing)
         return None if self._next_epoch.all_planned else self._next_epoch
 

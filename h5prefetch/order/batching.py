@@ -1,6 +1,5 @@
 """Cuts an order of ours, or a user's sampler, into batches: a slot's worth at a time."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -65,7 +64,6 @@ class FromSampler(Batcher):
     ) -> None:
         self._length, self._size, self._drop_last = length, batch_size, drop_last
         self._take: Callable[[int, list[Any]], Any]
-        _use_torch_seed()
         if isinstance(sampler, range) or hasattr(sampler, "__array__"):
             self._rest = sampler if isinstance(sampler, range) else np.asarray(sampler).copy()
             self._take = self._slice
@@ -115,7 +113,6 @@ class FromBatchSampler(Batcher):
     def __init__(self, batch_sampler: Iterable[Any], length: int) -> None:
         self._length = length
         self._iterator: Iterator[Any] = iter(batch_sampler)
-        _use_torch_seed()
 
     def skip(self, batches: int, samples: int) -> Iterator[Array]:
         """Throw away what has been delivered."""
@@ -128,7 +125,7 @@ class FromBatchSampler(Batcher):
 
     def take(self, batches: int) -> Batches:
         # Each is copied at once, since a sampler may yield the same list again, refilled.
-        return _checked(_gather(map(_indices, self._iterator), batches), self._length)
+        return _checked(_gather(map(batch_indices, self._iterator), batches), self._length)
 
 
 def _gather(source: Iterator[Array], batches: int) -> Batches:
@@ -143,7 +140,7 @@ def _gather(source: Iterator[Array], batches: int) -> Batches:
     return Batches(samples, edges, last=error is None and len(taken) < batches, error=error)
 
 
-def _indices(batch: Any) -> Array:
+def batch_indices(batch: Any) -> Array:
     if not isinstance(batch, Iterable):
         raise ArgumentTypeError(
             f"batch_sampler must yield lists of indices, not {batch!r}; single ones go in sampler"
@@ -164,9 +161,3 @@ def _checked(batches: Batches, length: int) -> Batches:
     batch = int(np.searchsorted(edges, position, "right")) - 1
     error = arguments.out_of_range(indices[position], length)
     return Batches(indices[: edges[batch]], edges[: batch + 1], error=error)
-
-
-def _use_torch_seed() -> None:
-    """torch's `DataLoader` takes one number from the global generator as each epoch starts."""
-    if torch := sys.modules.get("torch"):
-        torch.empty((), dtype=torch.int64, device="cpu").random_()

@@ -1,7 +1,7 @@
 """Which samples come in which epoch, as a loader's arguments say. It holds no position."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Hashable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -10,13 +10,16 @@ import numpy as np
 from h5prefetch.client import ranks
 from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.warning import warn
-from h5prefetch.order import seeds
-from h5prefetch.order.blocks import find_blocks
-from h5prefetch.order.orders import Blocks, Earlier, Order, Shard, Strided, by_blocks
+from h5prefetch.order import agreement, seeds
+from h5prefetch.order.blocks import Blocks, by_blocks, find_blocks
+from h5prefetch.order.orders import Data, Earlier, Order, Shard, Strided
 from h5prefetch.order.permutation import key_of
-from h5prefetch.order.samples import Data
-from h5prefetch.order.state import Identity, Kind, State, digest_blocks, refusal
+from h5prefetch.order.state import Identity, Kind, State, digest_blocks
+
+SAME_BATCHES = (
+    "give the Loader shard=True, so that each takes its share, or shard=(0, 1) if every rank is "
+    "meant to get everything"
+)
 
 
 @dataclass
@@ -32,10 +35,13 @@ class Ordering(Generic[Data]):
     buffer_bytes: int
     shard: tuple[int, int] | bool
     even: bool
+    is_seed_given: bool
+    strict_resume: bool
     random_seed: seeds.RandomSeed | None = None
     """For `seed=None`, until a loaded state brings a seed."""
     may_repeat: bool = False
-    """Whether the user has named neither seed nor epoch, and no loop has begun."""
+    """Whether the seed is the default and still open: no epoch named, and no loop begun."""
+    _turn: int = 0
     _ranks: tuple[int, int] | None = None
     _blocks: dict[int, Blocks] = field(default_factory=dict)
     _lengths: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -55,41 +61,41 @@ class Ordering(Generic[Data]):
         """Whether the sampler is an iterator, which the next loop continues."""
         return isinstance(self.sampler, Iterator)
 
+    @property
+    def is_shuffled(self) -> bool:
+        return self.kind in ("shuffle", "chunks")
+
     def ranks(self) -> tuple[int, int]:
-        """Beside a sampler, the rank only seeds the boxes."""
+        """Beside a sampler with no `shard`, the rank only seeds the boxes."""
         if self._ranks is not None:
             return self._ranks
         if isinstance(self.shard, tuple):
             return self.shard
         return (self._launched() if self.shard or self.sampler is not None else None) or (0, 1)
 
-    def settle_ranks(self) -> None:
-        """Keep the first rank found. A look at a batch before ranks start settles nothing."""
-        if self._ranks is not None or isinstance(self.shard, tuple):
-            return
-        if (found := self._launched()) is None:
-            return
-        self._ranks = self.ranks()
-        if found != self._ranks:
-            warn(
-                f"this is one of {found[1]} ranks, and all will get the same batches; give the "
-                "Loader shard=True or a DistributedSampler, or shard=(0, 1) if that is meant"
-            )
+    def share(self) -> Shard:
+        rank, world_size = self.ranks() if self.shard else (0, 1)
+        return Shard(rank, world_size, self.even, self.drop_last)
 
     def pick_seed(self) -> None:
-        self.random_seed = seeds.RandomSeed.for_next((self.identity(), self.kind, self.shard))
+        kind = "seed", self.identity(), self.kind, self.shard
+        self.random_seed = seeds.RandomSeed(agreement.take_turn(kind))
 
     def settle_seed(self) -> None:
+        """For a loop, or for a state from before one."""
         if self.random_seed is not None:
-            shuffled = self.kind in ("shuffle", "chunks")
-            self.seed = self.random_seed.seed(is_shared=shuffled and self.ranks()[1] > 1)
+            self.seed = self.random_seed.seed(is_shared=self.is_shuffled and self.ranks()[1] > 1)
+        elif self.ranks()[1] == 1:  # Other ranks would not know of a state that this one saves.
+            self._settle_default()
 
-    def notice_repeat(self) -> None:
-        """A new loader for each epoch would train on one order for ever."""
-        may_repeat, self.may_repeat = self.may_repeat, False
-        if may_repeat and self.kind in ("shuffle", "chunks"):
-            files = hash(self.data.files)
-            seeds.warn_of_repeat((files, self.identity(), self.kind, self.ranks()))
+    def settle(self) -> None:
+        """A loop begins. Keep the first rank found: a look before ranks start settles nothing."""
+        self.settle_seed()
+        self._settle_default()
+        if self._ranks is None and not isinstance(self.shard, tuple) and self._launched():
+            if self.is_shuffled:
+                self._check_other_ranks()
+            self._ranks = self.ranks()
 
     def batches(self) -> int:
         """In a whole epoch."""
@@ -97,10 +103,10 @@ class Ordering(Generic[Data]):
             samples = self.length()
         elif not isinstance(self.sampler, Sized):
             raise ArgumentTypeError("this loader has no len(), because its sampler has none")
-        elif self.kind == "batch_sampler":
-            return len(self.sampler)
         else:
-            samples = len(self.sampler)
+            samples = self.share().count(len(self.sampler))
+        if self.kind == "batch_sampler":
+            return samples
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
 
     def length(self) -> int:
@@ -115,7 +121,7 @@ class Ordering(Generic[Data]):
         if self.sampler is not None:
             if self.kind == "sampler" and isinstance(self.sampler, Sized):
                 with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
-                    return {"epoch_samples": min(len(self.sampler), 1 << 62)}
+                    return {"epoch_samples": min(self.share().count(len(self.sampler)), 1 << 62)}
             return {}
         span = None
         if self.kind == "chunks":
@@ -125,10 +131,9 @@ class Ordering(Generic[Data]):
             span = 0 if ascending else None
         return {"epoch_samples": self.length(), "span": span}
 
-    def order(self, epoch: int, earlier: Earlier) -> Order:
+    def order(self, number: int, earlier: Earlier) -> Order:
         """This rank's, where there is no sampler."""
-        shard = Shard(*self.ranks(), self.even, self.drop_last)
-        key = key_of(self.seed, epoch)
+        shard, key = self.share(), key_of(self.seed, number)
         if self.kind != "chunks":
             return Strided(self.samples, key if self.kind == "shuffle" else None, shard, earlier)
         first_world = earlier[0][0] if earlier else shard.world_size
@@ -144,18 +149,52 @@ class Ordering(Generic[Data]):
             self._blocks_digest = digest_blocks(self._find_blocks(1))
         return self._blocks_digest
 
-    def adopt(self, state: State) -> None:
-        """Become the order that a state was saved in. Nothing has changed if this refuses."""
-        self.identity().check(state.data)
+    def difference(self, state: State) -> str | None:
+        """What a state was saved from, if its place means nothing in this order."""
+        if difference := self.identity().difference(state.data):
+            return difference
         if state.order != self.kind:
-            raise refusal(f"a loader ordered by {state.order}, and this one is by {self.kind}")
+            return f"a loader ordered by {state.order}, and this one is by {self.kind}"
         if self.kind == "chunks":
             blocks = find_blocks(self.data, self.indices, state.shuffle_buffer, 1)
             if state.blocks != digest_blocks(blocks):
-                raise refusal("files chunked in another way, or samples of another size")
+                return "files chunked in another way, or samples of another size"
+        return None
+
+    def adopt(self, state: State) -> None:
+        """Become the order that a state was saved in."""
+        if self.may_repeat and self.is_shuffled and self.ranks()[1] == 1:
+            seeds.note_resumed(self._shuffled(), state.seed)
         self.seed, self.buffer_bytes = state.seed, state.shuffle_buffer
         self.random_seed, self.may_repeat = None, False
-        self._blocks, self._lengths, self._blocks_digest = {}, {}, state.blocks
+        self._blocks, self._lengths, self._blocks_digest = {}, {}, ""
+
+    def _settle_default(self) -> None:
+        if self.may_repeat and self.is_shuffled:
+            self.seed = seeds.next_default(self._shuffled(), self.ranks()[1])
+        self.may_repeat = False
+
+    def _shuffled(self) -> Hashable:
+        return hash(self.data.files), self.identity(), self.kind, self.ranks()
+
+    def _check_other_ranks(self) -> None:
+        """Shares need one seed. Ranks that each take everything need a seed each."""
+        rank, world_size = self._launched() or (0, 1)
+        if world_size == 1:
+            return
+        kind = "shuffle", self.identity(), self.kind, self.shard
+        self._turn = self._turn or agreement.take_turn(kind)
+        if self.shard:
+            if seed := agreement.other_than((kind, self._turn), self.seed):
+                raise UsageError(
+                    f"rank {rank} shuffles with seed {self.seed} and another with {seed}, so their "
+                    "shares would overlap; give every rank the same seed, and the same state"
+                )
+        elif not self.is_seed_given or agreement.other_than((kind, self._turn, self.seed), rank):
+            raise UsageError(
+                f"this is one of {world_size} ranks, and all would get the same batches; "
+                + SAME_BATCHES
+            )
 
     def _launched(self) -> tuple[int, int] | None:
         try:

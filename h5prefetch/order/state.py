@@ -9,10 +9,11 @@ import numpy as np
 
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
-from h5prefetch.order.orders import Blocks
-from h5prefetch.order.samples import Samples
+from h5prefetch.order.blocks import Blocks
+from h5prefetch.order.orders import Samples
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. A state that needs nothing of it is saved as format 1."""
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 World = Annotated[int, msgspec.Meta(ge=1)]
@@ -32,6 +33,19 @@ class Position(msgspec.Struct):
     """Of the indices that a user's sampler has given, to tell whether it gives them again."""
     rank: Count = 0
     """Whose sampler that was."""
+    passes: Count = 0
+    """The loops before this one since a framework named an epoch. Each counts in `epoch` too."""
+    generators: dict[str, bytes] = {}
+    """Those that the sampler draws from, as they were when the epoch began."""
+
+    @property
+    def named_epoch(self) -> int:
+        return self.epoch - self.passes
+
+    @property
+    def order_number(self) -> int:
+        """What keys the shuffle and the seeds. No pass shares it with another epoch."""
+        return self.named_epoch + (self.passes << 32)
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -49,7 +63,7 @@ class Identity(msgspec.Struct, frozen=True):
             return cls(data.count, _digest(fields), _digest(files), "")
         return cls(len(indices), _digest(fields), _digest(files), _digest([_plain(indices)]))
 
-    def check(self, saved: "Identity") -> None:
+    def difference(self, saved: "Identity") -> str | None:
         reasons = {
             "samples": f"it had {saved.samples} samples, and this dataset has {self.samples}",
             "files": "its files had other names, or another order",
@@ -58,22 +72,32 @@ class Identity(msgspec.Struct, frozen=True):
         }
         for name, reason in reasons.items():
             if getattr(self, name) != getattr(saved, name):
-                raise refusal(f"other data: {reason}")
+                return f"other data: {reason}"
+        return None
 
 
 class State(msgspec.Struct, kw_only=True):
-    format: int = FORMAT
+    format: int = 1
     order: Kind
     seed: int
     shuffle_buffer: Annotated[int, msgspec.Meta(ge=1)]
     blocks: str = ""
     """For "chunks", a digest of the blocks and the buffer's length."""
     sampler_epoch: int | None = None
+    generator: bytes = b""
+    """The sampler's own as it is now, for the epochs after this one."""
     data: Identity
     position: Position
 
     def as_json(self) -> dict[str, Any]:
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        position = self.position
+        has_shares = self.order.endswith("sampler") and (
+            position.world_size > 1 or position.earlier
+        )
+        if self.generator or position.generators or position.passes or has_shares:
+            return plain | {"format": 2}
+        del plain["generator"], plain["position"]["generators"], plain["position"]["passes"]
         return plain
 
     @classmethod
@@ -85,7 +109,7 @@ class State(msgspec.Struct, kw_only=True):
                 "upgrade h5prefetch"
             )
         try:
-            if found != FORMAT:
+            if found not in range(1, FORMAT + 1):
                 raise msgspec.ValidationError(f"its format is {found!r}")
             return msgspec.convert(state, cls)
         except msgspec.ValidationError as error:
@@ -96,13 +120,6 @@ class State(msgspec.Struct, kw_only=True):
 
 def digest_blocks(blocks: Blocks) -> str:
     return _digest([_plain(blocks.edges), b"%d" % blocks.buffer])
-
-
-def refusal(reason: str) -> UsageError:
-    return UsageError(
-        f"this state was saved from {reason}; build the loader as it was then, or start at an "
-        "epoch's beginning with set_epoch()"
-    )
 
 
 def _plain(array: Array) -> bytes:

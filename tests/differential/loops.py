@@ -56,12 +56,14 @@ def shuffle(chance, numbers):
 
 def chunks(chance, numbers):
     options = {"shuffle": "chunks", "shuffle_buffer": chance.choice([2000, "200KiB", "1GiB"])}
+    options["seed"] = 0
     return Order(_batching(chance) | options, numbers, count=len(numbers))
 
 
 def shard(chance, numbers):
     rank, world = chance.randrange(3), 3
     options = {"shard": (rank, world), "even": False, "drop_last": False, "shuffle": True}
+    options["seed"] = 0
     return Order(_batching(chance) | options, numbers, count=len(numbers[rank::world]))
 
 

@@ -10,7 +10,7 @@ from dropin_classes import make_file
 from framework_programs import DATASETS, PROGRAMS, recorder, trainer, writer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from h5prefetch import DataLoader, Loader
+from h5prefetch import DataLoader, Dataset, Index, Loader
 
 pytestmark = [pytest.mark.usefixtures("daemon"), pytest.mark.filterwarnings("ignore")]
 
@@ -75,9 +75,11 @@ def test_a_loader_resumes_under_a_schedule_that_counts_its_steps(h5, tmp_path):
     assert rest == whole[6:]
 
 
-def test_a_loader_tells_a_prediction_writer_where_to_find_indices(loader):
-    with pytest.warns(UserWarning, match=r"Index\(\).*h5prefetch.DataLoader"):
+def test_a_loader_tells_a_prediction_writer_where_to_find_indices(h5, loader):
+    with pytest.raises(ValueError, match=r"Index\(\).*h5prefetch.DataLoader"):
         trainer(writer()).predict(recorder(), loader)
+    indexed = Loader(Dataset(h5, {"x": "x", "index": Index()}), 24, output="torch")
+    assert len(trainer(writer()).predict(recorder(), indexed)) == 4
 
 
 def test_a_loader_tells_accelerate_how_to_skip(loader):

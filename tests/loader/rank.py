@@ -31,11 +31,35 @@ def plain_loops():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
     orders = {"padded": (True, False), "trimmed": (True, True), "chunks": ("chunks", False)}
     for name, (shuffle, drop_last) in orders.items():
-        loader = Loader(data, 32, shuffle, drop_last=drop_last, shard=True, output="torch")
+        loader = Loader(data, 32, shuffle, drop_last=drop_last, seed=0, shard=True, output="torch")
         report[name] = [epoch(model, loader) for _ in range(3)]
     status = fetch_status(addresses.private_socket(""))
     report["daemon"] = [status.pid, status.private, status.chunks_decoded]
     dist.barrier()
+
+
+def agreeing():
+    """Each loader's samples, or why it was refused."""
+    rank, sampler = dist.get_rank(), torch.utils.data.RandomSampler
+    own = torch.Generator().manual_seed(rank)
+    cases = {
+        "drawn seed": {"shuffle": True, "seed": None, "shard": True},
+        "own seeds": {"shuffle": True, "seed": rank},
+        "sampler": {"sampler": sampler(data), "shard": True},
+        "sampler alone": {"sampler": sampler(data), "shard": (0, 1)},
+        "own generator": {"sampler": sampler(data, generator=own), "shard": True},
+        "one seed, no shard": {"shuffle": True, "seed": 3},
+        "own seeds, shard": {"shuffle": True, "seed": rank, "shard": True},
+        "one sampler, no shard": {"sampler": sampler(data)},
+        "own samplers, shard": {"sampler": range(rank, 60), "shard": True},
+    }
+    for name, options in cases.items():
+        torch.manual_seed(0 if name == "one sampler, no shard" else rank)
+        try:
+            report[name] = [n for batch in Loader(data, 8, **options) for n in batch[:, 0].tolist()]
+        except ValueError as error:
+            report[name] = str(error)
+        dist.barrier()
 
 
 def with_lightning():
@@ -50,5 +74,6 @@ def with_lightning():
 
 dist.init_process_group("gloo")
 plain_loops()
+agreeing()
 with_lightning()
 (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(report))

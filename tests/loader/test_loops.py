@@ -22,8 +22,8 @@ def lists(batches):
     return [batch.tolist() for batch in batches]
 
 
-def epochs(data, count, **options):
-    with Loader(data, 10, True, **options) as loader:
+def epochs(data, count, seed=0):
+    with Loader(data, 10, True, seed=seed) as loader:
         return [lists(loader) for _ in range(count)]
 
 
@@ -304,7 +304,6 @@ def test_close_ends_a_running_loop_and_keeps_the_figures(data):
     "options",
     [
         {"shuffle": True, "sampler": [0]},
-        {"shard": True, "sampler": [0]},
         {"batch_size": 2, "batch_sampler": [[0]]},
         {"shuffle": "blocks"},
         {"batch_size": 0},

@@ -59,6 +59,14 @@ def run_ranks(folder):
     return reports
 
 
+REFUSED = {
+    "one seed, no shard": "shard=True",
+    "own seeds, shard": "the same seed",
+    "one sampler, no shard": "shard=True",
+    "own samplers, shard": "seed it alike",
+}
+
+
 @pytest.mark.timeout(300)
 def test_ranks_share_a_daemon_that_starts_by_itself_also_under_lightning(tmp_path):
     first, second = run_ranks(tmp_path)
@@ -67,6 +75,12 @@ def test_ranks_share_a_daemon_that_starts_by_itself_also_under_lightning(tmp_pat
     assert (private, decoded) == (True, 13)
     for report in (first, second):
         assert report["lightning"] == [batch for epoch in report["padded"] for batch in epoch]
+    for name in "drawn seed", "sampler", "own generator":
+        assert sorted({*first[name], *second[name]}) == list(range(65)), name
+    assert first["sampler"] == first["sampler alone"][::2]
+    assert first["own seeds"] != second["own seeds"]
+    for name, remedy in REFUSED.items():
+        assert any(remedy in str(report[name]) for report in (first, second)), name
     until(lambda: has_ended(pid), "the daemon to leave")
 
 
@@ -88,6 +102,7 @@ def test_the_example_learns_on_two_nodes_with_a_daemon_each(start_daemon, tmp_pa
 
 
 SLURM = {"SLURM_JOB_NAME": "job", "SLURM_PROCID": "1", "SLURM_NTASKS": "4"}
+SHELL = SLURM | {"SLURM_PROCID": "0", "SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "45418"}
 
 
 @pytest.mark.parametrize(
@@ -100,6 +115,13 @@ SLURM = {"SLURM_JOB_NAME": "job", "SLURM_PROCID": "1", "SLURM_NTASKS": "4"}
         (SLURM | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}, [1, 3]),
         (SLURM | {"SLURM_STEP_ID": "0", "RANK": "5", "WORLD_SIZE": "8"}, [5, 13]),
         (SLURM | {"SLURM_PROCID": "0"}, [0, 1]),
+        (SLURM | {"SLURM_PROCID": "0", "SLURM_STEP_ID": "4294967290"}, [0, 1]),
+        (SHELL, [0, 1]),
+        (SHELL | {"PMI_RANK": "0", "PMI_SIZE": "4"}, [0, 1]),
+        (SHELL | {"PMI_RANK": "0", "PMI_SIZE": "2", "MPI_LOCALRANKID": "0"}, [0, 2]),
+        (SHELL | {"RANK": "0", "WORLD_SIZE": "2"}, [0, 2]),
+        (SHELL | {"SLURM_PROCID": "1"}, [1, 5]),
+        (SHELL | {"SLURM_TASK_PID": str(os.getpid())}, [0, 4]),
     ],
 )
 def test_the_rank_comes_from_the_launcher_even_after_an_early_look(
@@ -113,11 +135,33 @@ def test_the_rank_comes_from_the_launcher_even_after_an_early_look(
     assert (batches[0].tolist(), len(batches)) == (first, len(loader))
 
 
-def test_a_distributed_run_with_no_shard_warns_once(data, monkeypatch, recwarn):
+@pytest.mark.parametrize("has_terminal", [False, True])
+def test_an_srun_typed_in_a_shell_has_ranks(data, monkeypatch, has_terminal):
+    ends = os.openpty()
+    stdin = ends[1] if has_terminal else subprocess.DEVNULL
+    with subprocess.Popen(["sleep", "60"], stdin=stdin) as task:
+        for name, value in (SHELL | {"SLURM_TASK_PID": str(task.pid)}).items():
+            monkeypatch.setenv(name, value)
+        length = len(Loader(data, shard=True))
+        task.kill()
+    for end in ends:
+        os.close(end)
+    assert length == (100 if has_terminal else 25)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_shuffle_that_every_rank_would_get_is_refused(data, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    for options in ({}, {"shard": (0, 1)}, {"sampler": range(100)}):
+    for options in ({"shuffle": True}, {"shuffle": "chunks"}, {"shuffle": True, "seed": None}):
         loader = Loader(data, 50, **options)
-        assert len([*loader, *loader]) == 4
-    (warning,) = [each for each in recwarn if "shard=True" in str(each.message)]
-    assert warning.filename == __file__
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r"same batches.*shard=True.*shard=\(0, 1\)"):
+                list(loader)
+    meant = (
+        {"shuffle": True, "shard": (0, 1)},
+        {"shuffle": True, "seed": 1},
+        {"sampler": range(100)},
+    )
+    for options in ({}, *meant):
+        assert len(list(Loader(data, 50, **options))) == 2

@@ -112,7 +112,7 @@ def test_the_example_learns_with_the_losses_of_a_plain_dataloader(daemon, tmp_pa
     example["make_file"](path)
     with h5py.File(path) as file:
         plain = list(zip(file["images"][:], file["labels"][:], strict=True))
-    order = Loader(Dataset(None, Index(), length=len(plain)), 64, True)
+    order = Loader(Dataset(None, Index(), length=len(plain)), 64, True, seed=0)
 
     def losses(loader):
         model, optimizer = example["make_model"]()

@@ -23,6 +23,8 @@ ORDERS = {
     "sampler": {"sampler": list(range(64))[::-1], "lookahead": 0},
     "array": {"sampler": np.arange(-30, 30)},
     "batch sampler": {"batch_sampler": [[3, 1], [], [2], [9, 9, 9]], "batch_size": 1},
+    "sharded sampler": {"sampler": np.arange(100), "shard": (1, 3)},
+    "sharded batches": {"batch_sampler": [[3, 1], [2], [9]], "batch_size": 1, "shard": (1, 2)},
     "workers": {"shuffle": True, "transform": np.copy, "num_workers": 2},
 }
 
@@ -54,6 +56,7 @@ def test_resuming_at_every_position(data, options):
     other, length = Loader(data, **options | {"seed": 9, "shuffle_buffer": 64}), len(loader)
     for done, state in enumerate(states[: 2 * length + 1]):
         assert resumed(other, state).state_dict() == state
+        assert state["format"] == 1 or not options.keys().isdisjoint({"sampler", "batch_sampler"})
         assert state["position"]["epoch"] == done // length
         other.set_epoch(done // length)
         assert lists(other) + lists(other) == seen[done : (done // length + 2) * length]
@@ -122,10 +125,14 @@ def test_an_endless_generator_resumes_after_many_loops(data):
     assert next(iter(other)).tolist() == [14, 15]
 
 
-def test_a_sampler_that_does_not_repeat_itself_warns(data):
+def test_a_sampler_that_does_not_repeat_itself_is_refused(data):
     state = state_after(Loader(data, 2, sampler=[0, 1, 2, 3]), 1)
-    with pytest.warns(UserWarning, match="has not repeated the order"):
-        assert lists(resumed(Loader(data, 2, sampler=[3, 2, 1, 0]), state)) == [[1, 0]]
+    loader = resumed(Loader(data, 2, sampler=[3, 2, 1, 0]), state)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"has not repeated.*strict_resume=False"):
+            list(loader)
+    lenient = Loader(data, 2, sampler=[3, 2, 1, 0], strict_resume=False)
+    assert lists(resumed(lenient, state)) == [[1, 0]]
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "chunks"])
@@ -169,7 +176,7 @@ def test_a_state_from_other_data_is_refused_with_the_reason(daemon, path, tmp_pa
             resumed(Loader(other, 10, "chunks"), state)
     with pytest.raises(ValueError, match="ordered by chunks"):
         resumed(Loader(data, 10, True), state)
-    for junk, remedy in (({}, "state_dict"), (None, "state_dict"), ({"format": 2}, "upgrade")):
+    for junk, remedy in (({}, "state_dict"), (None, "state_dict"), ({"format": 3}, "upgrade")):
         with pytest.raises(ValueError, match=remedy):
             resumed(Loader(data), junk)
     moved = elsewhere("moved", 100, chunks=(8, 8))

@@ -148,7 +148,7 @@ def large(tmp_path_factory):
 def test_chunks_decodes_each_chunk_about_once_whatever_the_budget(daemon, start_daemon, large):
     def run(buffer, epochs):
         data = Dataset(large, "x")
-        with Loader(data, 64, "chunks", shuffle_buffer=buffer) as loader:
+        with Loader(data, 64, "chunks", seed=0, shuffle_buffer=buffer) as loader:
             return [flat(x[:, 0].copy() for x in loader) for _ in range(epochs)]
 
     roomy = run("4MiB", 2), run("12MiB", 1)

@@ -1,6 +1,7 @@
 """What a user of torch's `DataLoader` does is used, or refused with the remedy."""
 
 import pickle
+import shutil
 import time
 import warnings
 from collections import UserList
@@ -128,7 +129,7 @@ def test_assigning_a_setting_is_never_ignored_in_silence(data):
         with pytest.raises(ValueError, match=f"assigning {name}.*make a new one"):
             setattr(loader, name, value)
     for name in ("transform", "collate_fn", "shuffle"):
-        with pytest.warns(UserWarning, match=f"assigning {name}"):
+        with pytest.raises(AttributeError, match=f"assigning {name}"):
             setattr(loader, name, None)
     assert flat(pickle.loads(pickle.dumps(loader))) == list(range(100))
 
@@ -147,20 +148,41 @@ def test_shard_is_any_sequence(data, kind):
 
 
 @pytest.mark.parametrize("shuffle", [True, "chunks"])
-def test_a_new_loader_for_each_epoch_warns_once(data, shuffle):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for epoch in range(3):
-            flat(Loader(data, 50, shuffle, seed=0))
-            flat(Loader(data, 50))
-            named = Loader(data, 50, shuffle)
-            named.set_epoch(epoch)
-            flat(named)
-        assert not caught
-        orders = [flat(Loader(data, 50, shuffle)) for _ in range(3)]
-    assert orders == [flat(Loader(data, 50, shuffle, seed=0))] * 3
-    (warning,) = caught
-    assert "seed=None" in str(warning.message)
-    assert warning.filename == __file__
+def test_a_new_loader_for_each_epoch_has_a_new_order(data, shuffle):
+    kept = Loader(data, 50, shuffle, seed=0)
+    epochs = [flat(kept) for _ in range(3)]
+    for epoch in range(3):
+        named = Loader(data, 50, shuffle)
+        named.set_epoch(epoch)
+        assert flat(named) == epochs[epoch]
+    loaders = [Loader(data, 50, shuffle) for _ in range(3)]
+    orders = [flat(loader) for loader in loaders]
+    assert orders[0] == epochs[0]
+    later = orders[1:] + [flat(loader) for loader in loaders[1:]]
+    assert len(set(map(tuple, epochs + later))) == 7
+
+
+def test_new_loaders_go_on_from_a_resumed_one(daemon, path, tmp_path):
+    data, orders, states = Dataset(path, "y"), [], []
+    for _ in range(3):
+        loader = Loader(data, 50, True)
+        states.append(loader.state_dict())
+        orders.append(flat(loader))
+    (tmp_path / "moved").mkdir()  # To this process it is new data, as it is after a restart.
+    data = Dataset(shutil.copy(path, tmp_path / "moved"), "y")
+    loader = Loader(data, 50, True)
+    loader.load_state_dict(states[1])
+    assert [flat(loader), flat(Loader(data, 50, True))] == orders[1:]
+
+
+def test_a_new_sharded_loader_may_not_repeat_by_chance(data):
+    first = flat(Loader(data, 50, True, shard=(0, 2)))
+    again = Loader(data, 50, True, shard=(0, 2))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"repeat the shuffle.*set_epoch.*seed=0"):
+            flat(again)
+    again.set_epoch(1)
+    assert flat(again) != first == flat(Loader(data, 50, True, seed=0, shard=(0, 2)))
 
 
 def test_seed_none_draws_a_seed_that_the_state_keeps(data):
