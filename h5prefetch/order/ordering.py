@@ -118,18 +118,14 @@ class Ordering(Generic[Data]):
 
     def window_options(self) -> dict[str, Any]:
         """What the daemon can use of the order, for `protocol.Open`."""
-        if self.sampler is not None:
-            if self.kind == "sampler" and isinstance(self.sampler, Sized):
-                with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
-                    return {"epoch_samples": min(self.share().count(len(self.sampler)), 1 << 62)}
-            return {}
-        span = None
-        if self.kind == "chunks":
-            span = self._find_blocks(self.ranks()[1]).buffer
-        elif self.kind == "sequential" and not self.data.has_boxes:
-            ascending = self.indices is None or (np.diff(self.indices) >= 0).all()
-            span = 0 if ascending else None
-        return {"epoch_samples": self.length(), "span": span}
+        rank, world_size = self.ranks()
+        options: dict[str, Any] = {"rank": rank, "world_size": world_size}
+        if self.sampler is None:
+            return options | {"epoch_samples": self.length(), "span": self._span()}
+        if self.kind == "sampler" and isinstance(self.sampler, Sized):
+            with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
+                options["epoch_samples"] = min(self.share().count(len(self.sampler)), 1 << 62)
+        return options
 
     def order(self, number: int, earlier: Earlier) -> Order:
         """This rank's, where there is no sampler."""
@@ -168,6 +164,13 @@ class Ordering(Generic[Data]):
         self.seed, self.buffer_bytes = state.seed, state.shuffle_buffer
         self.random_seed, self.may_repeat = None, False
         self._blocks, self._lengths, self._blocks_digest = {}, {}, ""
+
+    def _span(self) -> int | None:
+        if self.kind == "chunks":
+            return self._find_blocks(self.ranks()[1]).buffer
+        if self.kind == "sequential" and not self.data.has_boxes:
+            return 0 if self.indices is None or (np.diff(self.indices) >= 0).all() else None
+        return None
 
     def _settle_default(self) -> None:
         if self.may_repeat and self.is_shuffled:
