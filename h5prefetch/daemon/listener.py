@@ -176,7 +176,7 @@ def watch_process(pid: int, ended: Callable[[], None]) -> int | None:
     """Have `ended` called when a process ends. Returns the descriptor, if it can be watched."""
     try:
         pidfd = libc.open_process(pid)
-    except (OSError, AttributeError):
+    except OSError:
         return None
     asyncio.get_running_loop().add_reader(pidfd, ended)
     return pidfd

@@ -1,15 +1,17 @@
 """One client's window, as the daemon runs it: plans in, announcements out."""
 
 import asyncio
+import contextlib
+import os
 import time
 from collections.abc import Iterator
 
 from h5prefetch.daemon.engine import Engine, Notice
 from h5prefetch.daemon.listener import Peer
-from h5prefetch.errors import TouchedError, UsageError
+from h5prefetch.errors import DaemonError, Failure, TouchedError, UsageError
 from h5prefetch.model.arrays import distinct, round_up
 from h5prefetch.model.layout import Stamp
-from h5prefetch.model.memory import HostSegment
+from h5prefetch.model.memory import PatchedSegment, shared_segment_type
 from h5prefetch.model.status import Tally
 from h5prefetch.planner import events
 from h5prefetch.planner.demand import Demand
@@ -40,7 +42,9 @@ class ServedWindow:
 
         # Address space is free, and with this much of it a window never has to be compacted.
         capacity = round_up(4 * max(engine.planner.budget.asked, 16 << 20), PAGE)
-        self.segment = HostSegment.create(capacity)
+        self.segment = shared_segment_type().create(capacity)
+        self._unshared: set[int] = set()
+        """The extents of a `PatchedSegment` that the client has not been sent."""
         self.window = Window(
             lanes,
             self.segment,
@@ -135,7 +139,12 @@ class ServedWindow:
                 self.bytes_delivered += sum(demand.nbytes for demand in slot.demands)
                 self._active = time.monotonic()
                 self._watch_for_idleness()
-                self._announce(slot)
+                if self._share(slot):
+                    self._announce(slot)
+            case events.Claim(offset=offset, size=size) if isinstance(self.segment, PatchedSegment):
+                self._unshared.add(offset)
+                with contextlib.suppress(OSError):  # `_share` reports it, at the slot's turn.
+                    self.segment.claim(offset, size, self._peer.credentials.uid == os.geteuid())
             case events.Grant(ahead_bytes=ahead, slot_bytes=size):
                 self._send(protocol.Grant(ahead, size))
             case events.Rewind(number=number):
@@ -161,6 +170,20 @@ class ServedWindow:
             self._peer.hang_up()
         else:
             self._peer.send(message)
+
+    def _share(self, slot: Slot) -> bool:
+        """Send the client the slot's memory, if it lacks that. False if the slot has none."""
+        if slot.size and slot.offset in self._unshared:
+            assert isinstance(self.segment, PatchedSegment)
+            if (fd := self.segment.files.get(slot.offset)) is None:
+                error = DaemonError("the daemon has too many open files; raise its `ulimit -n`")
+                self._peer.send(protocol.Failed(Failure.of(error)))
+                self._peer.hang_up()
+                return False
+            self._unshared.remove(slot.offset)
+            self._peer.send_descriptor(fd)
+            self._peer.send(protocol.Extent(slot.offset, slot.size))
+        return True
 
     def _slot(self, plan: protocol.SlotPlan, demands: list[Demand]) -> Slot:
         return Slot(plan.number, demands, plan.samples, plan.batches)
