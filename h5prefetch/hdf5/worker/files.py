@@ -7,7 +7,7 @@ from typing import Any
 
 from h5py import h5f, h5fd, h5g, h5p
 
-from h5prefetch.errors import DamagedError, Error, MissingFileError, UnsupportedError
+from h5prefetch.errors import DamagedError, Error, MissingFileError
 from h5prefetch.hdf5.gate import refusal
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import formats, library
@@ -174,11 +174,6 @@ def _open_error(stamp: Stamp, error: Exception) -> Error:
         return DamagedError(f"{name} is not an HDF5 file: {why}")
     if "not already open for SWMR" in str(error):
         return being_written(stamp.path, "if its writer has died, run `h5clear -s` on it")
-    if "driver should be used" in str(error):
-        return UnsupportedError(
-            f"{name} is a piece of a file that HDF5's family or multi driver has split; make one "
-            "file of it with `h5repart -family_to_single` or `h5repack`"
-        )
     if "truncated file" in str(error):
         return DamagedError(
             f"{name} is truncated; let its writer finish, or copy it again: {error}"

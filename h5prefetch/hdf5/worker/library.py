@@ -13,7 +13,7 @@ from typing import Any
 from h5py import h5i, h5p, h5s
 
 from h5prefetch.chunks.grid import damage
-from h5prefetch.errors import BudgetError, Error, Failure
+from h5prefetch.errors import BudgetError, Error, Failure, UnsupportedError
 from h5prefetch.hdf5.requests import TOO_LARGE
 from h5prefetch.model.layout import Filter
 
@@ -57,6 +57,11 @@ def explained(error: Exception) -> Error:
     """Our error for one of the `FAULTS` of a read."""
     if isinstance(error, MemoryError) or re.search("allocat|memory", str(error)):
         return BudgetError(TOO_LARGE)
+    if re.search("conversion|convert|data type class|not supported|not implemented", str(error)):
+        return UnsupportedError(
+            f"h5py cannot read this type ({error}); store the values in a plain one, with the "
+            "program that wrote them"
+        )
     return damage(error)
 
 

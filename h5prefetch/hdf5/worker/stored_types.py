@@ -1,5 +1,6 @@
 """What h5py makes of a stored type, and whether its raw bytes are already those values."""
 
+import struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.model import dtypes, variable
 
 _MAX_KNOWN = 256
+_ONE_LOW_BIT = struct.pack("<HH", 0, 1)
+"""The offset and precision that end a bool's encoded type."""
 
 
 class StoredType(NamedTuple):
@@ -43,7 +46,7 @@ def analyse(dataset: Id) -> StoredType:
 def _analyse(stored: Id) -> StoredType:
     try:
         dtype = stored.dtype
-        memory = h5t.py_create(dtype)
+        memory = h5t.py_create(dtype) if dtype.hasobject else _memory(stored, dtype)
     except (TypeError, ValueError) as error:
         raise UnsupportedError(
             f"NumPy has no type for its values ({error}); store them in a plain type"
@@ -60,6 +63,24 @@ def _analyse(stored: Id) -> StoredType:
     else:
         reason = ""
     return StoredType(dtype, element, axes, dtypes.encode(element), memory, reason)
+
+
+def _memory(stored: Id, dtype: np.dtype[Any]) -> Id:
+    """As h5py's, which has no conversion for the bit fields in which PyTables stores bools."""
+    kind = stored.get_class()
+    if kind == h5t.BITFIELD and dtype.itemsize == 1:
+        return h5t.STD_B8LE
+    if kind == h5t.ARRAY and dtype.subdtype is not None:
+        return h5t.array_create(_memory(stored.get_super(), dtype.subdtype[0]), dtype.subdtype[1])
+    if kind != h5t.COMPOUND or dtype.fields is None:
+        return h5t.py_create(dtype)
+    compound = h5t.create(h5t.COMPOUND, dtype.itemsize)
+    for i, name in enumerate(dtype.names or ()):
+        member, offset = dtype.fields[name][:2]
+        compound.insert(
+            stored.get_member_name(i), offset, _memory(stored.get_member_type(i), member)
+        )
+    return compound
 
 
 def _is_flat(stored: Id, dtype: np.dtype[Any]) -> bool:
@@ -95,6 +116,8 @@ def _is_plain(stored: Id, dtype: np.dtype[Any]) -> bool:
     if kind == h5t.STRING:
         # HDF5 clears what follows a terminator, and in one byte nothing can.
         return dtype.itemsize == 1 and stored.get_strpad() == h5t.STR_NULLTERM
+    if kind == h5t.BITFIELD and stored.encode().endswith(_ONE_LOW_BIT):
+        return dtype.itemsize == 1
     # A single byte has no order, though HDF5 records one.
     alike = {"|u1": (h5t.STD_U8BE, h5t.STD_B8LE, h5t.STD_B8BE), "|i1": (h5t.STD_I8BE,)}
     return any(stored.equal(other) for other in alike.get(dtype.str, ()))
