@@ -143,6 +143,9 @@ def _clients(status: Status, previous: Status | None, width: int) -> str:
     for line, client in zip(figures, status.clients, strict=True):
         source = f"{printable(client.name)} -> {client.device}"
         lines += [line, _INDENT + _tail(source, max(width, _NARROWEST) - len(_INDENT))]
+        if client.bottleneck != "trainer":
+            indents: dict[str, Any] = {"initial_indent": _INDENT, "subsequent_indent": _INDENT}
+            lines += textwrap.wrap(printable(client.remedy), max(width, _NARROWEST), **indents)
     return "\n".join(lines)
 
 

@@ -22,6 +22,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     """Checked settings. The device and disk caches wait for more: a GPU, and a disk."""
 
     host_cache: int
+    host_is_default: bool = False
+    """If so, all of this user's daemons together have that much."""
     device_cache: str | dict[str, str] = DEFAULT_DEVICE_CACHE
     """One size for every GPU, or sizes by index, by UUID and for `default`."""
     disk_cache: str = "auto"
@@ -56,7 +58,7 @@ async def load(
     cache_dir: str | None = None,
 ) -> Config:
     """Resolve the settings. The arguments are the flags, which beat variables, then the file."""
-    values: dict[str, Any] = {"host_cache": DEFAULT_HOST_CACHE}
+    values: dict[str, Any] = {}
     if named := _given("config", config):
         values |= await _from_file(*named)
     flags = {"socket": socket, "host_cache": host_cache, "device_cache": device_cache}
@@ -64,7 +66,8 @@ async def load(
     for name, flag in flags.items():
         if given := _given(name, flag):
             values[name] = settings.check(name, *given)
-    values["host_cache"] = _host_bytes(values["host_cache"])
+    values["host_is_default"] = "host_cache" not in values
+    values["host_cache"] = _host_bytes(values.get("host_cache", DEFAULT_HOST_CACHE))
     if "threads" not in values:
         values["threads"] = machine.cores()
     return Config(**values)

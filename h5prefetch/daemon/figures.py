@@ -2,13 +2,30 @@
 
 import time
 from dataclasses import astuple, dataclass
+from operator import sub
 from typing import Literal
+
+from msgspec import structs
 
 from h5prefetch.daemon.listener import Peer
 from h5prefetch.daemon.served_window import ServedWindow
-from h5prefetch.model.status import NOTICEABLE_WAIT, Bottleneck, ClientStatus
+from h5prefetch.model.status import NOTICEABLE_WAIT, REMEDIES, Bottleneck, ClientStatus, Tally
+from h5prefetch.planner.window import Lane
 
 _WASTEFUL_DECODES = 1.5
+_NEARLY_ALL = 0.9
+_FILLING = (
+    "This epoch read the data into {}, which happens once. Later epochs take it from there, so "
+    "there is nothing to change."
+)
+_FROM_DISK = (
+    "Reading the disk cache back takes most of the time. A budget that holds the data, or "
+    "H5PREFETCH_CACHE_DIR on a faster disk, would help most."
+)
+_FROM_CACHE = (
+    "All the data is cached, and the loop waits only for it to be copied into batches. "
+    "Larger batches or fewer bytes in a sample would help most."
+)
 _LARGEST_COUNT = 1 << 62
 """Batches that were refused for their size count too, and a message holds 64 bits."""
 
@@ -56,6 +73,7 @@ def client_status(peer: Peer, served: ServedWindow) -> ClientStatus:
     seconds = 0.0 if served.began is None else time.monotonic() - served.began
     decodes = totals.decodes_per_chunk(tally.chunks_decoded)
     state: Literal["waiting", "training", "idle"] = "idle" if window.idle else "training"
+    bottleneck, remedy = _verdict(served, decodes)
     return ClientStatus(
         id=peer.number,
         pid=peer.credentials.pid,
@@ -63,7 +81,8 @@ def client_status(peer: Peer, served: ServedWindow) -> ClientStatus:
         name=_name(served),
         device=served.device,
         state="waiting" if served.waiting else state,
-        bottleneck=_bottleneck(served, decodes),
+        bottleneck=bottleneck,
+        remedy=remedy,
         batches=served.batches,
         samples=served.samples,
         bytes_delivered=totals.bytes_delivered,
@@ -80,6 +99,8 @@ def client_status(peer: Peer, served: ServedWindow) -> ClientStatus:
         copy_seconds=tally.copy_seconds,
         write_seconds=tally.write_seconds,
         disk_bytes_read=tally.disk_bytes_read,
+        disk_bytes_from_others=tally.disk_bytes_from_others,
+        disk_bytes_written=tally.disk_bytes_written,
         disk_share=_disk_share(served),
         disk_advice=served.disk_advice,
     )
@@ -92,20 +113,42 @@ def _disk_share(served: ServedWindow) -> float:
         for lane in lanes
         if lane.disk
     )
-    return held / max(1, sum(lane.table.cached_bytes for lane in lanes))
+    return held / max(1, _bytes(lanes))
 
 
-def _bottleneck(served: ServedWindow, decodes: float) -> Bottleneck:
-    tally = served.tally
-    if served.later_wait_seconds < NOTICEABLE_WAIT * (
-        served.busy_seconds + served.later_wait_seconds
-    ):
-        return "trainer"
-    if decodes > _WASTEFUL_DECODES and any(lane.span for lane in served.window.lanes):
-        return "budget"
-    return (
-        "storage" if tally.read_seconds >= tally.decode_seconds + tally.copy_seconds else "decoding"
-    )
+def _verdict(served: ServedWindow, decodes: float) -> tuple[Bottleneck, str]:
+    """The bottleneck of the latest epoch, and the remedy that holds for the next."""
+    epoch, advice = served.epoch, served.disk_advice
+    if epoch.held_by:
+        return epoch.held_by, REMEDIES[epoch.held_by]
+    if epoch.wait_seconds <= NOTICEABLE_WAIT * (epoch.busy_seconds + epoch.wait_seconds):
+        return "trainer", REMEDIES["trainer"]
+    work = Tally(*map(sub, structs.astuple(served.tally), structs.astuple(epoch.before)))
+    stalls = work.read_seconds + work.write_seconds > work.decode_seconds + work.copy_seconds
+    stage: Bottleneck = "storage" if stalls else "decoding"
+    if not (cache := _cache_that_keeps(served)):
+        if decodes > _WASTEFUL_DECODES and any(lane.span for lane in served.window.lanes):
+            stage = "budget"
+        return stage, f"{REMEDIES[stage]} {advice}".strip()
+    if work.bytes_read:
+        return stage, _FILLING.format(cache)
+    return stage, _FROM_DISK if stalls else _FROM_CACHE
+
+
+def _cache_that_keeps(served: ServedWindow) -> str:
+    """Where there is room for the window's data, so that its files are read only once."""
+    lanes, has_room = served.window.lanes, not served.disk_advice
+    # Of values of variable length, the caches keep only the references.
+    if any(lane.table.parts[0].layout.element_bytes for lane in lanes):
+        return ""
+    kept = [lane for lane in lanes if lane.resident or (lane.disk and has_room)]
+    if _bytes(kept) < _NEARLY_ALL * _bytes(lanes):
+        return ""
+    return "memory" if all(lane.resident for lane in kept) else "the disk cache"
+
+
+def _bytes(lanes: list[Lane]) -> int:
+    return sum(lane.table.cached_bytes for lane in lanes)
 
 
 def _name(served: ServedWindow) -> str:

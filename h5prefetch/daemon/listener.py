@@ -41,7 +41,7 @@ class Peer:
         self._listener, self._connection = listener, connection
         self.router: RouterConnection | None = None
         self._loop = asyncio.get_running_loop()
-        self._closed = False
+        self._closed = self.hung_up = False
         # A client sends nothing here, so readable means closed.
         self._loop.add_reader(connection, self.close)
         # A forked child can keep a dead client's socket open.
@@ -53,6 +53,7 @@ class Peer:
 
     def hang_up(self) -> None:
         """The client then connects again, finds its files anew, and goes on where it was."""
+        self.hung_up = True
         self._loop.call_soon(self.close)
 
     def send_descriptor(self, fd: int) -> None:

@@ -17,6 +17,7 @@ _COUNTERS = (
     ("decoded_bytes", "bytes_decoded", "Bytes that decoding produced."),
     ("read_bytes", "bytes_read", "Bytes read from storage."),
     ("disk_read_bytes", "disk_bytes_read", "Bytes read back from the disk cache."),
+    ("disk_written_bytes", "disk_bytes_written", "Bytes written to the disk cache."),
     ("delivered_bytes", "bytes_delivered", "Bytes delivered in batches."),
     ("batches", "batches", "Batches delivered."),
     ("samples", "samples", "Samples delivered."),

@@ -5,6 +5,8 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass
 
 from h5prefetch.daemon.engine import Engine, Notice
 from h5prefetch.daemon.listener import Peer
@@ -12,7 +14,7 @@ from h5prefetch.errors import DaemonError, Failure, TouchedError, UsageError
 from h5prefetch.model.arrays import distinct, round_up
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.memory import PatchedSegment, shared_segment_type
-from h5prefetch.model.status import Tally
+from h5prefetch.model.status import Bottleneck, Tally
 from h5prefetch.planner import events
 from h5prefetch.planner.demand import Demand
 from h5prefetch.planner.extents import PAGE
@@ -21,6 +23,18 @@ from h5prefetch.storage.remote.files import RemoteFiles
 from h5prefetch.wire import protocol
 
 _IDLE_SECONDS = 2.0
+
+
+@dataclass(slots=True)
+class Epoch:
+    """The one in hand or just ended. Earlier ones say little of it, as they filled the caches."""
+
+    before: Tally
+    """The window's, as the epoch began."""
+    busy_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    """Without the wait for the first batch."""
+    held_by: Bottleneck | None = None
 
 
 class ServedWindow:
@@ -34,8 +48,8 @@ class ServedWindow:
         self.remote: RemoteFiles | None = None
         self.batches = self.samples = self.bytes_delivered = 0
         self.began: float | None = None
-        self.busy_seconds = self.wait_seconds = self.later_wait_seconds = 0.0
-        """`later_wait_seconds` leaves out the wait for the first batch."""
+        self.wait_seconds = 0.0
+        self.epoch = Epoch(Tally())
         self._active = time.monotonic()
         self._idle_timer: asyncio.TimerHandle | None = None
         self.device = "cpu"
@@ -102,6 +116,7 @@ class ServedWindow:
         if self.began is None:
             self.began = self._active
         self.count_time(step.busy_seconds, step.wait_seconds)
+        self.epoch.held_by = step.held_by
         happened: list[events.Event] = [
             events.Advanced(window, step.wanted, step.released, step.busy_seconds),
             *(events.Planned(window, slot) for slot in slots),
@@ -113,8 +128,11 @@ class ServedWindow:
 
     def count_time(self, busy_seconds: float, wait_seconds: float) -> None:
         self.wait_seconds += wait_seconds
-        self.later_wait_seconds += wait_seconds if self.busy_seconds else 0.0
-        self.busy_seconds += busy_seconds
+        self.epoch.wait_seconds += wait_seconds if self.epoch.busy_seconds else 0.0
+        self.epoch.busy_seconds += busy_seconds
+
+    def begin_epoch(self) -> None:
+        self.epoch = Epoch(copy(self.tally))
 
     def restart(self, number: int) -> None:
         self._engine.handle(events.Restarted(self.window, number))

@@ -9,8 +9,10 @@ import time
 from h5prefetch import __version__
 from h5prefetch.daemon import figures
 from h5prefetch.daemon.access import Access
+from h5prefetch.daemon.claims import Claim
 from h5prefetch.daemon.config import Config
 from h5prefetch.daemon.devices import Devices
+from h5prefetch.daemon.editions import Editions
 from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.job_threads import decoders
 from h5prefetch.daemon.lifetime import Lifetime
@@ -20,6 +22,7 @@ from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.daemon.session import Session
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.pool import WorkerPool
+from h5prefetch.model import machine
 from h5prefetch.model.status import ClientStatus, Status
 from h5prefetch.planner.events import Resized
 from h5prefetch.storage import backend
@@ -30,6 +33,7 @@ from h5prefetch.storage.rights import User
 from h5prefetch.transfer.store import Store
 
 _MOST_OPEN_FILES = 8192
+_JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID", "_CONDOR_SLOT")
 _COLLECT_SECONDS = 1.0
 """For the last jobs of a client that has left to end."""
 
@@ -45,7 +49,7 @@ class Server:
     ) -> None:
         self._config, self._path, self._lifetime = config, path, lifetime
         self._workers = workers
-        workers.budget = config.host_cache
+        self._claim: Claim | None = None
         self._began = time.monotonic()
         self._sessions: set[Session] = set()
         self._past = figures.Totals()
@@ -58,15 +62,28 @@ class Server:
         self._policy = Policy(lifetime.private, config.roots)
         self.devices = Devices(config, self.backend, self.engine)
         self._catalog = Catalog(workers, config.roots)
+        self.editions = Editions(self.engine.pool)
         self._listener = Listener(path, access, self._admit)
+        self.resize(config)
 
     def resize(self, config: Config) -> None:
-        self.engine.handle(Resized(config.host_cache))
-        self._workers.budget = config.host_cache
+        def share(daemons: int) -> None:
+            self.engine.handle(Resized(config.host_cache // daemons))
+            self._workers.budget = config.host_cache // daemons
+
+        if self._claim:
+            self._claim.close()
+        self._claim = Claim(_memory_pool()) if config.host_is_default else None
+        if self._claim:
+            self._claim.watch(share, known=0)
+        else:
+            share(1)
         self.devices.resize(config)
 
     def close(self) -> None:
         self._listener.close()
+        if self._claim:
+            self._claim.close()
         self.engine.close()
 
     def leave(self, session: Session) -> None:
@@ -119,6 +136,8 @@ class Server:
             disk_bytes_used=folder.used if folder else 0,
             disk_bytes_limit=folder.limit if folder else 0,
             disk_bytes_read=tally.disk_bytes_read,
+            disk_bytes_from_others=tally.disk_bytes_from_others,
+            disk_bytes_written=tally.disk_bytes_written,
             disk_folder=os.fsencode(folder.path if folder else "").decode(
                 errors="backslashreplace"
             ),
@@ -140,3 +159,10 @@ class Server:
         self._sessions.add(session)
         self._lifetime.connected()
         return session
+
+
+def _memory_pool() -> str:
+    """Names the memory that the default is a share of. A batch job with a limit has its own."""
+    limit = machine.memory_limit()
+    limited = limit < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return f"memory {limit} {[os.environ.get(name) for name in _JOB_IDS if limited]}"

@@ -96,7 +96,8 @@ async def _run(
 ) -> None:
     notifier = Notifier()
 
-    def announce(budget: int) -> None:
+    def announce() -> None:
+        budget = server.engine.planner.budget.asked
         message = f"serving on {path} with {format_size(budget)} of host memory"
         log.info("%s; reading with %s", message, server.backend.reason)
         notifier.ready(message)
@@ -106,9 +107,9 @@ async def _run(
             hangup.clear()
             notifier.reloading()
             await _reload(server, config, load_config)
-            announce(server.engine.planner.budget.asked)
+            announce()
 
-    announce(config.host_cache)
+    announce()
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(each) for each in (notifier.keep_alive(), reload_on_hangup())]
         await stop.wait()
@@ -128,7 +129,7 @@ async def _reload(server: "Server", running: Config, load_config: LoadConfig) ->
     server.resize(config)
     for name in config.__struct_fields__:
         changed = getattr(config, name) != getattr(running, name)
-        if changed and name not in ("host_cache", "device_cache"):
+        if changed and name not in ("host_cache", "host_is_default", "device_cache"):
             log.warning("the new value of %s takes effect at the next restart", name)
 
 

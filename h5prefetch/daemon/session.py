@@ -10,6 +10,7 @@ import aiofiles.ospath
 
 from h5prefetch.daemon import checks, figures, lending, lookups
 from h5prefetch.daemon.devices import Devices
+from h5prefetch.daemon.editions import Edition, Editions
 from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.listener import Peer
 from h5prefetch.daemon.lookups import Lookups
@@ -36,6 +37,7 @@ class Services(Protocol):
     """What a session uses of the daemon."""
 
     engine: Engine
+    editions: Editions
     devices: Devices
     store: Store
 
@@ -52,7 +54,8 @@ class Session:
         self.used = False
         """Whether it has asked about files."""
         self._server = server
-        self._attached = False
+        self._attached = self._between_epochs = False
+        self._edition: Edition | None = None
         self._task: asyncio.Task[None] | None = None
 
     def receive(self, data: bytes) -> None:
@@ -68,6 +71,9 @@ class Session:
             self.served.close()
         else:
             self._server.engine.release(self._remote)
+        if self._edition:
+            resumable = self.peer.hung_up and not self._between_epochs
+            self._server.editions.close(self._edition, resumable)
         self._server.leave(self)
 
     def _dispatch(self, request: protocol.Request) -> None:
@@ -154,7 +160,10 @@ class Session:
             await self._in_thread(self._remote.verify, stamps)
 
     async def _verify(self, served: ServedWindow) -> None:
+        self._between_epochs = True
         await self._check_files(served.stamps)
+        self._between_epochs = False
+        served.begin_epoch()
         self.peer.send(protocol.Done())
 
     async def _read_by_index(
@@ -171,7 +180,12 @@ class Session:
         checks.check_open(request)
         lanes = await self._in_thread(self._lookups.lanes, request, self._reporter())
         watched = await self._in_thread(self._lookups.attribute_files, request)
-        layouts = (part.layout for lane in lanes for part in lane.table.parts)
+        layouts = [part.layout for lane in lanes for part in lane.table.parts]
+        if self._edition:  # Of a request that failed.
+            server.editions.close(self._edition, resumable=False)
+        if request.planned:
+            stamps = [stamp for layout in layouts for stamp in (layout.file, *layout.depends)]
+            self._edition = await server.editions.open(stamps + watched, request.resumes)
         self._remote.expect(layouts, server.store.ranges)
         if request.device is None:
             served = ServedWindow(server.engine, request, lanes, self.peer)
@@ -187,7 +201,9 @@ class Session:
             self.peer.send_descriptor(fd)
         finally:
             os.close(fd)
-        self.peer.send(protocol.Opened(served.segment.size))
+        self.peer.send(
+            protocol.Opened(served.segment.size, self._edition.name if self._edition else b"")
+        )
 
     def _reporter(self) -> lookups.Progress:
         loop = asyncio.get_running_loop()

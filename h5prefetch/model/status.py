@@ -4,7 +4,8 @@ from typing import Literal
 
 import msgspec
 
-Bottleneck = Literal["storage", "decoding", "budget", "trainer"]
+OwnCode = Literal["transform", "sampler", "boxes"]
+Bottleneck = Literal["storage", "decoding", "budget", "trainer", OwnCode]
 
 NOTICEABLE_WAIT = 0.05
 """The share of its time that a loop must stand still for, before anything is blamed."""
@@ -20,10 +21,10 @@ REMEDIES = {
         "The loop waits for transform. Raise num_workers if it releases the GIL; otherwise work "
         "on whole batches, or on the GPU."
     ),
-    "sampler": ("The loop waits for the sampler. Give its order as an array, or use shuffle=True."),
+    "sampler": "The loop waits for the sampler. Give its order as an array, or use shuffle=True.",
     "boxes": "The loop waits for a boxes function. Compute all of a batch's boxes with NumPy.",
 }
-"""By bottleneck. The last three lie in the client, so only `Loader.stats` names them."""
+"""By bottleneck. Data that a cache keeps has others."""
 
 
 class Tally(msgspec.Struct):
@@ -62,6 +63,7 @@ class ClientStatus(msgspec.Struct, kw_only=True):
     state: Literal["waiting", "training", "idle"] = "idle"
     """`waiting`: the client waits for the daemon. Otherwise the daemon waits for the client."""
     bottleneck: Bottleneck = "trainer"
+    remedy: str = REMEDIES["trainer"]
     batches: int = 0
     samples: int = 0
     bytes_delivered: int = 0

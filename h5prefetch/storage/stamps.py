@@ -1,8 +1,8 @@
 """The stamps of local files, and checks that a file is still the one that was described.
 
-The marks are the modification time, the change time and the inode. `cp -p` and `rsync -t` set the
-first back, and network and FUSE mounts renumber the last. The device is left out, since a reboot
-may renumber it.
+The marks are the modification time, the change time, the inode, and a hash of the mode, owner and
+links. `cp -p` and `rsync -t` set the first back, and network and FUSE mounts renumber the inode.
+The device is left out, since a reboot may renumber it.
 
 A remote file has only the first mark, a digest of what its server says of it.
 """
@@ -22,7 +22,8 @@ FileId = tuple[int, int]
 
 def stamp_of(path: bytes, stat: os.stat_result) -> Stamp:
     """`path` is absolute, with symlinks resolved."""
-    return Stamp(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
+    access = hash((stat.st_mode, stat.st_uid, stat.st_gid, stat.st_nlink))
+    return Stamp(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino, access)
 
 
 def matches(stamp: Stamp, stat: os.stat_result) -> bool:

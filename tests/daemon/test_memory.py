@@ -1,7 +1,9 @@
+import os
+
 import h5py
 import numpy as np
 import pytest
-from daemons import FALLBACK
+from daemons import FALLBACK, until
 from processes import children, descriptors, figure, gzip_file, ids, is_epoch, shuffled
 
 import h5prefetch
@@ -38,3 +40,19 @@ def test_memory_levels_off_under_random_reads_of_many_datasets(start_daemon, tmp
             assert (data[rows] == rows[:, None]).all()
         usage.append(private_bytes())
     assert usage[1] - usage[0] < 20 << 20
+
+
+def test_a_users_daemons_share_the_default_and_take_it_back(start_daemon):
+    def limits(*daemons):
+        return [daemon.status()["host_bytes_limit"] >> 20 for daemon in daemons]
+
+    job = {"SLURM_MEM_PER_NODE": "1200", "SLURM_JOB_ID": str(os.getpid())}
+    first = start_daemon(None, env=job)
+    sized = start_daemon("25%", env=job)
+    elsewhere = start_daemon(None, env=job | {"SLURM_JOB_ID": f"1{os.getpid()}0"})
+    assert limits(first, sized, elsewhere) == [300] * 3
+    second = start_daemon(None, env=job)
+    assert limits(second) == [150]
+    until(lambda: limits(first, sized, elsewhere) == [150, 300, 300], "the first to shrink")
+    second.kill()
+    until(lambda: limits(first) == [300], "the first to grow")
