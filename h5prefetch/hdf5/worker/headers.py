@@ -35,6 +35,7 @@ _OLD_MESSAGE = struct.Struct("<HHB3x")
 _NEW_MESSAGE, _ORDERED_MESSAGE = struct.Struct("<BHB"), struct.Struct("<BHB2x")
 _PAIR = struct.Struct("<QQ")
 _HEAP = struct.Struct("<5s3xQ8xQ")
+_HEAP_OBJECT, _LEAST_HEAP_BYTES = struct.Struct("<H6xQ"), 4096
 _NODE = struct.Struct("<6sH")
 _SYMBOL = struct.Struct("<QQI20x")
 _TREE_START, _MOST_SYMBOLS = 24, 8
@@ -99,6 +100,19 @@ class Headers:
         except _FAULTS:
             return []
         return found
+
+    def heap_object(self, heap: int, index: int) -> bytes:
+        """A variable-length value near the start of its heap. Raises ValueError for any other."""
+        data, at = self._bytes(heap, _LEAST_HEAP_BYTES), _HEAP_OBJECT.size
+        _expect(data.startswith(b"GCOL\1"))
+        while at + _HEAP_OBJECT.size <= len(data):
+            number, size = _HEAP_OBJECT.unpack_from(data, at)
+            at += _HEAP_OBJECT.size
+            _expect(number and at + size <= len(data))
+            if number == index:
+                return data[at : at + size]
+            at += -(-size // 8) * 8
+        raise ValueError("it lies further on")
 
     def _members(self, address: int) -> dict[bytes, int] | None:
         messages, _ = self._object(address)
