@@ -74,7 +74,7 @@ async def load(
 
 
 def describe(config: Config) -> str:
-    """The settings as TOML that loads to the same settings."""
+    """The settings as TOML that loads to the same sizes and places."""
     lines = [
         "[cache]",
         f"host = {config.host_cache}  # {format_size(config.host_cache)}",

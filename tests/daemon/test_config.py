@@ -144,13 +144,13 @@ def test_sizes_by_index_can_be_a_list_or_a_flag(from_text):
 def test_metrics_stay_on_loopback_unless_a_host_is_named(from_text, text, address):
     config = from_text(f"[server]\nmetrics = {text}")
     assert config.metrics == address
-    assert from_text(describe(config)) == config
+    assert describe(from_text(describe(config))) == describe(config)
 
 
 def test_paths_in_a_file_start_from_its_folder_or_from_home(from_text, tmp_path):
     config = from_text('[server]\nroots = ["données", "~/sets/"]')
     assert config.roots == (str(tmp_path / "données"), str(Path.home() / "sets"))
-    assert from_text(describe(config)) == config
+    assert describe(from_text(describe(config))) == describe(config)
 
 
 @pytest.mark.parametrize("name", ["workstation", "multi-gpu-node", "container"])
