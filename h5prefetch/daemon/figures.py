@@ -3,9 +3,9 @@
 import time
 from dataclasses import astuple, dataclass
 from operator import sub
-from typing import Literal
+from typing import Any, Literal
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from h5prefetch.daemon.listener import Peer
 from h5prefetch.daemon.served_window import ServedWindow
@@ -92,18 +92,17 @@ def client_status(peer: Peer, served: ServedWindow) -> ClientStatus:
         window_limit=window.grant,
         hit_rate=totals.hit_rate,
         decodes_per_chunk=decodes,
-        chunks_decoded=tally.chunks_decoded,
-        bytes_read=tally.bytes_read,
-        read_seconds=tally.read_seconds,
-        decode_seconds=tally.decode_seconds,
-        copy_seconds=tally.copy_seconds,
-        write_seconds=tally.write_seconds,
-        disk_bytes_read=tally.disk_bytes_read,
-        disk_bytes_from_others=tally.disk_bytes_from_others,
-        disk_bytes_written=tally.disk_bytes_written,
         disk_share=_disk_share(served),
         disk_advice=served.disk_advice,
+        **counts(tally, ClientStatus),
     )
+
+
+def counts(tally: Tally, report: type[Struct]) -> dict[str, Any]:
+    """Those that a kind of report shows, under the same names."""
+    return {
+        name: n for name, n in structs.asdict(tally).items() if name in report.__struct_fields__
+    }
 
 
 def _disk_share(served: ServedWindow) -> float:

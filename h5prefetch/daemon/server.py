@@ -125,9 +125,6 @@ class Server:
             cache_bytes=planner.cache.bytes,
             window_bytes=planner.budget.window_bytes,
             buffer_bytes=planner.budget.buffer_bytes,
-            chunks_decoded=tally.chunks_decoded,
-            bytes_decoded=tally.bytes_decoded,
-            bytes_read=tally.bytes_read,
             bytes_delivered=totals.bytes_delivered,
             batches=totals.batches,
             samples=totals.samples,
@@ -135,15 +132,13 @@ class Server:
             decodes_per_chunk=totals.decodes_per_chunk(tally.chunks_decoded),
             disk_bytes_used=folder.used if folder else 0,
             disk_bytes_limit=folder.limit if folder else 0,
-            disk_bytes_read=tally.disk_bytes_read,
-            disk_bytes_from_others=tally.disk_bytes_from_others,
-            disk_bytes_written=tally.disk_bytes_written,
             disk_folder=os.fsencode(folder.path if folder else "").decode(
                 errors="backslashreplace"
             ),
             disk_off=self.engine.disk_cache.off,
             devices=self.devices.status(),
             clients=clients,
+            **figures.counts(tally, Status),
         )
 
     def _collect(self) -> None:

@@ -45,6 +45,11 @@ class Tally(msgspec.Struct):
     decode_seconds: float = 0.0
     copy_seconds: float = 0.0
     write_seconds: float = 0.0
+    rows_copied: int = 0
+    """These four count rows and boxes by the path that served them."""
+    rows_read: int = 0
+    rows_decoded: int = 0
+    rows_from_h5py: int = 0
 
     def add(self, other: "Tally") -> None:
         for name in self.__struct_fields__:
@@ -85,6 +90,12 @@ class ClientStatus(msgspec.Struct, kw_only=True):
     disk_bytes_read: int = 0
     disk_bytes_from_others: int = 0
     disk_bytes_written: int = 0
+    rows_copied: int = 0
+    """From the cache in memory. These four count rows and boxes by the path that served them."""
+    rows_read: int = 0
+    """As runs of bytes, of a data file or the disk cache."""
+    rows_decoded: int = 0
+    rows_from_h5py: int = 0
     disk_share: float = 0.0
     """The share of its data that the disk cache holds, of that which it could help with."""
     disk_advice: str = ""
