@@ -18,6 +18,7 @@ from h5prefetch.model.packing import Packing
 from h5prefetch.model.selection import View
 from h5prefetch.model.status import ClientStatus, Status
 from h5prefetch.model.urls import StorageOptions
+from h5prefetch.model.versions import Version
 
 VERSION = 3
 MAX_MESSAGE_BYTES = 128 << 20
@@ -172,6 +173,24 @@ class BorrowDisk(Message):
     """By segment: how many of its strips the client has been told of."""
 
 
+class Stretch(msgspec.Struct, frozen=True):
+    """The bytes of a local file among which one dataset's lie."""
+
+    file: bytes
+    version: Version
+    path: bytes
+    start: Count
+    stop: Count
+
+
+class CopyStretches(Message):
+    """Ask for these to be copied to the disk cache, which keeps them while this client stays."""
+
+    stretches: Annotated[list[Stretch], msgspec.Meta(max_length=1 << 16)]
+    known: Count | None
+    """How many finished ones the client has been told of. With None it wants to hear of none."""
+
+
 class GetStatus(Message):
     pass
 
@@ -312,6 +331,14 @@ class DiskRows(Message):
     """What is new of each. A descriptor has been sent for each one that was not `known`."""
 
 
+class Copied(Message):
+    """With a client's first `shifts`, a read-only descriptor has been sent on the other socket."""
+
+    shifts: list[tuple[Version, bytes, int]]
+    """Each finished stretch's version and path, and what to add to an offset in its file."""
+    pending: bool
+
+
 class Tell(Message):
     """A line for the client's log. It may come at any time."""
 
@@ -336,6 +363,7 @@ Request = (
     | Restart
     | Verify
     | BorrowDisk
+    | CopyStretches
     | GetStatus
     | GetStats
 )
@@ -351,6 +379,7 @@ Reply = (
     | Rewind
     | Ready
     | DiskRows
+    | Copied
     | Tell
     | Report
     | Stats
