@@ -34,8 +34,9 @@ def gzip_file(path, rows=4096, width=1024, chunk_rows=32):
     return id_file(path, rows, width, chunks=(chunk_rows, width), compression="gzip")
 
 
-def shuffled(path, batch_size=32, **options):
-    return h5prefetch.Loader(h5prefetch.Dataset(path, FIELDS), batch_size, True, **options)
+def shuffled(path, batch_size=32, seed=0, **options):
+    data = h5prefetch.Dataset(path, FIELDS)
+    return h5prefetch.Loader(data, batch_size, True, seed=seed, **options)
 
 
 def ids(batches):
