@@ -17,7 +17,7 @@ from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.loader import frameworks, options, transforms
 from h5prefetch.loader.epochs import Epoch, Loops
 from h5prefetch.loader.prefetch import Prefetcher
-from h5prefetch.loader.timing import Timing
+from h5prefetch.loader.waits import Timing
 from h5prefetch.model import arguments
 from h5prefetch.model.outputs import resolve
 from h5prefetch.model.status import ClientStatus
@@ -202,7 +202,7 @@ class Loader:
                 self._last_stats = loops.source.stats(PATIENCE_SECONDS) or self._last_stats
         status = self._last_stats or ClientStatus(pid=os.getpid())
         timing = loops.source.timing if loops else Timing()
-        return msgspec.structs.asdict(status) | timing.figures(status.bottleneck)
+        return msgspec.structs.asdict(status) | timing.figures()
 
     def close(self) -> None:
         """Give the window back. Batches stay valid, and a later loop opens a new one."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup
-from h5prefetch.loader.timing import Timing
+from h5prefetch.loader.waits import Timing
 from h5prefetch.model.arrays import Array
 from h5prefetch.order.batching import Batches
 from h5prefetch.order.cursor import Cursor

@@ -5,7 +5,6 @@ waiting anyway. The window follows one epoch's queue, and runs on into the next 
 order is ours. A user's sampler is never started early.
 """
 
-import contextlib
 import time
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,9 +17,9 @@ from h5prefetch.dataset.batches import SlotBatches
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.errors import WaitError
 from h5prefetch.loader.lookahead import EpochQueue
-from h5prefetch.loader.timing import Timing
+from h5prefetch.loader.waits import BatchWait, Timing
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.progress import ProgressBar
+from h5prefetch.model.progress import TICK_SECONDS
 from h5prefetch.model.status import ClientStatus
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.state import Position
@@ -31,7 +30,6 @@ _PLANNING_SECONDS = 0.005
 """How long to plan before looking whether the wanted batch has come."""
 _PLANS_PER_SLOT = 2
 """One more than was used, so that the window can grow."""
-_TICK_SECONDS = 0.5
 
 
 class Batch(NamedTuple):
@@ -165,6 +163,7 @@ class Prefetcher:
         channel, began = self._channel or self._open(queue), time.monotonic()
         if self._left_at is not None:
             channel.busy_seconds += began - self._left_at
+            channel.held_by = self.timing.culprit()
         if channel.is_empty and self._left_at is None:
             self._fill(channel, queue, began + _FIRST_PLANNING_SECONDS)
         else:
@@ -181,13 +180,13 @@ class Prefetcher:
         return SlotBatches(self._ordering.data, queue.groups[0], channel.take()) if ready else None
 
     def _wait(self, channel: Channel, queue: EpochQueue, began: float) -> bool:
-        with contextlib.closing(ProgressBar("h5prefetch: waiting for a batch")) as bar:
+        with BatchWait() as wait:
             while True:
                 now = time.monotonic()
                 left = max(0, began + self.timeout - now) if self.timeout else PATIENCE_SECONDS
                 more = self._fill(channel, queue, now + _PLANNING_SECONDS)
                 planned = time.monotonic()
-                ready = channel.wait(0 if more else min(left, _TICK_SECONDS), left)
+                ready = channel.wait(0 if more else min(left, TICK_SECONDS), left)
                 if channel.wanted:  # The first batch's wait is start-up.
                     self.timing.daemon += time.monotonic() - planned
                 if ready:
@@ -198,7 +197,7 @@ class Prefetcher:
                         f"no batch came within timeout={self.timeout} seconds; raise it, or see "
                         "what the daemon is doing with `h5prefetch status`"
                     )
-                bar.tick()
+                wait.ask(channel, left)
 
     def _fill(self, channel: Channel, queue: EpochQueue, deadline: float) -> bool:
         """Plan until the window is full, or until the deadline. True if there is more to plan."""

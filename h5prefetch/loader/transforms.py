@@ -11,11 +11,12 @@ from h5prefetch.dataset.structure import Build
 from h5prefetch.errors import WaitError
 from h5prefetch.loader.lookahead import EpochQueue
 from h5prefetch.loader.prefetch import Batch, Prefetcher
+from h5prefetch.loader.waits import EVERY_EPOCH
+from h5prefetch.model.progress import TICK_SECONDS, ProgressBar
 
 Transform = Callable[[Any], Any]
 
 _LOOK_SECONDS = 0.002
-_TICK_SECONDS = 0.5
 
 
 class InLoop:
@@ -86,15 +87,17 @@ class OnThreads(InLoop):
             end, self._end = self._end, None
             assert end is not None
             raise end
-        while not self._futures[0].done():
-            left = began + timeout - time.monotonic() if timeout else _TICK_SECONDS
-            if left <= 0:
-                raise WaitError(
-                    f"transform did not finish a batch within timeout={timeout} seconds; raise "
-                    "it, or give the Loader more num_workers"
-                )
-            self._wait(left)
-            self._top_up()
+        with ProgressBar("h5prefetch: waiting for transform", note=EVERY_EPOCH) as bar:
+            while not self._futures[0].done():
+                left = began + timeout - time.monotonic() if timeout else TICK_SECONDS
+                if left <= 0:
+                    raise WaitError(
+                        f"transform did not finish a batch within timeout={timeout} seconds; raise "
+                        "it, or give the Loader more num_workers"
+                    )
+                self._wait(min(left, TICK_SECONDS))
+                self._top_up()
+                bar.tick()
         return self._futures.popleft().result()
 
     def close(self) -> None:

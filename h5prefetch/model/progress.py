@@ -98,7 +98,7 @@ class ProgressBar:
         if time.monotonic() >= last + pause:
             pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
             _lines[self.label], self._has_logged = (time.monotonic(), pause), True
-            log(self._heading() + self._figures())
+            log(self._heading() + self._figures("after ", "about "))
 
     def _draw(self) -> None:
         if self._bar is None:
@@ -121,16 +121,15 @@ class ProgressBar:
     def _heading(self) -> str:
         return f"{self.label}: " + (f"{int(100 * self._fraction())}% " if self._total else "")
 
-    def _figures(self) -> str:
+    def _figures(self, after: str = "", about: str = "") -> str:
         done, total, seconds = self._done, self._total, self.seconds
-        figures = [f"after {_duration(seconds)}"]
-        if total and self._unit == "B":
-            figures[0] = f"of {format_size(int(total))} {figures[0]}"
-        elif total and self._unit:
-            figures[0] = f"of {total:,.0f} {self._unit} {figures[0]}"
+        figures = [after + _duration(seconds)]
+        if total and self._unit:
+            amount = format_size(int(total)) if self._unit == "B" else f"{total:,.0f} {self._unit}"
+            figures.insert(0, f"of {amount}")
         if self._first and self._first[1] < done < total:
             pace = (seconds - self._first[0]) / (done - self._first[1])
-            figures.append(f"about {_duration(pace * (total - done))} left")
+            figures.append(f"{about}{_duration(pace * (total - done))} left")
         return ", ".join(figures) + (f" ({self.note})" if self.note else "")
 
 

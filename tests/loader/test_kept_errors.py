@@ -71,8 +71,8 @@ def test_a_kept_error_from_transform_keeps_its_own_batch(start_daemon, tmp_path,
 
 def test_kept_errors_from_shapes_that_do_not_stack(start_daemon, tmp_path):
     start_daemon("4MiB")
-    parts = {"a": np.zeros((1, 1 << 15), "i4"), "b": np.zeros((1, 1 << 14), "i4")}
-    data = Dataset(write(tmp_path / "two.h5", **parts), Field(["a", "b"]))
+    parts = {"a1": np.zeros((1, 1 << 15), "i4"), "a2": np.zeros((1, 1 << 14), "i4")}
+    data = Dataset(write(tmp_path / "two.h5", **parts), Field(["a1", "a2"]))
     firsts, errors, _ = sort_out(Loader(data, batch_sampler=[[0, 1], [0]] * 40, timeout=20))
     assert firsts == [0] * 40
     assert ["mixes shapes" in str(each) for each in errors] == [True] * 40

@@ -1,0 +1,60 @@
+"""What a loop waits for: told while a wait lasts, and added up for `Loader.stats`."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from h5prefetch.client.channel import Channel
+from h5prefetch.model.progress import TICK_SECONDS, ProgressBar
+from h5prefetch.model.status import NOTICEABLE_WAIT, REMEDIES, OwnCode
+
+EVERY_EPOCH = "in every epoch"
+
+
+class BatchWait(ProgressBar):
+    """One wait for the daemon to finish a window's next slot."""
+
+    def __init__(self) -> None:
+        super().__init__("h5prefetch: waiting for a batch")
+        self._asked, self._most_work = 0.0, 0
+
+    def ask(self, channel: Channel, patience: float = TICK_SECONDS) -> None:
+        """Call this as often as you like. The slot may have come by the time that it returns."""
+        self.tick()
+
+
+@dataclass(slots=True)
+class Timing:
+    """Seconds for which loops have stood still, by cause, which the daemon cannot see."""
+
+    transform: float = 0.0
+    sampler: float = 0.0
+    boxes: float = 0.0
+    daemon: float = 0.0
+    _in_loops: float = 0.0
+    _began: float | None = None
+
+    def start(self) -> None:
+        self.stop()
+        self._began = time.perf_counter()
+
+    def stop(self) -> None:
+        self._in_loops, self._began = self._total(), None
+
+    def culprit(self) -> OwnCode | None:
+        """The user's own code, if the loop waits for that noticeably, and more than for data."""
+        own = self._own()
+        longest = max(own, key=own.__getitem__)
+        return longest if own[longest] > max(self.daemon, NOTICEABLE_WAIT * self._total()) else None
+
+    def figures(self) -> dict[str, Any]:
+        """For `Loader.stats`, over what the daemon says."""
+        seconds = {f"{name}_seconds": value for name, value in self._own().items()}
+        culprit = self.culprit()
+        return seconds | ({"bottleneck": culprit, "remedy": REMEDIES[culprit]} if culprit else {})
+
+    def _own(self) -> dict[OwnCode, float]:
+        return {"transform": self.transform, "sampler": self.sampler, "boxes": self.boxes}
+
+    def _total(self) -> float:
+        return self._in_loops + (0.0 if self._began is None else time.perf_counter() - self._began)
