@@ -14,6 +14,7 @@ from typing import TypeVar
 from h5prefetch.client import ranks
 from h5prefetch.client.spawn import Spawned
 from h5prefetch.errors import AccessError, DaemonError, WaitError
+from h5prefetch.model.progress import ProgressBar
 from h5prefetch.model.status import Status
 from h5prefetch.wire import addresses, protocol
 from h5prefetch.wire.connection import AbsentError, Connection, VersionError, start_threads
@@ -65,8 +66,11 @@ class Endpoint:
         """Wait for the daemon, but no longer than `timeout`: what is left of a loader's own."""
         began = time.monotonic()
         patience = _START_SECONDS if self.path is None else PATIENCE_SECONDS
-        with contextlib.closing(self._attempts(timeout)) as attempts:
+        what, note = ("waiting for", "") if self.path else ("starting", "only once")
+        bar = ProgressBar(f"h5prefetch: {what} the daemon", note=note)
+        with bar, contextlib.closing(self._attempts(timeout)) as attempts:
             while (connection := next(attempts)) is None:
+                bar.tick()
                 waited = time.monotonic() - began
                 if timeout and waited > timeout:
                     raise WaitError(

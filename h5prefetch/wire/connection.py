@@ -1,8 +1,8 @@
 """A client's two sockets to a daemon."""
 
-import contextlib
 import functools
 import logging
+import math
 import os
 import select
 import socket
@@ -16,7 +16,7 @@ import msgspec
 import zmq
 
 from h5prefetch.errors import MORE_THREADS, AccessError, DaemonError, UsageError, WaitError
-from h5prefetch.model.progress import ProgressBar
+from h5prefetch.model.progress import TICK_SECONDS, ProgressBar
 from h5prefetch.model.sizes import format_size
 from h5prefetch.wire import addresses, protocol
 
@@ -25,6 +25,13 @@ T = TypeVar("T", bound=protocol.Message)
 HANDSHAKE_SECONDS = 30.0
 # Plain integers, since arithmetic on flags is slow.
 _NOBLOCK, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
+_WAITS: dict[type, tuple[str, str]] = {
+    protocol.Describe: ("opening files", "only once"),
+    protocol.GetAttributes: ("reading attributes", "only once"),
+    protocol.Open: ("preparing to read", "only once"),
+    protocol.Verify: ("checking files for changes", "in every epoch"),
+}
+"""What the user is told of a request that takes long."""
 _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
@@ -105,10 +112,9 @@ class Connection:
     ) -> T:
         """Send a message and wait for its answer. `other` gets whatever else comes meanwhile."""
         self.send(message)
-        with contextlib.closing(ProgressBar("h5prefetch: indexing")) as bar:
-            while not isinstance(reply := self.receive(timeout), kind):
-                if reply is None:
-                    raise self._silent()
+        what, note = _WAITS.get(type(message), ("waiting for the daemon", ""))
+        with ProgressBar(f"h5prefetch: {what}", note=note) as bar:
+            while not isinstance(reply := self._await(bar, timeout), kind):
                 if isinstance(reply, protocol.Failed):
                     raise reply.failure.error()
                 if isinstance(reply, protocol.Progress):
@@ -135,6 +141,16 @@ class Connection:
         dealer, self._dealer = self._dealer, None
         if dealer is not None and not self.inherited:
             dealer.close()
+
+    def _await(self, bar: ProgressBar, timeout: float | None) -> protocol.Reply:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            left = max(0.0, deadline - time.monotonic())
+            if (reply := self.receive(min(left, TICK_SECONDS))) is not None:
+                return reply
+            if left <= TICK_SECONDS:
+                raise self._silent()
+            bar.tick()
 
     def _has_hung_up(self, ready: list[tuple[int, int]]) -> bool:
         return any(fd == self._side.fileno() for fd, _ in ready)
