@@ -18,6 +18,7 @@ class Gate:
     def __init__(self, rules: Rules, flush: Callable[[bytes], bool] | None = None) -> None:
         """`flush` does so for this process's writers of a file, and says whether it has any."""
         self._rules, self._flush = rules, flush and functools.cache(flush)
+        self.has_guest = rules.user is not None
         self._rights = Rights(rules.user) if rules.user else None
 
     def stamp(self, path: bytes) -> Stamp:

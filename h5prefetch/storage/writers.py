@@ -34,8 +34,3 @@ def being_written(path: bytes, otherwise: str) -> ChangedError:
         f"{os.fsdecode(path)} is open for writing, so what has not been flushed would read as "
         f"zeros. Close the file where it is being written, or write it in SWMR mode; {otherwise}"
     )
-
-
-def unfinished(*_: object) -> str:
-    """Nothing, now that such files are refused. It goes with its last caller."""
-    return ""

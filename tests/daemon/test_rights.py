@@ -123,6 +123,26 @@ def test_a_right_that_is_taken_away_is_gone_from_the_caches_too(guest, folder):
         closed.chmod(0o755)
 
 
+def test_a_link_that_is_turned_later_leads_to_nothing_new(guest, folder):
+    size = 4 << 20
+    for name, value, mode in (("mine", 1, 0o644), ("theirs", 2, 0o600)):
+        (folder / name).write_bytes(bytes([value]) * size)
+        (folder / name).chmod(mode)
+    (folder / "raw").symlink_to("mine")
+    with h5py.File(folder / "b.h5", "w") as file:
+        pieces = [("raw", 0, 3), ("raw", 3, size - 3)]  # A row in two pieces is left to h5py.
+        file.create_dataset("x", (4, size // 4), "u1", external=pieces)
+        file.create_dataset("text", (1,), h5py.string_dtype(), external=[("raw", 0, 16)])
+    (folder / "b.h5").chmod(0o644)
+    assert guest("int((data := Dataset('b.h5', 'x'))[0].max())") == 1
+    (folder / "raw").unlink()
+    (folder / "raw").symlink_to("theirs")
+    answer = guest("int(data[3].max())")
+    assert answer == 1 or is_refusal(answer)
+    (folder / "theirs").chmod(0o644)
+    assert "variable-length" in guest("Dataset('b.h5', 'text')")
+
+
 def set_rights(path, rng):
     os.chown(path, rng.choice([0, 0, GUEST]), rng.choice([0, LAB, TEAM]))
     bits = [0, 1, 4, 5, 5, 7]

@@ -26,12 +26,11 @@ from h5prefetch.errors import (
     UnsupportedError,
 )
 from h5prefetch.hdf5.requests import Node
-from h5prefetch.hdf5.worker import library, remote_external, stored_types
+from h5prefetch.hdf5.worker import external, library, stored_types
 from h5prefetch.hdf5.worker.files import ROOT
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.mappings import Mapping, bounds, read_mappings
-from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.model import limits
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.urls import is_url
@@ -91,8 +90,11 @@ class PlainDataset(OpenDataset):
                 )
 
 
-class External(OpenDataset):
-    """A dataset whose values are in raw files. Those with relative names are in `folder`."""
+class ExternalReferences(OpenDataset):
+    """Variable-length values whose references are in raw files, which HDF5 has to open by name.
+
+    Those with relative names are in `folder`.
+    """
 
     def __init__(
         self, node: Node, dataset: Id, creation: Id, stamps: list[Stamp], folder: bytes
@@ -112,22 +114,18 @@ class External(OpenDataset):
         dataset.read(places, wanted, out, as_)
 
 
-class RemoteExternal(OpenDataset):
-    """A dataset of a remote file whose values are in raw files beside it."""
+class External(OpenDataset):
+    """A dataset whose values are in raw files."""
 
-    def __init__(self, node: Node, dataset: Id, creation: Id, scope: Scope) -> None:
+    def __init__(self, node: Node, dataset: Id, creation: Id, stamps: list[Stamp]) -> None:
         super().__init__(node, dataset, creation, dataset.shape)
-        if self.type.dtype.hasobject:
-            raise UnsupportedError("its variable-length values are in external files; download it")
-        entries = map(creation.get_external, range(creation.get_external_count()))
+        self.stamps, self._stored = stamps, dataset.get_type().copy()
         self._files = [
-            remote_external.RawFile(scope.beside_remote(name, node)[0], offset, nbytes)
-            for name, offset, nbytes in entries
+            external.RawFile(stamp, *creation.get_external(i)[1:]) for i, stamp in enumerate(stamps)
         ]
-        self.stamps, self._stored = [file.stamp for file in self._files], dataset.get_type().copy()
 
     def read(self, sources: "Sources", wanted: Id, places: Id, out: NDArray[Any], as_: Id) -> None:
-        remote_external.read(self._files, self._stored, wanted, places, out, as_)
+        external.read(self._files, self._stored, wanted, places, out, as_)
 
 
 class Virtual(OpenDataset):
@@ -275,21 +273,29 @@ class Sources:
         creation = dataset.get_create_plist()
         if creation.get_layout() == h5d.VIRTUAL:
             return Virtual(node, dataset, creation, self)
-        if creation.get_external_count() and is_url(node.file.path):
-            return RemoteExternal(node, dataset, creation, self.scope)
-        if creation.get_external_count():
-            return External(node, dataset, creation, *self._external_storage(node, creation))
-        return PlainDataset(node, dataset, creation)
+        if not creation.get_external_count():
+            return PlainDataset(node, dataset, creation)
+        stamps, folder = self._external_storage(node, creation)
+        if not stored_types.analyse(dataset).dtype.hasobject:
+            return External(node, dataset, creation, stamps)
+        if is_url(node.file.path) or self.scope.roots.has_guest:
+            raise UnsupportedError(
+                "its variable-length values are in external files; read it from a local path, "
+                "with a daemon of your own"
+            )
+        return ExternalReferences(node, dataset, creation, stamps, folder)
 
     def _external_storage(self, node: Node, creation: Id) -> tuple[list[Stamp], bytes]:
-        """The raw files, and the one folder that HDF5 is to find the relative ones in."""
+        """The raw files, and the one folder that the relative ones are in."""
+        names = [creation.get_external(i)[0] for i in range(creation.get_external_count())]
+        if is_url(node.file.path):
+            return [self.scope.beside_remote(name, node)[0] for name in names], b""
         beside = os.path.dirname(node.opened_as)
         folders = [beside, os.path.dirname(node.file.path), self.scope.cwd]
         if prefix := os.environb.get(b"HDF5_EXTFILE_PREFIX"):  # It overrules ours.
             folders = [os.path.abspath(prefix.replace(b"${ORIGIN}", beside))]
         stamps = []
-        for i in range(creation.get_external_count()):
-            name = creation.get_external(i)[0]
+        for name in names:
             if os.path.isabs(name):
                 stamps.append(self.scope.stamp(name))
             else:

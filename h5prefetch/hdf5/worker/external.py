@@ -1,4 +1,4 @@
-"""External storage of a remote file. Left to itself, HDF5 would open local files of those names."""
+"""Reads external storage by its stamps. HDF5 would open whatever has those names by then."""
 
 import math
 import os
@@ -24,7 +24,7 @@ class RawFile(NamedTuple):
 def read(
     files: list[RawFile], stored: Id, wanted: Id, places: Id, out: NDArray[Any], as_: Id
 ) -> None:
-    """Fetch the run of bytes that holds the `wanted` elements, and let HDF5 pick them from it."""
+    """Read the run of bytes that holds the `wanted` elements, and let HDF5 pick them from it."""
     shape, (first, last) = wanted.shape, bounds(wanted)
     axis = next((n for n, (a, b) in enumerate(zip(first, last, strict=True)) if a != b), len(shape))
     start = (*first[: axis + 1], *(0 for _ in shape[axis + 1 :]))
