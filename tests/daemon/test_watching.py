@@ -1,11 +1,14 @@
 import http.client
 import json
+import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,11 +16,17 @@ from daemons import write
 from processes import gzip_file, ids, shuffled
 
 import h5prefetch
+from h5prefetch.model.status import DeviceStatus
 
 STATUS = [sys.executable, "-m", "h5prefetch", "status"]
 SLOW_READS = """
 import os, time
 os.preadv = lambda *arguments, real=os.preadv: time.sleep(0.1) or real(*arguments)
+"""
+SLOW_DECODING = """
+import imagecodecs, time
+real = imagecodecs.deflate_decode
+imagecodecs.deflate_decode = lambda *arguments, **k: time.sleep(0.1) or real(*arguments, **k)
 """
 
 
@@ -72,12 +81,7 @@ def test_status_without_a_daemon_says_so(folder):
 
 @pytest.mark.parametrize("bottleneck", ["storage", "decoding"])
 def test_stats_blames_the_slow_stage(start_daemon, tmp_path, bottleneck):
-    slow_decoding = (
-        "import imagecodecs, time\n"
-        "imagecodecs.deflate_decode = lambda *a, real=imagecodecs.deflate_decode, **k: "
-        "time.sleep(0.1) or real(*a, **k)"
-    )
-    start_daemon(prelude=SLOW_READS if bottleneck == "storage" else slow_decoding)
+    start_daemon(prelude=SLOW_READS if bottleneck == "storage" else SLOW_DECODING)
     rows = (np.zeros((8, 1024), "i4"), {"chunks": (1, 1024), "compression": "gzip"})
     data = h5prefetch.Dataset(write(tmp_path / "a.h5", x=rows), "x")
     with h5prefetch.Loader(data, sampler=range(8), lookahead=0) as loader:
@@ -92,6 +96,35 @@ def test_stats_blames_a_budget_that_costs_decodes(start_daemon, id_path):
             pass
         assert loader.stats()["bottleneck"] == "budget"
         assert loader.stats()["decodes_per_chunk"] > 2
+
+
+def test_no_cores_are_advised_for_data_that_the_disk_cache_keeps(start_daemon, id_path):
+    daemon = start_daemon("4MiB", "--disk-cache", "256MiB")
+    with shuffled(id_path, 64) as loader:
+        list(map(len, loader))
+        [client] = daemon.status()["clients"]
+        for remedy in (loader.stats()["remedy"], client["remedy"]):
+            assert "into the disk cache, which happens once" in remedy
+        list(map(len, loader))
+        assert not re.search("cores|happens once", loader.stats()["remedy"])
+
+
+def test_status_names_a_slow_transform_and_its_remedy(daemon, data):
+    with h5prefetch.Loader(data, 5, transform=lambda batch: time.sleep(0.03)) as loader:
+        list(loader)
+        assert loader.stats()["bottleneck"] == "transform"
+        table = subprocess.check_output(STATUS, text=True)
+    assert re.search(rf"{os.getpid()} .* transform .*\n.*\n *The loop waits for transform", table)
+
+
+def test_every_key_of_status_and_stats_is_documented(daemon, data):
+    page = (Path(__file__).parents[2] / "docs/service.md").read_text()
+    rows = re.findall(r"^\| (.*?) \|", page.partition("\n### Keys")[2].partition("\n## ")[0], re.M)
+    with h5prefetch.Loader(data) as loader:
+        next(iter(loader))
+        status = daemon.status()
+        keys = {*status, *status["clients"][0], *DeviceStatus.__struct_fields__, *loader.stats()}
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == keys
 
 
 def test_stats_blames_a_slow_trainer(daemon, tmp_path):
