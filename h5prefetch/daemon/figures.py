@@ -83,6 +83,8 @@ def client_status(peer: Peer, served: ServedWindow) -> ClientStatus:
         state="waiting" if served.waiting else state,
         bottleneck=bottleneck,
         remedy=remedy,
+        work_left=served.work_left(),
+        cached_in=_cache_that_keeps(served),
         batches=served.batches,
         samples=served.samples,
         bytes_delivered=totals.bytes_delivered,

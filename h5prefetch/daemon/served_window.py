@@ -18,6 +18,7 @@ from h5prefetch.model.status import Bottleneck, Tally
 from h5prefetch.planner import events
 from h5prefetch.planner.demand import Demand
 from h5prefetch.planner.extents import PAGE
+from h5prefetch.planner.jobs import Visit
 from h5prefetch.planner.window import Lane, Slot, Window
 from h5prefetch.storage.remote.files import RemoteFiles
 from h5prefetch.wire import protocol
@@ -95,6 +96,17 @@ class ServedWindow:
         """Whether the client has asked for a slot that is not ready."""
         window = self.window
         return window.wanted == window.next_announced < window.expected
+
+    def work_left(self) -> int:
+        """The units that the wanted slot still needs. A job that decodes none counts as one."""
+        window = self.window
+        if (slot := window.slots.get(window.wanted)) is None:
+            return 0
+        jobs = [*self._engine.planner.running, *(job for _, _, job in window.queue)]
+        writers = (job for job in jobs if any(each is slot for _, each in job.slots))
+        needs = (lane.backlog.needs.slot for lane in window.lanes)
+        waiting = sum(int(slots.searchsorted(slot.number, "right")) for slots in needs)
+        return waiting + sum(len(job.units) if isinstance(job, Visit) else 1 for job in writers)
 
     def parse(self, step: protocol.Step) -> list[Slot]:
         """Check a step's plans. Nothing has changed if this raises."""

@@ -69,6 +69,10 @@ class ClientStatus(msgspec.Struct, kw_only=True):
     """`waiting`: the client waits for the daemon. Otherwise the daemon waits for the client."""
     bottleneck: Bottleneck = "trainer"
     remedy: str = REMEDIES["trainer"]
+    work_left: int = 0
+    """The units and jobs that the batch it waits for still needs."""
+    cached_in: str = ""
+    """Where there is room for its data, so that the files are read only once."""
     batches: int = 0
     samples: int = 0
     bytes_delivered: int = 0
