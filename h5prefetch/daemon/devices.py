@@ -28,7 +28,9 @@ class Devices:
         self, request: protocol.Open, lanes: list[Lane], peer: Peer, remote: bool
     ) -> ServedWindow:
         """Rows of `remote` files always go by way of the host."""
-        if request.device is None or not request.planned:
+        if request.device is None:
+            return ServedWindow(self._engine, request, lanes, peer)
+        if not request.planned:
             raise UsageError("only a loader can have its batches delivered to a GPU")
         loop = asyncio.get_running_loop()
         gpu_memory = await loop.run_in_executor(self._engine.pool, self._gpu_memory, request.device)

@@ -100,7 +100,8 @@ def test_every_kind_of_field_equals_the_hosts(tmp_path):
     mixes = [numeric, (*numeric, *ragged, "long", "fixed", "pairs"), ("text", "wide"), ("fixed",)]
     for fields in [*mixes, (Index(),)]:
         data = Dataset(file, fields, **({"length": 40} if len(fields) == 1 else {}))
-        with on_device(data, 6, shuffle=True) as found, Loader(data, 6, True) as wanted:
+        order = {"shuffle": True, "seed": 0}
+        with on_device(data, 6, **order) as found, Loader(data, 6, **order) as wanted:
             for _ in range(3):
                 for batch, reference in zip(found, wanted, strict=True):
                     assert_same(batch, reference)

@@ -93,6 +93,7 @@ def test_a_failed_attach_keeps_nothing(card: Card) -> None:
     with pytest.raises(DeviceError, match="cuMemMap"):
         DeviceSegment.attach(first, fd, 2 * SIZE)
     assert set(os.listdir("/proc/self/fd")) == before
+    card.set(peers=0)
     with pytest.raises(DeviceError, match="cuMemSetAccess"):
         DeviceSegment.attach(second, fd, SIZE)
     with pytest.raises(OutOfRangeError):

@@ -22,8 +22,12 @@ _SWITCHES = {
     "can_register": 1,
     "held_pid": 0,
     "held_stream": -1,
+    "peers": 1,
+    "version": 13000,
+    "capturing": 0,
+    "hung_pid": 0,
 }
-_FIGURES = ("contexts", "allocated", "mapped", "waiting", "pinned")
+_FIGURES = ("contexts", "allocated", "mapped", "waiting", "pinned", "waits", "broken_captures")
 
 
 @functools.cache
@@ -65,9 +69,10 @@ class Card:
         }
 
     def set(self, **switches: int) -> None:
-        """Change `memory` (bytes, for each process), `exclusive`, `vmm` or `can_register`.
+        """Change `memory` (bytes, for each process), `exclusive`, `vmm`, `can_register` or `peers`.
 
-        A process reads `devices` just once, at its first use of CUDA.
+        `capturing` names a process that is capturing a graph, and `hung_pid` one in which CUDA
+        never starts. A process reads `devices` and `version` just once, at its first use of CUDA.
         """
         values = np.memmap(self.directory / "switches", np.int64, "r+")
         for name, value in switches.items():
@@ -101,6 +106,13 @@ class Card:
     def pinned(self, pid: int | None = None) -> int:
         """Page-locked bytes that the driver has allocated, with the C library's rounding."""
         return self._total("pinned", pid)
+
+    def waits(self, pid: int | None = None) -> int:
+        """Calls so far that wait for queued work."""
+        return self._total("waits", pid)
+
+    def broken_captures(self, pid: int | None = None) -> int:
+        return self._total("broken_captures", pid)
 
     def registered(self, pid: int | None = None) -> list[tuple[int, int]]:
         """The pointer and size of each page-locked range."""

@@ -2,8 +2,9 @@
  *
  * It is as strict as the driver is allowed to be. A device pointer is address space that the CPU
  * cannot touch; the bytes are in a memfd mapped elsewhere. Queued work runs only when something
- * asks whether it has ended, so a missing wait always shows. Switches and figures are files in
- * the directory $CUDA_STANDIN, laid out as in card.py.
+ * asks whether it has ended, so a missing wait always shows. What a driver would get wrong in
+ * silence ends the process. Switches and figures are files in the directory $CUDA_STANDIN, laid
+ * out as in card.py.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -17,25 +18,27 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 enum { OK, INVALID = 1, NO_MEMORY = 2, NO_INIT = 3, BUSY = 46, NO_DEVICE = 100, BAD_DEVICE = 101,
        NO_CONTEXT = 201, BAD_HANDLE = 400, NOT_READY = 600, REGISTERED = 712,
-       NOT_REGISTERED = 713, UNSUPPORTED = 801 };
-enum { GRANULE = 2 << 20, DEVICES = 8, RANGES = 1024 };
+       NOT_REGISTERED = 713, UNSUPPORTED = 801, CAPTURING = 900 };
+enum { GRANULE = 2 << 20, PAGE = 4096, DEVICES = 8, RANGES = 1024, STREAMS = 1 << 16 };
 typedef uint64_t u64;
 
 static volatile struct {
-    int64_t devices, memory, exclusive, vmm, can_register, held_pid, held_stream;
+    int64_t devices, memory, exclusive, vmm, can_register, held_pid, held_stream, peers, version,
+        capturing, hung_pid;
 } *switches;
 static volatile struct {
-    int64_t contexts, allocated, mapped, waiting, pinned;
+    int64_t contexts, allocated, mapped, waiting, pinned, waits, broken_captures;
     struct { u64 start, size; } registered[RANGES];
 } *figures;
 
 typedef struct { int fd, card, users, created; size_t size; } Memory;
-typedef struct { u64 start; size_t size; char *bytes; Memory *memory; int usable; } Mapping;
-typedef struct { int device; u64 stream, turn; } Event;
+typedef struct { u64 start; size_t size; char *bytes; Memory *memory; int granted, plain; } Mapping;
+typedef struct { int device, dead, whole; u64 stream, turn; } Event;
 typedef struct Work {
     struct Work *next;
     enum { COPY, FILL, MARK, WAIT } kind;
@@ -48,6 +51,9 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pid_t initialised;
 static int count, cards[DEVICES], retained[DEVICES];
 static Mapping mappings[RANGES];
+static struct { u64 start, size; } reservations[RANGES];
+static int first_pages[RANGES];
+static enum { DEAD, BLOCKING, NON_BLOCKING } stream_kinds[STREAMS];
 static Work *queue, **queue_end = &queue;
 static u64 turns, streams;
 static __thread int stack[64], depth;
@@ -59,6 +65,17 @@ static void unlock(int *unused) { (void)unused; pthread_mutex_unlock(&mutex); }
 #define CURRENT stack[depth - 1]
 #define CONTEXT(device) ((void *)&retained[device])
 #define CHECK_DEVICE(device) if (device < 0 || device >= count) return BAD_DEVICE
+
+static void fault(const char *what) {
+    fprintf(stderr, "the stand-in driver: %s\n", what);
+    abort();
+}
+
+static void pause_briefly(void) {
+    pthread_mutex_unlock(&mutex);
+    usleep(500);
+    pthread_mutex_lock(&mutex);
+}
 
 static int open_state(const char *name, long number) {
     char file[64], path[4096];
@@ -81,6 +98,7 @@ int cuInit(unsigned flags) {
     __attribute__((cleanup(unlock))) int guard = pthread_mutex_lock(&mutex);
     if (initialised) return initialised == getpid() ? OK : NO_INIT;
     if (!switches) switches = map_state("switches", sizeof *switches);
+    while (switches->hung_pid == getpid()) pause_briefly();
     char *visible = getenv("CUDA_VISIBLE_DEVICES"), *end;
     for (count = 0; count < switches->devices; count++) {
         cards[count] = visible ? strtol(visible, &end, 10) : count;
@@ -94,7 +112,7 @@ int cuInit(unsigned flags) {
     return OK;
 }
 
-int cuDriverGetVersion(int *version) { *version = 13000; return OK; }
+int cuDriverGetVersion(int *version) { *version = switches ? switches->version : 13000; return OK; }
 int cuGetErrorName(int code, const char **name) { *name = "STANDIN_ERROR"; return OK; }
 int cuGetErrorString(int code, const char **text) { return cuGetErrorName(code, text); }
 int cuDeviceGetCount(int *result) { INITIALISED; *result = count; return OK; }
@@ -118,6 +136,12 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     INITIALISED; CHECK_DEVICE(device);
     if (attribute == 20) *value = switches->exclusive ? 3 : 0;
     else *value = (attribute == 102 || attribute == 103 || attribute == 110) && switches->vmm;
+    return OK;
+}
+
+int cuDeviceCanAccessPeer(int *can, int device, int peer) {
+    INITIALISED; CHECK_DEVICE(device); CHECK_DEVICE(peer);
+    *can = device != peer && switches->peers;
     return OK;
 }
 
@@ -150,6 +174,11 @@ int cuCtxPushCurrent_v2(int *context) {
     return OK;
 }
 
+int cuCtxSetCurrent(int *context) {
+    depth -= depth > 0;
+    return context ? cuCtxPushCurrent_v2(context) : OK;
+}
+
 int cuCtxPopCurrent_v2(void **context) {
     IN_CONTEXT;
     if (context) *context = CONTEXT(CURRENT);
@@ -165,10 +194,10 @@ static Mapping *mapping_at(u64 pointer) {
     return NULL;
 }
 
-static char *device_bytes(u64 pointer, size_t size) {
+/* Peer access covers plain allocations. Mapped memory is only for the devices that were named. */
+static int reachable(u64 pointer, size_t size) {
     Mapping *m = mapping_at(pointer);
-    if (!m || !m->usable || pointer + size > m->start + m->size) return NULL;
-    return m->bytes + (pointer - m->start);
+    return m && pointer + size <= m->start + m->size && (m->plain || m->granted >> CURRENT & 1);
 }
 
 static int registration(u64 pointer, size_t size) {
@@ -215,6 +244,8 @@ int cuMemGetAddressRange_v2(u64 *start, size_t *size, u64 pointer) {
 /* Streams and events. A stream's handle holds its device; 0, 1 and 2 name the default one. */
 
 static u64 stream_of(u64 handle) { return handle > 2 ? handle : (u64)CURRENT; }
+static int kind_of(u64 stream) { return stream / DEVICES < STREAMS ? stream_kinds[stream / DEVICES] : DEAD; }
+static int dead(u64 handle) { return handle > 2 && kind_of(handle) == DEAD; }
 static int foreign(u64 handle) { return (int)(stream_of(handle) % DEVICES) != CURRENT; }
 
 static int held(u64 stream) {
@@ -229,89 +260,201 @@ static char *bytes_at(u64 pointer) {
     return m ? m->bytes + (pointer - m->start) : (char *)pointer;
 }
 
-/* Run a stream's work up to a turn, and say whether all of that has now ended. */
-static int advance(u64 stream, u64 turn) {
-    for (;;) {
-        Work **link = &queue, *work;
-        while (*link && (*link)->stream != stream) link = &(*link)->next;
-        if (!(work = *link) || work->turn > turn) return 1;
-        if (held(stream)) return 0;
-        if (work->kind == WAIT) {
-            if (!advance(work->awaited.stream, work->awaited.turn)) return 0;
-            work->kind = MARK;
-            continue;
-        }
-        if (work->kind == COPY) memmove(bytes_at(work->target), bytes_at(work->source), work->size);
-        if (work->kind == FILL) memset(bytes_at(work->target), work->source, work->size);
-        if (!(*link = work->next)) queue_end = link;
-        free(work->staged);
-        free(work);
-    }
+/* The default stream and those that were made without the non-blocking flag wait for each other. */
+static int ordered(u64 a, u64 b) {
+    if (a == b || a % DEVICES != b % DEVICES) return a == b;
+    return (a < DEVICES && kind_of(b) == BLOCKING) || (b < DEVICES && kind_of(a) == BLOCKING);
 }
 
-static int finish(u64 stream, u64 turn) {
-    if (advance(stream, turn)) return OK;
+static int reached(Event point);
+
+static int run(Work *work) {
+    for (Work *before = queue; before != work;)
+        if (!ordered(before->stream, work->stream)) before = before->next;
+        else if (run(before)) before = queue;
+        else return 0;
+    if (held(work->stream) || (work->kind == WAIT && !reached(work->awaited))) return 0;
+    if (work->kind == COPY) memmove(bytes_at(work->target), bytes_at(work->source), work->size);
+    if (work->kind == FILL) memset(bytes_at(work->target), work->source, work->size);
+    Work **link = &queue;
+    while (*link != work) link = &(*link)->next;
+    if (!(*link = work->next)) queue_end = link;
+    free(work->staged);
+    free(work);
+    return 1;
+}
+
+/* Run the work of a stream, or of a whole context, up to a turn. Say whether it has all ended. */
+static int reached(Event point) {
+    for (Work *work = queue; work && work->turn <= point.turn;) {
+        int covered = point.whole ? (int)(work->stream % DEVICES) == point.device : work->stream == point.stream;
+        if (!covered) work = work->next;
+        else if (run(work)) work = queue;
+        else return 0;
+    }
+    return 1;
+}
+
+static int finish(Event point) {
+    figures->waits++;
+    if (reached(point)) return OK;
     figures->waiting++;
-    do {
-        pthread_mutex_unlock(&mutex);
-        usleep(500);
-        pthread_mutex_lock(&mutex);
-    } while (!advance(stream, turn));
+    do pause_briefly();
+    while (!reached(point));
     figures->waiting--;
     return OK;
 }
 
+static Event end_of(u64 handle) { return (Event){.device = CURRENT, .stream = stream_of(handle), .turn = turns}; }
+static Event end_of_context(int device) { return (Event){.device = device, .whole = 1, .turn = turns}; }
+static int breaks_capture(void) { return switches->capturing == initialised && ++figures->broken_captures; }
+
+static Work *user_of(u64 start, size_t size) {
+    Work *work = queue;
+    while (work && work->target - start >= size && work->source - start >= size) work = work->next;
+    return work;
+}
+
 static int enqueue(u64 handle, Work work) {
-    if (foreign(handle)) return BAD_HANDLE;
+    if (dead(handle) || foreign(handle)) return BAD_HANDLE;
     work.stream = stream_of(handle), work.turn = ++turns;
     *queue_end = memcpy(malloc(sizeof work), &work, sizeof work);
     queue_end = &(*queue_end)->next;
     return OK;
 }
 
-int cuStreamCreate(u64 *stream, unsigned flags) { IN_CONTEXT; *stream = ++streams * DEVICES + CURRENT; return OK; }
-int cuStreamDestroy_v2(u64 stream) { IN_CONTEXT; return OK; }
-int cuStreamSynchronize(u64 stream) { IN_CONTEXT; return finish(stream_of(stream), turns); }
-int cuEventDestroy_v2(Event *event) { IN_CONTEXT; free(event); return OK; }
-int cuEventQuery(Event *event) { IN_CONTEXT; return advance(event->stream, event->turn) ? OK : NOT_READY; }
-int cuEventSynchronize(Event *event) { IN_CONTEXT; return finish(event->stream, event->turn); }
-
-int cuCtxSynchronize(void) {
+int cuStreamCreate(u64 *stream, unsigned flags) {
     IN_CONTEXT;
-    for (u64 last = turns; queue && queue->turn <= last;) finish(queue->stream, last);
+    if (flags > 1 || ++streams >= STREAMS) return INVALID;
+    stream_kinds[streams] = flags ? NON_BLOCKING : BLOCKING;
+    *stream = streams * DEVICES + CURRENT;
     return OK;
 }
 
+int cuStreamDestroy_v2(u64 stream) {
+    IN_CONTEXT;
+    if (stream <= 2 || dead(stream)) return BAD_HANDLE;
+    stream_kinds[stream / DEVICES] = DEAD;
+    return OK;
+}
+
+int cuStreamSynchronize(u64 stream) { IN_CONTEXT; return dead(stream) ? BAD_HANDLE : finish(end_of(stream)); }
+int cuCtxSynchronize(void) { IN_CONTEXT; return breaks_capture() ? CAPTURING : finish(end_of_context(CURRENT)); }
+int cuThreadExchangeStreamCaptureMode(int *mode) { INITIALISED; return *mode > 2 ? INVALID : (*mode = OK); }
+
+/* An event is never freed, so that a use after its end can be refused. */
+#define LIVE(event) IN_CONTEXT; if (event->dead) return BAD_HANDLE
+int cuEventDestroy_v2(Event *event) { LIVE(event); event->dead = 1; return OK; }
+int cuEventQuery(Event *event) { LIVE(event); return reached(*event) ? OK : NOT_READY; }
+int cuEventSynchronize(Event *event) { LIVE(event); return finish(*event); }
+
 int cuEventCreate(Event **event, unsigned flags) {
     IN_CONTEXT;
+    if (flags > 7) return INVALID;
     *event = calloc(1, sizeof **event);
     (*event)->device = CURRENT;
     return OK;
 }
 
 int cuEventRecord(Event *event, u64 stream) {
-    IN_CONTEXT;
+    LIVE(event);
     if (event->device != CURRENT || enqueue(stream, (Work){.kind = MARK})) return BAD_HANDLE;
-    event->stream = stream_of(stream), event->turn = turns;
+    *event = end_of(stream);
+    return OK;
+}
+
+int cuCtxRecordEvent(int *context, Event *event) {
+    LIVE(event);
+    if (context != CONTEXT(event->device)) return BAD_HANDLE;
+    if (breaks_capture()) return CAPTURING;
+    *event = end_of_context(event->device);
     return OK;
 }
 
 int cuStreamWaitEvent(u64 stream, Event *event, unsigned flags) {
+    LIVE(event);
+    return flags ? INVALID : enqueue(stream, (Work){.kind = WAIT, .awaited = *event});
+}
+
+/* Page-locked host memory. A driver keeps the pages that it locked, whatever is mapped there
+ * later. A pipe keeps the first of a shared range in the same way, so a change of pages shows. */
+
+static int keep_page(u64 pointer) {
+    int ends[2], shared = 0;
+    char line[4400], sharing;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    for (u64 start, stop; fgets(line, sizeof line, maps);)
+        if (sscanf(line, "%lx-%lx %*3s%c", &start, &stop, &sharing) == 3 && start <= pointer && pointer < stop)
+            shared = sharing == 's';
+    fclose(maps);
+    if (!shared || pointer % PAGE || pipe2(ends, O_CLOEXEC)) return 0;
+    int kept = vmsplice(ends[1], &(struct iovec){(void *)pointer, PAGE}, 1, 0) == PAGE;
+    close(ends[1]);
+    return kept ? ends[0] : close(ends[0]);
+}
+
+static int has_its_pages(int i) {
+    int ends[2], same = 0;
+    char page[PAGE];
+    if (!first_pages[i] || pipe2(ends, O_CLOEXEC)) return 1;
+    /* Again and again, since another thread may be writing there. */
+    for (int tries = 0; tries < 1000 && !same; tries++)
+        same = tee(first_pages[i], ends[1], PAGE, 0) != PAGE || read(ends[0], page, PAGE) != PAGE
+            || !memcmp(page, (void *)figures->registered[i].start, PAGE);
+    close(ends[0]), close(ends[1]);
+    return same;
+}
+
+int cuMemHostRegister_v2(u64 pointer, size_t size, unsigned flags) {
     IN_CONTEXT;
-    return enqueue(stream, (Work){.kind = WAIT, .awaited = *event});
+    if (!size || flags > 15 || mapping_at(pointer)) return INVALID;
+    if (registration(pointer, size) >= 0) return REGISTERED;
+    for (int i = 0; i < RANGES && switches->can_register; i++)
+        if (!figures->registered[i].size) {
+            figures->registered[i].start = pointer, figures->registered[i].size = size;
+            first_pages[i] = keep_page(pointer);
+            return OK;
+        }
+    return NO_MEMORY;
+}
+
+int cuMemHostUnregister(u64 pointer) {
+    IN_CONTEXT;
+    int i = registration(pointer, 1);
+    if (i < 0 || figures->registered[i].start != pointer) return NOT_REGISTERED;
+    if (user_of(pointer, figures->registered[i].size)) fault("a range was unregistered under a queued copy");
+    figures->registered[i].start = figures->registered[i].size = 0;
+    if (first_pages[i]) close(first_pages[i]);
+    return OK;
+}
+
+int cuMemHostAlloc(void **pointer, size_t size, unsigned flags) {
+    IN_CONTEXT;
+    if (posix_memalign(pointer, 4096, size)) return NO_MEMORY;
+    figures->pinned += malloc_usable_size(*pointer);
+    return OK;
+}
+
+int cuMemFreeHost(void *pointer) {
+    INITIALISED;
+    figures->pinned -= malloc_usable_size(pointer);
+    free(pointer);
+    return OK;
 }
 
 /* Copies. As in the driver, a pageable source is read at once, and a pageable target waits. */
 
 static int copy(u64 target, int to_device, u64 source, int from_device, size_t size, u64 stream) {
-    if (to_device ? !device_bytes(target, size) : !!mapping_at(target)) return INVALID;
-    if (from_device ? !device_bytes(source, size) : !!mapping_at(source)) return INVALID;
+    if (to_device ? !reachable(target, size) : !!mapping_at(target)) return INVALID;
+    if (from_device ? !reachable(source, size) : !!mapping_at(source)) return INVALID;
     Work work = {.kind = COPY, .target = target, .source = source, .size = size};
-    if (!from_device && registration(source, 1) < 0)
-        work.source = (u64)(work.staged = memcpy(malloc(size), (void *)source, size));
+    u64 host = to_device ? source : target;
+    int i = to_device && from_device ? -1 : registration(host, 1);
+    if (i >= 0 && host + size > figures->registered[i].start + figures->registered[i].size) return INVALID;
+    if (i >= 0 && !has_its_pages(i)) fault("a copy uses a registered range whose pages were replaced");
+    if (!from_device && i < 0) work.source = (u64)(work.staged = memcpy(malloc(size), (void *)source, size));
     int code = enqueue(stream, work);
-    if (code || to_device || registration(target, 1) >= 0) return code;
-    return finish(stream_of(stream), turns);
+    return code || to_device || i >= 0 ? code : finish(end_of(stream));
 }
 
 int cuMemcpyHtoDAsync_v2(u64 to, u64 from, size_t n, u64 stream) { IN_CONTEXT; return copy(to, 1, from, 0, n, stream); }
@@ -332,52 +475,11 @@ int cuMemcpyBatchAsync_v2(u64 *to, u64 *from, size_t *sizes, size_t n, void *att
 
 int cuMemsetD8Async(u64 target, unsigned char byte, size_t size, u64 stream) {
     IN_CONTEXT;
-    if (!device_bytes(target, size)) return INVALID;
+    if (!reachable(target, size)) return INVALID;
     return enqueue(stream, (Work){.kind = FILL, .target = target, .source = byte, .size = size});
 }
 
-int cuMemsetD8_v2(u64 target, unsigned char byte, size_t size) {
-    IN_CONTEXT;
-    if (!device_bytes(target, size)) return INVALID;
-    memset(device_bytes(target, size), byte, size);
-    return OK;
-}
-
-/* Page-locked host memory */
-
-int cuMemHostRegister_v2(u64 pointer, size_t size, unsigned flags) {
-    IN_CONTEXT;
-    if (!size || mapping_at(pointer)) return INVALID;
-    if (registration(pointer, size) >= 0) return REGISTERED;
-    for (int i = 0; i < RANGES && switches->can_register; i++)
-        if (!figures->registered[i].size) {
-            figures->registered[i].start = pointer, figures->registered[i].size = size;
-            return OK;
-        }
-    return NO_MEMORY;
-}
-
-int cuMemHostUnregister(u64 pointer) {
-    IN_CONTEXT;
-    int i = registration(pointer, 1);
-    if (i < 0 || figures->registered[i].start != pointer) return NOT_REGISTERED;
-    figures->registered[i].start = figures->registered[i].size = 0;
-    return OK;
-}
-
-int cuMemHostAlloc(void **pointer, size_t size, unsigned flags) {
-    IN_CONTEXT;
-    if (posix_memalign(pointer, 4096, size)) return NO_MEMORY;
-    figures->pinned += malloc_usable_size(*pointer);
-    return OK;
-}
-
-int cuMemFreeHost(void *pointer) {
-    INITIALISED;
-    figures->pinned -= malloc_usable_size(pointer);
-    free(pointer);
-    return OK;
-}
+int cuMemsetD8_v2(u64 target, unsigned char byte, size_t size) { return cuMemsetD8Async(target, byte, size, 0); }
 
 /* Device memory */
 
@@ -390,8 +492,9 @@ static int create(Memory **result, size_t size, int card) {
     char name[32];
     snprintf(name, sizeof name, "standin-card-%d", card);
     Memory memory = {memfd_create(name, MFD_CLOEXEC), card, 1, 1, size};
+    if (memory.fd < 0 || ftruncate(memory.fd, size)) abort();
     /* New device memory is not zeroed. */
-    if (memory.fd < 0 || write(memory.fd, name, 12) < 0 || ftruncate(memory.fd, size)) abort();
+    munmap(memset(mmap(NULL, size, PROT_WRITE, MAP_SHARED, memory.fd, 0), 0xa5, size), size);
     figures->allocated += size;
     *result = memcpy(malloc(sizeof memory), &memory, sizeof memory);
     return OK;
@@ -409,12 +512,12 @@ static u64 reserve(size_t size) {
     return (u64)mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 }
 
-static int map(u64 pointer, Memory *memory, int usable) {
+static int map(u64 pointer, Memory *memory, int plain) {
     Mapping *m = mappings;
     while (m->size)
         if (++m == mappings + RANGES) return NO_MEMORY;
     char *bytes = mmap(NULL, memory->size, PROT_READ | PROT_WRITE, MAP_SHARED, memory->fd, 0);
-    *m = (Mapping){pointer, memory->size, bytes, memory, usable};
+    *m = (Mapping){pointer, memory->size, bytes, memory, 0, plain};
     memory->users++;
     figures->mapped += memory->size;
     return OK;
@@ -437,7 +540,6 @@ int cuMemGetInfo_v2(size_t *available, size_t *total) {
 
 int cuMemGetAllocationGranularity(size_t *size, void *properties, int option) { INITIALISED; *size = GRANULE; return OK; }
 int cuMemRelease(Memory *memory) { IN_CONTEXT; return release(memory); }
-int cuMemAddressFree(u64 pointer, size_t size) { IN_CONTEXT; return mapping_at(pointer) || munmap((void *)pointer, size); }
 
 int cuMemCreate(Memory **result, size_t size, Properties *p, u64 flags) {
     IN_CONTEXT; CHECK_DEVICE(p->device);
@@ -468,28 +570,52 @@ int cuMemImportFromShareableHandle(Memory **result, intptr_t fd, int type) {
 int cuMemAddressReserve(u64 *pointer, size_t size, size_t alignment, u64 hint, u64 flags) {
     IN_CONTEXT;
     if (!size || size % GRANULE) return INVALID;
-    *pointer = reserve(size);
-    return OK;
+    for (int i = 0; i < RANGES; i++)
+        if (!reservations[i].size) {
+            reservations[i].start = *pointer = reserve(size), reservations[i].size = size;
+            return OK;
+        }
+    return NO_MEMORY;
+}
+
+static int reservation(u64 pointer, size_t size) {
+    for (int i = 0; i < RANGES; i++)
+        if (reservations[i].start <= pointer && pointer + size <= reservations[i].start + reservations[i].size) return i;
+    return -1;
+}
+
+int cuMemAddressFree(u64 pointer, size_t size) {
+    IN_CONTEXT;
+    int i = reservation(pointer, size);
+    if (i < 0 || reservations[i].size != size || mapping_at(pointer)) return INVALID;
+    reservations[i].start = reservations[i].size = 0;
+    return munmap((void *)pointer, size);
 }
 
 int cuMemMap(u64 pointer, size_t size, size_t offset, Memory *memory, u64 flags) {
     IN_CONTEXT;
+    if (flags || reservation(pointer, size) < 0 || mapping_at(pointer)) return INVALID;
     return offset || size != memory->size ? UNSUPPORTED : map(pointer, memory, 0);
 }
 
 int cuMemSetAccess(u64 pointer, size_t size, Access *access, size_t n) {
-    IN_CONTEXT; CHECK_DEVICE(access->device);
+    IN_CONTEXT;
     Mapping *m = mapping_at(pointer);
-    if (!m || size != m->size || access->location_type != 1 || access->flags != 3) return INVALID;
-    if (cards[access->device] != m->memory->card) return BAD_DEVICE;
-    m->usable = 1;
+    for (Access *a = access; a < access + n; a++) {
+        CHECK_DEVICE(a->device);
+        if (!m || size != m->size || a->location_type != 1 || a->flags != 3) return INVALID;
+        if (cards[a->device] != m->memory->card && !switches->peers) return BAD_DEVICE;
+        m->granted |= 1 << a->device;
+    }
     return OK;
 }
 
 int cuMemUnmap(u64 pointer, size_t size) {
     IN_CONTEXT;
     Mapping *m = mapping_at(pointer);
-    return m && m->start == pointer && m->size == size ? unmap(m) : INVALID;
+    if (!m || m->plain || m->start != pointer || m->size != size) return INVALID;
+    if (user_of(pointer, size)) fault("memory was unmapped under queued work");
+    return unmap(m);
 }
 
 int cuMemAlloc_v2(u64 *pointer, size_t size) {
@@ -505,11 +631,9 @@ int cuMemAlloc_v2(u64 *pointer, size_t size) {
 int cuMemFree_v2(u64 pointer) {
     IN_CONTEXT;
     Mapping *m = mapping_at(pointer);
-    if (!m) return INVALID;
-    for (Work *work = queue; work;) {
-        int uses = work->target - pointer < m->size || work->source - pointer < m->size;
-        work = uses ? (finish(work->stream, work->turn), queue) : work->next;
-    }
+    if (!m || !m->plain || m->start != pointer) return INVALID;
+    finish(end_of_context(CURRENT));
+    if (user_of(pointer, m->size)) fault("memory was freed under another GPU's work");
     munmap((void *)pointer, m->size);
     return unmap(m);
 }
@@ -526,6 +650,8 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, u64 flag
     char newer[128];
     snprintf(newer, sizeof newer, "%s_v2", name);
     if (!(*function = dlsym(self, newer))) *function = dlsym(self, name);
+    if (!switches) switches = map_state("switches", sizeof *switches);
+    if (version > switches->version && !strcmp(name, "cuCtxRecordEvent")) *function = NULL;
     if (status) *status = !*function;
     return OK;
 }
