@@ -8,6 +8,7 @@ write, or, where inotify saw nothing, the same inode has another mode, owner or 
 
 import array
 import asyncio
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -23,8 +24,11 @@ from h5prefetch.model.urls import is_url
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_TO, _CREATE = 0x2, 0x4, 0x8, 0x80, 0x100
 _WRITTEN = _MODIFY | _CLOSE_WRITE | _MOVED_TO | _CREATE
-_OVERFLOW = 0x4000
+_OVERFLOW, _EXCL_UNLINK = 0x4000, 0x4000000
+_WATCHED = _ATTRIB | _WRITTEN | _EXCL_UNLINK
+"""The last leaves out temporary files, such as those of the disk cache."""
 _EVENT = struct.Struct("iIII")
+_QUEUE_BYTES = 1 << 20
 _MOST_FOLDERS = 1024
 """All of a user's programs share a limit, which is 8,192 on older kernels."""
 _AWAY_SECONDS = 3600.0
@@ -48,15 +52,17 @@ class Edition:
         self.name = self.status + self.access + secrets.token_bytes(_DIGEST_BYTES)
         folders = islice({path.rpartition(b"/")[0] + b"/" for path in self.stamps}, _MOST_FOLDERS)
         watch = _libc.inotify_add_watch
-        self.folders = {watch(inotify, each, _ATTRIB | _WRITTEN): each for each in folders}
+        self.folders = {watch(inotify, each, _WATCHED): each for each in folders}
         self.folders.pop(-1, None)
 
     def was_only_touched(self, now: Stamp) -> bool:
         then, events = self.stamps.get(now.path, now), self.events.get(now.path, 0)
         if then.is_like(now):
             return True
-        if events & _WRITTEN or (events and not self.overflowed):
-            return not events & _WRITTEN
+        if events & _WRITTEN:
+            return False
+        if events and not self.overflowed:
+            return True
         return then.instance_mark == now.instance_mark and then.access_mark != now.access_mark
 
 
@@ -110,10 +116,10 @@ class Editions:
                 _libc.inotify_rm_watch(self._inotify, watch)
 
     def _note_events(self) -> None:
-        try:
-            data, at = os.read(self._inotify, 1 << 20), 0
-        except OSError:
-            return
+        data, at = b"", 0
+        with contextlib.suppress(OSError):
+            while len(data) < _QUEUE_BYTES:
+                data += os.read(self._inotify, 1 << 16)
         while at < len(data):
             watch, mask, _, length = _EVENT.unpack_from(data, at)
             at += _EVENT.size + length
