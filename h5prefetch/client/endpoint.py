@@ -52,7 +52,9 @@ class Endpoint:
         if given := _given(socket):
             _connect_given(given).close()
             return cls(given)
-        for path in _services():
+        # A service would go by its own, and might find other files of the same names.
+        has_prefixes = any(os.environ.get(f"HDF5_{n}_PREFIX") for n in ("EXT", "VDS", "EXTFILE"))
+        for path in () if has_prefixes else _services():
             # A system service that does not admit this user is no reason to fail.
             try:
                 with contextlib.suppress(AbsentError, AccessError):
