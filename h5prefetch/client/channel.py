@@ -54,7 +54,7 @@ class Channel:
         self, endpoint: Endpoint, request: protocol.Open, delivery: Delivery, timeout: float = 0
     ) -> None:
         self._endpoint, self._request = endpoint, request
-        self._delivery, self._timeout = delivery, timeout
+        self._delivery, self._timeout, delivery.timeout = delivery, timeout, timeout
         self._planned: deque[_Planned] = deque()
         """The slots that have not been taken. The first is slot `wanted`."""
         self.wanted = self.planned_bytes = self.ahead_bytes = self.slot_bytes = 0
@@ -214,6 +214,8 @@ class Channel:
             if leases.pending and seconds != 0:
                 # The daemon may need a slot that the GPU is still reading.
                 self._unwanted += leases.released(wait=True)
+                if leases.pending and not self._unwanted:
+                    seconds = 0  # The wait for the GPU has used up the time.
             if self._unwanted:
                 self._flush()
             message = connection.receive(seconds)

@@ -53,6 +53,8 @@ class Delivery:
     """Host batches. Subclasses pin them, or deliver to a GPU."""
 
     one_batch_a_slot = False
+    timeout = 0.0
+    """The channel's, for waits on a GPU."""
 
     def __init__(self, output: str, always_copy: bool = False) -> None:
         self.convert: Callable[[Array], Any] = host_converter(output)
