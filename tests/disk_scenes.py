@@ -34,11 +34,15 @@ def decodes(daemon):
 
 
 def cache_files(folder):
-    return sorted(Path(folder).glob("*.h5prefetch"))
+    return sorted(Path(folder).glob("*.h5prefetch/*.segment"))
+
+
+def folder_bytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 
 
 def open_cache_files(daemon):
-    """Paths that lead to the daemon's files with no name."""
+    """Paths that lead to the daemon's temporary files."""
     found = []
     for path in Path(f"/proc/{daemon.process.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):

@@ -38,35 +38,39 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run_cache(args: argparse.Namespace) -> None:
-    from h5prefetch.storage import cache_folder
+    from h5prefetch.storage.cache_entry import survey
 
     folder = _settings(args).cache_dir or ""
-    files = cache_folder.listing(folder)
+    entries = survey(folder)
     if args.action == "clear":
-        removed = [kept for kept in files if cache_folder.remove(kept.path)]
-        print(f"Freed {format_size(sum(kept.written_bytes for kept in removed))}.")
-        if left := len(files) - len(removed):
-            print(f"{left} of the files stay, since they are in use or cannot be removed.")
-    elif not files:
+        removed = [kept for kept in entries if not kept.reserved and kept.remove()]
+        print(f"Freed {format_size(sum(kept.stored for kept in removed))}.")
+        if left := len(entries) - len(removed):
+            print(f"{left} of the entries stay, since they are in use or cannot be removed.")
+    elif not entries:
         print(f"Nothing is cached in {printable(folder)}.")
     else:
         rows = [
             (
-                kept.label.about if kept.label else "(damaged, or of another release)",
-                format_size(kept.written_bytes),
-                format_size(kept.file_bytes),
-                time.strftime("%Y-%m-%d %H:%M", time.localtime(kept.last_used)),
+                label.about if (label := kept.label) else "(unfinished, or of another release)",
+                format_size(kept.stored),
+                str(len(kept.segments)),
+                "now"
+                if kept.reserved
+                else time.strftime("%Y-%m-%d %H:%M", time.localtime(kept.last_used)),
             )
-            for kept in reversed(files)
+            for kept in reversed(entries)
         ]
-        print(render(("data", "written", "of", "last used"), rows))
+        print(render(("data", "size", "segments", "last used"), rows))
 
 
 def run_warm(args: argparse.Namespace) -> None:
     from h5prefetch.cli.warming import warm
+    from h5prefetch.dataset.fields import Field
 
-    axes, options = tuple(args.axis), dict(args.storage_options)
-    print(printable(warm(_settings(args), args.files, args.path, axes, args.dtype, options)))
+    field = Field(args.path, axis=tuple(args.axis), dtype=args.dtype)
+    options = dict(args.storage_options) or None
+    print(printable(warm(_settings(args), args.config, args.files, field, options)))
 
 
 def _settings(args: argparse.Namespace) -> "Config":

@@ -63,6 +63,7 @@ class Engine:
         self._threads = JobThreads(self.pool, self._work, machine.threads, machine.reads)
         self.planner.set_depth(2 * machine.threads)
         self.disk_cache = DiskCache(disk_choice.choose(config), self.pool)
+        self.disk_cache.changed = self._disk_changed
         self._disks: defaultdict[Window, list[DiskTable]] = defaultdict(list)
         self._tasks: dict[asyncio.Task[None], Window] = {}
         self._runner = Runner(store, self._cache)
@@ -96,6 +97,7 @@ class Engine:
         for task in self._tasks:
             task.cancel()
         self._threads.close()
+        self.disk_cache.close()
         self.pool.shutdown(wait=False, cancel_futures=True)
 
     def _carry_out(self, commands: list[events.Command]) -> None:
@@ -134,7 +136,7 @@ class Engine:
     async def _attach(self, lane: Lane) -> None:
         window, planner = lane.window, self.planner
         buffer_bytes = planner.machine.disk_buffer(planner.budget.asked)
-        disk = await self.disk_cache.take(lane.table, buffer_bytes)
+        disk = await self.disk_cache.take(lane.table, buffer_bytes, lane)
         if disk and window.closed:
             await self.disk_cache.leave(disk)
         elif disk:
@@ -143,6 +145,12 @@ class Engine:
             self.handle(events.Attached(window, lane, disk))
         else:
             self._pass_on_warning(window)
+
+    def _disk_changed(self, disk: DiskTable) -> None:
+        if not self._closed:
+            self.handle(events.DiskChanged(disk))
+            for window in [each for each, disks in self._disks.items() if disk in disks]:
+                self._pass_on_warning(window)
 
     def _introduce_disk(self, window: Window) -> None:
         self.disk_cache.announce()

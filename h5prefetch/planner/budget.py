@@ -216,6 +216,7 @@ class Budget:
         # Reads by index are never resident, but keep in the cache whatever fits there.
         window, table = lane.window, lane.table
         fits = lane.resident if window.planned else table.cached_bytes <= self.cache_limit
+        fits &= not window.fills
         if not (fits or lane.wants_disk or window.idle) and disk.can_keep(table):
             lane.wants_disk = True
             self._emit(WantDisk(window, lane))

@@ -80,6 +80,13 @@ class Attached:
 
 
 @dataclass(slots=True)
+class DiskChanged:
+    """Other nodes have saved more of it, this one owes more, or it is lost."""
+
+    disk: DiskTable
+
+
+@dataclass(slots=True)
 class Resized:
     limit: int
 
@@ -166,6 +173,7 @@ Event = (
     | Stalled
     | Closed
     | Attached
+    | DiskChanged
     | Resized
     | Finished
 )

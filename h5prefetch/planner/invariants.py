@@ -7,7 +7,6 @@ import numpy as np
 
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import ABSENT, FILLING, Cache, charge
-from h5prefetch.planner.disk import SAVED, SAVING, UNSAVED
 from h5prefetch.planner.jobs import Fill, Gather, Job, Visit
 from h5prefetch.planner.window import Window
 
@@ -59,10 +58,7 @@ def _check_disks(windows: list[Window], jobs: list[Job]) -> None:
     savings = Counter(job.saving for job in jobs if job.saving)
     assert all(saving.jobs == count for saving, count in savings.items())
     for disk in {lane.disk for window in windows for lane in window.lanes if lane.disk}:
-        saving = [band for each in savings if each.disk is disk for band in each.bands.tolist()]
-        assert sorted(saving) == np.flatnonzero(disk.states == SAVING).tolist()
-        assert disk.saved == np.count_nonzero(disk.states == SAVED)
-        assert disk.unsaved == np.count_nonzero(np.isin(disk.states, (UNSAVED, SAVING)))
+        disk.check(savings)
 
 
 def _check_slots(window: Window, jobs: list[Job]) -> None:

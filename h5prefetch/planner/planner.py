@@ -69,6 +69,11 @@ class Planner:
             case events.Resized(limit):
                 self.budget.asked = limit
                 self.budget.rebalance()
+            case events.DiskChanged(disk) if disk.lost:
+                self._lose(disk)
+            case events.DiskChanged(disk):
+                self._stir(disk)
+                self.budget.rebalance()
             case _ if event.window.closed:
                 pass
             case events.Advanced():
@@ -82,7 +87,7 @@ class Planner:
                 window.given_up |= number > window.wanted + 1
                 window.drop_from(0)
                 window.expected = window.wanted = window.next_announced = number
-            case events.Idled(window) if not window.idle:
+            case events.Idled(window) if not (window.idle or window.fills):
                 window.rest()
                 self.budget.rebalance()
             case events.Stalled(window) if not window.running:
@@ -240,10 +245,13 @@ class Planner:
         if isinstance(last, Visit) and not saving.abandoned:
             self._rounds.arrange(last.lane, last.deadline, saving)
         if not saving.jobs:
-            saving.disk.settle(saving.bands, UNSAVED if saving.abandoned else SAVED)
-            for lane in self._lanes():
-                if lane.disk is saving.disk:
-                    lane.changed, lane.wake = True, 0
+            saving.disk.settle(saving.strips, UNSAVED if saving.abandoned else SAVED)
+            self._stir(saving.disk)
+
+    def _stir(self, disk: DiskTable) -> None:
+        for lane in self._lanes():
+            if lane.disk is disk:
+                lane.changed, lane.wake = True, 0
 
     def _publish(self, job: Fill) -> None:
         entry = job.entry
@@ -369,6 +377,8 @@ class Planner:
             if lane.changed and lane.backlog and not lane.queued:
                 active = sum(other.planned and not other.idle for other in self.budget.windows)
                 self._rounds.start(lane, self._lanes(), max(1, active))
+            if (disk := lane.disk_in_use) and len(disk.owed) and not (lane.queued or window.closed):
+                self._rounds.save_owed(lane, disk)
 
     def _run(self, window: Window) -> None:
         job = _pop(window)

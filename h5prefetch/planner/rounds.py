@@ -105,6 +105,17 @@ class Rounds:
             made = (job for _, serial, job in window.queue if serial > mark)
             self._add_companions([job for job in made if isinstance(job, Visit | Fill)], lanes)
 
+    def save_owed(self, lane: Lane, disk: DiskTable) -> None:
+        """Queue a round of this node's share of what several nodes save together."""
+        if disk.buffer_bytes > self._budget.buffer_limit:
+            disk.crowded = not lane.window.idle
+            return
+        saving, units = disk.begin_owed(lane.table, self.depth * self._job_bytes(lane))
+        deadline = lane.window.wanted
+        cuts = self._unit_cuts(lane, units, deadline)
+        jobs = [Visit(lane, deadline, units[cut], [], disk=disk, saving=saving) for cut in cuts]
+        self._queue_decoding(jobs)
+
     def separate(self, job: Job) -> None:
         """Queue the companions of a queued job as jobs of their own."""
         assert isinstance(job, Visit | Fill)
@@ -177,7 +188,7 @@ class Rounds:
     def arrange(self, lane: Lane, deadline: int, saving: Saving) -> None:
         """Queue the second round for those of these bands that need one."""
         disk = saving.disk
-        groups, sizes = disk.groups(lane.table, saving.bands)
+        groups, sizes = disk.groups(lane.table, saving.strips)
         for a, b in pairwise(run_edges(offsets(sizes)[:-1] // self._job_bytes(lane)).tolist()):
             job = Arrange(lane, deadline, groups[a:b], disk=disk, saving=saving)
             job.buffer_bytes, job.pass_bytes = disk.arrange_bytes, disk.pass_bytes

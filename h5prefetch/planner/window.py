@@ -161,6 +161,9 @@ class Window:
         """How many slots the client may have views of."""
         self.planned = planned
         """False for reads by index, whose future is unknown."""
+        self.rank, self.world_size = 0, 1
+        self.fills = False
+        """Whether the disk cache is to get all of its fields, though no row is asked for."""
         self.sample_bytes = max(1.0, sum(lane.sample_bytes for lane in lanes))
 
         self.waiting: deque[Slot] = deque()

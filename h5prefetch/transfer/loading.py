@@ -13,19 +13,19 @@ from h5prefetch.native import runs
 from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.table import Table
-from h5prefetch.storage.cache_file import CacheFile
 from h5prefetch.transfer import box_copies
 from h5prefetch.transfer.spreading import Destination
 
 
 def load(table: Table, disk: DiskTable, destinations: Sequence[Destination], tally: Tally) -> None:
-    wanted = [_Wanted(table, disk, destination) for destination in destinations]
     if disk.layout.by_row:
-        for each in wanted:
-            where, sizes = disk.layout.locate(each.blocks)
-            _read(disk.file, each.blocks, where, sizes, each.pieces.place, each.memory.bytes, tally)
-    elif wanted:
-        _load_blocks(disk, wanted, tally)
+        for each in destinations:
+            pieces, rows = each.pieces, each.pieces.position.astype(np.int64)
+            _read(
+                disk, disk.bands(table, pieces.unit), rows, pieces.place, each.memory.bytes, tally
+            )
+    elif destinations:
+        _load_blocks(disk, [_Wanted(table, disk, each) for each in destinations], tally)
 
 
 def _load_blocks(disk: DiskTable, wanted: list["_Wanted"], tally: Tally) -> None:
@@ -34,31 +34,25 @@ def _load_blocks(disk: DiskTable, wanted: list["_Wanted"], tally: Tally) -> None
     A job has many passes, so all that can be is worked out before the first.
     """
     blocks = distinct(*(each.blocks[each.edges[:-1]] for each in wanted))
-    where, sizes = disk.layout.locate(blocks)
-    edges, buffer = offsets(sizes), np.empty(disk.layout.block_bytes, np.uint8)
+    bands, numbers = np.divmod(blocks, disk.layout.band_blocks.max())
+    edges = offsets(disk.layout.block_sizes(bands, numbers)[1])
+    buffer = np.empty(disk.layout.block_bytes, np.uint8)
     passes = lots(edges, len(buffer))
     places = edges[:-1] - edges[passes[:-1]].repeat(np.diff(passes))
     copiers = [each.copier(blocks, places, buffer) for each in wanted]
     for first, stop in pairwise(passes):
-        cut = slice(first, stop)
-        _read(disk.file, blocks[cut], where[cut], sizes[cut], places[cut], buffer, tally)
+        _read(disk, bands[first:stop], numbers[first:stop], places[first:stop], buffer, tally)
         for copy in copiers:
             copy(first, stop)
 
 
 def _read(
-    file: CacheFile,
-    blocks: Array,
-    where: Array,
-    sizes: Array,
-    places: Array,
-    memory: Array,
-    tally: Tally,
+    disk: DiskTable, bands: Array, numbers: Array, places: Array, memory: Array, tally: Tally
 ) -> None:
-    began = time.perf_counter()
-    file.read_blocks(blocks, where, sizes, places, memory)
-    tally.reads += len(blocks)
-    tally.disk_bytes_read += int(sizes.sum())
+    began, blocks = time.perf_counter(), disk.layout.blocks(bands, numbers, places)
+    tally.disk_bytes_from_others += disk.file.read(blocks, memory)
+    tally.reads += len(blocks.sizes)
+    tally.disk_bytes_read += int(blocks.sizes.sum())
     tally.read_seconds += time.perf_counter() - began
 
 
@@ -72,7 +66,7 @@ class _Wanted:
         edges = run_edges(pieces.unit)
         bands, counts = disk.bands(table, pieces.unit[edges[:-1]]), np.diff(edges)
         parts = layout.part_of_band(bands)
-        blocks = layout.first_blocks(bands).repeat(counts)
+        blocks = (bands * layout.band_blocks.max()).repeat(counts)
         if layout.band_blocks.max() > 1:
             step = layout.block_rows[parts].repeat(counts)
             inside, position = np.divmod(pieces.position, step)

@@ -1,11 +1,12 @@
 """Writes decoded bands to the disk cache, in the one or two rounds that `planner/disk.py` sets out.
 
-Between the rounds, a group holds each column's pieces in turn: all its rows' pieces of the first
-column, then of the second. A piece is C-contiguous, and already selected and cast.
+Between the rounds, a group holds a *slab* from each pass in turn: for each of its rows, the pieces
+of that pass's columns. The slabs' checksums stay in memory, and the second round verifies them.
 """
 
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from math import prod
 
@@ -14,11 +15,12 @@ import numpy as np
 from h5prefetch.model.arrays import Array, lots, offsets, ranges, run_edges
 from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
-from h5prefetch.native import kernel
-from h5prefetch.planner.disk import DiskTable
+from h5prefetch.model.strips import Blocks
+from h5prefetch.native import kernel, runs
+from h5prefetch.planner.disk import SAVING, DiskTable
 from h5prefetch.planner.geometry import Geometry, steps_of
 from h5prefetch.planner.table import Table
-from h5prefetch.storage.cache_file import CacheFile
+from h5prefetch.storage.cache_table import SavedTable
 from h5prefetch.transfer import copies
 from h5prefetch.transfer.passes import PartUnits, Pass
 
@@ -28,120 +30,174 @@ class Saver:
 
     def __init__(self, table: Table, disk: DiskTable, tally: Tally) -> None:
         self._table, self._disk, self._layout, self._tally = table, disk, disk.layout, tally
-        self._file: CacheFile = disk.file
-        self._unmarked: set[int] = set()
+        self._file: SavedTable = disk.file
         self.fault = ""
 
     def save(self, run: PartUnits, step: Pass, chunks: Array, failed: Container[int]) -> None:
-        units = run.units[step.start : step.stop]
-        sound = np.array([unit not in failed for unit in units.tolist()])
-        if self.fault or not sound.any():
+        units, geometry = run.units[step.start : step.stop], run.geometry
+        part = int(self._table.part_of_unit(units[:1])[0])
+        bands = np.array(run.bands[step.start : step.stop])
+        if not self._disk.takes_two_rounds(geometry):
+            size = geometry.band_rows * geometry.row_bytes
+            data = chunks.reshape(-1).view(np.uint8)
+            if not geometry.plain:
+                data = np.zeros(len(bands) * size, np.uint8)
+                copies.copy_bands(run, step, chunks, list(range(0, len(data), size)), Region(data))
+            sound = np.array([unit not in failed for unit in units.tolist()])
+            data = data if sound.all() else data.reshape(len(bands), -1)[sound].ravel()
+            if sound.any():
+                self.save_pass(part, bands[sound], step.columns, data)
+        elif units[0] not in failed:
+            shape = geometry.cached_band_shape(int(bands[0]))
+            edges = geometry.column_edges[step.columns.start : step.columns.stop + 1]
+            edges, lead = edges - edges[0], (0, *map(slice, shape))
+            data = np.zeros(prod(shape) * int(edges[-1]), np.uint8)
+            columns = zip(run.sample_major(step, chunks), step.columns, edges, strict=False)
+            for chunk, number, start in columns:
+                taken = geometry.column(number).taken
+                values = copies.take(chunk[(*lead, ...)], len(shape), taken)
+                piece = values.shape[len(shape) :]
+                steps = steps_of(shape, int(edges[-1])) + steps_of(piece, geometry.dtype.itemsize)
+                np.ndarray(values.shape, geometry.dtype, data, int(start), steps)[...] = values
+            self.save_pass(part, bands, step.columns, data)
+
+    def save_pass(self, part: int, bands: Array, columns: range, data: Array) -> None:
+        """Finished bytes: these whole bands of a part, or else a slab of one."""
+        if self.fault or self._disk.lost:
             return
-        began, bands = time.perf_counter(), self._disk.bands(self._table, units)
-        try:
-            if self._disk.takes_two_rounds(run.geometry):
-                self._write_columns(run, step, chunks, int(bands[0]))
+        with self._writing():
+            bands = bands + self._layout.first_band[part]
+            if self._disk.takes_two_rounds(geometry := self._table.parts[part].geometry):
+                self._write_slab(geometry, int(bands[0]), columns, data)
             else:
-                self._write_bands(run, step, chunks, bands, sound)
-        except OSError as error:
-            self.fault = str(error)
-        self._tally.write_seconds += time.perf_counter() - began
+                self._write_bands(geometry, bands, data)
 
     def arrange(self, groups: list[tuple[int, int]]) -> None:
+        """Each is a strip, and its first row there."""
+        with self._writing():
+            for strip, first_row in groups:
+                if not self._disk.lost:
+                    self._arrange(strip, first_row)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         began = time.perf_counter()
         try:
-            for band, first_row in groups:
-                self._arrange(band, first_row)
+            yield
         except OSError as error:
             self.fault = str(error)
         self._tally.write_seconds += time.perf_counter() - began
 
-    def _write_bands(
-        self, run: PartUnits, step: Pass, chunks: Array, bands: Array, sound: Array
-    ) -> None:
-        geometry, layout = run.geometry, self._layout
-        band_bytes = geometry.band_rows * geometry.row_bytes
-        starts = np.arange(len(bands)) * band_bytes
-        if geometry.plain:
-            rows = chunks.reshape(-1).view(np.uint8)
-        else:
-            rows = _buffer(len(bands) * band_bytes, geometry)
-            copies.copy_bands(run, step, chunks, starts.tolist(), Region(rows))
-        firsts = layout.first_blocks(bands[sound])
-        counts = layout.end_blocks(bands[sound]) - firsts
-        blocks = ranges(firsts, counts)
-        where, sizes = layout.locate(blocks)
-        places = where + (starts[sound] - layout.locate(firsts)[0]).repeat(counts)
-        self._file.write_blocks(blocks, where, sizes, places, rows)
+    def _write_bands(self, geometry: Geometry, bands: Array, data: Array) -> None:
+        counts = self._layout.measure(bands)[1]
+        starts = np.arange(len(bands)) * (geometry.band_rows * geometry.row_bytes)
+        numbers = ranges(np.zeros_like(counts), counts)
+        blocks = self._layout.blocks(bands.repeat(counts), numbers, starts.repeat(counts))
+        self._file.write(bands, counts, blocks._replace(places=blocks.places + blocks.starts), data)
+        self._count(int(blocks.sizes.sum()))
 
-    def _write_columns(self, run: PartUnits, step: Pass, chunks: Array, band: int) -> None:
-        geometry, shape = run.geometry, run.geometry.cached_band_shape(run.bands[step.start])
-        rows, edges = prod(shape), geometry.column_edges[step.columns.start : step.columns.stop + 1]
-        starts, widths = rows * (edges - edges[0]), np.diff(edges)
-        packed, lead = _buffer(int(starts[-1]), geometry), (0, *map(slice, shape))
-        columns = zip(run.sample_major(step, chunks), step.columns, starts.tolist(), strict=False)
-        for chunk, number, start in columns:
-            values = copies.take(chunk[(*lead, ...)], len(shape), geometry.column(number).taken)
-            np.ndarray(values.shape, geometry.dtype, packed, start)[...] = values
-
-        first_block = self._layout.first_blocks(np.array([band]))
-        if band not in self._unmarked:
-            # An earlier attempt may have finished some groups, which this one overwrites.
-            self._unmarked.add(band)
-            self._file.unmark(
-                int(first_block[0]), int(self._layout.end_blocks(np.array([band]))[0])
-            )
-        depth = self._disk.group_rows(geometry, self._table.boxes)
-        first = np.arange(0, rows, depth)[:, None]
-        count = np.minimum(depth, rows - first)
-        where = (
-            self._layout.locate(first_block)[0] + first * geometry.row_bytes + count * edges[:-1]
+    def _write_slab(self, geometry: Geometry, band: int, columns: range, data: Array) -> None:
+        layout, edges = self._layout, geometry.column_edges
+        strip = band * layout.slices + sum(cut <= columns.start for cut in layout.cuts)
+        if self._disk.strips[strip] != SAVING:
+            return
+        place, own = self._file.unfinished(strip), layout.columns(strip, geometry)
+        width, before = (
+            edges[columns.stop] - edges[columns.start],
+            edges[columns.start] - edges[own.start],
         )
-        places = starts[:-1] + first * widths
-        self._file.write(where.ravel(), (count * widths).ravel(), places.ravel(), packed)
+        rows, depth = self._rows(band), self._disk.group_rows(geometry, self._table.boxes)
+        firsts = np.arange(0, rows, depth)
+        counts = np.minimum(depth, rows - firsts)
+        where = place.offset + firsts * (edges[own.stop] - edges[own.start]) + counts * before
+        sizes, places = counts * width, firsts * width
+        place.groups.clear()
+        place.slabs[columns.start] = columns.stop, runs.checksums(data, places, sizes, where)
+        place.segment.write(where, sizes, places, data)
+        self._file.count(rows * int(width))
 
-    def _arrange(self, band: int, first_row: int) -> None:
-        layout, bands = self._layout, np.array([band])
-        part = int(layout.part_of_band(bands)[0])
+    def _arrange(self, strip: int, first_row: int) -> None:
+        layout, place = self._layout, self._file.unfinished(strip)
+        part = int(layout.part_of_band(np.array(band := strip // layout.slices)))
         geometry, step = self._table.parts[part].geometry, int(layout.block_rows[part])
-        rows = prod(geometry.cached_band_shape(band - int(layout.first_band[part]))) - first_row
-        rows = min(rows, self._disk.group_rows(geometry, self._table.boxes))
-        blocks = layout.first_blocks(bands) + first_row // step + np.arange(-(-rows // step))
-        where, sizes = layout.locate(blocks)
+        depth, total = self._disk.group_rows(geometry, self._table.boxes), self._rows(band)
+        rows, own = min(depth, total - first_row), layout.columns(strip, geometry)
+        cuts, sums = [own.start], []
+        while cuts[-1] < own.stop:
+            if (slab := place.slabs.get(cuts[-1])) is None:
+                raise OSError("a part of a band was not written")
+            cuts.append(slab[0])
+            sums.append(slab[1][first_row // depth])
+        edges = geometry.column_edges[cuts]
+        width, numbers = int(edges[-1] - edges[0]), np.arange(rows)
+        where = place.offset + first_row * width + rows * (edges - edges[0])
 
-        finished, edges = _buffer(rows * geometry.row_bytes, geometry), rows * geometry.column_edges
-        for first, stop in pairwise(lots(edges, self._disk.pass_bytes)):
-            packed = np.empty(edges[stop] - edges[first], np.uint8)
-            self._file.read_run(int(where[0] + edges[first]), packed)
-            _unpack(geometry, range(first, stop), rows, packed, finished)
-        self._file.write_blocks(blocks, where, sizes, offsets(sizes)[:-1], finished)
+        finished = np.empty(rows * geometry.row_bytes, np.uint8)
+        for a, b in pairwise(lots(where, self._disk.pass_bytes // 2)):
+            data = place.segment.read_run(int(where[a]), int(where[b] - where[a]))
+            starts, sizes = where[a:b] - where[a], np.diff(where[a : b + 1])
+            if runs.checksums(data, starts, sizes, where[a:b]).tolist() != sums[a:b]:
+                raise OSError("a checksum is wrong")
+            places = numbers * int(edges[b] - edges[a])
+            if b - a > 1:  # As one wide slab, they are put in order by one call.
+                slabs, data, widths = data, np.empty_like(data), sizes // rows
+                sources = starts[:, None] + widths[:, None] * numbers
+                targets = (starts // rows)[:, None] + places
+                runs.copy(slabs, sources.ravel(), data, targets.ravel(), widths.repeat(rows))
+            _unpack(
+                geometry,
+                range(cuts[a], cuts[b]),
+                data,
+                places,
+                finished,
+                numbers * geometry.row_bytes,
+            )
+
+        firsts = numbers[::step]
+        blocks = Blocks(
+            *(
+                np.full(len(firsts), strip),
+                (first_row + firsts) // step,
+                (first_row + firsts) * width,
+            ),
+            *(np.minimum(step, rows - firsts) * width, firsts * geometry.row_bytes + edges[0]),
+        )
+        place.segment.write_blocks(self._file.runs(blocks, place.offset, place.marks), finished)
+        self._count(rows * width)
+        place.groups.add(first_row)
+        if len(place.groups) == -(-total // depth):
+            self._file.finish(place)
+
+    def _rows(self, band: int) -> int:
+        part = int(self._layout.part_of_band(np.array(band)))
+        geometry = self._table.parts[part].geometry
+        return prod(geometry.cached_band_shape(band - int(self._layout.first_band[part])))
+
+    def _count(self, nbytes: int) -> None:
+        self._file.count(nbytes)
+        self._tally.disk_bytes_written += nbytes
 
 
-def _buffer(nbytes: int, geometry: Geometry) -> Array:
-    """Padding is never copied, and must not carry another client's data to the disk."""
-    padded = geometry.dtype.names is not None or len(geometry.band_shape) > 1
-    return np.zeros(nbytes, np.uint8) if padded else np.empty(nbytes, np.uint8)
-
-
-def _unpack(geometry: Geometry, columns: range, rows: int, packed: Array, finished: Array) -> None:
+def _unpack(
+    geometry: Geometry, columns: range, packed: Array, starts: Array, finished: Array, places: Array
+) -> None:
     edges = geometry.column_edges[columns.start : columns.stop + 1]
-    starts, size = (rows * (edges - edges[0])).tolist(), geometry.dtype.itemsize
+    edges, size, rows = edges - edges[0], geometry.dtype.itemsize, len(starts)
     shapes = geometry.piece_shapes[columns.start : columns.stop]
-    if not kernel.loops or geometry.placements is None:
+    if geometry.placements is None:
         dtype = copies.opaque(size)
         target: Array = np.ndarray((rows, *geometry.cell), dtype, finished)
-        for number, shape, start in zip(columns, shapes.tolist(), starts, strict=False):
-            values: Array = np.ndarray((rows, *shape), dtype, packed, start)
+        for number, shape, start in zip(columns, shapes.tolist(), edges.tolist(), strict=False):
+            steps = int(edges[-1]), *steps_of(tuple(shape), size)
+            values: Array = np.ndarray((rows, *shape), dtype, packed, start, steps)
             copies.put(target, (slice(None), *geometry.column(number).placed), values)
         return
     lengths, table = geometry.placements
-    table, numbers = table.copy(), np.arange(rows)
+    table = table.copy()
     changes = offsets((shapes[1:] != shapes[:-1]).any(axis=1))
     for a, b in pairwise(run_edges(changes).tolist()):
-        width = int(edges[a + 1] - edges[a])
         table[:, 3] = np.repeat(steps_of(tuple(shapes[a].tolist()), size), lengths)
         kernel.loops.scatter(
-            *(packed, starts[a] + numbers * width, finished, numbers * geometry.row_bytes),
-            *(lengths, table),
-            *(size, columns.start + a, b - a, rows * width),
+            *(packed, starts + edges[a], finished, places, lengths, table),
+            *(size, columns.start + a, b - a, int(edges[a + 1] - edges[a])),
         )

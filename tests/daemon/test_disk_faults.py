@@ -7,7 +7,16 @@ import h5py
 import numpy as np
 import pytest
 from daemons import until
-from disk_scenes import BUDGET, IMAGES, cache_files, decodes, epoch, images_file, open_cache_files
+from disk_scenes import (
+    BUDGET,
+    IMAGES,
+    cache_files,
+    decodes,
+    epoch,
+    folder_bytes,
+    images_file,
+    open_cache_files,
+)
 
 import h5prefetch
 from h5prefetch import Dataset, Index, Loader
@@ -23,6 +32,15 @@ def failing(descriptor, offsets, sizes, *rest):
         {action}
     write(descriptor, offsets, sizes, *rest)
 runs.write = failing
+"""
+LOST_WRITE = """
+from h5prefetch.native import runs
+write, seen = runs.write, []
+def losing(descriptor, offsets, sizes, *rest):
+    seen.append({{8: "checksums", 4800: "second round"}}.get(sizes[0], "first round"))
+    if seen[-1] != {kind!r} or seen.count({kind!r}) != 3:
+        write(descriptor, offsets, sizes, *rest)
+runs.write = losing
 """
 
 
@@ -78,6 +96,7 @@ def test_a_daemon_killed_in_mid_write_leaves_nothing_wrong(start_daemon, images,
     daemon = start_daemon(BUDGET, "--cache-dir", cache)
     one_epoch(images)
     assert 0 < decodes(daemon) <= 1
+    until(lambda: sorted(cache.glob("*/*")) == cache_files(cache), "its leavings to go")
     assert not warnings(daemon)
 
 
@@ -88,33 +107,44 @@ def flip(path, offset):
 
 
 DAMAGE = {
-    "a bit of a row": lambda path: flip(path, IMAGES.nbytes // 3),
-    "a bit of a checksum": lambda path: flip(path, IMAGES.nbytes + 41),
-    "a bit of the label": lambda path: flip(path, path.stat().st_size - 3),
-    "truncation": lambda path: os.truncate(path, IMAGES.nbytes // 2),
+    "a bit of a row": lambda path: flip(path, 5000),
+    "a bit of a checksum": lambda path: flip(path, int(path.name.split(".")[2]) - 3),
+    "a bit of the index": lambda path: flip(path, path.stat().st_size - 20),
+    "truncation": lambda path: os.truncate(path, path.stat().st_size // 2),
 }
 
 
-@pytest.mark.parametrize("running", [False, True])
-def test_a_damaged_file_is_made_anew(start_daemon, images, cache, running):
-    daemon = start_daemon(BUDGET, "--cache-dir", cache)
-    one_epoch(images)
+def test_a_damaged_segment_is_made_anew(start_daemon, images, cache):
     for name, damage in DAMAGE.items():
-        daemon.kill()
-        if not running:
-            damage(*cache_files(cache))
         daemon = start_daemon(BUDGET, "--cache-dir", cache)
+        one_epoch(images)
+        until(lambda: not list(cache.glob("*/*.user")))
+        before = decodes(daemon)
+        damage(cache_files(cache)[0])
         with shuffled(images) as loader:
-            midway = (lambda damage=damage: damage(*cache_files(cache))) if running else None
-            epoch(loader, midway=midway)
             epoch(loader)
             epoch(loader)
             assert loader.stats()["disk_share"] == 1, name
-        assert decodes(daemon) >= 1, name
+        assert decodes(daemon) > before, name
         assert warnings(daemon) <= 1, name
+        until(lambda: not list(cache.glob("*/*.user")))
+        assert IMAGES.nbytes < folder_bytes(cache) < 1.01 * IMAGES.nbytes, name
 
 
-def test_a_file_with_no_name_that_is_cut_short_gives_no_zeros(start_daemon, images):
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("kind", ["first round", "second round", "checksums"])
+def test_a_write_that_is_lost_in_silence_gives_no_wrong_row(
+    start_daemon, images, cache, named, kind
+):
+    options = "--disk-cache", "64MiB", *["--cache-dir", cache] * named
+    daemon = start_daemon(BUDGET, *options, prelude=LOST_WRITE.format(kind=kind))
+    with shuffled(images) as loader:
+        epoch(loader)
+        epoch(loader)
+    assert "a checksum is wrong" in daemon.log
+
+
+def test_a_temporary_file_that_is_cut_short_gives_no_zeros(start_daemon, images):
     daemon = start_daemon(BUDGET, "--disk-cache", "64MiB")
 
     def cut():
@@ -133,8 +163,9 @@ def test_a_file_with_no_name_that_is_cut_short_gives_no_zeros(start_daemon, imag
 def test_a_folder_that_vanishes_or_cannot_be_made(start_daemon, images, cache, caplog):
     daemon = start_daemon(BUDGET, "--cache-dir", cache)
     with shuffled(images) as loader:
-        epoch(loader, midway=lambda: shutil.rmtree(cache))
-    until(lambda: not daemon.status()["window_bytes"])
+        epoch(loader, midway=lambda: shutil.rmtree(cache, ignore_errors=True))
+    until(lambda: not daemon.status()["window_bytes"] and not list(cache.glob("*/*.part")))
+    shutil.rmtree(cache, ignore_errors=True)
     cache.write_text("a file in its place")
     one_epoch(images)
     assert warnings(daemon) == 1
@@ -156,16 +187,17 @@ def test_a_rewritten_source_replaces_its_copy(start_daemon, images, cache, named
     assert daemon.status()["disk_bytes_used"] < 1.1 * IMAGES.nbytes
 
 
-def test_two_daemons_share_a_folder(start_daemon, images, cache):
+def test_jobs_with_no_ranks_keep_one_copy_between_them(start_daemon, images, cache):
     first, second, third = (start_daemon(BUDGET, "--cache-dir", cache) for _ in range(3))
     with shuffled(images, socket=first.socket) as a, shuffled(images, socket=second.socket) as b:
         for batches in zip(a, b, strict=True):
             for values, numbers in batches:
                 np.testing.assert_array_equal(values, IMAGES[numbers])
-        one_epoch(images, socket=third.socket)
+    until(lambda: not list(cache.glob("*/*.user")))
+    one_epoch(images, socket=third.socket)
     assert [decodes(each) <= 1 for each in (first, second)] == [True, True]
     assert decodes(third) == 0
-    assert len(cache_files(cache)) == 1
+    assert folder_bytes(cache) < 1.01 * IMAGES.nbytes
     assert not any(map(warnings, (first, second, third)))
 
 
@@ -198,6 +230,7 @@ def test_a_copy_is_not_served_to_a_request_that_its_file_would_be_refused(
 def test_a_file_that_others_could_have_written_is_never_read(start_daemon, images, cache):
     start_daemon(BUDGET, "--cache-dir", cache)
     one_epoch(images)
+    until(lambda: not list(cache.glob("*/*.user")))
     cache_files(cache)[0].chmod(0o666)
     daemon = start_daemon(BUDGET, "--cache-dir", cache)
     one_epoch(images)

@@ -10,6 +10,7 @@ import os
 import numpy as np
 
 from h5prefetch.daemon.disk_cache import open_table
+from h5prefetch.daemon.disk_keys import digests
 from h5prefetch.errors import BudgetError, DamagedError
 from h5prefetch.model import dtypes
 from h5prefetch.model.layout import Layout, Stamp
@@ -18,7 +19,6 @@ from h5prefetch.model.selection import View
 from h5prefetch.model.status import Tally
 from h5prefetch.planner import events
 from h5prefetch.planner.demand import Demand
-from h5prefetch.planner.disk import digests
 from h5prefetch.planner.jobs import Job
 from h5prefetch.planner.planner import Planner
 from h5prefetch.planner.shares import Machine
@@ -181,12 +181,13 @@ class World:
 
     def damage_disk(self):
         for disk in self.disks.values():
-            os.ftruncate(disk.file.descriptor, disk.layout.nbytes // 2)
+            for segment in disk.file.entry.drafts:
+                os.ftruncate(segment.descriptor, segment.size // 2)
 
     def _attach(self, lane):
-        name, version = digests(lane.table)
+        name, version = digests(lane.table, portable=False)
         if version in self.disks and self.disks[version].lost:
-            self.folder.drop(self.disks.pop(version).file)
+            del self.disks[version]
         size = self.planner.machine.disk_buffer(self.planner.budget.asked)
         disk = self.disks.get(version) or open_table(self.folder, lane.table, name, version, size)
         if disk:

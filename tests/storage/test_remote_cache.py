@@ -5,7 +5,7 @@ import threading
 import h5py
 import numpy as np
 import pytest
-from daemons import id_file, write
+from daemons import id_file, until, write
 from processes import FIELDS, ids, is_epoch
 
 import h5prefetch
@@ -66,13 +66,14 @@ def test_a_second_run_fetches_nothing_and_damage_is_fetched_anew(
         shuffle(url, "rows")
         data = Dataset([f"{server.url}/bucket/{name}" for name in small], FIELDS)
         assert is_epoch(ids(Loader(data, 8, shuffle=True)), 80)
+        until(lambda: not list(cache.glob("*/*.part")))
         daemon.kill()
         return server.fetches
 
     assert run()
     assert not run()
     assert server.log, "it checks that the objects are unchanged"
-    for path in cache.iterdir():
+    for path in cache.glob("*/*.segment"):
         with open(path, "r+b") as file:
             for offset in range(40, path.stat().st_size - 4096, 1_000_003):
                 file.seek(offset)

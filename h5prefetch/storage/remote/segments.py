@@ -1,50 +1,50 @@
-"""Fetched bytes in the disk cache, appended to a few large files.
+"""Fetched bytes in the disk cache, appended to a few large segments.
 
 A file for each object would not do: there may be a million objects, or one that is larger than the
-disk. A segment starts with a list of what it holds. In a named folder, each run of bytes after that
-starts with a checksum for each of its blocks, seeded by the object and the offset, so a wrong or
-half-written entry can never pass. Only the daemon that made a segment appends to it, and any may
-read it.
+disk. Each segment is an entry of its own, so that the least recently used can go. Each run of bytes
+in it is followed by a checksum for each of its blocks, seeded by the object and the offset. In a
+named folder, a segment is published when it is full or when a client leaves.
 """
 
 import contextlib
 import logging
 import os
-import struct
 import threading
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import imagecodecs
 import numpy as np
 
 from h5prefetch.model.arrays import Array
-from h5prefetch.storage.cache_file import CacheFile, Label
-from h5prefetch.storage.cache_folder import CacheFolder, listing
+from h5prefetch.model.strips import MARK_BYTES
+from h5prefetch.storage.cache_entry import Entry, Key, NamedEntry, survey
+from h5prefetch.storage.cache_folder import CacheFolder, Wanted
+from h5prefetch.storage.cache_segment import Runs, Segment, read_blocks, seed_of
 
 log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 32 << 10
 """The least that is fetched or verified. Changing it changes what a segment holds."""
 _ABOUT = "(bytes fetched from remote files)"
-_ENTRY = struct.Struct("<16sQQQ")
-"""An object's key, the start and stop of the bytes in it, and their offset in the segment."""
-_BYTES_AN_ENTRY = 8 << 10
+_VERSION = b"fetched bytes, 1"
+_LINE = np.dtype([("key", "V16"), ("start", "<i8"), ("stop", "<i8"), ("offset", "<i8")])
+"""Of a segment's index."""
 _FIRST_SEGMENT_BYTES = 16 << 20
 """Later ones double, so that little room is reserved for little data, and few files for much."""
 _MOST_SHARE = 8
 """A segment is what gets evicted, so it is at most one part in so many of the cache."""
 _MOST_LOSSES = 3
-_NEVER_MAKE = 1 << 62
 
 
 @dataclass(eq=False)
-class Segment:
-    label: Label
-    """Its version is its name too."""
-    entries: int = 0
-    end: int = 0
+class Batch:
+    """What one entry holds."""
+
+    key: Key
+    room: int
+    lines: list[tuple[bytes, int, int, int]] = field(default_factory=list)
+    writers: int = 0
 
 
 class Place(NamedTuple):
@@ -52,7 +52,7 @@ class Place(NamedTuple):
 
     start: int
     stop: int
-    segment: Segment
+    batch: Batch
     offset: int
 
 
@@ -61,43 +61,54 @@ class Segments:
 
     def __init__(self, folder: CacheFolder) -> None:
         self.folder, self.lock = folder, threading.Lock()
-        self.last: Segment | None = None
+        self.last: Batch | None = None
         """The one that is being filled."""
         self.made_bytes = self.losses = 0
-        self._seen: set[bytes] = set()
+        self._seen: set[Key] = set()
         self._found: defaultdict[bytes, list[Place]] = defaultdict(list)
 
     def look_around(self) -> None:
-        """Learn what other daemons have left in a named folder."""
+        """Learn what other daemons have published in a named folder."""
         with self.lock:
-            for kept in listing(self.folder.path) if self.folder.named else ():
-                label = kept.label
-                if label and label.about == _ABOUT and label.version not in self._seen:
-                    self._seen.add(label.version)
-                    with contextlib.suppress(OSError, struct.error):
-                        self._learn(kept.path, Segment(label))
+            for kept in survey(self.folder.path) if self.folder.named else ():
+                key = kept.key
+                if (
+                    key
+                    and key.version == _VERSION
+                    and key not in self._seen
+                    and (label := kept.label)
+                ):
+                    self._seen.add(key)
+                    batch = Batch(key, kept.stored)
+                    for name, start, stop, offset in np.frombuffer(label.index, _LINE).tolist():
+                        self._found[name].append(Place(start, stop, batch, offset))
 
     def inherited(self, key: bytes) -> list[Place]:
         """What `look_around` has found of an object, since the last call."""
         return self._found.pop(key, [])
 
-    def make(self, least: int) -> CacheFile | None:
+    def make(self, least: int) -> Entry | None:
         """A new `last`, taken from the folder. The caller holds the lock."""
         size = min(max(_FIRST_SEGMENT_BYTES, self.made_bytes), self.folder.limit // _MOST_SHARE)
-        least += _list_bytes(2 * least)
-        name = os.urandom(16)
-        if file := self.folder.take(name, Label(name, _ABOUT, max(size, least), 0), least):
-            self.last = Segment(file.label, end=_list_bytes(file.label.nbytes))
-            self.made_bytes += file.label.nbytes
-            self._seen.add(name)
-        return file
+        key = Key(os.urandom(16), _VERSION)
+        if entry := self.folder.take(Wanted(key, _ABOUT, max(size, least), least)):
+            try:
+                entry.contents = entry.draft()
+            except OSError:
+                self.folder.leave(entry, keep=False)
+                raise
+            self.last = Batch(key, entry.room)
+            self.made_bytes += entry.room
+            self._seen.add(key)
+        return entry
 
-    def _learn(self, path: str, segment: Segment) -> None:
-        with open(path, "rb") as file:
-            entries = _ENTRY.iter_unpack(file.read(_list_bytes(segment.label.nbytes)))
-        for key, start, stop, offset in entries:
-            if start < stop and offset + stop - start <= segment.label.nbytes:
-                self._found[key].append(Place(start, stop, segment, offset))
+    def publish(self, batch: Batch, entry: Entry) -> None:
+        """If it is neither `last` nor being written to. The caller holds the lock."""
+        finished = batch is not self.last and not batch.writers and batch.lines
+        if finished and isinstance(entry, NamedEntry) and entry.contents in entry.drafts:
+            with contextlib.suppress(OSError):
+                entry.publish(entry.contents, np.array(batch.lines, _LINE))
+            batch.lines.clear()
 
 
 class HeldSegments:
@@ -108,7 +119,7 @@ class HeldSegments:
 
     def __init__(self, segments: Segments) -> None:
         self._segments, self._folder = segments, segments.folder
-        self._files: dict[Segment, CacheFile] = {}
+        self._entries: dict[Batch, Entry] = {}
         self._full = self._closed = False
         segments.look_around()
 
@@ -117,109 +128,102 @@ class HeldSegments:
         return not self._full and self._segments.losses < _MOST_LOSSES
 
     def save(self, key: bytes, start: int, data: Any) -> Place | None:
-        values = np.frombuffer(data, np.uint8)
-        marks = _checksums(key, start, values if self._folder.named else values[:0])
+        values, place = np.frombuffer(data, np.uint8), None
         try:
-            if (room := self._reserve(len(marks) + len(values))) is None:
+            if (room := self._reserve(len(values) + MARK_BYTES * _blocks(len(values)))) is None:
                 return None
-            file, segment, number, offset = room
-            entry = _ENTRY.pack(key, start, start + len(values), offset)
-            _write(file, offset + len(marks), values)
-            if self._folder.named:
-                _write(file, offset, marks)
-                _write(file, number * _ENTRY.size, np.frombuffer(entry, np.uint8))
+            batch, entry, segment, offset = room
+            try:
+                new = Place(start, start + len(values), batch, offset)
+                segment.write_blocks(_runs(key, new, new.start, new.stop), values)
+                place = new
+            finally:
+                with self._segments.lock:
+                    batch.writers -= 1
+                    if place and self._folder.named:
+                        batch.lines.append((key, place.start, place.stop, offset))
+                    self._segments.publish(batch, entry)
         except OSError as error:
             if not self._full:
                 log.warning("fetched bytes are no longer kept in %s: %s", self._folder.path, error)
             self._full = True
-            return None
-        return Place(start, start + len(values), segment, offset)
+        return place
 
     def load(self, key: bytes, place: Place, start: int, stop: int) -> Array | None:
-        file = None
+        entry = None
         try:
-            if (file := self._files.get(place.segment)) is None:
+            if (entry := self._entries.get(place.batch)) is None:
                 with self._segments.lock:
-                    if (file := self._hold(place.segment)) is None:
-                        return None
-            if self._folder.named:
-                return _read_checked(file, key, place, start, stop)
-            file.read_run(
-                place.offset + start - place.start, values := np.empty(stop - start, "u1")
-            )
-            return values
+                    entry = self._hold(place.batch)
+            if entry is None or (segment := entry.contents) is None:
+                return None
+            first = start - (start - place.start) % BLOCK_BYTES
+            blocks = _runs(key, place, first, stop)
+            values = np.empty(blocks.sizes.sum(), np.uint8)
+            read_blocks([segment], [0, len(blocks.sizes)], blocks, values)
+            return values[start - first : stop - first]
         except OSError:
-            self._lose(place.segment, file)
+            self._lose(place.batch, entry)
             return None
 
     def close(self) -> None:
         with self._segments.lock:
             self._closed = self._full = True
-            while self._files:
-                self._folder.leave(self._files.popitem()[1])
+            if self._folder.named and self._segments.last in self._entries:
+                self._segments.last = None
+            while self._entries:
+                batch, entry = self._entries.popitem()
+                self._segments.publish(batch, entry)
+                self._folder.leave(entry)
 
-    def _reserve(self, nbytes: int) -> tuple[CacheFile, Segment, int, int] | None:
+    def _reserve(self, nbytes: int) -> tuple[Batch, Entry, Segment, int] | None:
         with self._segments.lock:
             if not self.has_room:
                 return None
             last = self._segments.last
-            file = self._hold(last) if last and _fits(last, nbytes) else None
-            if not (file and file.writable):
-                file, last = self._segments.make(nbytes), self._segments.last
-            if file is None or last is None:
+            entry = self._hold(last) if last else None
+            segment = entry and entry.contents
+            if not (entry and segment and not segment.cut and segment.size + nbytes <= entry.room):
+                self._segments.last = None
+                if last and entry:
+                    self._segments.publish(last, entry)
+                entry, last = self._segments.make(nbytes), self._segments.last
+            if entry is None or last is None:
                 self._full = True
                 return None
-            self._files[last] = file
-            last.entries, last.end = last.entries + 1, last.end + nbytes
-            return file, last, last.entries - 1, last.end - nbytes
+            self._entries[last], segment = entry, entry.contents
+            last.writers, segment.size = last.writers + 1, segment.size + nbytes
+            return last, entry, segment, segment.size - nbytes
 
-    def _hold(self, segment: Segment) -> CacheFile | None:
+    def _hold(self, batch: Batch) -> Entry | None:
         """None if it has been evicted."""
-        if segment not in self._files and not self._closed:
-            label = segment.label
-            if file := self._folder.take(label.version, label, _NEVER_MAKE):
-                self._files[segment] = file
-        return self._files.get(segment)
+        if batch not in self._entries and not self._closed:
+            wanted = Wanted(batch.key, _ABOUT, batch.room, batch.room)
+            if entry := self._folder.take(wanted, make=False):
+                if isinstance(entry, NamedEntry) and entry.contents is None:
+                    entry.open_new()
+                    entry.contents = next(iter(entry.published.values()), None)
+                self._entries[batch] = entry
+        return self._entries.get(batch)
 
-    def _lose(self, segment: Segment, file: CacheFile | None) -> None:
+    def _lose(self, batch: Batch, entry: Entry | None) -> None:
         with self._segments.lock:
-            if self._segments.last is segment:
+            if self._segments.last is batch:
                 self._segments.last = None
-            if file and self._files.pop(segment, None):
-                self._segments.losses += 1
-                self._folder.drop(file)
+            if entry and (segment := entry.contents) and not (segment.cut and segment.size):
+                self._segments.losses += not segment.cut
+                entry.contents = None
+                entry.drop(segment)
 
 
-def _read_checked(file: CacheFile, key: bytes, place: Place, start: int, stop: int) -> Array:
-    skipped, count = (start - place.start) // BLOCK_BYTES, _blocks(place.stop - place.start)
-    first = place.start + skipped * BLOCK_BYTES
-    values = np.empty(min(_blocks(stop) * BLOCK_BYTES, place.stop) - first, np.uint8)
-    marks = os.pread(file.descriptor, 4 * _blocks(len(values)), place.offset + 4 * skipped)
-    done = os.preadv(file.descriptor, [values.data], place.offset + 4 * count + first - place.start)
-    if done < len(values) or marks != _checksums(key, first, values).tobytes():
-        raise OSError("a checksum is wrong")
-    return values[start - first : stop - first]
-
-
-def _fits(segment: Segment, nbytes: int) -> bool:
-    size = segment.label.nbytes
-    return segment.end + nbytes <= size and segment.entries * _ENTRY.size < _list_bytes(size)
-
-
-def _list_bytes(segment_bytes: int) -> int:
-    return (1 + segment_bytes // _BYTES_AN_ENTRY) * _ENTRY.size
+def _runs(key: bytes, place: Place, first: int, stop: int) -> Runs:
+    """The blocks from the one that starts at `first`, for memory that starts there too."""
+    starts = np.arange(first, stop, BLOCK_BYTES)
+    inside, nbytes = starts - place.start, place.stop - place.start
+    marks = place.offset + nbytes + inside // BLOCK_BYTES * MARK_BYTES
+    sizes = np.minimum(BLOCK_BYTES, nbytes - inside)
+    return Runs(place.offset + inside, sizes, starts - first, marks, starts + seed_of(key))
 
 
 def _blocks(nbytes: int) -> int:
     return -(-nbytes // BLOCK_BYTES)
-
-
-def _checksums(key: bytes, start: int, values: Array) -> Array:
-    seed = int.from_bytes(key[:4], "little") + start // BLOCK_BYTES
-    blocks = (values.data[at : at + BLOCK_BYTES] for at in range(0, len(values), BLOCK_BYTES))
-    marks = [imagecodecs.deflate_crc32(b, (seed + n) % 2**32) for n, b in enumerate(blocks)]
-    return np.array(marks, "<u4").view(np.uint8)
-
-
-def _write(file: CacheFile, offset: int, values: Array) -> None:
-    file.write(np.array([offset]), np.array([len(values)]), np.array([0]), values)

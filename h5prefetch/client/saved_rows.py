@@ -1,0 +1,97 @@
+"""Reads rows straight from the daemon's disk cache, through descriptors that it has lent.
+
+A read would otherwise be a request of its own, which takes many times as long as the read. Every
+block has its checksum, so nothing that happens to a segment afterwards can give a wrong row.
+"""
+
+import os
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from h5prefetch.client.channel import Channel
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.strips import MARK_BYTES, STRIP_SEEDS, RowLayout
+from h5prefetch.native import runs
+from h5prefetch.storage.cache_segment import Segment
+
+
+class SavedRows:
+    """Of a channel's first field, for as long as the channel is open."""
+
+    def __init__(self) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
+        self._layout: RowLayout | None = None
+        self._segments: dict[int, Segment] = {}
+        self._known: dict[int, int] = {}
+        self._where: Array = np.zeros((0, 3), np.int64)
+        """By strip: its segment's number, its offset, and that of its checksums."""
+        self.is_whole = False
+
+    def refresh(self, channel: Channel) -> None:
+        """Ask the daemon what has been saved since the last time."""
+        lent, descriptors = channel.borrow_segments(self._known)
+        new = {number: Segment(descriptor, None) for number, descriptor in descriptors.items()}
+        if lent.layout:
+            layout = self._layout = msgspec.msgpack.decode(lent.layout, type=RowLayout)
+            self._where = np.zeros((layout.first_bands[-1] * (len(layout.cuts) + 1), 3), np.int64)
+        changed = lent.segments.keys() != self._segments.keys() or any(lent.segments.values())
+        self._segments = {n: new.get(n) or self._segments[n] for n in lent.segments}
+        self._known = {number: self._known.get(number, 0) for number in lent.segments}
+        for number, data in lent.segments.items():
+            lines = np.frombuffer(data, np.int64).reshape(-1, 3)
+            self._known[number] += len(lines)
+            lines = lines[lines[:, 1] >= 0]
+            self._where[lines[:, 0], 0], self._where[lines[:, 0], 1:] = number, lines[:, 1:]
+        if changed:
+            enough = 0 < len(self._where) <= sum(self._known.values())
+            self.is_whole = enough and bool(np.isin(self._where[:, 0], [*self._segments]).all())
+
+    def read(self, rows: Sequence[int], into: Array) -> bool:
+        """Rows are numbered as in a plan, and go end to end. False unless all are sound here."""
+        if (layout := self._layout) is None:
+            return False
+        view, end, slices, reads = into.data, 0, len(layout.cuts) + 1, []
+        for row in rows:
+            if not 0 <= row < layout.starts[-1]:
+                return False
+            band, inside, nbytes = layout.locate(row)
+            edges = [0, *layout.cuts, nbytes]
+            for strip, a, b in zip(
+                range(band * slices, (band + 1) * slices), edges, edges[1:], strict=False
+            ):
+                number, offset, marks = self._where[strip].tolist()
+                if (segment := self._segments.get(number)) is None:
+                    return False
+                seed = layout.seed + strip * STRIP_SEEDS + inside
+                reads.append(
+                    (
+                        segment,
+                        offset + inside * (b - a),
+                        marks + inside * MARK_BYTES,
+                        end + a,
+                        b - a,
+                        seed,
+                    )
+                )
+            end += nbytes
+        if end != len(view) or not reads:
+            return False
+        try:
+            sums = b"".join([os.pread(each[0].descriptor, MARK_BYTES, each[2]) for each in reads])
+            done = sum(
+                [
+                    os.preadv(s.descriptor, [view[at : at + n]], offset)
+                    for s, offset, _, at, n, _ in reads
+                ]
+            )
+        except OSError:
+            done, sums = 0, b""
+        places, sizes, seeds = np.array([*zip(*reads, strict=True)][3:], np.int64)
+        if done == end and runs.checksums(into, places, sizes, seeds).tobytes() == sums:
+            return True
+        self._forget()  # The daemon will meet the fault, and mend it.
+        return False
