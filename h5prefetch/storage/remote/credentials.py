@@ -53,7 +53,8 @@ def _completed(given: Options, scheme: str) -> Options:
         return given | ({"netrc": os.path.abspath(path)} if os.path.isfile(path) else {})
     found = _variables(scheme)
     if _name_credentials(given, scheme) or "profile" in given:
-        found = {name: found[name] for name in found.keys() & {"profile", *PLACE[scheme]}}
+        kept = found.keys() & {"profile", *PLACE[scheme], *names.AUTHORITIES}
+        found = {name: found[name] for name in kept}
     options = found | given
     if scheme == "s3":
         return _with_aws_profile(options, _name_credentials(given, scheme))
