@@ -123,6 +123,7 @@ class Loader:
             bool(even),
             is_seed_given=seed is not None and seed is not seeds.DEFAULT,
             strict_resume=bool(strict_resume),
+            output=output,
             may_repeat=seed is seeds.DEFAULT,
         )
         if seed is None:

@@ -14,6 +14,7 @@ from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.loader.waits import Timing
 from h5prefetch.model.arrays import Array
+from h5prefetch.model.outputs import narrows
 from h5prefetch.order.batching import Batches
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.seeds import EpochSeeds
@@ -110,6 +111,8 @@ class EpochQueue:
             group.local = taken.indices
         if binding.wants_seeds:
             group.seeds = self._seeds.for_samples(self._samples_added, len(samples))
+            if narrows(self._ordering.output):
+                group.seeds = group.seeds.astype(np.int32).astype(np.int64)
         return group
 
     @cached_property

@@ -72,7 +72,7 @@ class Prefetcher:
         queue = self._next_epoch
         start = position.order_number, 0, self._ordering.ranks(), self._ordering.seed
         if queue and (queue.start.order_number, position.batches, queue.ranks, queue.seed) == start:
-            position.world_size = queue.ranks[1]
+            position.world_size = queue.start.world_size
             return queue
         return EpochQueue(self._cursor, position, self.timing)
 

@@ -49,11 +49,24 @@ def host_converter(output: str) -> Callable[[Array], Any]:
     return lambda array: convert(array) if is_numeric(array.dtype) else array
 
 
+def narrows(output: str | None) -> bool:
+    """Whether it holds 64-bit values in 32 bits."""
+    return output == "jax" and not importlib.import_module("jax").config.jax_enable_x64
+
+
 def _to_jax(jax: Any, array: Array) -> Any:
     """An array on the host that is not committed to it, and so moves to wherever it is used.
 
     DLPack, or naming the device, would commit it, and a jitted step would follow it to the CPU.
     """
+    if array.dtype.kind in "iu" and array.itemsize == 8 and array.size and narrows("jax"):
+        bounds = np.iinfo(f"{array.dtype.kind}4")
+        for value in array.min(), array.max():
+            if not bounds.min <= int(value) <= bounds.max:
+                raise UsageError(
+                    f"JAX would turn {value} into another number, since its integers have 32 bits; "
+                    'call jax.config.update("jax_enable_x64", True), or use output="numpy"'
+                )
     with jax.default_device(_jax_host(jax)):
         return jax.device_put(array, may_alias=True)
 

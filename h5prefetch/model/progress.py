@@ -18,8 +18,8 @@ _FRAME_SECONDS = 0.1
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5.0, 300.0
 _log = logging.getLogger("h5prefetch")
 _lines: dict[str, tuple[float, float]] = {}
-"""By label: when its last line was logged, and the pause before the next. The pause doubles and
-outlasts the wait, so that a job whose every batch is slow does not fill its log."""
+"""By first label: when its last line was logged, and the pause before the next. The pause doubles
+and outlasts the wait, so that a job whose every batch is slow does not fill its log."""
 
 
 class Wait(NamedTuple):
@@ -45,7 +45,7 @@ class ProgressBar:
 
     def __init__(self, label: str, unit: str = "", note: str = "") -> None:
         self.label, self.note, self._unit = label, note, unit
-        self._began = time.monotonic()
+        self._kind, self._began = label, time.monotonic()
         self._done = self._total = self._drawn = 0.0
         self._first: tuple[float, float] | None = None
         """The time and the amount from which the rate is measured."""
@@ -57,7 +57,7 @@ class ProgressBar:
 
     def __exit__(self, error: object, *_: object) -> None:
         if self._has_logged and error is None:
-            log(f"{self.label}: done after {_duration(self.seconds)}")
+            _log_info(f"{self.label}: done after {_duration(self.seconds)}")
         self.close()
 
     @property
@@ -90,21 +90,23 @@ class ProgressBar:
 
     def close(self) -> None:
         if self._bar is not None:
+            _log.removeFilter(self._make_room)
             self._bar.close()
         self._bar, self._has_logged = None, False
 
     def _log_line(self) -> None:
-        last, pause = _lines.get(self.label, (0.0, 0.0))
+        last, pause = _lines.get(self._kind, (0.0, 0.0))
         if time.monotonic() >= last + pause:
             pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-            _lines[self.label], self._has_logged = (time.monotonic(), pause), True
-            log(self._heading() + self._figures("after ", "about "))
+            _lines[self._kind], self._has_logged = (time.monotonic(), pause), True
+            _log_info(self._heading() + self._figures("after ", "about "))
 
     def _draw(self) -> None:
         if self._bar is None:
             from tqdm import tqdm  # It keeps clear of the program's own bars.
 
             self._bar = tqdm(total=1, leave=False, dynamic_ncols=True, bar_format="{postfix}")
+            _log.addFilter(self._make_room)
         elif self.seconds < self._drawn + _FRAME_SECONDS:
             return
         self._drawn, bar = self.seconds, self._bar
@@ -114,6 +116,12 @@ class ProgressBar:
         shown = f"|{{bar:{room}}}| " if self._total and room > 3 else ""
         bar.bar_format = f"{{desc}}{shown}{{unit}}"
         bar.refresh()
+
+    def _make_room(self, _: logging.LogRecord) -> bool:
+        """For a line of the log, which would otherwise follow the bar on its line."""
+        if bar := self._bar:
+            bar.clear()
+        return True
 
     def _fraction(self) -> float:
         return min(1.0, self._done / self._total) if self._total else 0.0
@@ -133,8 +141,8 @@ class ProgressBar:
         return ", ".join(figures) + (f" ({self.note})" if self.note else "")
 
 
-def log(text: str) -> None:
-    """News that the user should see. A program that has set up no logging shows only warnings."""
+def _log_info(text: str) -> None:
+    """A program that has set up no logging shows only warnings."""
     _log.log(logging.INFO if _log.isEnabledFor(logging.INFO) else logging.WARNING, "%s", text)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from h5prefetch.client import ranks
+from h5prefetch.model.progress import ProgressBar
 
 _PATIENCE_SECONDS, _LOOK_SECONDS = 10.0, 0.005
 _turns: Counter[Hashable] = Counter()
@@ -33,11 +34,12 @@ def agree(key: object, value: str, leads: bool = True) -> str | None:
     if _is_forked or (distributed := ranks.torch_distributed()) is None:
         return None
     name = f"h5prefetch/{hashlib.blake2b(repr(key).encode(), digest_size=16).hexdigest()}"
-    deadline = time.monotonic() + _PATIENCE_SECONDS
     try:
         store: Any = distributed.distributed_c10d._get_default_store()
-        while not (leads or store.check([name]) or time.monotonic() > deadline):
-            time.sleep(_LOOK_SECONDS)
+        with ProgressBar("h5prefetch: waiting for rank 0") as bar:
+            while not (leads or store.check([name]) or bar.seconds > _PATIENCE_SECONDS):
+                time.sleep(_LOOK_SECONDS)
+                bar.tick()
         return str(store.compare_set(name, "", value).decode())
     except RuntimeError:  # The MPI backend has no store, and a rank that has ended takes it along.
         return None

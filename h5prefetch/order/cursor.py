@@ -35,6 +35,9 @@ class Cursor(Generic[Data]):
         self._loaded: Position | None = None
         """Until a loop begins."""
         self._has_moved = self._has_passes = False
+        self._has_only_counted = True
+        """Whether no epoch has been named or loaded, or compared with the other ranks'."""
+        self._first_whole: int | None = None
 
     @property
     def position(self) -> Position:
@@ -54,6 +57,9 @@ class Cursor(Generic[Data]):
 
     def next_start(self) -> Position:
         """A loaded place is given up if the sampler has been told another epoch directly."""
+        if self._has_only_counted and self._first_whole is not None:
+            self._has_only_counted = False
+            self.ordering.check_first_whole_epoch(self._first_whole)
         epoch = self._epoch_of_sampler()
         if self._loaded and epoch is not None and epoch != self._epoch_seen:
             self.upcoming = Position(max(0, epoch)) if self.upcoming.batches else self.upcoming
@@ -82,6 +88,8 @@ class Cursor(Generic[Data]):
 
     def finish(self) -> None:
         """A loop has had its last batch."""
+        if self._first_whole is None and self._current is not None:
+            self._first_whole = self._current.epoch
         self._current = None
 
     def leave(self, position: Position | None = None) -> None:
@@ -91,7 +99,8 @@ class Cursor(Generic[Data]):
 
     def set_epoch(self, epoch: int) -> None:
         self.leave()
-        self.ordering.may_repeat, self._named = False, None
+        self.ordering.may_repeat = self._has_only_counted = False
+        self._named = None
         if self.upcoming.epoch != epoch or not self.upcoming.batches:
             self.upcoming = Position(epoch)
         if not self.ordering.one_shot:
@@ -155,6 +164,7 @@ class Cursor(Generic[Data]):
                 )
             position = Position(position.epoch, passes=position.passes, rank=position.rank)
         ordering.adopt(state)
+        self._has_only_counted = False
         # Between two loops, only a framework knows whether the next is a pass or an epoch.
         self.upcoming = position if position.batches else Position(position.epoch)
         self._loaded, self._current, self._sampler_epoch = position, None, None

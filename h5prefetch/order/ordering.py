@@ -37,6 +37,8 @@ class Ordering(Generic[Data]):
     even: bool
     is_seed_given: bool
     strict_resume: bool
+    output: str | None
+    """The framework that the samples' seeds have to fit."""
     random_seed: seeds.RandomSeed | None = None
     """For `seed=None`, until a loaded state brings a seed."""
     may_repeat: bool = False
@@ -66,12 +68,13 @@ class Ordering(Generic[Data]):
         return self.kind in ("shuffle", "chunks")
 
     def ranks(self) -> tuple[int, int]:
-        """Beside a sampler with no `shard`, the rank only seeds the boxes."""
+        """With no `shard`, the rank only gives each its own boxes and `Seed()` values."""
         if self._ranks is not None:
             return self._ranks
         if isinstance(self.shard, tuple):
             return self.shard
-        return (self._launched() if self.shard or self.sampler is not None else None) or (0, 1)
+        is_random = self.sampler is not None or (self.data.has_boxes and not self.is_shuffled)
+        return (self._launched() if self.shard or is_random else None) or (0, 1)
 
     def share(self) -> Shard:
         rank, world_size = self.ranks() if self.shard else (0, 1)
@@ -96,6 +99,18 @@ class Ordering(Generic[Data]):
             if self.is_shuffled:
                 self._check_other_ranks()
             self._ranks = self.ranks()
+
+    def check_first_whole_epoch(self, epoch: int) -> None:
+        """A look at a batch on one rank alone puts it an epoch ahead of the others for good."""
+        rank, world_size = self.ranks()
+        if self.shard is not True or world_size == 1 or self.kind == "sequential":
+            return
+        kind = "epoch", self.identity(), self.kind
+        if other := agreement.other_than((kind, agreement.take_turn(kind)), epoch):
+            raise UsageError(
+                f"rank {rank} ran epoch {epoch} where another ran epoch {other}, so their shares "
+                "overlap: one has begun more loops than the other; call set_epoch() before each"
+            )
 
     def batches(self) -> int:
         """In a whole epoch."""

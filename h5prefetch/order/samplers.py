@@ -16,6 +16,7 @@ import numpy as np
 
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
+from h5prefetch.model.progress import ProgressBar
 from h5prefetch.order import agreement
 from h5prefetch.order.batching import (
     Batcher,
@@ -93,8 +94,11 @@ class Sampled(Batcher):
         """The checksum of what has been delivered."""
         position, subset, so_far = self._position, self._ordering.indices, 0
         samples = position.samples + sum(taken for _, taken in position.earlier)
-        for skipped in self._batcher.skip(position.batches, samples):
-            so_far = checksum(skipped if subset is None else subset[skipped], so_far)
+        with ProgressBar("h5prefetch: resuming the sampler", note="only once") as bar:
+            done = 0
+            for skipped in self._batcher.skip(position.batches, samples):
+                so_far = checksum(skipped if subset is None else subset[skipped], so_far)
+                bar.update(done := done + len(skipped), samples)
         return so_far
 
     def _saved_generators(self) -> dict[str, bytes]:

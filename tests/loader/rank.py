@@ -60,6 +60,14 @@ def agreeing():
         except ValueError as error:
             report[name] = str(error)
         dist.barrier()
+    loader = Loader(data, 8, True, seed=0, shard=True)
+    if rank == 0:
+        next(iter(loader))
+    try:
+        report["a look on one rank"] = len([*loader, *loader])
+    except ValueError as error:
+        report["a look on one rank"] = str(error)
+    dist.barrier()
 
 
 def with_lightning():

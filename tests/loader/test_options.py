@@ -9,9 +9,10 @@ from collections import UserList
 import numpy as np
 import pytest
 import torch
+from daemons import write
 from torch.utils import data as td
 
-from h5prefetch import Dataset, Field, Loader
+from h5prefetch import Dataset, Field, Loader, Seed
 
 
 class Labelled(Dataset):
@@ -209,6 +210,14 @@ def test_ranks_agree_through_the_launcher(data, monkeypatch):
     ]
     assert epochs[0] != epochs[1]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(100))
+
+
+def test_integers_that_jax_would_wrap_are_refused(daemon, tmp_path):
+    path = write(tmp_path / "ids.h5", x=np.array([-1, 2**31 - 1, 5, 2**31]))
+    batches = iter(Loader(Dataset(path, ("x", Seed())), 2, output="jax"))
+    assert next(batches)[0].tolist() == [-1, 2**31 - 1]
+    with pytest.raises(ValueError, match=r"2147483648.*jax_enable_x64"):
+        next(batches)
 
 
 def slowly(value):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from daemons import id_file, until
 
-from h5prefetch import Loader
+from h5prefetch import Dataset, Field, Loader
 
 RANK = Path(__file__).with_name("rank.py")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train.py"
@@ -28,6 +28,7 @@ def torchrun(folder, *arguments, nodes=({},)):
     command += [f"--master-port={port}", f"--nnodes={len(nodes)}"]
     command += [f"--nproc-per-node={2 // len(nodes)}"]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "XDG_RUNTIME_DIR": str(folder)}
+    env["PYTHONPATH"] = str(RANK.parents[1])
     with open(folder / "log", "w") as log:
         options = {"cwd": folder, "stdout": log, "stderr": log}
         agents = [
@@ -64,6 +65,7 @@ REFUSED = {
     "own seeds, shard": "the same seed",
     "one sampler, no shard": "shard=True",
     "own samplers, shard": "seed it alike",
+    "a look on one rank": "set_epoch()",
 }
 
 
@@ -165,3 +167,16 @@ def test_a_shuffle_that_every_rank_would_get_is_refused(data, monkeypatch):
     )
     for options in ({}, *meant):
         assert len(list(Loader(data, 50, **options))) == 2
+
+
+def test_ranks_with_no_shard_get_their_own_boxes(daemon, path, monkeypatch):
+    def boxes(samples, rng):
+        return 0, (start := rng.integers(0, 100, len(samples))), start + 1
+
+    data, crops = Dataset(path, Field("y", boxes=boxes), length=20), []
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        loader = Loader(data, 20)
+        crops += [batch.ravel().tolist() for _ in range(2) for batch in loader]
+    assert [len(each) for each in set(map(tuple, crops))] == [20] * 4

@@ -1,4 +1,7 @@
 import io
+import logging
+import re
+from types import SimpleNamespace
 
 import pytest
 from daemons import id_file
@@ -12,6 +15,10 @@ class Terminal(io.StringIO):
         return True
 
 
+class OutStream(io.StringIO):
+    """As a notebook's is called."""
+
+
 PASSES = {
     "reading": lambda path: read(path, "x"),
     "statistics": lambda path: Dataset(path, "x").statistics(),
@@ -19,11 +26,53 @@ PASSES = {
 
 
 @pytest.mark.parametrize("label", PASSES)
-@pytest.mark.parametrize("stream", [Terminal, io.StringIO])
-def test_a_long_pass_shows_a_bar_only_on_a_terminal(daemon, file, monkeypatch, label, stream):
+@pytest.mark.parametrize("stream", [Terminal, OutStream, io.StringIO])
+def test_a_long_pass_shows_as_a_bar_or_in_the_log(daemon, file, monkeypatch, caplog, label, stream):
     id_file(file, 96, 1 << 14, chunks=(8, 1 << 14), compression="lzf")
     monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(progress, "_lines", {})
     monkeypatch.setattr("sys.stderr", stderr := stream())
     PASSES[label](file)
-    shown = stderr.getvalue()
-    assert (f"h5prefetch: {label}: " in shown and "%" in shown) if stream is Terminal else not shown
+    shown, other = stderr.getvalue(), caplog.text
+    if stream is io.StringIO:
+        shown, other = other, shown
+    assert re.search(rf"h5prefetch: {label}: \d+%", shown)
+    assert label not in other
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr(progress, "_lines", {})
+    return clock
+
+
+def wait(clock, seconds):
+    with progress.ProgressBar("opening", "files", "only once") as bar:
+        for second in range(seconds):
+            bar.update(10 * second, 10 * seconds)
+            clock.now += 1
+
+
+def test_a_log_gets_the_share_and_an_estimate_now_and_then(clock, caplog):
+    wait(clock, 2)
+    assert not caplog.messages
+    wait(clock, 200)
+    assert (
+        caplog.messages[0] == "opening: 1% of 2,000 files, after 2 s, about 3 min left (only once)"
+    )
+    assert caplog.messages[6:] == ["opening: done after 3 min"]
+
+
+def test_a_day_of_slow_batches_fills_no_log(clock, caplog):
+    for _ in range(8640):
+        wait(clock, 10)
+    assert 280 < len(caplog.messages) < 600
+
+
+def test_the_logger_silences_the_bar_too(clock, caplog, monkeypatch):
+    monkeypatch.setattr("sys.stderr", stderr := Terminal())
+    with caplog.at_level(logging.ERROR, "h5prefetch"):
+        wait(clock, 10)
+    assert not stderr.getvalue()
