@@ -95,6 +95,7 @@ def client_status(peer: Peer, served: ServedWindow) -> ClientStatus:
         hit_rate=totals.hit_rate,
         decodes_per_chunk=decodes,
         disk_share=_disk_share(served),
+        disk_filling=served.is_filling_disk,
         disk_advice=served.disk_advice,
         **counts(tally, ClientStatus),
     )

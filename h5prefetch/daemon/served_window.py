@@ -70,6 +70,11 @@ class ServedWindow:
             hold=request.hold,
             planned=request.planned,
         )
+        self.window.rank, self.window.world_size = (
+            request.rank % request.world_size,
+            request.world_size,
+        )
+        self.window.fills = request.fills
         self._unread: set[Stamp] = set()
         self.stamps = list({stamp: None for lane in lanes for stamp in _stamps(lane)})
 
@@ -193,6 +198,10 @@ class ServedWindow:
     def disk_advice(self) -> str:
         lanes = (lane for lane in self.window.lanes if lane.wants_disk and not lane.resident)
         return next(filter(None, (self._engine.disk_cache.advice(lane.disk) for lane in lanes)), "")
+
+    @property
+    def is_filling_disk(self) -> bool:
+        return any(map(self._engine.disk_cache.is_filling, self.window.lanes))
 
     def _send(self, message: protocol.Reply) -> None:
         failures = message.failures if isinstance(message, protocol.Ready) else ()

@@ -97,8 +97,8 @@ class Session:
             case protocol.Restart(number):
                 checks.check_restart(number)
                 self._open_window().restart(number)
-            case protocol.BorrowDisk():
-                send(lending.lend_disk(self._open_window().window, self.peer))
+            case protocol.BorrowDisk(known):
+                send(lending.lend_disk(self._open_window().window, self.peer, known))
             case protocol.GetStatus():
                 send(protocol.Report(server.status(self._guest)))
             case protocol.GetStats(busy_seconds, wait_seconds):
@@ -187,10 +187,7 @@ class Session:
             stamps = [stamp for layout in layouts for stamp in (layout.file, *layout.depends)]
             self._edition = await server.editions.open(stamps + watched, request.resumes)
         self._remote.expect(layouts, server.store.ranges)
-        if request.device is None:
-            served = ServedWindow(server.engine, request, lanes, self.peer)
-        else:
-            served = await server.devices.window(request, lanes, self.peer, self._remote.in_use)
+        served = await server.devices.window(request, lanes, self.peer, self._remote.in_use)
         served.remote = self._remote if self._remote.in_use else None
         served.watch(watched)
         served.open()

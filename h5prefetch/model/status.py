@@ -102,6 +102,8 @@ class ClientStatus(msgspec.Struct, kw_only=True):
     rows_from_h5py: int = 0
     disk_share: float = 0.0
     """The share of its data that the disk cache holds, of that which it could help with."""
+    disk_filling: bool = False
+    """Whether more of it is on its way to a named folder."""
     disk_advice: str = ""
     """Why the disk cache does not hold all of that, and what to do. Empty if nothing is amiss."""
 
