@@ -18,7 +18,7 @@ STRANGER = {"access_key_id": "stranger", "secret_access_key": "hush-other-key"}
 
 
 class Seaweed:
-    def __init__(self, folder):
+    def __init__(self, folder, volume_mib=64):
         roles = [f"{role}.port{kind}" for role in _ROLES for kind in ("", ".grpc")]
         ports = dict(zip(roles, free_ports(len(roles)), strict=True))
         (folder / "users.json").write_text(json.dumps({"identities": _IDENTITIES}))
@@ -33,7 +33,7 @@ class Seaweed:
             "filer.localSocket": folder / "f.sock",
             "s3.localSocket": folder / "s.sock",
             "s3.port.iceberg": 0,
-            "master.volumeSizeLimitMB": 64,
+            "master.volumeSizeLimitMB": volume_mib,
             "volume.max": 16,
             "volume.minFreeSpace": 0,
             "master.electionTimeout": "200ms",
@@ -45,6 +45,7 @@ class Seaweed:
                 command, cwd=folder, env={"HOME": str(folder)}, stdout=log, stderr=log
             )
         self.endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+        self.filer = f"127.0.0.1:{ports['filer.port']}.{ports['filer.port.grpc']}"
         self.options = {"endpoint": self.endpoint, **KEYS}
         try:
             until(lambda: self._listens(ports["s3.port"]), "SeaweedFS to start")
