@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -58,6 +59,8 @@ class Connection:
         self._pid = os.getpid()
         self._dealer: zmq.Socket[bytes] | None = None
         self._side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._descriptors: deque[list[int]] = deque()
+        """Those that have come ahead of their messages."""
         _open.add(self)
         try:
             self._attach(self._greet())
@@ -125,19 +128,14 @@ class Connection:
 
     def receive_descriptor(self) -> int:
         """The descriptor that the daemon sent before the message just received."""
-        try:
-            data, fds, _, _ = socket.recv_fds(self._side, 1, 1)
-        except ConnectionError:
-            raise AbsentError from None
-        if not data:
+        if not (self._descriptors or self._hear()):
             raise AbsentError
-        if not fds:
+        if not (fds := self._descriptors.popleft()):
             raise DaemonError("this process has too many open files; raise `ulimit -n`")
-        os.set_inheritable(fds[0], False)
         return fds[0]
 
     def close(self) -> None:
-        self._side.close()
+        self._close_side()
         dealer, self._dealer = self._dealer, None
         if dealer is not None and not self.inherited:
             dealer.close()
@@ -153,7 +151,30 @@ class Connection:
             bar.tick()
 
     def _has_hung_up(self, ready: list[tuple[int, int]]) -> bool:
-        return any(fd == self._side.fileno() for fd, _ in ready)
+        """Only a read tells that from a descriptor's coming: gVisor never reports POLLRDHUP."""
+        while any(fd == self._side.fileno() for fd, _ in ready):
+            if not self._hear():
+                return True
+            ready = self._poll.poll(0)
+        return False
+
+    def _hear(self) -> bool:
+        """Take a descriptor from the side socket. False if the daemon has closed that."""
+        try:
+            data, fds, _, _ = socket.recv_fds(self._side, 1, 1)
+        except ConnectionError:
+            return False
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        if data:
+            self._descriptors.append(fds)
+        return bool(data)
+
+    def _close_side(self) -> None:
+        self._side.close()
+        while self._descriptors:
+            for fd in self._descriptors.pop():
+                os.close(fd)
 
     def _greet(self) -> bytes:
         self._side.settimeout(self._handshake_seconds)
@@ -186,7 +207,7 @@ class Connection:
         dealer.connect(f"ipc://{self.path}")
         self._poll = select.poll()
         self._poll.register(dealer.fileno(), select.POLLIN)
-        self._poll.register(self._side, select.POLLRDHUP)
+        self._poll.register(self._side, select.POLLIN)
         self.request(
             protocol.Attach(protocol.VERSION), protocol.Done, None, self._handshake_seconds
         )
@@ -238,7 +259,7 @@ def _check_threads() -> None:
 def _after_fork() -> None:
     # The daemon learns that a loader has closed from this socket, so no child may hold it open.
     for connection in list(_open):
-        connection._side.close()
+        connection._close_side()
 
 
 os.register_at_fork(after_in_child=_after_fork)
