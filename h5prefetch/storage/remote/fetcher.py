@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from h5prefetch.errors import Failure, RemoteError
+from h5prefetch.model.arrays import Array
 from h5prefetch.storage.remote import objects
 from h5prefetch.storage.remote.downloads import Downloads
 from h5prefetch.storage.remote.extents import REQUEST_BYTES, Extent, Extents, Run
-from h5prefetch.storage.remote.pieces import Group, Opened, Piece, groups
+from h5prefetch.storage.remote.pieces import Group, Opened, Piece, groups, stretches
 from h5prefetch.storage.remote.segments import BLOCK_BYTES, HeldSegments
 
 T = TypeVar("T")
@@ -58,6 +59,14 @@ class Fetcher:
         if 0 <= start < min(stop, file.version.size):
             self._cover(file, run := file.blocks(start, stop), run)
 
+    def read_later(self, file: Opened, offsets: Array, sizes: Array) -> None:
+        """Start on values that are sure to be read, if they can wait on disk."""
+        if self._has_room:
+            starts, stops = stretches([lambda: (offsets, sizes)])
+            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+                if start < min(stop, file.version.size):
+                    self._start(file, start, stop)
+
     def read_onward(self, file: Opened, start: int, target: memoryview) -> None:
         ahead = _grown(_FIRST_AHEAD_BYTES, file.misses, _MOST_AHEAD_BYTES[self._has_room])
         for group in groups([(file, start, target)]):
@@ -70,7 +79,7 @@ class Fetcher:
         started: deque[tuple[Group, list[Extent]]] = deque()
         room = self._extents.allowance.limit // _READS_IN_FLIGHT
         for group in groups(pieces):
-            started.append((group, self._start(group)))
+            started.append((group, self._start(group.file, group.start, group.stop)))
             room -= group.cost
             while room < 0:
                 group, found = started.popleft()
@@ -102,9 +111,8 @@ class Fetcher:
     def _has_room(self) -> bool:
         return bool(self._held and self._held.has_room)
 
-    def _start(self, group: Group) -> list[Extent]:
-        file = group.file
-        wide = run = file.blocks(group.start, group.stop)
+    def _start(self, file: Opened, start: int, stop: int) -> list[Extent]:
+        wide = run = file.blocks(start, stop)
         if file.wanted and self._has_room:
             wide = file.widened(run, _grown(BLOCK_BYTES, self._misses, REQUEST_BYTES))
         found, missed = self._cover(file, run, wide)

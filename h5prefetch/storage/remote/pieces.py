@@ -36,7 +36,7 @@ class Opened:
 
     def widened(self, run: Run, span: int) -> Run:
         """Out to multiples of `span`, but only over what is wanted."""
-        starts, stops = self._stretches = self._stretches or _stretches(self.wanted)
+        starts, stops = self._stretches = self._stretches or stretches(self.wanted)
         at = starts.searchsorted(run[0], "right") - 1
         first = max(run[0] // span * span, int(starts[at]))
         last = min(-(-run[1] // span) * span, int(stops[at]))
@@ -96,7 +96,7 @@ def _split(pieces: Iterable[Piece]) -> Iterator[Piece]:
             yield file, start + at, target[at : at + _GROUP_BYTES]
 
 
-def _stretches(wanted: list[Ranges]) -> tuple[Array, Array]:
+def stretches(wanted: list[Ranges]) -> tuple[Array, Array]:
     """The starts and stops of the runs of blocks that hold these. The first starts at 0."""
     pairs = zip(*(ranges() for ranges in wanted), ([0], [0]), strict=True)
     offsets, sizes = (np.concatenate(each, dtype="i8", casting="unsafe").clip(0) for each in pairs)
