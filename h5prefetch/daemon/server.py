@@ -11,6 +11,7 @@ from h5prefetch.daemon import figures
 from h5prefetch.daemon.access import Access
 from h5prefetch.daemon.claims import Claim
 from h5prefetch.daemon.config import Config
+from h5prefetch.daemon.copies import Copies
 from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.editions import Editions
 from h5prefetch.daemon.engine import Engine
@@ -59,6 +60,7 @@ class Server:
         self.store = Store(workers, WithRemote(self.backend.host), decoders(config))
         self.engine = Engine(config, self.store, lifetime.private)
         self._extents = Extents(config.host_cache, self.engine.disk_cache.folder)
+        self.copies = Copies(self.engine.disk_cache, self.engine.pool)
         self._policy = Policy(lifetime.private, config.roots)
         self.devices = Devices(config, self.backend, self.engine)
         self._catalog = Catalog(workers, config.roots)
@@ -88,6 +90,7 @@ class Server:
 
     def leave(self, session: Session) -> None:
         self._sessions.remove(session)
+        self.copies.leave(session.peer)
         if session.served:
             self._past += figures.Totals.of(session.served)
         if not self._sessions:

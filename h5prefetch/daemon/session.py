@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import aiofiles.ospath
 
 from h5prefetch.daemon import checks, figures, lending, lookups
+from h5prefetch.daemon.copies import Copies, CopyFile
 from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.editions import Edition, Editions
 from h5prefetch.daemon.engine import Engine
@@ -39,6 +40,7 @@ class Services(Protocol):
     engine: Engine
     editions: Editions
     devices: Devices
+    copies: Copies
     store: Store
 
     def status(self, viewer: User | None) -> Status: ...
@@ -99,6 +101,8 @@ class Session:
                 self._open_window().restart(number)
             case protocol.BorrowDisk(known):
                 send(lending.lend_disk(self._open_window().window, self.peer, known))
+            case protocol.CopyStretches():
+                self._begin(self._copy(server.copies.join(self.peer), request))
             case protocol.GetStatus():
                 send(protocol.Report(server.status(self._guest)))
             case protocol.GetStats(busy_seconds, wait_seconds):
@@ -148,6 +152,12 @@ class Session:
 
     async def _answer(self, function: Callable[..., protocol.Reply], *args: Any) -> None:
         self.peer.send(await self._in_thread(function, *args))
+
+    async def _copy(self, file: CopyFile, request: protocol.CopyStretches) -> None:
+        copied = await self._in_thread(file.answer, request, self._lookups.open_file)
+        if copied.shifts and not request.known:
+            file.lend(self.peer)
+        self.peer.send(copied)
 
     async def _check_files(self, stamps: list[Stamp]) -> None:
         """On several threads, since on a network each file takes a round trip."""
