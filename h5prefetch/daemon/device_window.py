@@ -1,9 +1,10 @@
-"""A served window whose slots go on to a GPU. The planner fills them on the host first."""
+"""Served windows whose slots the client page-locks, or that go on to a GPU from the host."""
 
 import asyncio
 import contextlib
 import logging
 import os
+import struct
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -14,18 +15,65 @@ from h5prefetch.daemon.listener import Peer
 from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.errors import Failure
 from h5prefetch.gpu.daemon.memory import GpuMemory
-from h5prefetch.gpu.daemon.uploads import RoutedSlot, Upload, Uploader
+from h5prefetch.gpu.daemon.uploads import DirectReads, RoutedSlot, Upload, Uploader
 from h5prefetch.model.outputs import is_numeric
 from h5prefetch.planner import events
 from h5prefetch.planner.demand import Demand
 from h5prefetch.planner.window import Lane, Slot
-from h5prefetch.storage.reader import Reader
 from h5prefetch.wire import protocol
 
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 2.0
 """How long a slot waits for room on the GPU that is about to be given back."""
+
+
+class PinnedWindow(ServedWindow):
+    """Pages that a client has locked outlive their freeing, so it hears of that at once."""
+
+    def __init__(
+        self, engine: Engine, request: protocol.Open, lanes: list[Lane], peer: Peer
+    ) -> None:
+        super().__init__(engine, request, lanes, peer)
+        self._locked: set[int] = set()
+        """The offsets of the extents that the client may have locked."""
+        self._pipe: list[int] = []
+        """Both ends until the first slot, then ours, and none once the client is cut off."""
+
+    def open(self) -> None:
+        self._pipe = list(os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK))
+        try:
+            super().open()
+        except BaseException:
+            self._close_pipe()
+            raise
+
+    def close(self) -> None:
+        self._close_pipe()
+        super().close()
+
+    def notice(self, command: Notice) -> None:
+        super().notice(command)
+        if isinstance(command, events.Free) and command.offset in self._locked:
+            self._locked.remove(command.offset)
+            try:
+                os.write(self._pipe[-1], struct.pack("=q", command.offset))
+            except OSError:  # A client that missed one would copy from the old pages.
+                self._close_pipe()
+                self._peer.hang_up()
+
+    def _announce(self, slot: Slot) -> None:
+        if len(self._pipe) == 2:
+            self._peer.send_descriptor(self._pipe[0])
+            os.close(self._pipe.pop(0))
+        if self._pipe:
+            self._locked.add(slot.offset)
+            super()._announce(slot)
+
+    def _close_pipe(self) -> None:
+        self._locked.clear()
+        while self._pipe:
+            os.close(self._pipe.pop())
 
 
 class DeviceWindow(ServedWindow):
@@ -50,13 +98,13 @@ class DeviceWindow(ServedWindow):
         self._patience: asyncio.TimerHandle | None = None
         self._keeps_host = any(not is_numeric(lane.table.dtype) for lane in lanes)
 
-    async def start(self, gpu_memory: GpuMemory, reader: Reader | None) -> None:
+    async def start(self, gpu_memory: GpuMemory, direct: DirectReads | None) -> None:
         """Take the ring and the cached tables, or raise with nothing taken."""
         self.device = f"cuda:{gpu_memory.gpu.index}"
         user = self._peer.credentials.uid
         done, stuck = partial(self._on_loop, self._uploaded), partial(self._on_loop, self._wait)
         self._started = self._thread.submit(
-            Uploader, gpu_memory, reader, self.window, user, done, stuck
+            Uploader, gpu_memory, direct, self.window, user, done, stuck
         )
         try:
             self._uploader = await asyncio.wrap_future(self._started)

@@ -3,7 +3,6 @@
 `output` is one of those three, or `"dlpack"` for a bare `DeviceArray`. None needs another.
 """
 
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -14,7 +13,7 @@ import numpy.typing as npt
 
 from h5prefetch.errors import ArgumentTypeError, DeviceError, UnsupportedError, UsageError
 from h5prefetch.gpu import frameworks
-from h5prefetch.gpu.cuda import DEFAULT_STREAM, LEGACY_STREAM, Gpu, Stream
+from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, Stream
 from h5prefetch.gpu.device_array import DeviceArray, check_dtype
 
 ALIGNMENT = 256
@@ -24,43 +23,36 @@ ALIGNMENT = 256
 def wrap(
     pointer: int, shape: tuple[int, ...], dtype: npt.DTypeLike, gpu: Gpu, owner: object, output: str
 ) -> Any:
-    """An array over finished data, with no copy. `owner` lives as long as any view of it.
+    """An array over finished data, with no copy. `owner` lives as long as any view of it."""
+    return adopt(DeviceArray(pointer, tuple(map(int, shape)), np.dtype(dtype), gpu, owner), output)
 
-    An empty array holds no memory, and so no owner. Unless its x64 mode is on, JAX makes a 32-bit
-    copy of 64-bit data.
-    """
-    array = DeviceArray(pointer, tuple(map(int, shape)), np.dtype(dtype), gpu, owner)
+
+def adopt(array: DeviceArray, output: str) -> Any:
+    """`array` as the framework's own, over the same memory. An empty one holds none."""
     check_dtype(array.dtype)
     module = frameworks.load(output)
     if module is None:
         return array
+    if output == "jax":
+        return _to_jax(module, array)
     if not array.nbytes:
-        return upload(np.empty(shape, dtype), output, gpu)
+        return allocate(array.shape, array.dtype, output, array.gpu)
     if output == "torch":
         return module.from_dlpack(array.__dlpack__())
-    if output == "jax":
-        return module.dlpack.from_dlpack(array)
-    memory = module.cuda.UnownedMemory(pointer, array.nbytes, owner, gpu.index)
+    memory = module.cuda.UnownedMemory(array.pointer, array.nbytes, array.owner, array.gpu.index)
     return module.ndarray(array.shape, array.dtype, module.cuda.MemoryPointer(memory, 0))
 
 
-def adopt(array: DeviceArray, output: str, copy: bool = False) -> Any:
-    """`array` as the framework's own. A copy is queued on the framework's current stream."""
-    gpu, shape, dtype = array.gpu, array.shape, array.dtype
-    if (output == "dlpack" and copy) or (output == "jax" and array.pointer % ALIGNMENT):
-        private = DeviceArray.empty(gpu, shape, dtype)
-        gpu.copy_on_device(private.pointer, array.pointer, array.nbytes, DEFAULT_STREAM)
-        if output == "dlpack":
-            return dataclasses.replace(private, stream=LEGACY_STREAM)
+def _to_jax(jax: Any, array: DeviceArray) -> Any:
+    gpu, dtype = array.gpu, array.dtype
+    narrowed = dtype.kind in "iu" and jax.dtypes.canonicalize_dtype(dtype) != dtype
+    if narrowed or not array.nbytes:
+        return upload(array.to_host(), "jax", gpu)
+    if array.pointer % ALIGNMENT:
+        source, array = array, DeviceArray.empty(gpu, array.shape, dtype)
+        gpu.copy_on_device(array.pointer, source.pointer, array.nbytes, DEFAULT_STREAM)
         gpu.synchronize(DEFAULT_STREAM)
-        array, copy = private, False
-    view = wrap(array.pointer, shape, dtype, gpu, array.owner, output)
-    if not copy:
-        return view
-    if output == "cupy":
-        with view.device:
-            return view.copy()
-    return view.clone() if output == "torch" else view.copy()
+    return jax.dlpack.from_dlpack(array)
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], output: str, gpu: Gpu) -> Any:
@@ -82,19 +74,13 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], output: str, gpu: Gpu
 
 
 def upload(array: npt.NDArray[Any], output: str, gpu: Gpu) -> Any:
-    """A copy in the framework's own memory. `array` may be reused at once."""
-    # From page-locked memory, such as a slot, the frameworks would read after returning.
+    """A copy, which any stream may use. `array` may be reused at once."""
+    # JAX reads its source after returning.
     private = np.array(array, array.dtype.newbyteorder("="), order="C")
     check_dtype(private.dtype)
-    module = frameworks.load(output)
-    if output == "torch":
-        return module.from_numpy(private).to(f"cuda:{gpu.index}", non_blocking=True)
     if output == "jax":
-        return module.device_put(private, frameworks.jax_device(gpu.index))
-    if output == "cupy":
-        with module.cuda.Device(gpu.index):
-            return module.asarray(private)
-    return DeviceArray.from_host(gpu, private)
+        return frameworks.load(output).device_put(private, frameworks.jax_device(gpu.index))
+    return adopt(DeviceArray.from_host(gpu, private), output)
 
 
 def current_stream(output: str, gpu: Gpu) -> int:

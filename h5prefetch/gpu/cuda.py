@@ -6,8 +6,10 @@ are plain integers, and the caller keeps the memory behind a pointer alive until
 """
 
 import contextlib
+import functools
 import re
 import threading
+import time
 import uuid as uuids
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,13 +19,13 @@ from h5prefetch.errors import DeviceError, UsageError
 from h5prefetch.gpu import driver, frameworks
 
 DEFAULT_STREAM = 0
-LEGACY_STREAM = 1
-"""The default stream again, under the name that array interfaces take to mean "wait for it"."""
 
 _NON_BLOCKING = 1
 _BLOCKING_SYNC, _DISABLE_TIMING = 1, 2
 _PORTABLE = 1
 _DEVICE_MEMORY = 2
+_CAPTURE_SECONDS = 0.01
+"""How often to look whether a graph capture has ended."""
 
 _gpus: dict[int, "Gpu"] = {}
 
@@ -52,6 +54,11 @@ class Gpu:
         return [cls.at(index) for index in range(driver.call("cuDeviceGetCount"))]
 
     @classmethod
+    def in_use(cls) -> list["Gpu"]:
+        """Those on which this process may have queued work."""
+        return [gpu for gpu in cls.all() if gpu.active]
+
+    @classmethod
     def at(cls, index: int) -> "Gpu":
         if index not in _gpus or driver.forked():
             count = driver.call("cuDeviceGetCount")
@@ -71,7 +78,13 @@ class Gpu:
             raise UsageError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
         driver.api()  # A missing driver is the first thing to say, before a missing framework.
         index = frameworks.current_device(output) if match[1] is None else int(match[1])
-        return cls.at(_current_index() if index is None else index)
+        return (cls.of_thread() or cls.at(0)) if index is None else cls.at(index)
+
+    @classmethod
+    def of_thread(cls) -> "Gpu | None":
+        """The one whose context is current."""
+        code, device = driver.api().cuCtxGetDevice()
+        return None if int(code) else cls.at(int(device))
 
     @classmethod
     def by_uuid(cls, uuid: str) -> "Gpu":
@@ -104,6 +117,13 @@ class Gpu:
         return self._context is not None or bool(
             driver.call("cuDevicePrimaryCtxGetState", self._device)[1]
         )
+
+    @functools.cached_property
+    def peers(self) -> list["Gpu"]:
+        """The others that can reach this one's memory."""
+        can_reach = functools.partial(driver.call, "cuDeviceCanAccessPeer")
+        others = (gpu for gpu in self.all() if gpu is not self)
+        return [gpu for gpu in others if can_reach(gpu._device, self._device)]
 
     def attribute(self, name: str) -> int:
         key = getattr(driver.api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -146,6 +166,14 @@ class Gpu:
         with self.current():
             return driver.call(name, *arguments)
 
+    def try_call(self, name: str, *refusals: int, arguments: tuple[Any, ...] = ()) -> bool:
+        """For a function with no result. False if it gives one of these status codes."""
+        with self.current():
+            (code,) = getattr(driver.api(), name)(*arguments)
+        if int(code) not in refusals:
+            driver.check(name, int(code))
+        return not int(code)
+
     def free_memory(self) -> int:
         return int(self.call("cuMemGetInfo")[0])
 
@@ -169,10 +197,10 @@ class Gpu:
 
     def synchronize(self, stream: int | None = None) -> None:
         """Wait for one stream, or for all of this process's work on this GPU."""
-        if stream is None:
-            self.call("cuCtxSynchronize")
-        else:
+        if stream is not None:
             self.call("cuStreamSynchronize", stream)
+        while stream is None and not self.try_call("cuCtxSynchronize", driver.CAPTURING):
+            time.sleep(_CAPTURE_SECONDS)
 
     def wait_event(self, stream: int, event: "Event") -> None:
         """Hold later work on `stream` until the event's latest record. The caller goes on."""
@@ -220,14 +248,22 @@ class Event:
     def record(self, stream: int) -> None:
         self.gpu.call("cuEventRecord", self.handle, stream)
 
+    def record_context(self) -> bool:
+        """Record it behind every stream. False before CUDA 12.5, and during a graph capture."""
+        refusals, arguments = (
+            (driver.NOT_SUPPORTED, driver.CAPTURING),
+            (self.gpu._context, self.handle),
+        )
+        try:
+            return self.gpu.try_call("cuCtxRecordEvent", *refusals, arguments=arguments)
+        except DeviceError:
+            raise
+        except RuntimeError:  # How cuda-bindings says that the driver lacks a function.
+            return False
+
     def query(self) -> bool:
         """Whether all the work before the latest record has ended."""
-        with self.gpu.current():
-            (code,) = driver.api().cuEventQuery(self.handle)
-        if int(code) == driver.NOT_READY:
-            return False
-        driver.check("cuEventQuery", int(code))
-        return True
+        return self.gpu.try_call("cuEventQuery", driver.NOT_READY, arguments=(self.handle,))
 
     def synchronize(self) -> None:
         self.gpu.call("cuEventSynchronize", self.handle)
@@ -248,8 +284,3 @@ def _free_quietly(free: Callable[..., object], arguments: tuple[Any, ...]) -> No
     # Freeing fails only after a fork or in a ruined context, where nothing is left to free.
     with contextlib.suppress(DeviceError):
         free(*arguments)
-
-
-def _current_index() -> int:
-    code, device = driver.api().cuCtxGetDevice()
-    return 0 if int(code) else int(device)

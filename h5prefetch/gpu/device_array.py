@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy.typing as npt
 
 from h5prefetch.errors import OutOfRangeError, UnsupportedError
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, on_collection
+from h5prefetch.gpu.fences import free_when_unused
 
 _DLPACK_CUDA = 2
 
@@ -143,5 +145,4 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 class _Allocation:
     def __init__(self, gpu: Gpu, nbytes: int) -> None:
         self.pointer = int(gpu.call("cuMemAlloc", max(nbytes, 1)))
-        # Unlike unmapping, cuMemFree waits for the work that still uses the memory.
-        on_collection(self, gpu.call, "cuMemFree", self.pointer)
+        on_collection(self, free_when_unused, partial(gpu.call, "cuMemFree", self.pointer))

@@ -3,17 +3,25 @@
 Nothing is imported or initialised before the first call, and no call here creates a context.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
-from typing import Any
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from h5prefetch.errors import DeviceError, MissingPackageError
 
-INSTALL = "pip install 'h5prefetch[cuda13]' (or [cuda12], for a CUDA 12 driver)"
+T = TypeVar("T")
+
+INSTALL = "pip install '.[cuda13]' in h5prefetch's checkout (or [cuda12], for a CUDA 12 driver)"
 """For kvikio and CuPy."""
 NO_DRIVER = "the NVIDIA driver (libcuda.so.1) is not installed or not visible"
-NOT_READY = 600
+NOT_READY, NOT_SUPPORTED, CAPTURING = 600, 801, 900
+START_SECONDS = 120.0
+"""Many GPUs without the persistence daemon take most of a minute."""
 
 _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent used it. "
@@ -50,6 +58,10 @@ def forked() -> bool:
     return _initialised_in is not None and _initialised_in != os.getpid()
 
 
+def started() -> bool:
+    return _initialised_in == os.getpid()
+
+
 def require() -> None:
     """Raise for whatever is known to be in the way before CUDA starts. This does not start it."""
     if forked():
@@ -84,11 +96,47 @@ def check(name: str, code: int) -> None:
     raise DeviceError(f"{advice} ({name}: {(label or b'error').decode()}, {code})")
 
 
+def in_background(work: Callable[[], T], or_here: bool = True) -> Future[T]:
+    """Run a call that may never return, on a thread that does not keep the process alive.
+
+    `or_here` is for when no thread can start, as at exit.
+    """
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    def run_apart() -> None:
+        if started():  # Or its waits would break a graph that the trainer is capturing.
+            relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            with contextlib.suppress(RuntimeError):
+                api().cuThreadExchangeStreamCaptureMode(relaxed)
+        run()
+
+    try:
+        threading.Thread(target=run_apart, name="h5prefetch-gpu", daemon=True).start()
+    except RuntimeError:
+        if or_here:
+            run()
+    return future
+
+
+def never_started() -> DeviceError:
+    return DeviceError(f"CUDA did not start in {START_SECONDS:.0f} s. Check nvidia-smi and dmesg")
+
+
 @functools.cache
 def _load() -> Any:
     global _initialised_in
     require()
-    (code,) = _bindings().cuInit(0)
+    try:
+        (code,) = in_background(lambda: _bindings().cuInit(0)).result(START_SECONDS)
+    except TimeoutError:
+        raise never_started() from None
     check("cuInit", int(code))
     _initialised_in = os.getpid()
     return _bindings()
@@ -99,7 +147,7 @@ def _bindings() -> Any:
         from cuda.bindings import driver
     except ImportError as error:
         raise MissingPackageError(
-            "using a GPU needs cuda-bindings, for the daemon too: pip install 'h5prefetch[cuda]' "
-            "(and 'cuda-bindings<13', for a CUDA 12 driver)"
+            "using a GPU needs cuda-bindings, for the daemon too: pip install '.[cuda]' in "
+            "h5prefetch's checkout (and 'cuda-bindings<13', for a CUDA 12 driver)"
         ) from error
     return driver

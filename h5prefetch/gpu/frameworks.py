@@ -4,6 +4,7 @@ The output `"dlpack"` stands for no framework at all.
 """
 
 import importlib
+import sys
 from typing import Any
 
 from h5prefetch.errors import DeviceError, MissingPackageError, UsageError
@@ -50,6 +51,22 @@ def current_device(output: str) -> int | None:
             device = module.local_devices(backend="cuda")[0]
         return int(device.local_hardware_id)
     return None
+
+
+def only_jax() -> bool:
+    """Whether JAX has started on a GPU, and neither of the others has. This starts nothing."""
+    if not any(f"jax_plugins.xla_cuda{version}" in sys.modules for version in (12, 13)):
+        return False
+    torch = sys.modules.get("torch")
+    return not (sys.modules.get("cupy") or (torch and torch.cuda.is_initialized()))
+
+
+def empty_caches() -> None:
+    """Have the frameworks give the driver back the GPU memory that they keep for reuse."""
+    if torch := _loaded.get("torch"):
+        torch.cuda.empty_cache()
+    if cupy := _loaded.get("cupy"):
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def jax_device(index: int) -> Any:

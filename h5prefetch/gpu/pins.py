@@ -26,10 +26,10 @@ class Pins:
     def unpin(self, offset: int) -> None:
         """Call this once a range's pages are replaced: the GPU would go on reading the old ones."""
         if self._locked.pop(offset, False):
-            self._gpu.unregister(self._pointer + offset)
+            with contextlib.suppress(DeviceError):  # A ruined context has nothing to let go of.
+                self._gpu.unregister(self._pointer + offset)
 
     def close(self) -> None:
         for offset in list(self._locked):
-            with contextlib.suppress(DeviceError):  # A ruined context has nothing to let go of.
-                self.unpin(offset)
+            self.unpin(offset)
         self._bytes = None

@@ -63,7 +63,6 @@ class KernelMover(DriverMover):
         self._cupy: Any = cupy
         # Not `with`: going back to GPU 0 afterwards would make a context there.
         cupy.cuda.Device(gpu.index).use()
-        self._stream = cupy.cuda.Stream(non_blocking=True)
         self._kernels = {
             size: cupy.RawKernel(_KERNEL.replace("WORD", word), "move_rows")
             for size, word in _WORDS.items()
@@ -75,13 +74,12 @@ class KernelMover(DriverMover):
         word = gcd(row_bytes, 16)
         width = row_bytes // word
         blocks = min(_MOST_BLOCKS, -(-len(rows) * width // _THREADS))
-        stream.synchronize()
         self._cupy.cuda.Device(self._gpu.index).use()
-        with self._stream:
+        # CuPy reuses the index's memory only on this stream, and so only behind the kernel.
+        with self._cupy.cuda.ExternalStream(stream.handle, self._gpu.index):
             index = self._cupy.asarray(np.concatenate([to, rows]))
             pointers, sizes = map(np.uint64, (target, source)), map(np.int64, (len(rows), width))
             self._kernels[word]((blocks,), (_THREADS,), (*pointers, index, *sizes))
-            self._stream.synchronize()
 
 
 def best_mover(gpu: Gpu) -> DriverMover:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.errors import UsageError
+from h5prefetch.errors import DeviceError, UsageError
 from h5prefetch.gpu import driver
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, on_collection
 from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.gpu.fences import free_when_unused
 
 
 class DeviceSegment:
@@ -42,7 +43,15 @@ class DeviceSegment:
     def attach(cls, gpu: Gpu, fd: int, size: int) -> "DeviceSegment":
         """Map the whole of an exported segment. The caller still owns `fd`, and may close it."""
         size = rounded(gpu, size)
-        return cls(gpu, gpu.call("cuMemImportFromShareableHandle", fd, _descriptor_type()), size)
+        handle = gpu.call("cuMemImportFromShareableHandle", fd, _descriptor_type())
+        segment = cls(gpu, handle, size)
+        # Enabling peer access, as frameworks do, does not cover memory that is mapped like this.
+        for peer in list(gpu.peers):
+            try:
+                gpu.call("cuMemSetAccess", segment.pointer, size, [_read_write(peer)], 1)
+            except DeviceError:  # A GPU can have only so many peers.
+                gpu.peers.remove(peer)
+        return segment
 
     def export(self) -> int:
         """A new descriptor, which the caller owns."""
@@ -57,7 +66,7 @@ class DeviceSegment:
         return whole.view(offset, nbytes)
 
     def close(self) -> None:
-        """Let go. Unmapping first waits for all of this process's work on the GPU."""
+        """Let go. Unmapping comes behind all the work that this process has queued."""
         self._mapping = None
 
     def _open(self) -> "_Mapping":
@@ -84,8 +93,7 @@ class _Mapping:
             undo.callback(gpu.call, "cuMemUnmap", self.pointer, size)
             gpu.call("cuMemSetAccess", self.pointer, size, [_read_write(gpu)], 1)
             # Unmapping need not wait, and a kernel that lost its memory would ruin the context.
-            undo.callback(gpu.synchronize)
-            on_collection(self, undo.pop_all().close)
+            on_collection(self, free_when_unused, undo.pop_all().close)
 
 
 def _descriptor_type() -> Any:

@@ -1,17 +1,12 @@
-"""Chooses between the `preadv` and kvikio readers, by trying them."""
+"""Chooses between the `preadv` and kvikio readers. kvikio is the default only where it can win."""
 
 import dataclasses
 import os
-import threading
-import time
-from concurrent.futures import Future
 from typing import Literal
 
-import numpy as np
-
 from h5prefetch.errors import ConfigError, DamagedError
+from h5prefetch.gpu import driver
 from h5prefetch.model import libc
-from h5prefetch.model.layout import Stamp
 from h5prefetch.native import runs
 from h5prefetch.storage import kvikio_library, standby
 from h5prefetch.storage.kvikio_reader import KvikioReader
@@ -19,8 +14,8 @@ from h5prefetch.storage.posix_reader import PosixReader
 from h5prefetch.storage.reader import Reader
 from h5prefetch.storage.stamps import stamp_of
 
-_TRIAL_READS, _TRIAL_BYTES, _TRIAL_ROUNDS = 16, 64 << 10, 5
-_TRIAL_SECONDS = 20.0
+_DIRECT_ROW_BYTES = 256 << 10
+"""A future takes some 25 µs of one thread, so smaller rows come faster by way of the host."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +23,17 @@ class Backend:
     """The readers in use."""
 
     host: Reader
-    device: Reader | None
+    device: standby.WithStandby | None
     """Without one, data for a GPU is read into host memory and copied."""
     choice: str
+    forced: bool = False
+
+    @property
+    def least_device_row(self) -> int | None:
+        """The size from which rows go straight to a GPU, if any do. This starts cuFile."""
+        if self.device is None or (kvikio_library.start_cufile() is None and not self.forced):
+            return None
+        return 0 if self.forced else _DIRECT_ROW_BYTES
 
     @property
     def reason(self) -> str:
@@ -53,62 +56,42 @@ def choose(backend: Literal["auto", "kvikio", "posix"], max_open: int, threads: 
     runs.set_depth(threads)
     if backend == "posix":
         return Backend(posix, None, "posix, as configured")
-    trial = kvikio_library.absence() or _bounded_trial(posix, max_open, threads)
+    obstacle = kvikio_library.absence()
+    if not (obstacle or backend == "kvikio" or kvikio_library.may_have_gds()):
+        obstacle = "kvikio is faster only with GPUDirect Storage, and nvidia-fs is not loaded"
+    trial = obstacle or _bounded_trial(max_open, threads)
     if isinstance(trial, str):
         if backend == "kvikio":
             raise ConfigError(f'[io] backend is "kvikio", but {trial}; or set it to "auto"')
         return Backend(posix, None, f"posix, because {trial}")
-    kvikio, ratio = standby.WithStandby(trial[0], posix), trial[1]
+    kvikio = standby.WithStandby(trial, posix)
     if backend == "kvikio":
-        return Backend(kvikio, kvikio, "kvikio, as configured")
-    measured = f"its host reads took {ratio:.2f} times as long as posix's"
-    if ratio <= 1:
-        return Backend(kvikio, kvikio, f"kvikio: {measured}")
-    return Backend(posix, kvikio, f"posix for host memory, kvikio for GPU memory: {measured}")
+        return Backend(kvikio, kvikio, "kvikio, as configured", forced=True)
+    return Backend(posix, kvikio, "posix, and kvikio for large rows that go to a GPU")
 
 
-def _bounded_trial(posix: Reader, max_open: int, threads: int) -> tuple[Reader, float] | str:
-    """A proven reader and its time relative to posix, or else what went wrong."""
-    outcome: Future[tuple[Reader, float] | str] = Future()
-
-    def attempt() -> None:
-        try:
-            kvikio = KvikioReader(max_open, threads)
-            kvikio_library.shrink_bounce_buffers()
-            outcome.set_result((kvikio, _trial(kvikio, posix)))
-        except Exception as error:
-            outcome.set_result(f"kvikio failed a trial read ({error})")
-
-    # A broken driver can block for ever, and such a thread must not keep the process alive.
-    threading.Thread(target=attempt, name="h5prefetch-trial", daemon=True).start()
+def _bounded_trial(max_open: int, threads: int) -> KvikioReader | str:
+    """A proven reader, or else what went wrong. A broken driver can block for ever."""
+    seconds = kvikio_library.START_SECONDS
     try:
-        return outcome.result(_TRIAL_SECONDS)
+        return driver.in_background(lambda: _trial(max_open, threads)).result(seconds)
     except TimeoutError:
-        return f"kvikio did not finish a trial read in {_TRIAL_SECONDS:.0f} s: check nvidia-smi"
+        return f"kvikio did not finish a trial read in {seconds:.0f} s: check nvidia-smi"
+    except Exception as error:
+        return f"kvikio failed a trial read ({error})"
 
 
-def _trial(kvikio: Reader, posix: Reader) -> float:
-    data = os.urandom(_TRIAL_READS * _TRIAL_BYTES)
+def _trial(max_open: int, threads: int) -> KvikioReader:
+    reader, data, found = KvikioReader(max_open, threads), os.urandom(4096), bytearray(4096)
+    kvikio_library.tune()
     # In memory, because a service may have nowhere to write.
-    with open(libc.memory_file("h5prefetch-trial"), "wb") as file:
+    with open(libc.memory_file("h5prefetch-trial"), "wb", 0) as file:
         file.write(data)
-        file.flush()
         stamp = stamp_of(b"/proc/self/fd/%d" % file.fileno(), os.fstat(file.fileno()))
-        return _best_seconds(kvikio, stamp, data) / _best_seconds(posix, stamp, data)
-
-
-def _best_seconds(reader: Reader, file: Stamp, expected: bytes) -> float:
-    target = np.zeros((_TRIAL_READS, _TRIAL_BYTES), np.uint8)
-    # Backwards, so that no reader can merge neighbours, which a shuffle seldom has.
-    offsets, buffers = range(0, len(expected), _TRIAL_BYTES)[::-1], list(target[::-1])
-    times = []
-    try:
-        for _ in range(_TRIAL_ROUNDS):
-            start = time.perf_counter()
-            reader.read(file, offsets, buffers)
-            times.append(time.perf_counter() - start)
-    finally:
-        reader.close()
-    if target.tobytes() != expected:
-        raise DamagedError(f"{reader.name} returned the wrong bytes")
-    return min(times)
+        try:
+            reader.read(stamp, [0], [found])
+        finally:
+            reader.close()
+    if found != data:
+        raise DamagedError("it returned the wrong bytes")
+    return reader

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.errors import DamagedError, DeviceError
+from h5prefetch.errors import DamagedError, DeviceError, Error
 from h5prefetch.gpu.cuda import DEFAULT_STREAM
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.model.layout import Stamp
+from h5prefetch.storage.kvikio_reader import FileReads, KvikioReader
 from h5prefetch.storage.reader import Reader
 from h5prefetch.storage.stamps import device
 
@@ -32,19 +33,29 @@ def notices() -> list[str]:
 class WithStandby(Reader):
     """A `Reader` into host memory or `DeviceArray`s."""
 
-    def __init__(self, kvikio: Reader, posix: Reader) -> None:
+    def __init__(self, kvikio: KvikioReader, posix: Reader) -> None:
         self.name = kvikio.name
         self._kvikio, self._posix = kvikio, posix
 
     def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
-        if _given_up and device(file) in _given_up:
-            self._read_plainly(file, offsets, buffers)
-            return
-        try:
-            self._kvikio.read(file, offsets, buffers)
-        except (DamagedError, DeviceError) as error:
-            self._read_plainly(file, offsets, buffers)
-            _give_up(file, error)
+        for error in self.read_files([(file, offsets, buffers)]).values():
+            raise error
+
+    def read_files(self, reads: Sequence[FileReads]) -> dict[int, Error]:
+        """As `read`, with many files' reads in flight together. Gives errors by position."""
+        numbers = range(len(reads))
+        tried = [n for n in numbers if not (_given_up and device(reads[n][0]) in _given_up)]
+        failed = self._kvikio.read_files([reads[number] for number in tried])
+        errors = {tried[position]: error for position, error in failed.items()}
+        doubtful = [n for n, e in errors.items() if isinstance(e, DamagedError | DeviceError)]
+        for number in set(numbers).difference(tried).union(doubtful):
+            try:
+                self._read_plainly(*reads[number])
+                if number in errors:
+                    _give_up(reads[number][0], errors.pop(number))
+            except Error as error:
+                errors[number] = error
+        return errors
 
     def close(self) -> None:
         self._kvikio.close()

@@ -37,7 +37,7 @@ def test_importing_the_layer_loads_no_gpu_library() -> None:
 @on_standin
 def test_each_obstacle_is_named_with_its_remedy(card: Card) -> None:
     sys.modules["cuda.bindings"] = None
-    with pytest.raises(MissingPackageError, match=r"h5prefetch\[cuda\]"):
+    with pytest.raises(MissingPackageError, match=r"\.\[cuda\]"):
         Gpu.find("cuda")
     del sys.modules["cuda.bindings"]
     card.set(devices=0)

@@ -48,7 +48,7 @@ def test_whole_epochs_arrive_by_every_route(tmp_path, backend, device):
 
 @on_standin
 def test_large_uncompressed_rows_never_touch_the_host_window(card, tmp_path):
-    daemon = serve(tmp_path, device="2MiB")
+    daemon = serve(tmp_path, device="2MiB", backend="kvikio")
     data = numbered(id_file(tmp_path / "a.h5", 64, WIDTH))
     with on_device(data, 16) as loader:
         check_epoch(loader, 64)
@@ -253,6 +253,39 @@ def test_a_damaged_chunk_raises_at_its_batch_and_is_never_cached(tmp_path):
 
 
 @on_standin
+def test_labels_are_uploaded_and_a_slot_takes_one_wait(card, tmp_path):
+    as_with_cupy = "from h5prefetch.gpu import rows; rows.DriverMover.least_row_bytes = 1"
+    daemon = serve(tmp_path, prelude=as_with_cupy)
+    data = Dataset(id_file(tmp_path / "a.h5", 512, WIDTH), ("x", "y"))
+    with on_device(data, shuffle=True) as loader:
+        check_epoch(loader, 512)
+        before = card.waits(daemon.process.pid)
+        check_epoch(loader, 512)
+        assert card.waits(daemon.process.pid) - before <= 64 + 8
+    assert daemon.status()["devices"][0]["cache_bytes"] == 8 * MIB
+
+
+@on_standin
+def test_a_driver_that_never_starts_is_an_error_and_holds_up_no_other_loader(card, tmp_path):
+    daemon = serve(tmp_path, prelude="from h5prefetch.gpu import driver; driver.START_SECONDS = 1")
+    data = numbered(id_file(tmp_path / "a.h5", 16, WIDTH))
+    card.set(hung_pid=daemon.process.pid)
+    with pytest.raises(h5prefetch.Error, match="CUDA did not start"):
+        next(iter(on_device(data)))
+    check_epoch(Loader(data, 8), 16)
+
+
+@on_standin
+def test_a_users_daemons_share_the_default_budget(tmp_path):
+    data, daemons = id_file(tmp_path / "a.h5", 8), []
+    for _ in range(2):
+        daemons.append(serve(tmp_path, device="10%", env={"XDG_RUNTIME_DIR": str(tmp_path)}))
+        list(on_device(Dataset(data, "x")))
+    for daemon in daemons:
+        until(lambda daemon=daemon: daemon.status()["devices"][0]["bytes_limit"] <= (1 << 30) / 20)
+
+
+@on_standin
 def test_gpus_are_matched_by_uuid(tmp_path):
     daemon = serve(tmp_path, env={"CUDA_VISIBLE_DEVICES": "1"})
     data = numbered(id_file(tmp_path / "a.h5", 16, WIDTH))
@@ -275,7 +308,7 @@ def test_each_obstacle_is_named_and_the_daemon_goes_on(card, tmp_path):
     sys.modules["cupy"] = None
     check_epoch(Loader(data, 64), 1024)
     assert card.contexts() == 0, "host batches start CUDA in neither process"
-    refused(ImportError, r"h5prefetch\[cuda13\]", output=None)
+    refused(ImportError, r"\.\[cuda13\]", output=None)
     refused(RuntimeError, "no cuda:7", device="cuda:7")
     card.set(exclusive=1)
     refused(RuntimeError, "nvidia-smi -c DEFAULT")

@@ -20,6 +20,7 @@ from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.gpu.segment import DeviceSegment
 from h5prefetch.model import machine
 from h5prefetch.model.layout import Stamp
+from h5prefetch.storage import kvikio_library
 from h5prefetch.storage.backend import choose
 from h5prefetch.storage.kvikio_reader import KvikioReader
 from h5prefetch.storage.stamps import stamp_of
@@ -119,10 +120,12 @@ def test_an_interrupt_is_raised_only_when_the_reads_have_ended(
 @on_standin
 def test_choosing_proves_kvikio_without_starting_cuda(card: Card) -> None:
     assert (choose("posix", 4, 2).device, "kvikio" in sys.modules) == (None, False)
+    auto = choose("auto", 4, 2)
+    assert (auto.device, "kvikio" in sys.modules) == (None, False)
+    assert "only with GPUDirect Storage" in auto.reason
+    kvikio_library.GDS_DRIVER = "/"
     auto, forced = choose("auto", 4, 2), choose("kvikio", 4, 2)
-    assert (auto.device.name, forced.host.name, forced.device.name) == ("kvikio",) * 3
-    assert auto.reason.startswith(auto.host.name)
-    assert "times as long" in auto.reason
+    assert (auto.host.name, auto.device.name, forced.host.name) == ("posix", "kvikio", "kvikio")
     assert card.contexts() == 0
     if (pid := os.fork()) == 0:
         backend = choose("auto", 4, 2)
@@ -161,6 +164,48 @@ def test_read_takes_few_of_kvikios_threads_on_a_large_machine(tmp_path: Path) ->
     assert (
         kvikio.defaults.get("num_threads") * kvikio.defaults.get("bounce_buffer_size") == 64 << 20
     )
+
+
+@on_standin
+def test_small_rows_of_many_files_are_in_flight_together(card: Card, tmp_path: Path) -> None:
+    daemon = serve(tmp_path, device="2MiB", backend="kvikio")
+    files = [id_file(tmp_path / f"{n}.h5", 4, WIDTH // 2, first=4 * n) for n in range(40)]
+    data = h5prefetch.Dataset(files, ("x", h5prefetch.Index()))
+    with on_device(data, 32, shuffle=True, lookahead=0) as loader, ThreadPoolExecutor(1) as pool:
+        check_epoch(loader, 160)
+        with card.hold(daemon.process.pid):
+            epoch = pool.submit(check_epoch, loader, 160)
+            until(lambda: card.waiting(daemon.process.pid) >= 16)
+        epoch.result()
+
+
+GDS = """
+import time, kvikio.cufile_driver, kvikio.defaults
+from h5prefetch.storage import kvikio_library
+kvikio_library.GDS_DRIVER, kvikio.defaults.is_compat_mode_preferred = "/", lambda: False
+def driver_open():
+    time.sleep({})
+kvikio.cufile_driver.driver_open, kvikio.cufile_driver.get = driver_open, lambda name: 8 << 10
+start = kvikio_library.start_cufile
+def start_cufile():
+    kvikio_library.START_SECONDS = 1
+    return start()
+kvikio_library.start_cufile = start_cufile
+"""
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+@on_standin
+def test_by_default_only_large_rows_go_through_cufile(card: Card, tmp_path: Path, hangs) -> None:
+    daemon = serve(tmp_path, device="16MiB", prelude=GDS.format(999 * hangs))
+    for width in (WIDTH, 16 * WIDTH):
+        data = h5prefetch.Dataset(id_file(tmp_path / f"{width}.h5", 8, width), ("x", "y"))
+        with on_device(data, 2) as loader:
+            check_epoch(loader, 8)
+        assert bool(card.pinned(daemon.process.pid)) == (width > WIDTH and not hangs)
+    pool = 0 if hangs else 8 << 20
+    until(lambda: (gpu := daemon.status()["devices"][0])["bytes_used"] - gpu["cache_bytes"] == pool)
+    assert ("cuFile failed: it did not start" in daemon.log) == hangs
 
 
 UNSUPPORTED = """

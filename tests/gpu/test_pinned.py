@@ -16,6 +16,15 @@ from h5prefetch.gpu import driver
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu
 from h5prefetch.gpu.device_array import DeviceArray
 
+NO_HOLES = """
+from h5prefetch.model import memory
+def refuse(*_):
+    raise OSError("as gVisor does")
+memory.HostSegment.free, free = refuse, memory.HostSegment.free
+memory.shared_segment_type()
+memory.HostSegment.free = free
+"""
+
 
 def is_pinned(card, array):
     start = array.ctypes.data
@@ -59,6 +68,26 @@ def test_no_range_stays_pinned_once_its_pages_are_replaced(card, tmp_path):
             assert ids(batch) == list(rows)
             assert batch.base is None or is_pinned(card, batch)
             assert sum(size for _, size in card.registered()) <= 8 << 20
+
+
+@pytest.mark.parametrize("holes", [True, False])
+@on_standin
+def test_an_idle_loader_unlocks_the_pages_that_the_daemon_takes_back(card, tmp_path, holes):
+    exec(prelude := "" if holes else NO_HOLES, {})
+    serve(tmp_path, "16MiB", prelude=prelude, env={"H5PREFETCH_DISK_CACHE": "0"})
+    data = Dataset(id_file(tmp_path / "a.h5", 2000, WIDTH, **GZIP), ("x", Index()))
+    gpu, locked = Gpu.at(0), lambda: sum(size for _, size in card.registered())
+    target = DeviceArray.empty(gpu, (16, WIDTH), "i4")
+    with Loader(data, 16, True, pin_memory=True) as loader:
+        check_epoch(loader, 2000)
+        assert locked() > 4 << 20
+        next(iter(loader))  # Leaving a loop gives the window up.
+        until(lambda: locked() < 4 << 20)
+        for values, index in loader:
+            gpu.copy_to_device(target.pointer, values.ctypes.data, values.nbytes, DEFAULT_STREAM)
+            assert ids(target) == ids(index)
+    del values
+    until(lambda: not locked() and threading.active_count() == 1)
 
 
 @on_both
@@ -116,6 +145,6 @@ def test_no_gpu_and_no_extra_are_errors(card, tmp_path):
     serve(tmp_path)
     file = id_file(tmp_path / "a.h5", 4)
     sys.modules["cuda.bindings"] = None
-    refusals(file, r"h5prefetch\[cuda\]")
+    refusals(file, r"\.\[cuda\]")
     del sys.modules["cuda.bindings"]
     refusals(file, "no GPU is visible", list)

@@ -6,8 +6,6 @@ GPU, after the loader has been made.
 
 import contextlib
 import functools
-import os
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +14,10 @@ from h5prefetch.client.delivery import SMALL_BYTES, Contents, Delivery, Shape, S
 from h5prefetch.client.leases import Leases
 from h5prefetch.errors import DeviceError
 from h5prefetch.gpu import arrays, driver, frameworks
-from h5prefetch.gpu.client.fences import FencedLeases
+from h5prefetch.gpu.client.copies import Copies
+from h5prefetch.gpu.client.leases import DeviceLeases, PinnedLeases
 from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.device_array import DeviceArray
-from h5prefetch.gpu.pins import Pins
-from h5prefetch.gpu.segment import DeviceSegment
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.memory import HostSegment
 from h5prefetch.model.outputs import is_numeric
@@ -47,12 +44,11 @@ class Pinned(Delivery):
         return {"pinned": True}
 
     def leases(self, segment: HostSegment) -> Leases:
-        return _PinnedLeases(segment, self._framework)
+        return PinnedLeases(segment, Gpu.find("cuda", self._framework))
 
     def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> Slot:
-        assert isinstance(leases, _PinnedLeases)
-        for offset, _ in ready.freed:
-            leases.pins.unpin(offset)
+        assert isinstance(leases, PinnedLeases)
+        leases.listen(connection)
         return super().accept(ready, leases, connection)
 
     def array(
@@ -72,37 +68,6 @@ class Pinned(Delivery):
         return torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source)
 
 
-class _PinnedLeases(FencedLeases):
-    def __init__(self, segment: HostSegment, framework: str) -> None:
-        gpu = Gpu.find("cuda", framework)
-        others = [each for each in Gpu.all() if each is not gpu]
-        # A host batch does not say which GPU it is copied to.
-        super().__init__(segment, framework, lambda: [gpu, *(g for g in others if g.active)])
-        self.pins = Pins(gpu, segment)
-        self._warned = False
-
-    def take(self, ready: protocol.Ready) -> Array:
-        if ready.lent and ready.size > SMALL_BYTES:
-            try:
-                self.pins.pin(ready.offset, ready.size)
-            except DeviceError as error:
-                if not self._warned:
-                    self._warned = True
-                    message = f"batches are not pinned, so copies to the GPU will wait: {error}"
-                    warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return super().take(ready)
-
-    def close(self) -> None:
-        """Batches that the user keeps become ordinary memory, once no copy is reading them."""
-        if self._pid != os.getpid():
-            return
-        with contextlib.suppress(DeviceError):
-            for gpu in self._gpus():
-                gpu.synchronize()
-        self.pins.close()
-        super().close()
-
-
 class Uploaded(Delivery):
     """For batches that this process puts together on the host, and then copies to the GPU."""
 
@@ -119,13 +84,41 @@ class Uploaded(Delivery):
         frameworks.load(self._output)
         return gpu
 
+    @functools.cached_property
+    def _copies(self) -> Copies:
+        return Copies(self._gpu)
+
+    def leases(self, segment: HostSegment) -> Leases:
+        return _HostLeases(segment, self._copies)
+
     def array(
         self, memory: Any, offset: int, shape: Shape, dtype: np.dtype[Any], copy: bool
     ) -> Any:
-        return self.convert(np.ndarray(shape, dtype, memory, offset).copy())
+        array = np.ndarray(shape, dtype, memory, offset)
+        return self.convert(array) if is_numeric(dtype) else array.copy()
+
+    def finish_copies(self) -> None:
+        self._copies.finish(self.timeout)
 
     def _uploaded(self, array: Array) -> Any:
-        return arrays.upload(array, self._output, self._gpu) if is_numeric(array.dtype) else array
+        if not is_numeric(array.dtype):
+            return array
+        if self._output == "jax":  # It orders all work on its own arrays by itself.
+            return arrays.upload(array, "jax", self._gpu)
+        copy = self._copies.of_host(array)
+        if not self.one_batch_a_slot:  # Otherwise closing the slot waits, once for all fields.
+            self.finish_copies()
+        return arrays.adopt(copy, self._output)
+
+
+class _HostLeases(Leases):
+    def __init__(self, segment: HostSegment, copies: Copies) -> None:
+        super().__init__(segment)
+        self._copies = copies
+
+    def close(self) -> None:
+        self._copies.clear()
+        super().close()
 
 
 class OnDevice(Uploaded):
@@ -138,10 +131,10 @@ class OnDevice(Uploaded):
         return {"device": self._gpu.uuid}
 
     def leases(self, segment: HostSegment) -> Leases:
-        return _DeviceLeases(segment, self._output, self._gpu)
+        return DeviceLeases(segment, self._output, self._gpu, self._copies.clear)
 
     def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> Slot:
-        assert isinstance(leases, _DeviceLeases)
+        assert isinstance(leases, DeviceLeases)
         return _DeviceSlot(self, ready, leases, leases.map(ready, connection))
 
     def array(
@@ -151,7 +144,15 @@ class OnDevice(Uploaded):
         if not on_device:
             return super().array(lease.host, offset, shape, dtype, copy)
         array = DeviceArray(lease.memory.pointer + offset, shape, dtype, self._gpu, lease.owner)
-        return arrays.adopt(array, self._output, copy or array.nbytes <= SMALL_BYTES)
+        if not (copy or array.nbytes <= SMALL_BYTES):
+            return arrays.adopt(array, self._output)
+        if self._output == "jax":
+            return arrays.adopt(array, "jax").copy()
+        return arrays.adopt(self._copies.of_device(array), self._output)
+
+    def is_out_of_reach(self) -> bool:
+        """Whether this process uses a GPU that cannot read the slots, but can read copies."""
+        return not set(Gpu.in_use()) <= {self._gpu, *self._gpu.peers}
 
 
 class _Owner:
@@ -170,15 +171,19 @@ class _Lease(NamedTuple):
 
 class _DeviceSlot(Slot):
     def __init__(
-        self, delivery: Delivery, ready: protocol.Ready, leases: Leases, memory: DeviceArray | None
+        self, delivery: OnDevice, ready: protocol.Ready, leases: Leases, memory: DeviceArray | None
     ) -> None:
         super().__init__(delivery, ready, leases)
-        self._memory = memory
+        self._on_device, self._memory = delivery, memory
+
+    def close(self) -> None:
+        super().close()
+        self._on_device.finish_copies()
 
     def _lease(self) -> list[Contents]:
         ready, leases, place = self._ready, self._leases, self._ready.device
-        if place is not None and len(leases) >= place.slots - 1:
-            self._copy = True
+        if place is not None:
+            self._copy |= len(leases) >= place.slots - 1 or self._on_device.is_out_of_reach()
         host = leases.segment.view(ready.offset, ready.size)
         lease = _Lease(_Owner(self._memory), self._memory, host)
         leases.hold(ready, lease.owner)
@@ -187,33 +192,3 @@ class _DeviceSlot(Slot):
             Contents.of((lease, n in starts), starts.get(n, start), ready.values.get(n))
             for n, start in enumerate(ready.starts)
         ]
-
-
-class _DeviceLeases(FencedLeases):
-    """With the segments of one daemon. Each stays mapped until its last view is gone."""
-
-    def __init__(self, segment: HostSegment, framework: str, gpu: Gpu) -> None:
-        super().__init__(segment, framework, lambda: [gpu])
-        self._gpu = gpu
-        self._mapped: dict[int, DeviceArray] = {}
-
-    def map(self, ready: protocol.Ready, connection: Connection) -> DeviceArray | None:
-        """The segment that holds the slot."""
-        for number in ready.retired:
-            self._mapped.pop(number, None)
-        if (place := ready.device) is None:
-            return None
-        if place.segment not in self._mapped:
-            fd = connection.receive_descriptor()
-            try:
-                segment = DeviceSegment.attach(self._gpu, fd, place.size)
-            finally:
-                os.close(fd)
-            self._mapped[place.segment] = segment.view(0, place.size)
-        return self._mapped[place.segment]
-
-    def close(self) -> None:
-        # No page is freed from here: the daemon may be copying it into a cache that others use.
-        self._mapped.clear()
-        self._fences.clear()
-        self.segment.close()

@@ -3,6 +3,7 @@
 All of it calls CUDA, so it runs on the upload threads. The event loop only reads the figures.
 """
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
@@ -24,6 +25,9 @@ from h5prefetch.planner.table import Table
 
 T = TypeVar("T")
 
+_UPLOADED_BYTES = 32 << 10
+"""A field with batches this small is uploaded each time. A gather waits for the trainer's turn."""
+
 
 @dataclass(slots=True, eq=False)
 class Cached:
@@ -35,9 +39,10 @@ class Cached:
 
 
 class GpuMemory:
-    def __init__(self, gpu: Gpu, limit: int) -> None:
+    def __init__(self, gpu: Gpu, limit: int, cufile_bytes: int = 0) -> None:
         self.gpu = gpu
         self.budget = DeviceBudget(limit, rounded(gpu, 1))
+        self.budget.ring_bytes += cufile_bytes  # Its pool is never given back.
         self.mover = best_mover(gpu)
         self._tables: dict[Hashable, Cached] = {}
         self._lock = threading.RLock()
@@ -52,8 +57,9 @@ class GpuMemory:
             cache_bytes=budget.cache_bytes,
         )
 
-    def can_cache(self, table: Table) -> bool:
-        return table.uniform_bytes >= self.mover.least_row_bytes and table.starts[-1] > 0
+    def can_cache(self, table: Table, batch_bytes: int) -> bool:
+        fit = table.uniform_bytes >= self.mover.least_row_bytes and table.starts[-1] > 0
+        return fit and batch_bytes > _UPLOADED_BYTES
 
     def admit(
         self, slot_bytes: int, depth: int, tables: Mapping[Hashable, Table]
@@ -75,6 +81,8 @@ class GpuMemory:
             return segments, {key: self._tables[key] for key in kept if key in self._tables}
 
     def free(self, segment: DeviceSegment) -> None:
+        with contextlib.suppress(DeviceError):
+            self.gpu.synchronize()  # So that it is unmapped here and now.
         segment.close()
         with self._lock:
             self.budget.give_segment(segment.size)

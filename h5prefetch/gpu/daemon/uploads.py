@@ -11,6 +11,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,16 +22,14 @@ from h5prefetch.gpu.cuda import Stream
 from h5prefetch.gpu.daemon.memory import Cached, GpuMemory, Ring
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.gpu.pins import Pins
-from h5prefetch.model.arrays import Array, round_up
+from h5prefetch.model.arrays import Array, round_up, run_edges
 from h5prefetch.model.memory import HostSegment
 from h5prefetch.model.outputs import is_numeric
 from h5prefetch.model.status import Tally
-from h5prefetch.planner.demand import Demand, RowPlaces
+from h5prefetch.planner.demand import Demand
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Slot, Window
-from h5prefetch.storage.reader import Reader
-from h5prefetch.transfer.fetching import fetch
-from h5prefetch.transfer.run_reading import TableFiles
+from h5prefetch.storage.standby import WithStandby
 from h5prefetch.wire import protocol
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,13 @@ _AHEAD_SLOTS = 5
 """Beyond those that the user holds: three announced, and two that the GPU is still reading."""
 _PINNED_BYTES = 128 << 10
 """The driver stages smaller copies about as fast as it sends page-locked ones."""
+
+
+class DirectReads(NamedTuple):
+    """How rows go from their files straight to a GPU."""
+
+    reader: WithStandby
+    least_row_bytes: int
 
 
 @dataclass(slots=True)
@@ -77,14 +84,14 @@ class Uploader:
     def __init__(
         self,
         gpu_memory: GpuMemory,
-        reader: Reader | None,
+        direct: DirectReads | None,
         window: Window,
         user: int,
         done: Callable[[Upload], None],
         stuck: Callable[[int], None],
     ) -> None:
         """`stuck` is told of a slot that does not fit unless the client releases others."""
-        self._gpu_memory, self._reader, self._done, self._stuck = gpu_memory, reader, done, stuck
+        self._gpu_memory, self._direct, self._done, self._stuck = gpu_memory, direct, done, stuck
         lanes = [lane for lane in window.lanes if is_numeric(lane.table.dtype)]
         self._lanes = {lane.index: lane for lane in lanes}
         self._stream = Stream(gpu_memory.gpu)
@@ -94,9 +101,10 @@ class Uploader:
         self._known: set[int] = set()
         self._ring = Ring(gpu_memory, window.hold + _AHEAD_SLOTS)
 
-        cacheable = [lane for lane in lanes if gpu_memory.can_cache(lane.table)]
+        sizes = {lane: int(window.batch_samples * lane.sample_bytes) for lane in lanes}
+        cacheable = [lane for lane in lanes if gpu_memory.can_cache(lane.table, sizes[lane])]
         keys = {lane.index: _key(user, lane.table) for lane in cacheable}
-        size = _lay_out(int(window.batch_samples * lane.sample_bytes) for lane in lanes)[-1]
+        size = _lay_out(sizes.values())[-1]
         tables = {keys[lane.index]: lane.table for lane in cacheable}
         segments, kept = gpu_memory.admit(size, self._ring.depth, tables)
         self._ring.adopt(size, segments)
@@ -106,14 +114,15 @@ class Uploader:
     def route(self, index: int, demand: Demand) -> Route | None:
         """Keep the planner from the rows that do not go by way of the host."""
         table, cached = demand.table, self._cached.get(index)
-        direct = self._reader and index in self._lanes and table.has_direct
+        direct = self._direct if index in self._lanes and table.has_direct else None
         if not (demand.count and (direct or cached)):
             return None
         rows = demand.rows
         real = np.ones(len(rows), bool) if demand.zero is None else ~demand.zero
         skip = cached.valid[rows] if cached else np.zeros(len(rows), bool)
         if direct:
-            skip |= table.direct[table.part_of_row(rows)]
+            parts = table.part_of_row(rows)
+            skip |= table.direct[parts] & (table.row_bytes[parts] >= direct.least_row_bytes)
         skip &= real
         demand.skip = skip if skip.any() else None
         return Route(rows, real, skip)
@@ -137,8 +146,7 @@ class Uploader:
             self._drain(patient=False)
 
     def unpin(self, offset: int) -> None:
-        with contextlib.suppress(DeviceError):  # The next upload will say what is wrong.
-            self._pins.unpin(offset)
+        self._pins.unpin(offset)
 
     def close(self) -> None:
         self._queue.clear()
@@ -244,20 +252,43 @@ class Uploader:
         return [(cached, rows[new])]
 
     def _read(self, upload: Upload, index: int, items: Array, target: DeviceArray) -> None:
-        assert self._reader is not None
-        demand = upload.slot.demands[index]
+        """All of a field's reads are in flight together, whichever files they are in."""
+        assert self._direct is not None
+        began, demand = time.perf_counter(), upload.slot.demands[index]
         table, route = demand.table, upload.slot.routes[index]
-        rows = route.rows[items]
-        parts = np.broadcast_to(table.part_of_row(rows), len(rows))
-        wanted = RowPlaces(parts, rows - table.starts[parts], demand.places[items])
-        self._stream.synchronize()  # kvikio waits for no stream, and the upload may span its rows.
-        if errors := fetch(TableFiles(self._reader, table, upload.tally), table, wanted, target):
-            first = min(errors)
-            upload.failures.append((index, int(wanted.place[first]), Failure.of(errors[first])))
+        if not route.skip.all():  # kvikio waits for no stream, and the upload may span its rows.
+            self._stream.synchronize()
+        parts = np.broadcast_to(table.part_of_row(route.rows[items]), len(items))
+        rows, sizes = route.rows[items] - table.starts[parts], table.row_bytes[parts]
+        files, places = table.file[parts], demand.places[items]
+        starts = table.offset[parts] + rows * sizes
+        order = np.argsort(files, kind="stable")
+        groups = [order[a:b] for a, b in pairwise(run_edges(files[order]).tolist())]
+        reads = [
+            (table.files[files[own[0]]], *_runs(starts[own], sizes[own], places[own], target))
+            for own in groups
+        ]
+        for number, error in self._direct.reader.read_files(reads).items():
+            first = groups[number][0]
+            words = f"cannot read row {rows[first]} of {table.parts[parts[first]].layout}: {error}"
+            upload.failures.append((index, int(places[first]), Failure.of(type(error)(words))))
+        upload.tally.reads += len(items)
+        upload.tally.bytes_read += int(sizes.sum())
+        upload.tally.read_seconds += time.perf_counter() - began
+
+
+def _runs(
+    starts: Array, sizes: Array, places: Array, target: DeviceArray
+) -> tuple[list[int], list[DeviceArray]]:
+    """Rows that follow each other both in the file and in the slot are one read."""
+    apart = (np.diff(starts) != sizes[:-1]) | (np.diff(places) != sizes[:-1])
+    heads = np.flatnonzero(np.append(True, apart))
+    views = map(target.view, places[heads].tolist(), np.add.reduceat(sizes, heads).tolist())
+    return starts[heads].tolist(), list(views)
 
 
 def _key(user: int, table: Table) -> Hashable:
-    # RowPlaces enter the cache through slots that their client can write to, so users share none.
+    # Rows enter the cache through slots that their client can write to, so users share none.
     return user, frozenset(enumerate(part.key for part in table.parts))
 
 
