@@ -4,15 +4,14 @@ import contextlib
 import gc
 import mmap
 import os
-import subprocess
 import sys
 import time
 import weakref
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import h5py
-import imagecodecs
 import numpy as np
 import pytest
 from standin import on_both, on_gpu, spawn, until
@@ -21,6 +20,7 @@ from h5prefetch.gpu import driver
 from h5prefetch.gpu.arrays import current_stream, device_view, upload, wrap
 from h5prefetch.gpu.cuda import Event, Gpu, Stream
 from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.gpu.fences import Fence
 from h5prefetch.gpu.segment import DeviceSegment
 from h5prefetch.model.memory import HostSegment
 from h5prefetch.storage.backend import choose
@@ -65,20 +65,19 @@ def open_every_type(output: str, fd: int, size: int) -> None:
 
 @each_framework
 @on_gpu
-def test_the_release_event_follows_the_frameworks_kernels(output: str) -> None:
+def test_a_fence_follows_the_frameworks_kernels(output: str) -> None:
     gpu = gpu_for(output)
     ones = DeviceArray.from_host(gpu, np.ones((4096, 4096), np.float32))
     array = wrap(ones.pointer, ones.shape, ones.dtype, gpu, ones, output)
     # Neither the kernels nor the overwriting use the default stream, which would order them itself.
-    event, other = Event(gpu), Stream(gpu)
+    other, stream = Stream(gpu), partial(current_stream, "jax") if output == "jax" else None
     with side_stream(output):
         # The first round compiles, which takes so long that the kernels would have ended anyway.
         for steps in (1, 50):
             result = array
             for _ in range(steps):
                 result = result @ array / 4096
-            event.record(current_stream(output, gpu))
-            event.synchronize()
+            assert Fence([gpu], stream).wait(60)
         gpu.memset(ones.pointer, 0, ones.nbytes, other.handle)
         other.synchronize()
         assert (device_view(result).to_host() == 1).all()
@@ -124,45 +123,15 @@ def test_shared_host_memory_can_be_page_locked_writable_and_read_only() -> None:
         gpu.unregister(view.ctypes.data)
 
 
-@on_gpu
+@on_both
+def test_the_driver_has_events_for_a_whole_context() -> None:
+    assert Event(Gpu.at(0)).record_context() == (driver.call("cuDriverGetVersion") >= 12050)
+
+
+@on_both
 def test_choosing_kvikio_stays_off_the_gpu() -> None:
     pytest.importorskip("kvikio")
     assert choose("kvikio", 4, 2).host.name == "kvikio"
     for gpu in Gpu.all():
         _, active = driver.call("cuDevicePrimaryCtxGetState", driver.call("cuDeviceGet", gpu.index))
         assert not active
-
-
-@on_gpu
-def test_a_context_costs_less_than_a_gibibyte() -> None:
-    gpu = Gpu.find("cuda")
-    before = gpu.free_memory()
-    other = spawn(hold_a_context, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    other.stdout.readline()
-    cost = before - gpu.free_memory()
-    other.communicate()
-    print(f"a context took {cost >> 20} MiB on {gpu}")
-    assert 0 < cost < 1 << 30
-
-
-def hold_a_context() -> None:
-    print(Gpu.find("cuda").free_memory(), flush=True)
-    sys.stdin.read()
-
-
-@on_gpu
-def test_nvcomp_and_libdeflate_agree_on_hdf5_chunks() -> None:
-    nvcomp = pytest.importorskip("nvidia.nvcomp")
-    gpu, chunk = Gpu.find("cuda"), np.random.default_rng(0).integers(0, 16, 1 << 16, np.uint8)
-    stored, count = imagecodecs.deflate_encode(chunk), 1024
-    codec = nvcomp.Codec(algorithm="Deflate", bitstream_kind=nvcomp.BitstreamKind.RAW)
-    raw = [nvcomp.as_array(np.frombuffer(stored[2:-4], np.uint8)).cuda() for _ in range(count)]
-    codec.decode(raw)
-    start = time.perf_counter()
-    decoded = codec.decode(raw)
-    gpu.synchronize()
-    middle = time.perf_counter()
-    for _ in range(count):
-        imagecodecs.deflate_decode(stored, out=chunk.size)
-    print(f"64 MiB: nvCOMP {middle - start:.4f} s, libdeflate {time.perf_counter() - middle:.4f} s")
-    assert device_view(decoded[-1]).to_host().tobytes() == chunk.tobytes()

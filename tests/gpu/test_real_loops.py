@@ -15,6 +15,7 @@ from h5prefetch import Dataset, Field, Index, Loader
 from h5prefetch.gpu.arrays import device_view, on_device
 from h5prefetch.gpu.cuda import Gpu, Stream
 from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.gpu.fences import Fence
 from h5prefetch.gpu.rows import KernelMover, best_mover
 
 each_framework = pytest.mark.parametrize("output", ["torch", "cupy", "jax"])
@@ -42,6 +43,7 @@ def test_cupy_moves_rows_of_any_size():
         source, target = DeviceArray.from_host(gpu, values), DeviceArray.from_host(gpu, wanted)
         to, rows = rng.permutation(500)[:300], rng.integers(0, 500, 300)
         mover.move(target.pointer, to, source.pointer, rows, size, stream)
+        stream.synchronize()
         wanted[to] = values[rows]
         np.testing.assert_array_equal(target.to_host(), wanted)
 
@@ -77,15 +79,65 @@ def test_kept_arrays_of_each_framework_equal_h5pys(output, tmp_path):
 
 @pytest.mark.parametrize("options", [{"pin_memory": True}, {"device": "cuda"}], ids=str)
 @on_gpu
-def test_a_trainer_that_runs_ahead_of_its_gpu_gets_the_right_rows(options, tmp_path):
+def test_a_side_stream_that_lags_gets_the_right_rows_only_by_the_fence(options, tmp_path):
+    serve(tmp_path, "4MiB", "4MiB")  # Far less than the data, so that slots are reused.
+    torch = use_only("torch")
+    data = Dataset(id_file(tmp_path / "a.h5", 1600, WIDTH), ("x", "y", Index()))
+    side, found = torch.cuda.Stream(), torch.empty((1600, WIDTH), dtype=torch.int32, device="cuda")
+    labels = torch.empty((2, 1600), dtype=torch.int64, device="cuda")
+
+    def is_right():
+        with Loader(data, 16, output="torch", **options) as loader:
+            for number, (x, *small) in enumerate(loader):
+                assert x.is_cuda or (x.is_pinned() and small[0].is_pinned())
+                rows = slice(16 * number, 16 * number + 16)
+                with torch.cuda.stream(side):
+                    torch.cuda._sleep(20_000_000)
+                    for target, source in zip((found, *labels), (x, *small), strict=True):
+                        target[rows].copy_(source, non_blocking=True)
+            side.synchronize()
+        wanted = torch.arange(1600, device="cuda")
+        return bool((found == wanted[:, None]).all() and (labels == wanted).all())
+
+    assert is_right()
+    Fence.passed = lambda fence: True
+    assert not is_right(), "this test cannot tell a missing fence"
+
+
+@on_gpu
+def test_transforms_get_the_loops_stream_and_a_step_can_be_a_graph(tmp_path):
     serve(tmp_path)
     torch = use_only("torch")
-    data, sums = Dataset(id_file(tmp_path / "a.h5", 1600, WIDTH), ("x", "y")), []
-    for x, y in Loader(data, 16, output="torch", **options):
-        assert x.is_cuda or (x.is_pinned() and y.is_pinned())
-        torch.cuda._sleep(10_000_000)
-        sums.append(x.to("cuda", non_blocking=True).sum(1))
-    assert torch.cat(sums).tolist() == [row * WIDTH for row in range(1600)]
+    data, side = Dataset(id_file(tmp_path / "a.h5", 320, WIDTH), "x"), torch.cuda.Stream()
+    options = {"device": "cuda", "output": "torch", "num_workers": 2}
+    with torch.cuda.stream(side):
+        streams = Loader(data, 16, transform=lambda x: torch.cuda.current_stream(), **options)
+        assert set(streams) == {side}
+    graph, sums = torch.cuda.CUDAGraph(), []
+    for number, x in enumerate(Loader(data, 16, device="cuda", output="torch")):
+        if number == 0:
+            fixed = x.clone()
+            fixed.sum(1)
+        if number == 5:
+            with torch.cuda.graph(graph):
+                total = fixed.sum(1)
+        if number >= 5:
+            fixed.copy_(x)
+            graph.replay()
+            sums.append(total.clone())
+    assert torch.cat(sums).tolist() == [row * WIDTH for row in range(80, 320)]
+
+
+@on_gpu
+def test_another_gpu_can_take_a_batch(tmp_path):
+    if len(Gpu.all()) < 2:
+        pytest.skip("it needs two GPUs")
+    serve(tmp_path)
+    torch = use_only("torch")
+    torch.zeros(1, device="cuda:1")
+    data = Dataset(id_file(tmp_path / "a.h5", 320, WIDTH), "x")
+    rows = [x.to("cuda:1")[:, -1] for x in Loader(data, 16, device="cuda:0", output="torch")]
+    assert torch.cat(rows).tolist() == list(range(320))
 
 
 @on_gpu

@@ -12,6 +12,6 @@ torch, CuPy and JAX cannot use it: ask for the output "dlpack", and read arrays 
 """
 
 from standin.card import Card, until
-from standin.running import on_both, on_gpu, on_standin, spawn, why_no_gpu
+from standin.running import on_both, on_gpu, on_standin, spawn
 
-__all__ = ["Card", "on_both", "on_gpu", "on_standin", "spawn", "until", "why_no_gpu"]
+__all__ = ["Card", "on_both", "on_gpu", "on_standin", "spawn", "until"]

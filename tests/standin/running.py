@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import pickle
+import re
 import runpy
 import subprocess
 import sys
@@ -39,8 +40,9 @@ def on_both(test: Test) -> Test:
 
 
 def on_gpu(test: Test) -> Test:
-    """Run the test, marked `gpu`, in a process of its own on a real GPU."""
-    return _isolated(test, ["real"])
+    """Run the test, marked `gpu`, in a process of its own on a real GPU, since it needs kernels."""
+    rehearsal = pytest.mark.skipif("CUDA_STANDIN" in os.environ, reason="it needs kernels")
+    return rehearsal(_isolated(test, ["real"]))
 
 
 def spawn(
@@ -71,25 +73,34 @@ def main() -> None:
 
 @functools.cache
 def why_no_gpu() -> str:
-    """Empty if there is a real GPU. Another process looks, so that this one can still fork."""
+    """Empty if there is a GPU. Another process looks, so that this one can still fork."""
     look = "from h5prefetch.gpu.cuda import Gpu; Gpu.at(0)"
     result = subprocess.run([sys.executable, "-c", look], capture_output=True, text=True)
-    return result.stderr.strip().rpartition("\n")[2] if result.returncode else ""
+    return result.stderr.strip() if result.returncode else ""
+
+
+def _need_gpu(config: pytest.Config) -> None:
+    """Only a plain lack of one is a reason to skip, and not even that under `-m gpu`."""
+    if reason := why_no_gpu():
+        last = reason.rpartition("\n")[2]
+        if config.option.markexpr != "gpu" and re.search("no GPU (can be used|is visible)", last):
+            pytest.skip(last)
+        pytest.fail(f"this test needs a GPU:\n{reason}", pytrace=False)
 
 
 def _isolated(test: Test, drivers: list[str]) -> Test:
     names = list(inspect.signature(test).parameters)
 
     @functools.wraps(test)
-    def run(driver: str, **given: Any) -> None:
-        if driver == "real" and why_no_gpu():
-            pytest.skip(why_no_gpu())
+    def run(driver: str, pytestconfig: pytest.Config, **given: Any) -> None:
+        if driver == "real":
+            _need_gpu(pytestconfig)
         with tempfile.TemporaryDirectory(prefix="card-") as directory:
             card = Card.create(Path(directory)) if driver == "standin" else None
             arguments = [card if name == "card" else given[name] for name in names]
             _run(test, arguments, card.environment() if card else None)
 
-    wanted = ["driver", *(name for name in names if name != "card")]
+    wanted = ["driver", "pytestconfig", *(name for name in names if name != "card")]
     kind = inspect.Parameter.KEYWORD_ONLY
     vars(run)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in wanted])
     cases = [pytest.param(d, marks=[pytest.mark.gpu] if d == "real" else []) for d in drivers]
