@@ -157,7 +157,7 @@ def _build(source: str, folder: Path) -> str:
 
 
 def _launch(folder: Path, flags: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
-    command = [str(Path(sys.executable).with_name("h5prefetchd"))]
+    command = [sys.executable, "-P", "-c", "from h5prefetch.cli.daemon import main; main()"]
     command += ["--socket", str(folder / "daemon.sock"), *flags]
     with open(folder / "log", "wb") as log:
         return subprocess.Popen(command, stdout=log, stderr=log, env=environment() | variables)
