@@ -12,6 +12,7 @@ from h5prefetch.daemon import checks
 from h5prefetch.errors import ChangedError, TouchedError, UsageError
 from h5prefetch.hdf5.catalog import Catalog, Match
 from h5prefetch.hdf5.gate import refusal
+from h5prefetch.model.conversion import as_read
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.names import CONTENTS
 from h5prefetch.model.urls import is_url
@@ -39,17 +40,13 @@ class Lookups:
         kinds: dict[protocol.Kind, int] = {}
         numbers = []
         for _, _, layout in matches:
-            kind = protocol.Kind(layout.shape, layout.dtype, layout.chunks, layout.element_bytes)
+            stored = layout.shape, layout.dtype, layout.chunks, layout.element_bytes
+            kind = protocol.Kind(*stored, layout.packing, layout.notes)
             numbers.append(kinds.setdefault(kind, len(kinds)))
         files, names = [match.file for match in matches], [match.name for match in matches]
         stamps = (stamp for _, _, layout in matches for stamp in (layout.file, *layout.depends))
         inodes = file_ids(stamps)
-        packings = [(n, m.layout.packing) for n, m in enumerate(matches) if m.layout.packing]
-        return protocol.Described(
-            *(_digest(matches), list(kinds), numbers, files, names, inodes),
-            packed=next((each for each in packings if each[1].changes_values), None),
-            unusable=next((each for each in packings if each[1].fault), None),
-        )
+        return protocol.Described(_digest(matches), list(kinds), numbers, files, names, inodes)
 
     def attributes(self, lookup: protocol.Lookup, name: bytes) -> protocol.Attributes:
         _check_paths(lookup)
@@ -86,8 +83,10 @@ class Lookups:
             if _digest(matches) != field.digest:
                 raise _outdated(f"{matches[0].layout}, or another part of that field,")
             layouts = [match.layout for match in matches]
-            checks.check_rows(layouts, field.view)
-            table = Table(layouts, field.view, field.boxes, self._block_bytes)
+            layouts, views = as_read(layouts, field.view, field.readings, field.reading)
+            plain = (a for a, view in zip(layouts, views, strict=True) if view is field.view)
+            checks.check_rows(list(plain), field.view)
+            table = Table(layouts, views, field.boxes, self._block_bytes)
             checks.check_table(table)
             lanes.append(
                 Lane(

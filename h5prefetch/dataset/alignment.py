@@ -8,10 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from h5prefetch.conventions import labels
 from h5prefetch.dataset.fields import Attr, Field
 from h5prefetch.dataset.parts import Parts
+from h5prefetch.dataset.sorts import BY_POSITION
 from h5prefetch.errors import OutOfRangeError, UsageError
 from h5prefetch.model.arrays import Array, distinct, offsets, ranges
+
+_PACE_ROWS = 8
+"""So many rows with a gap after each are a part with a pace of its own."""
 
 Runs = tuple[Array, Array]
 """Sorted, disjoint ranges of rows: their starts and their stops."""
@@ -72,10 +77,12 @@ class RowWindows:
     def __init__(self, parts: Parts, episodes: Array | None) -> None:
         assert parts.field.window is not None
         self.offsets = parts.field.window
-        edges = parts.starts
+        edges, self.gaps = parts.starts, np.empty(0, np.int64)
         if parts.field.continuous:
             _check_one_series(parts)
-            edges = edges[[0, -1]]
+            if not parts.field.by_position:
+                self.gaps = _gaps(parts, episodes)
+            edges = np.append(edges[[0, -1]], self.gaps)
         elif len(parts.field.axes) > 1:
             shapes = parts.spans.shapes
             edges = offsets(np.repeat(shapes[:, -1], shapes[:, :-1].prod(axis=1)))
@@ -88,6 +95,13 @@ class RowWindows:
         low, high = self._edges[stretch - 1, None], self._edges[stretch, None] - 1
         inside = np.minimum(np.maximum(wanted, low), high)
         return inside, inside == wanted
+
+    def ends(self, rows: Array) -> tuple[Array, Array]:
+        """The first and the last row that each one's window takes."""
+        stretch = self._edges.searchsorted(rows, "right")
+        low, high = self._edges[stretch - 1], self._edges[stretch] - 1
+        first, last = ((rows + n).clip(low, high) for n in (self.offsets.min(), self.offsets.max()))
+        return first, last
 
     def whole(self, row_map: RowMap) -> Runs:
         """The common rows whose windows need no filling."""
@@ -102,7 +116,37 @@ class RowWindows:
         return changes[::2], changes[1::2]
 
 
+def _gaps(parts: Parts, episodes: Array | None) -> Array:
+    """The rows that do not follow on the one before: in the coordinate, or else as stored."""
+    step = (parts.field.span and parts.field.span[-1].step) or 1
+    if (found := parts.row_labels()) is None:
+        starts = parts.spans.starts
+        starts = distinct(starts[(starts > 0) & (starts < parts.rows)])
+        gaps: Array = starts[parts.spans.stored(starts) - parts.spans.stored(starts - 1) != step]
+        return gaps
+    stored, kept = found
+    if (at := labels.disorder(kept, episodes)) is not None:
+        before, own = (parts.name(part) for part in parts.part_of(np.array([at - 1, at])))
+        raise UsageError(
+            f"{parts.field} is no one series: its coordinate {labels.disorder_at(kept, at)}, in "
+            f"{own}{f', after {before}' * (before != own)}. Give each step once and the files in "
+            f"order, or leave out continuous=; {BY_POSITION}"
+        )
+    gaps = labels.gaps(stored, kept, step)
+    lengths = np.diff(parts.starts)
+    inner = np.bincount(parts.part_of(np.setdiff1d(gaps, parts.starts)), minlength=len(parts))
+    for part in np.flatnonzero((lengths >= _PACE_ROWS) & (inner == lengths - 1))[:1].tolist():
+        raise UsageError(
+            f"{parts.field} is no one series: {parts.name(part)} takes other steps than the rest, "
+            f"as {labels.listed(kept[parts.starts[part] :], 3)}. Leave it out with span=, or give "
+            f"it a Dataset of its own; {BY_POSITION}"
+        )
+    return gaps
+
+
 def _check_one_series(parts: Parts) -> None:
+    if parts.columns is not None:
+        return
     for kind, part in enumerate(parts.examples):
         if parts.row_shapes[kind] != parts.row_shapes[0]:
             raise UsageError(

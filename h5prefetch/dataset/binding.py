@@ -1,7 +1,7 @@
 """A dataset's fields, bound to the files as they were at one moment. It never changes."""
 
 import os
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -9,7 +9,7 @@ import numpy as np
 
 from h5prefetch.client.channel import Plan
 from h5prefetch.client.delivery import Contents, MakeArray
-from h5prefetch.dataset import alignment, blocks, pairing
+from h5prefetch.dataset import alignment, blocks, pairing, sparse
 from h5prefetch.dataset.alignment import RowMap, RowWindows, Samples
 from h5prefetch.dataset.boxes import BoxField, same_function
 from h5prefetch.dataset.derived import (
@@ -24,8 +24,9 @@ from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask, Seed
 from h5prefetch.dataset.findings import Findings, Recipe
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
-from h5prefetch.dataset.ranges import RangeField
-from h5prefetch.dataset.stored import RowField, Spec, StoredField
+from h5prefetch.dataset.sorts import Agreement
+from h5prefetch.dataset.sparse import SparseField
+from h5prefetch.dataset.stored import RangeField, RowField, Spec, StoredField
 from h5prefetch.errors import UsageError
 from h5prefetch.model import values
 from h5prefetch.model.arrays import Array
@@ -34,11 +35,11 @@ from h5prefetch.wire.connection import Connection
 
 
 class Binding:
-    in_place = True
-    """Whether a batch lies in its slot as it is delivered."""
-
-    def __init__(self, recipe: Recipe, connection: Connection) -> None:
-        findings = Findings(recipe, connection)
+    def __init__(
+        self, recipe: Recipe, connection: Connection, agreements: Sequence[Agreement] = ()
+    ) -> None:
+        """In a `concat`, each field has an agreement with those in its place."""
+        findings = Findings(recipe, connection, dict(zip(recipe.leaves, agreements, strict=False)))
         self.parts, found, self._attributes = findings.parts, findings.attributes, findings.known
         self.inodes = {inode for parts in self.parts.values() for inode in parts.inodes}
         with_rows = [parts for parts in self.parts.values() if _has_rows(parts.field)]
@@ -55,7 +56,10 @@ class Binding:
         self.samples = Samples(rows, [each.whole(self.row_maps[f]) for f, each in dropping])
 
         self._fields = [self._bind(leaf, found) for leaf in recipe.leaves]
-        self.stored = [bound for bound in self._fields if isinstance(bound, StoredField)]
+        read = (bound for bound in self._fields if isinstance(bound, StoredField))
+        self.stored = [lane for bound in read for lane in bound.lanes]
+        self.in_place = not any(isinstance(bound, SparseField) for bound in self.stored)
+        """Whether a batch lies in its slot as it is delivered."""
         self.boxed = [bound for bound in self.stored if isinstance(bound, BoxField)]
         self.count, self.has_boxes = self.samples.count, bool(self.boxed)
         self.wants_local = any(isinstance(leaf, Index) and leaf.local for leaf in recipe.leaves)
@@ -106,6 +110,7 @@ class Binding:
             if (offsets := parts.offsets) is not None and not parts.field.by_position:
                 named = "its offsets", offsets.lookup, offsets.file, offsets.names
                 pairing.check((_lineup(parts, parts.starts), pairing.Lineup(*named, parts.starts)))
+        pairing.check_labels(with_rows)
         checked = [bound for bound in self.boxed if not bound.field.by_position]
         for function in {bound.function for bound in checked}:
             shared = (bound.parts for bound in checked if bound.function == function)
@@ -153,15 +158,29 @@ class Binding:
         for parts in self.parts.values():
             fields.append(b"\0".join(name.lstrip(b"/") for name in parts.names))
             fields.append(np.asarray(parts.starts, "<i8").tobytes())
-            fields.append(msgspec.json.encode(sorted({kind.shape for kind in parts.kinds})))
-            if parts.field.span is not None:
-                fields.append(msgspec.json.encode(parts.field.span))
+            fields += [msgspec.json.encode(parts.stored_shapes), *parts.span_numbering()]
+            if (windows := self._windows.get(parts.field)) and len(windows.gaps):
+                fields.append(windows.gaps.astype("<i8").tobytes())
             files.append(b"\0".join(map(os.path.basename, parts.lookup.files)))
         return fields, files
 
     def block_starts(self, buffer: int, unchunked: int) -> Array:
         """The first sample of each stretch that shares chunks."""
         return blocks.starts(self.stored, self.samples, buffer, unchunked)
+
+    def reach(self, samples: Array) -> Iterator[tuple[Array, Array, Array]]:
+        """For each series with windows: places in `samples`, and their first and last rows."""
+        places, common = np.arange(len(samples)), self.samples.rows(samples)
+        shared = []
+        for field, windows in self._windows.items():
+            if self.row_maps[field].is_identity:
+                shared.append(windows.ends(common))
+            else:
+                yield places, *windows.ends(self.row_maps[field](common))
+        if shared:
+            plain = (f for f in self.parts if f.window is None and _has_rows(f) and f.rows is None)
+            firsts, lasts = zip(*shared, *[(common, common)] * any(plain), strict=True)
+            yield places, np.min(firsts, axis=0), np.max(lasts, axis=0)
 
     def open_request(self, first: BatchGroup | None, **options: Any) -> protocol.Open:
         """`first` is a prepared group, from which the size of boxes is judged."""
@@ -222,16 +241,34 @@ class Binding:
         contents: list[Contents],
         make: MakeArray,
         convert: Callable[[Array], Any],
+    ) -> list[Any]:
+        """The value of each field, for one of a group's batches."""
+        values = self.values(group, batch, contents, make, convert)
+        return values if self.in_place else sparse.delivered(values, convert)
+
+    def values(
+        self,
+        group: BatchGroup,
+        batch: int,
+        contents: list[Contents],
+        make: MakeArray,
+        convert: Callable[[Array], Any],
         skipped: Container[int] = (),
     ) -> list[Any]:
-        """The value of each field, for one of a group's batches. Those `skipped` are None."""
+        """As `batch`, with sparse rows still on the host. Those `skipped` are None."""
         at = group.span(batch)
         result: list[Any] = []
         stored, common = iter(contents), None
         for place, bound in enumerate(self._fields):
             own = next(stored) if isinstance(bound, StoredField) else None
+            columns = next(stored) if type(bound) is SparseField else None
             if place in skipped:
                 result.append(None)
+                continue
+            if type(bound) is SparseField:
+                assert own is not None
+                assert columns is not None
+                result.append(bound.rows(own, columns, at, convert))
                 continue
             if isinstance(bound, StoredField):
                 assert own is not None
@@ -264,6 +301,8 @@ class Binding:
                 return RealRows(self.row_maps[field], self._windows[field])
             case Attr():
                 return Attributes(self.row_maps[leaf], list(map(values.unpack, found[leaf].packed)))
+            case Field() if self.parts[leaf].columns is not None:
+                return SparseField(self.parts[leaf], self.row_maps[leaf], self._windows.get(leaf))
             case Field(offsets=tuple()):
                 return RangeField(self.parts[leaf], self.row_maps[leaf])
             case Field(boxes=None):

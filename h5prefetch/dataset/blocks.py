@@ -3,8 +3,7 @@
 import numpy as np
 
 from h5prefetch.dataset.alignment import Samples, block_starts
-from h5prefetch.dataset.ranges import RangeField
-from h5prefetch.dataset.stored import RowField, StoredField
+from h5prefetch.dataset.stored import RangeField, RowField, StoredField
 from h5prefetch.model.arrays import Array, run_edges
 
 _MOST_BLOCKS = 1 << 22

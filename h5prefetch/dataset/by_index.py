@@ -14,7 +14,8 @@ from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dataset.batches import SlotBatches
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup
-from h5prefetch.dataset.stored import Shape
+from h5prefetch.dataset.sparse import only_sample
+from h5prefetch.dataset.stored import host_view
 from h5prefetch.errors import BudgetError
 from h5prefetch.model.arrays import Array, offsets
 
@@ -51,8 +52,7 @@ class IndexReader:
             self._close()
             raise
         self._channel.release()
-        # With one sample, the first of `(values, offsets)` is that sample too.
-        return [[value[0] for value in batch] for batch in batches] if each else batches
+        return [list(map(only_sample, batch)) for batch in batches] if each else batches
 
     def _batches(self, group: BatchGroup) -> list[list[Any]]:
         count = len(group.samples)
@@ -71,7 +71,7 @@ class IndexReader:
                     slot.close()
         contents = self._gather(group)
         return [
-            self._binding.batch(group, batch, contents, _view, np.asarray)
+            self._binding.batch(group, batch, contents, host_view, np.asarray)
             for batch in range(group.batches)
         ]
 
@@ -134,10 +134,6 @@ def prepared(binding: Binding, local: Array, samples: Array, each: bool) -> Batc
     if binding.wants_seeds:
         group.seeds = _fresh_rng().integers(1 << 63, size=len(samples))
     return binding.prepare(group, lambda _: _fresh_rng())
-
-
-def _view(contents: Contents, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
-    return np.ndarray(shape, dtype, contents.memory, offset)
 
 
 def _fresh_rng() -> np.random.Generator:

@@ -1,10 +1,11 @@
 """`concat`: one dataset from several whose fields have one structure."""
 
+import contextlib
 import copy
 import dataclasses
 import sys
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -12,18 +13,23 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from h5prefetch.dataset import matching
+from h5prefetch.dataset import casts
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.dataset import Dataset
-from h5prefetch.dataset.fields import Attr, Field, Index, Mask
+from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask, Seed
 from h5prefetch.dataset.findings import Recipe
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.joined import Joined, Source
 from h5prefetch.dataset.locating import Part
-from h5prefetch.errors import ArgumentTypeError, ChangedError, UsageError
+from h5prefetch.dataset.sorts import Agreement
+from h5prefetch.dataset.sparse import Csr
+from h5prefetch.dataset.stored import Spec, common_shape
+from h5prefetch.errors import ArgumentTypeError, ChangedError, MissingDatasetError, UsageError
 from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array, group_order, offsets, run_edges
 from h5prefetch.wire.connection import Connection
+
+_FORMS = {np.ndarray: "one array", list: "a list", tuple: "(values, offsets)", Csr: "sparse"}
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
@@ -127,10 +133,16 @@ class Concatenated(Dataset):
             return [dataset]
         return [_with_indices(dataset._wholes[at], picks) for at, picks in dataset._members]
 
-    def _bind(self, connection: Connection) -> Binding:
+    def _bind(self, connection: Connection, agreements: Sequence[Agreement] = ()) -> Binding:
         wholes = [_with_indices(whole, None) for whole in self._wholes]
-        for whole in wholes:
-            whole._binding = whole._bind(connection)
+        agreements = agreements or [Agreement() for _ in self._recipe.leaves]
+        fields = list(map(self._matching_fields, wholes))
+        shared = [[agreements[at] for at in np.argsort(own)] for own in fields]
+        known = None
+        # The earlier ones are bound again if later ones have brought more categories.
+        while known != (known := [len(each.categories) for each in agreements]):
+            for whole, own in zip(wholes, shared, strict=True):
+                whole._binding = whole._bind(connection, own)
         for at, picks in self._members:
             if picks is not None and picks.max(initial=-1) >= len(wholes[at]):
                 raise ChangedError(
@@ -138,12 +150,12 @@ class Concatenated(Dataset):
                     "a subset that was joined; make the datasets anew"
                 )
         self._wholes = wholes
-        each = [Source(whole._binding, self._matching_fields(whole)) for whole in wholes]
+        each = [Source(whole._binding, own) for whole, own in zip(wholes, fields, strict=True)]
         specs = self._common_specs(each)
-        sources, starts = _merged(wholes, each, connection)
-        own = None if self._renumber else self._table([0] * len(wholes), always=True)
+        sources, starts = _merged(wholes, each, connection, shared)
+        table = None if self._renumber else self._table([0] * len(wholes), always=True)
         indices = {
-            field: _local if leaf.local else partial(_numbers, own)
+            field: _local if leaf.local else partial(_numbers, table)
             for field, leaf in enumerate(self._recipe.leaves)
             if isinstance(leaf, Index)
         }
@@ -163,7 +175,7 @@ class Concatenated(Dataset):
 
     def _matching_fields(self, other: Dataset) -> list[int]:
         ours, theirs = (each._build(range(len(each._recipe.leaves))) for each in (self, other))
-        if (places := matching.places(ours, theirs)) is None:
+        if (places := _corresponding(ours, theirs)) is None:
             first, second = (each._build(each._recipe.leaves) for each in (self, other))
             raise UsageError(
                 f"datasets can only be joined if their fields have one structure, but one has "
@@ -179,7 +191,7 @@ class Concatenated(Dataset):
             specs.append([own[field] for field in source.fields])
         by_dataset = leaves, specs, [source.empty_batch() for source in sources]
         by_field = zip(*(zip(*each, strict=True) for each in by_dataset), strict=True)
-        return [matching.common_spec(*map(list, field)) for field in by_field]
+        return [_common_spec(*map(list, field)) for field in by_field]
 
 
 def _with_indices(dataset: Dataset, indices: Array | None) -> Dataset:
@@ -197,7 +209,10 @@ def _numbers(table: Array | None, group: BatchGroup) -> Array:
 
 
 def _merged(
-    wholes: list[Dataset], sources: list[Source], connection: Connection
+    wholes: list[Dataset],
+    sources: list[Source],
+    connection: Connection,
+    shared: list[list[Agreement]],
 ) -> tuple[list[Source], list[int]]:
     """Datasets that differ only in their files are read as one over all of those, with no copy.
 
@@ -209,15 +224,19 @@ def _merged(
         alike.setdefault((layout, *source.fields) if layout else at, []).append(at)
     merged, starts, count = [], [0] * len(wholes), 0
     for members in alike.values():
-        source = sources[members[0]]
-        if len(members) > 1:
-            recipe = _over_all_files([wholes[at]._recipe for at in members])
-            source = Source(Binding(recipe, connection), source.fields)
-            if source.binding.count != sum(len(wholes[at]) for at in members):
-                raise ChangedError("the files changed while they were being opened; try again")
-        merged.append(source)
-        for at in members:
-            starts[at], count = count, count + len(wholes[at])
+        each = [(sources[at], [at]) for at in members]
+        # Files may hold one field in ways that no one dataset reads, such as dense and sparse.
+        with contextlib.suppress(UsageError, MissingDatasetError):
+            if len(members) > 1:
+                recipe = _over_all_files([wholes[at]._recipe for at in members])
+                binding = Binding(recipe, connection, shared[members[0]])
+                if binding.count != sum(len(wholes[at]) for at in members):
+                    raise ChangedError("the files changed while they were being opened; try again")
+                each = [(Source(binding, sources[members[0]].fields), members)]
+        for source, own in each:
+            merged.append(source)
+            for at in own:
+                starts[at], count = count, count + len(wholes[at])
     return merged, starts
 
 
@@ -243,7 +262,8 @@ def _layout(dataset: Dataset) -> Hashable:
 
 def _is_by_part(field: Field) -> bool:
     """Whether each part alone decides its samples."""
-    return bool(field.axes) and field.rows is None and not (field.boxes or field.continuous)
+    paced = field.continuous or (field.period and field.period.step)
+    return bool(field.axes) and field.rows is None and not (field.boxes or paced)
 
 
 def _over_all_files(recipes: list[Recipe]) -> Recipe:
@@ -252,3 +272,66 @@ def _over_all_files(recipes: list[Recipe]) -> Recipe:
         leaf: msgspec.structs.replace(a, files=files) for leaf, a in recipes[0].lookups.items()
     }
     return dataclasses.replace(recipes[0], lookups=lookups)
+
+
+def _corresponding(first: Any, other: Any) -> list[int] | None:
+    """For each field of one structure, its place in another. None if they are not alike.
+
+    Both hold their fields' numbers. The order of a dict's keys is no matter.
+    """
+    found = list(_places(first, other))
+    return None if None in found else [each for each in found if each is not None]
+
+
+def _places(first: Any, other: Any) -> Iterator[int | None]:
+    if isinstance(first, int) and isinstance(other, int):
+        yield other
+    elif isinstance(first, dict) and isinstance(other, dict) and first.keys() == other.keys():
+        for key, child in first.items():
+            yield from _places(child, other[key])
+    elif _is_list(first) and _is_list(other) and len(first) == len(other):
+        for pair in zip(first, other, strict=True):
+            yield from _places(*pair)
+    else:
+        yield None
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, tuple | list)
+
+
+def _common_spec(leaves: list[Leaf], specs: list[Spec], empty: list[Any]) -> Spec:
+    """Of one field. The lists go by dataset, and `empty` has its batches of no samples."""
+    for leaf, spec, value in zip(leaves, specs, empty, strict=True):
+        fault = _mismatch((leaves[0], leaf), specs[0], spec, type(empty[0]), type(value))
+        if fault:
+            raise UsageError(f"{leaves[0]} cannot be joined with {leaf}: {fault}")
+    widest = max(specs, key=lambda spec: spec.dtype.itemsize).dtype
+    common = Spec(common_shape([spec.shape for spec in specs]), widest)
+    return common.with_categories(specs[0].categories)
+
+
+def _mismatch(leaves: tuple[Leaf, Leaf], a: Spec, b: Spec, form: type, other_form: type) -> str:
+    if any(isinstance(leaf, Index | Seed) for leaf in leaves) and len(set(map(repr, leaves))) > 1:
+        return "give every dataset the same in that place"
+    if form is not other_form:
+        return (
+            f"a batch of one is {_FORMS[form]}, and of the other {_FORMS[other_form]}; give both "
+            f"the same {'sparse' if Csr in (form, other_form) else 'ragged'}="
+        )
+    if a.categories != b.categories and a.dtype.kind != "U":
+        return "only one is a categorical column; give both dtype=str for the names"
+    if a.dtype != b.dtype and not (a.dtype.kind == b.dtype.kind and a.dtype.kind in "SU"):
+        return (
+            f"one is {casts.type_name(a.dtype)}, and the other {casts.type_name(b.dtype)}; give "
+            "both the same dtype="
+        )
+    first = int(form is tuple)
+    lengths = zip(a.shape[first:], b.shape[first:], strict=False)
+    unlike = len(a.shape) != len(b.shape) or any(None not in n and n[0] != n[1] for n in lengths)
+    if unlike and form is not list:
+        return (
+            f"their samples have shapes {a.shape} and {b.shape}; give both ragged=True for a "
+            "list, or select= to crop them alike"
+        )
+    return ""

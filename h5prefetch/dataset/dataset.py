@@ -14,14 +14,14 @@ from numpy.typing import ArrayLike
 from h5prefetch.client import tracebacks
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dataset import files as paths
-from h5prefetch.dataset import picked, splits, statistics, structure
+from h5prefetch.dataset import splits, statistics, structure, subclasses
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.by_index import IndexReader
 from h5prefetch.dataset.fields import Attr, Field, Leaf, Mask
 from h5prefetch.dataset.files import Files
 from h5prefetch.dataset.findings import Recipe
 from h5prefetch.dataset.locating import Locator, Part
-from h5prefetch.dataset.scan import Scan
+from h5prefetch.dataset.sorts import Agreement
 from h5prefetch.errors import ArgumentTypeError, ChangedError, UsageError
 from h5prefetch.model import arguments, in_use
 from h5prefetch.model.arrays import Array
@@ -113,7 +113,7 @@ class Dataset:
     def subset(self, indices: ArrayLike | slice) -> Self:
         """A dataset of these samples, in this order."""
         if self._own_reader():
-            return cast(Self, picked.subset(self, arguments.samples(indices, len(self))))
+            return cast(Self, subclasses.subset(self, arguments.samples(indices, len(self))))
         subset = copy.copy(self)
         subset._indices = self._whole_numbers(arguments.samples(indices, self._bound))
         if len(subset) != subset._count:
@@ -126,7 +126,7 @@ class Dataset:
     def split(
         self,
         sizes: Sequence[float],
-        by: Literal["sample", "part", "file"] = "sample",
+        by: Literal["sample", "part", "file", "time"] | None = None,
         seed: int = 0,
     ) -> list[Self]:
         """Disjoint subsets that cover this dataset, the same in every run and release.
@@ -134,8 +134,18 @@ class Dataset:
         Args:
             sizes: Fractions of the samples, or whole numbers of whatever `by` names.
             by: "part" or "file" keeps the samples of each of `parts`, or of each file, together.
+                "time" makes consecutive runs, and leaves out the samples whose windows reach into
+                the next. "sample" is the default, unless windows overlap.
         """
         seed = arguments.integer(seed, "seed")
+        if by in (None, "time"):
+            numbers = self._owners("sample")
+            # A subclass that counts its own samples has no rows that we know of.
+            reach = self._binding.reach(numbers) if len(self) == self._count else ()
+            if by == "time":
+                return [self.subset(each) for each in splits.in_order(numbers, sizes, reach)]
+            splits.check_apart(numbers, reach)
+        by = by or "sample"
         return [self.subset(each) for each in splits.split(self._owners(by), sizes, seed, by)]
 
     def statistics(self, keep: Any = None) -> Any:
@@ -155,7 +165,10 @@ class Dataset:
             )
         in_use.settle(self._binding.inodes)
         self._refresh()
-        scan, names = Scan(self._endpoint, self._binding, self._indices), self._recipe.leaves
+        scan, names = (
+            statistics.Scan(self._endpoint, self._binding, self._indices),
+            self._recipe.leaves,
+        )
         return statistics.gather(scan, self._binding.specs, [*map(repr, names)], self._build, keep)
 
     def _owners(self, by: str) -> Array:
@@ -164,7 +177,7 @@ class Dataset:
         if by == "sample":
             return samples if self._own_reader() else self._whole_numbers(samples)
         if by not in ("part", "file"):
-            raise UsageError(f'by must be "sample", "part" or "file", not {by!r}')
+            raise UsageError(f'by must be "sample", "part", "file" or "time", not {by!r}')
         numbers: dict[Any, int] = {}
         keys = (part.file if by == "file" else place for place, part in enumerate(self.parts))
         owners: Array = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
@@ -204,8 +217,8 @@ class Dataset:
             )
         self._binding = binding
 
-    def _bind(self, connection: Connection) -> Binding:
-        return Binding(self._recipe, connection)
+    def _bind(self, connection: Connection, agreements: Sequence[Agreement] = ()) -> Binding:
+        return Binding(self._recipe, connection, agreements)
 
     def _read(self, indices: Any, each: bool) -> list[list[Any]]:
         self._used = True

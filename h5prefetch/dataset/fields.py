@@ -1,12 +1,13 @@
 """The kinds of field, as users write them. They are checked here and hold no data."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from h5prefetch.conventions import labels
 from h5prefetch.dataset.files import Files, as_paths
 from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.model import arguments, containers, dtypes
@@ -24,9 +25,10 @@ class Field:
         path: The dataset, or a list of them. `*` matches within one level and `**` any levels,
             sorted naturally.
         files: This field's own files, in place of the dataset's.
-        axis: The axis that samples run along. A tuple runs over several, the last fastest. With
-            None, a whole dataset is one sample.
-        select: A slice, integer or index list for each remaining axis, as `np.s_[[5, 1], ::2]`.
+        axis: The axis that samples run along, by number or by name. A tuple runs over several, the
+            last fastest. With None, a whole dataset is one sample.
+        select: A slice, integer or index list for each remaining axis, as `np.s_[[5, 1], ::2]`; or
+            labels by dimension, as `{"level": [850, 500]}`.
         window: Row offsets from the sample's own row. Adds an axis after the batch axis.
         edge: What a window or a box does at the end of a part: "drop", "repeat" or "zero".
         rows: This field's row for each row of the other fields.
@@ -34,11 +36,14 @@ class Field:
         ragged: True gives a list of arrays, and "concat" gives `(values, offsets)`.
         dtype: Cast as NumPy's `astype` does. `str` decodes UTF-8.
         member: One member of a compound type. A list stacks several on a new last axis.
-        unpack: Apply each part's netCDF scale, offset and missing values, as xarray does.
+        unpack: True applies each part's scale, offset, missing values and time units. False says
+            that the stored values are meant, even where parts differ in those.
         offsets: A dataset of integers. Row `i` is `path[offsets[i]:offsets[i + 1]]`, in each part.
-        span: A slice: the rows of each part that count.
+        span: A slice: the rows of each part that count, or the dates or labels that do.
         continuous: The parts are one series, so a window may cross from one into the next.
-        by_position: Join and pair the parts by position, whatever their names and lengths suggest.
+        sparse: Keep the rows of a sparse matrix in CSR form.
+        by_position: Join and pair parts as they lie, whatever their names, lengths, coordinates
+            and units suggest.
     """
 
     def __init__(
@@ -46,7 +51,7 @@ class Field:
         path: Paths,
         *,
         files: Files | None = None,
-        axis: int | Sequence[int] | None = 0,
+        axis: int | str | Sequence[int | str] | None = 0,
         select: Any = None,
         window: Iterable[int] | None = None,
         edge: Literal["drop", "repeat", "zero"] = "drop",
@@ -59,22 +64,26 @@ class Field:
         offsets: Paths | None = None,
         span: slice | tuple[slice, ...] | None = None,
         continuous: bool = False,
+        sparse: bool = False,
         by_position: bool = False,
     ) -> None:
         self.path = _listed(path)
         self.patterns = _patterns(self.path)
         self.files = None if files is None else as_paths(files)
         self.axes = _axes(axis)
-        self.select = parse_select(select)
+        self.labels = _labels(select) if isinstance(select, Mapping) else {}
+        self.select = () if isinstance(select, Mapping) else parse_select(select)
         self.window = _window(window)
         self.edge, self.boxes = edge, boxes
         self.ragged = offsets is not None if ragged is None else ragged
         self.rows = None if rows is None else arguments.integers(rows, "rows")
         self.member = _member(member)
         self.unpack = None if unpack is None else _flag(unpack, "unpack")
-        self.dtype = _dtype(np.float32 if dtype is None and unpack else dtype)
+        self.dtype = _dtype(dtype)
         self.offsets = None if offsets is None else _patterns(_listed(offsets))
-        self.span = None if span is None else _span(span, len(self.axes))
+        self.span, self.period = _span(span, self.axes)
+        """In rows, and along the last axis in labels. If both could be meant, the files tell."""
+        self.sparse = _flag(sparse, "sparse")
         self.continuous = _flag(continuous, "continuous")
         self.by_position = _flag(by_position, "by_position")
         self._check()
@@ -88,12 +97,18 @@ class Field:
             raise UsageError(f'edge must be "drop", "repeat" or "zero", not {self.edge!r}')
         if self.ragged not in (False, True, "concat"):
             raise UsageError(f'ragged must be False, True or "concat", not {self.ragged!r}')
-        if self.unpack and self.dtype is not None and self.dtype.kind != "f":
-            raise UsageError(f"unpacked values are floats, so dtype cannot be {self.dtype}")
+        if self.unpack and self.dtype is not None and self.dtype.kind not in "fM":
+            raise UsageError(
+                f"unpacked values are floats or times, so dtype cannot be {self.dtype}"
+            )
         if not self.axes and self.window is not None and not self.continuous:
             raise UsageError(
                 f"{self} has axis=None, so a window has no axis to lie along; with "
                 "continuous=True it takes consecutive parts"
+            )
+        if self.sparse and self.window is not None:
+            raise UsageError(
+                f"{self} is sparse, and CSR has no axis for a window; leave out either"
             )
         if len(self.axes) > 1 and self.continuous:
             raise UsageError(f"{self} has several axes, and a series runs along one; name that one")
@@ -105,6 +120,10 @@ class Field:
     def _check_offsets(self) -> None:
         if len(self.axes) != 1:
             raise UsageError(f"{self} has offsets, which count along one axis; name that one")
+        if self.period is not None and self.span == (Span(step=self.period.step),):
+            raise UsageError(
+                f"{self} has offsets, whose rows have no labels; count its span in rows"
+            )
         if self.window is not None:
             raise UsageError(
                 f"{self} has offsets, and rows of unequal lengths make no window; give each row "
@@ -220,11 +239,18 @@ def _patterns(path: Any) -> tuple[bytes, ...]:
     return tuple(map(encode_name, paths))
 
 
-def _axes(axis: Any) -> tuple[int, ...]:
+def _axes(axis: Any) -> tuple[Any, ...]:
+    """Numbers, or names."""
     if axis is None:
         return ()
     axes = axis if containers.is_list(axis) else [axis]
-    return tuple(arguments.integer(each, "axis") for each in axes)
+    return tuple(str(a) if isinstance(a, str) else arguments.integer(a, "axis") for a in axes)
+
+
+def _labels(select: Mapping[Any, Any]) -> dict[str, labels.Wanted]:
+    if not all(isinstance(name, str) for name in select):
+        raise ArgumentTypeError(f"the keys of select must name dimensions, not {[*select]!r:.200}")
+    return {str(name): labels.parse(each, f"select[{name!r}]") for name, each in select.items()}
 
 
 def _flag(value: Any, name: str) -> bool:
@@ -244,8 +270,11 @@ def _member(member: Any) -> str | tuple[str, ...] | None:
     return tuple(map(str, names))
 
 
-def _span(span: Any, rank: int) -> tuple[Span, ...]:
+def _span(span: Any, axes: tuple[Any, ...]) -> tuple[tuple[Span, ...] | None, slice | None]:
     """A slice for each sample axis. A single one is for the last, which windows move along."""
+    if span is None:
+        return None, None
+    rank = len(axes)
     given = span if isinstance(span, tuple) else (span,)
     if not all(isinstance(each, slice) for each in given):
         raise ArgumentTypeError(
@@ -253,6 +282,12 @@ def _span(span: Any, rank: int) -> tuple[Span, ...]:
         )
     if not rank or len(given) not in (1, rank):
         raise UsageError(f"span has {len(given)} slices, and the field has {rank} sample axes")
+    last, period = given[-1], None
+    ends = [end for end in (last.start, last.stop) if end is not None]
+    counts = all(isinstance(end, int) or _is_index(end) for end in ends)
+    if ends and (isinstance(axes[-1], str) or not counts):
+        period = labels.parse_slice(last, "span")
+        given = given if counts else (*given[:-1], slice(None, None, last.step))
     slices = []
     for each in given:
         bounds = each.start, each.stop, each.step
@@ -260,7 +295,12 @@ def _span(span: Any, rank: int) -> tuple[Span, ...]:
         if step is not None and step < 1:
             raise UsageError(f"span has the step {step}; give a positive one, or use rows=")
         slices.append(Span(start, stop, step))
-    return (Span(),) * (rank - len(slices)) + tuple(slices)
+    return (Span(),) * (rank - len(slices)) + tuple(slices), period
+
+
+def _is_index(value: Any) -> bool:
+    """An array has `__index__` whatever it holds."""
+    return hasattr(value, "__index__") and np.asarray(value).dtype.kind in "iu"
 
 
 def _window(window: Any) -> Array | None:

@@ -6,7 +6,8 @@ with one copy, and one that takes from a single binding is delivered as it lies.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -14,10 +15,11 @@ import numpy as np
 
 from h5prefetch.client.channel import Plan
 from h5prefetch.client.delivery import Contents, MakeArray
-from h5prefetch.dataset import interleave
+from h5prefetch.dataset import sparse
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup, Share
-from h5prefetch.dataset.stored import Spec
+from h5prefetch.dataset.sparse import Csr
+from h5prefetch.dataset.stored import Spec, host_view
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array, distinct, group_order, offsets, run_edges
 from h5prefetch.wire import protocol
@@ -34,7 +36,7 @@ class Source:
         binding, group = self.binding, self.no_samples()
         contents = [Contents(np.empty(0, np.uint8), 0) for _ in binding.sizes(group)]
         binding.measure(group, contents)
-        values = binding.batch(group, 0, contents, interleave.view, np.asarray)
+        values = binding.values(group, 0, contents, host_view, np.asarray)
         return [values[field] for field in self.fields]
 
     def no_samples(self) -> BatchGroup:
@@ -92,6 +94,11 @@ class Joined:
         if self._table is None:
             return starts
         return run_edges(starts.searchsorted(self._table, "right"))[:-1]
+
+    def reach(self, samples: Array) -> Iterator[tuple[Array, Array, Array]]:
+        for number, share in self._shares(BatchGroup(samples, [0, len(samples)])).items():
+            for places, first, last in self._bindings[number].reach(share.group.samples):
+                yield share.places[places], first, last
 
     def open_request(self, first: BatchGroup | None, **options: Any) -> protocol.Open:
         shares = self._shares(first) if first else {}
@@ -163,6 +170,16 @@ class Joined:
         contents: list[Contents],
         make: MakeArray,
         convert: Callable[[Array], Any],
+    ) -> list[Any]:
+        return sparse.delivered(self.values(group, batch, contents, make, convert), convert)
+
+    def values(
+        self,
+        group: BatchGroup,
+        batch: int,
+        contents: list[Contents],
+        make: MakeArray,
+        convert: Callable[[Array], Any],
         skipped: Container[int] = (),
     ) -> list[Any]:
         at = group.span(batch)
@@ -181,7 +198,7 @@ class Joined:
         if not shares:
             empty = self._sources[0].empty_batch()
             for field in wanted:
-                result[field] = interleave.converted(empty[field], convert)
+                result[field] = _converted(empty[field], convert)
             return result
 
         places = [
@@ -192,12 +209,12 @@ class Joined:
         if final:
             each = read(final, make, convert)
             for field in final:
-                result[field] = interleave.items([values[field] for values in each], places)
+                result[field] = _items([values[field] for values in each], places)
         if copied := wanted - final:
-            each = read(copied, interleave.view, np.asarray)
+            each = read(copied, host_view, np.asarray)
             for field in copied:
-                joined = interleave.arrays([values[field] for values in each], places)
-                result[field] = interleave.converted(joined, convert)
+                joined = _arrays([values[field] for values in each], places)
+                result[field] = _converted(joined, convert)
         return result
 
     def _read(
@@ -212,7 +229,7 @@ class Joined:
         """One binding's values of these fields, in the joined fields' order."""
         source, (make, convert) = self._sources[number], output
         skipped = [own for field, own in enumerate(source.fields) if field not in fields]
-        values = source.binding.batch(
+        values = source.binding.values(
             share.group,
             share.batches[batch],
             contents[self._fields(number)],
@@ -257,3 +274,44 @@ def _renumbered(
     rng: Callable[[int], np.random.Generator], batches: list[int]
 ) -> Callable[[int], np.random.Generator]:
     return lambda batch: rng(batches[batch])
+
+
+def _items(pieces: list[Any], places: list[Array]) -> Any:
+    """One list from several. A single piece, of any form, is the batch already."""
+    if len(pieces) == 1:
+        return pieces[0]
+    found = [item for piece in pieces for item in piece]
+    return [found[at] for at in np.concatenate(places).argsort().tolist()]
+
+
+def _arrays(pieces: list[Any], places: list[Array]) -> Any:
+    """A new stacked array, sparse rows or `(values, offsets)`, given the places of the samples."""
+    if isinstance(pieces[0], Csr):
+        return Csr.joined(pieces, np.concatenate(places))
+    if isinstance(pieces[0], tuple):
+        _check_alike([values for values, _ in pieces], " after their first axis")
+        cut = [[values[a:b] for a, b in pairwise(edges.tolist())] for values, edges in pieces]
+        samples = _items(cut, places)
+        return np.concatenate(samples), offsets([len(each) for each in samples])
+    _check_alike(pieces, "")
+    widest = max(pieces, key=lambda piece: piece.itemsize).dtype  # Text differs in its length.
+    result = np.empty((sum(map(len, places)), *pieces[0].shape[1:]), widest)
+    for piece, at in zip(pieces, places, strict=True):
+        result[at] = piece
+    return result
+
+
+def _converted(value: Any, convert: Callable[[Array], Any]) -> Any:
+    if isinstance(value, list | Csr):
+        return value
+    return tuple(map(convert, value)) if isinstance(value, tuple) else convert(value)
+
+
+def _check_alike(pieces: list[Array], where: str) -> None:
+    for piece in pieces:
+        if piece.shape[1:] != pieces[0].shape[1:]:
+            raise UsageError(
+                f"a batch of joined datasets mixes shapes {pieces[0].shape[1:]} and "
+                f"{piece.shape[1:]}{where}; give the field ragged=True in each for a list, or "
+                "select= to crop them alike"
+            )

@@ -42,6 +42,8 @@ class Locator:
         for part, first, length in zip(owners.tolist(), firsts.tolist(), lengths, strict=True):
             kind = parts.kind[part]
             shape, axes = list(parts.kinds[kind].shape), parts.cuts[kind].axes
+            if parts.columns is not None:
+                shape = [int(length), int(parts.columns.shapes[kind, 1])]
             if len(axes) == 1 and parts.offsets is None:
                 shape[axes[0]] = int(length)
             result.append(Part(parts.file_name(part), parts.path(part), first, tuple(shape)))

@@ -12,6 +12,7 @@ from itertools import zip_longest
 
 import numpy as np
 
+from h5prefetch.conventions import labels
 from h5prefetch.dataset import alignment
 from h5prefetch.dataset.alignment import RowMap
 from h5prefetch.dataset.fields import Attr, Field
@@ -95,6 +96,25 @@ def check(lineups: Iterable[Lineup], takes_rows: bool = False) -> None:
                 )
         stars = lineup.starred if any(lineup.starred) else None
         models.setdefault((len(lineup.names), len(lineup.lookup.files), stars), lineup)
+
+
+def check_labels(fields: list[Parts]) -> None:
+    """Fields from other files, with the same span, whose rows have other times or labels."""
+    firsts: dict[str, tuple[Parts, Array]] = {}
+    for parts in fields:
+        if parts.field.rows is not None or (found := parts.row_labels()) is None:
+            continue
+        own = found[1]
+        span = repr((parts.field.span, parts.field.period, own.dtype.kind == "M"))
+        first, theirs = firsts.setdefault(span, (parts, own))
+        if first.lookup.files != parts.lookup.files and not labels.are_same(theirs, own):
+            at = int(np.not_equal(*labels.comparable(theirs, own)).argmax())
+            one, other = (each.name(int(each.part_of(np.array(at)))) for each in (first, parts))
+            raise UsageError(
+                f"rows seem to be paired wrongly: {labels.shown(theirs[at])} of {one} stands "
+                f"beside {labels.shown(own[at])} of {other}. Give both a span= that they share. "
+                "If that is meant, give one by_position=True"
+            )
 
 
 def check_joined(parts: Parts) -> None:

@@ -1,14 +1,16 @@
 """What the daemon has said of a field's parts, resolved against that field."""
 
-import os
 from math import prod
 
+import msgspec
 import numpy as np
 
 from h5prefetch.dataset import casts
 from h5prefetch.dataset.fields import Field
 from h5prefetch.dataset.offsets import Offsets
+from h5prefetch.dataset.sorts import Found
 from h5prefetch.dataset.spans import Spans
+from h5prefetch.dataset.translation import Translation
 from h5prefetch.errors import UsageError
 from h5prefetch.model import dtypes
 from h5prefetch.model.arrays import Array
@@ -24,31 +26,38 @@ _VALUE_OVERHEAD_BYTES, _ROW_OVERHEAD_BYTES = 48, 256
 
 
 class Parts:
+    """A *kind* is a number that parts share if they are stored and read alike."""
+
     def __init__(
-        self,
-        field: Field,
-        lookup: protocol.Lookup,
-        found: protocol.Described,
-        offsets: Offsets | None = None,
+        self, field: Field, found: Found, how: Translation, offsets: Offsets | None = None
     ) -> None:
-        self.field, self.lookup, self.digest = field, lookup, found.digest
-        self.kinds, self.names, self.inodes = found.kinds, found.name, found.inodes
-        self.kind, self.file = np.array(found.kind), np.array(found.file)
-        examples = self.examples = np.unique(self.kind, return_index=True)[1].tolist()
+        described, wanted = found.described, how.decoding.dtype
+        self.field, self.lookup, self.digest = field, found.lookup, described.digest
+        self._found = Found(found.lookup, described, member=found.member)
+        self.names, self.inodes = described.name, described.inodes
+        self.stored_shapes = sorted({kind.shape for kind in described.kinds})
+        self.kinds, self.kind, self.file = how.kinds, how.sort, np.array(described.file)
+        self.examples, self.readings = how.examples, how.readings
+        self.categories, self.columns = how.decoding.categories, how.columns
+        self.column_parts: Parts | None = None
+        """Of a sparse matrix: those that have the column of each value."""
+        self._bounds, self._row_labels = how.bounds, how.row_labels
         self.cuts: list[Cut] = []
         self.stored: list[casts.Type] = []
         """Both are by kind, and of the members if the field names any."""
-        for kind, name in zip(self.kinds, map(self.name, examples), strict=True):
+        unpack, names = how.decoding.unpack, map(self.name, how.examples)
+        for kind, select, name in zip(self.kinds, how.selects, names, strict=True):
             stored = dtypes.native(dtypes.decode(kind.dtype))
-            conversion = Conversion.of(stored, field.member, bool(field.unpack), field.dtype, name)
-            self.cuts.append(conversion.resolve(field.axes, field.select, kind.shape, name))
+            conversion = Conversion.of(stored, field.member, unpack, wanted, name)
+            self.cuts.append(conversion.resolve(how.axes, select, kind.shape, name))
             self.stored.append(conversion.dtype)
         self.cast: casts.Type | None = None
         """What the client casts to, where the daemon does not."""
         self.widths: Array | None = None
         """By kind: the bytes of an element, where each sample is cut back to its own."""
-        self.dtype = self._own_dtype() if field.dtype is None else self._cast_dtype(field.dtype)
+        self.dtype = self._own_dtype() if wanted is None else self._cast_dtype(wanted)
         """The type in which the daemon delivers."""
+        self.view = View(how.axes, how.select, dtypes.encode(self.dtype), field.member, unpack)
         pairs = list(zip(self.kinds, self.cuts, strict=True))
         self.lead_shapes = np.array(
             [[kind.shape[axis] for axis in cut.axes] for kind, cut in pairs], np.int64
@@ -66,7 +75,7 @@ class Parts:
         if offsets is not None:
             offsets.check(repr(field), self.file, lengths[:, 0])
             lengths = offsets.rows[:, None]
-        self.spans = Spans(lengths, field.span)
+        self.spans = Spans(lengths, field.span, how.bounds)
         self._span_owners: Array | None = None
         """The part of each span, if each episode has its own."""
         self.stored_starts, self.starts = self.spans.stored_starts, self.spans.starts
@@ -85,20 +94,27 @@ class Parts:
     def rows(self) -> int:
         return int(self.starts[-1])
 
-    @property
-    def view(self) -> View:
-        field = self.field
-        dtype = dtypes.encode(self.dtype)
-        return View(field.axes, field.select, dtype, field.member, bool(field.unpack))
-
     def name(self, part: int) -> str:
-        return f"dataset {self.path(part)!r} of {self.file_name(part)}"
+        return self._found.name(part)
 
     def path(self, part: int) -> str:
-        return self.names[part].decode(errors="surrogateescape")
+        return self._found.path(part)
 
     def file_name(self, part: int) -> str:
-        return os.fsdecode(self.lookup.files[self.file[part]])
+        return self._found.file_name(part)
+
+    def row_labels(self) -> tuple[Array, Array] | None:
+        """The coordinate of the rows that are stored, and of those that count, if it is known."""
+        if (stored := self._row_labels) is None:
+            return None
+        return stored, stored[self.spans.stored(np.arange(self.rows))]
+
+    def span_numbering(self) -> list[bytes]:
+        """What of the span decides which sample has which number."""
+        if self.field.span is None:
+            return []
+        bounds = [] if self._bounds is None else [self._bounds.astype("<i8").tobytes()]
+        return [msgspec.json.encode(self.field.span), *bounds]
 
     def part_of(self, rows: Array) -> Array:
         return self.starts.searchsorted(rows, "right") - 1
@@ -106,7 +122,13 @@ class Parts:
     def span_each(self, episodes: Array) -> Array:
         """Apply the span to each of these episodes. Gives their first rows, of those that count."""
         starts, owners = _cut(self.stored_starts, episodes)
-        self.spans, self._span_owners = Spans(np.diff(starts)[:, None], self.field.span), owners
+        lengths, bounds = np.diff(starts)[:, None], self._bounds
+        if bounds is not None:
+            bounds = bounds[owners] + (self.stored_starts[owners] - starts[:-1])[:, None]
+            step = (self.field.period and self.field.period.step) or 1
+            bounds[:, 0] = np.maximum(bounds[:, 0], bounds[:, 0] % step)
+            bounds = bounds.clip(0, lengths)
+        self.spans, self._span_owners = Spans(lengths, self.field.span, bounds), owners
         self.starts = self.spans.starts[owners.searchsorted(np.arange(len(self) + 1))]
         return self.spans.starts[:-1]
 

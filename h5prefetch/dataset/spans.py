@@ -11,8 +11,13 @@ _FARTHEST = 1 << 60
 class Spans:
     """One for each part. With no slices every row counts, and both numberings are the same."""
 
-    def __init__(self, lengths: Array, slices: tuple[Span, ...] | None) -> None:
-        """`lengths` has a line for each part: its extent along each sample axis."""
+    def __init__(
+        self, lengths: Array, slices: tuple[Span, ...] | None, bounds: Array | None = None
+    ) -> None:
+        """`lengths` has a line for each part: its extent along each sample axis.
+
+        So has `bounds`: a start and a stop along the last, in place of the slice's.
+        """
         self._lengths, self._whole = lengths, slices is None
         self.shapes = lengths
         """As `lengths`, of what counts."""
@@ -21,6 +26,8 @@ class Spans:
             axes = list(zip(slices, lengths.T, strict=True))
             self._firsts = np.column_stack([_bound(each.start or 0, n) for each, n in axes])
             stops = np.column_stack([_bound(each.stop, n) for each, n in axes])
+            if bounds is not None:
+                self._firsts[:, -1], stops[:, -1] = bounds.T
             self.shapes = -((self._firsts - stops).clip(max=0) // self._steps)
         self.stored_starts = offsets(lengths.prod(axis=1))
         self.starts = offsets(self.shapes.prod(axis=1))

@@ -1,5 +1,6 @@
 """Deals samples, parts or files into disjoint sets. Users' splits depend on every number here."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ _STREAM = int.from_bytes(b"split")
 """Keeps a split apart from the shuffle of the same seed."""
 _TOLERANCE = 1e-6
 
+Reach = Iterable[tuple[Array, Array, Array]]
+"""For each series: the places of the samples with windows in it, and their first and last rows."""
+
 
 def split(owners: Array, sizes: Any, seed: int, noun: str) -> list[Array]:
     """For each size, the ascending places of its samples. Those of one owner stay together."""
@@ -23,6 +27,39 @@ def split(owners: Array, sizes: Any, seed: int, noun: str) -> list[Array]:
     dealt[order] = np.arange(len(cuts) - 1).repeat(np.diff(cuts))
     dealt = dealt[owner]
     return [np.flatnonzero(dealt == number) for number in range(len(cuts) - 1)]
+
+
+def in_order(numbers: Array, sizes: Any, reach: Reach) -> list[Array]:
+    """As `split`, in runs of the samples' `numbers`. No row is in the windows of two sets."""
+    _, owner, weights = np.unique(numbers, return_inverse=True, return_counts=True)
+    counts = np.diff(_cuts(_numbers(sizes), offsets(weights), "sample"))
+    dealt, kept = np.arange(len(counts)).repeat(counts)[owner], np.ones(len(numbers), bool)
+    for places, first, last in reach:
+        starts = np.full(len(counts) + 1, np.iinfo(np.int64).max)
+        np.minimum.at(starts, dealt[places], first)
+        later = np.minimum.accumulate(starts[::-1])[::-1][1:]
+        kept[places] &= last < later[dealt[places]]
+    sets = [np.flatnonzero(kept & (dealt == number)) for number in range(len(counts))]
+    for number, count in enumerate(counts.tolist()):
+        if count and not len(sets[number]):
+            raise UsageError(
+                f"the windows of all {count} samples of set {number} reach into a later set; make "
+                "that set larger"
+            )
+    return sets
+
+
+def check_apart(numbers: Array, reach: Reach) -> None:
+    for places, first, last in reach:
+        order = np.lexsort((numbers[places], first))
+        places, first, last = places[order], first[order], last[order]
+        other = numbers[places[1:]] != numbers[places[:-1]]
+        for at in np.flatnonzero(other & (first[1:] <= last[:-1]))[:1].tolist():
+            raise UsageError(
+                f"the windows of samples {places[at]} and {places[at + 1]} overlap, so a random "
+                'split would put the same rows into several sets; split by="time", by="part" or '
+                'by="file", or give by="sample" if that is meant'
+            )
 
 
 def _numbers(sizes: Any) -> Array:

@@ -1,21 +1,31 @@
 """The count, mean, spread and range of each field, gathered batch by batch in fixed memory."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from h5prefetch.dataset.scan import Scan
+from h5prefetch.client.channel import Channel
+from h5prefetch.client.delivery import Delivery
+from h5prefetch.client.endpoint import Endpoint
+from h5prefetch.dataset.batches import SlotBatches
+from h5prefetch.dataset.binding import Binding
+from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.stored import Spec
 from h5prefetch.dataset.structure import Build
-from h5prefetch.errors import UsageError
+from h5prefetch.errors import BudgetError, UsageError
 from h5prefetch.model import arguments, containers, variable
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.progress import ProgressBar
 
+_BATCH_BYTES = 2 << 20
+_MOST_BATCH_SAMPLES = 1 << 16
+_PROBED_SAMPLES = 16
 _BLOCK = 1 << 17
 """So many values at a time stay in the processor's cache, as float64, between the steps."""
 _LEAST_ROWS = 8
@@ -33,6 +43,68 @@ class Statistics:
     """Of the population, as NumPy's is."""
     min: Any
     max: Any
+
+
+class Scan:
+    """One pass in the files' order, planned ahead. Boxes and seeds are the same in each."""
+
+    def __init__(self, endpoint: Endpoint, binding: Binding, subset: Array | None) -> None:
+        self._endpoint, self._binding, self._subset = endpoint, binding, subset
+        self._local = None if subset is None else subset.argsort(kind="stable")
+        self.total = binding.count if subset is None else len(subset)
+        self.done = 0
+
+    def batches(self) -> Generator[list[Any], None, None]:
+        """The fields' values, in batches as large as the daemon's budget allows."""
+        if not self.total:
+            return
+        probe = self._group(0, _PROBED_SAMPLES)
+        sample_bytes = self._binding.plan(probe).nbytes / len(probe.samples)
+        # The rows of a sparse matrix are far larger once they are dense.
+        made = sum(prod(n or 0 for n in shape) * t.itemsize for shape, t in self._binding.specs)
+        sample_bytes = max(sample_bytes, self._binding.sample_bytes, made, 1)
+        size = int(np.clip(_BATCH_BYTES // sample_bytes, 1, _MOST_BATCH_SAMPLES))
+        while self.done < self.total:
+            try:
+                yield from self._rest(size)
+            except BudgetError:
+                if size == 1:
+                    raise
+                size = max(1, size // 4)
+
+    def _rest(self, size: int) -> Generator[list[Any], None, None]:
+        binding, first = self._binding, self._group(self.done, size)
+        request = binding.open_request(
+            first,
+            batch_samples=len(first.samples),
+            epoch_samples=self.total,
+            span=None if binding.has_boxes else 0,
+        )
+        starts, groups = iter(range(self.done, self.total, size)), deque[BatchGroup]()
+        with contextlib.closing(Channel(self._endpoint, request, Delivery("numpy"))) as channel:
+            while self.done < self.total:
+                while channel.has_room and (start := next(starts, None)) is not None:
+                    groups.append(self._group(start, size))
+                    channel.push(partial(binding.plan, groups[-1]))
+                    channel.ended = start + size >= self.total
+                if channel.wait(None):
+                    group = groups.popleft()
+                    batch = SlotBatches(binding, group, channel.take()).next()
+                    self.done += len(group.samples)
+                    yield batch
+
+    def _group(self, start: int, size: int) -> BatchGroup:
+        samples = local = np.arange(start, min(start + size, self.total))
+        if self._subset is not None and self._local is not None:
+            local = self._local[local]
+            samples = self._subset[local]
+        rng = np.random.default_rng(start)
+        seeds = rng.integers(1 << 63, size=len(samples)) if self._binding.wants_seeds else None
+        group = BatchGroup(samples, [0, len(samples)], local, seeds)
+        group = self._binding.prepare(group, lambda _: rng)
+        if group.error is not None:
+            raise group.error
+        return group
 
 
 def gather(scan: Scan, specs: list[Spec], names: list[str], build: Build, keep: Any) -> Any:
@@ -123,7 +195,7 @@ class _Totals:
             elif value:
                 self._add(np.concatenate(value, axis=None))
         else:
-            self._add(value)
+            self._add(value if isinstance(value, np.ndarray) else value.toarray())
 
     def result(self) -> Statistics:
         seen = self._count > 0

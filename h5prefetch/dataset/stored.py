@@ -12,10 +12,11 @@ from h5prefetch.dataset import casts
 from h5prefetch.dataset.alignment import RowMap, RowWindows
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
-from h5prefetch.dataset.variable import VariableBatch
+from h5prefetch.dataset.variable_length import VariableBatch
 from h5prefetch.errors import UsageError
 from h5prefetch.model import variable
 from h5prefetch.model.arrays import Array, offsets
+from h5prefetch.model.conversion import Reading
 from h5prefetch.wire import protocol
 
 Shape = tuple[int, ...]
@@ -26,6 +27,30 @@ class Spec(NamedTuple):
 
     shape: tuple[int | None, ...]
     dtype: np.dtype[Any]
+
+    @property
+    def categories(self) -> list[Any] | None:
+        """Of a categorical column: what its codes are positions in."""
+        categories: list[Any] | None = getattr(self, "_categories", None)
+        return categories
+
+    def with_categories(self, categories: list[Any] | None) -> "Spec":
+        if categories is None:
+            return self
+        spec = _CategoricalSpec(*self)
+        spec._categories = categories
+        return spec
+
+
+class _CategoricalSpec(Spec):
+    """It is still a pair, as programs unpack and compare it."""
+
+    _categories: list[Any]
+
+
+def host_view(contents: Contents, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Values in host memory, as they lie."""
+    return np.ndarray(shape, dtype, contents.memory, contents.start + offset)
 
 
 class StoredField(ABC):
@@ -41,6 +66,11 @@ class StoredField(ABC):
         self.parts, self.field, self.dtype = parts, parts.field, parts.dtype
         self._element = _element(parts) if self.field.ragged else None
         """Of variable-length arrays that are to take the forms of other ragged fields."""
+
+    @property
+    def lanes(self) -> "list[StoredField]":
+        """What the daemon reads for it, each as a field of its own."""
+        return [self]
 
     @property
     def _is_single(self) -> bool:
@@ -169,7 +199,7 @@ class StoredField(ABC):
         if self._element is not None and self._is_single:
             return Spec((None,), self._element)
         if self.parts.cast is None or self.dtype.hasobject:
-            return Spec(shape, self.dtype)
+            return Spec(shape, self.dtype).with_categories(self.parts.categories)
         return Spec(shape, self.parts.cast)
 
     def _one_shape(self, shapes: list[Shape], skipped: int) -> Shape:
@@ -197,9 +227,14 @@ class StoredField(ABC):
 
     def _field_spec(self, files: int, sample_bytes: float, reused: bool) -> protocol.FieldSpec:
         parts, field = self.parts, self.field
+        readings: dict[Reading, int] = {}
+        numbers = [readings.setdefault(each, len(readings)) for each in parts.readings]
         return protocol.FieldSpec(
-            *(files, field.patterns, parts.digest, parts.view, self.sample_items, sample_bytes),
-            boxes=field.boxes is not None or field.offsets is not None,
+            *(files, parts.lookup.patterns, parts.digest, parts.view),
+            *(self.sample_items, sample_bytes),
+            boxes=field.boxes is not None or parts.offsets is not None,
+            readings=tuple(readings),
+            reading=tuple(np.array(numbers)[parts.kind].tolist()) if readings else (),
             reused=reused,
             repeat_edges=field.edge == "repeat",
         )
@@ -268,3 +303,39 @@ def _element(parts: Parts) -> casts.Type | None:
         return np.result_type(*set(found))
     except TypeError:
         return None
+
+
+class RangeField(StoredField):
+    """Each sample is a row of `offsets`: a box along one axis, for all that the daemon knows."""
+
+    def __init__(self, parts: Parts, row_map: RowMap) -> None:
+        super().__init__(parts)
+        assert parts.offsets is not None
+        self.offsets, self.row_map = parts.offsets, row_map
+        first, last = self.offsets.extents
+        total = float(parts.row_bytes[parts.kind] @ (last - first).astype(float))
+        self.sample_bytes = total / max(1, int(parts.stored_starts[-1]))
+
+    @property
+    def _shape(self) -> tuple[int | None, ...]:
+        kinds = range(len(self.parts.kinds))
+        return common_shape([self._box_shape(kind, [None]) for kind in kinds])
+
+    def describe(self, files: int, group: BatchGroup | None) -> protocol.FieldSpec:
+        return self._field_spec(files, self.sample_bytes, reused=not self.row_map.is_identity)
+
+    def items(self, group: BatchGroup, common: Array) -> tuple[protocol.Items, int]:
+        part, start, stop = self._ranges(common)
+        nbytes = int((stop - start) @ self.parts.row_bytes[self.parts.kind[part]])
+        return protocol.Items.of(np.column_stack((part, start, stop)), 1 << 62), nbytes
+
+    def kinds(self, group: BatchGroup, common: Array) -> Array:
+        return self.parts.kind[self._ranges(common)[0]]
+
+    def shapes(self, group: BatchGroup, common: Array) -> list[Shape]:
+        part, start, stop = self._ranges(common)
+        lengths = (stop - start)[:, None].tolist()
+        return list(map(self._box_shape, self.parts.kind[part].tolist(), lengths))
+
+    def _ranges(self, common: Array) -> tuple[Array, Array, Array]:
+        return self.offsets.ranges(self.parts.spans.stored(self.row_map(common)))

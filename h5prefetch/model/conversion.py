@@ -125,7 +125,7 @@ def as_read(
     picks = (pick for each in readings for pick in each.select or ())
     if any(isinstance(pick, Span) and pick.step is not None and pick.step < 1 for pick in picks):
         raise UsageError("a part's own selection must list the positions that it reverses")
-    shared: dict[View, View] = {}
+    shared = {view: view}
     own = (view if each.select is None else replace(view, select=each.select) for each in readings)
     views = [shared.setdefault(each, each) for each in own]
     pairs = zip(numbers, layouts, strict=True)

@@ -109,8 +109,6 @@ class Layout(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, cache_ha
     """The client's directory, when other files were found through it."""
     user_block: int = 0
     """Where the file's own addresses count from, for references to variable-length values."""
-    streamed: bool = False
-    """Whether the file is marked as open in a SWMR writer, which holds no lock."""
     packing: Packing | None = None
     notes: Notes | None = None
     boxes: tuple[MappedBox, ...] = ()

@@ -132,7 +132,6 @@ def conventional_file():
         file["df"].attrs["pandas_type"] = np.bytes_(b"frame")
         file["tab"].attrs["pandas_type"] = np.bytes_(b"frame_table")
         file["tab/table"].attrs["values_block_0_kind"] = np.bytes_(pickle.dumps(["p", "q"], 0))
-        file["X"].attrs["encoding-type"] = "csr_matrix"
         file["images"].attrs["scale"] = 2
         file.attrs["rate"] = 8
     return "a.h5"
@@ -151,8 +150,8 @@ def conventional_file():
         ("events.energy", "member of the compound dataset 'events'"),
         ("energy", "Field('events', member='energy')"),
         ("events/enrgy", "its members are 'energy', 'time'"),
-        ("X", "sparse matrix (csr_matrix)"),
-        ("obs/kind", "categorical column; read 'obs/kind/codes'"),
+        ("X", "sparse matrix that does not say whether by row or by column"),
+        ("obs/kind/code", "categorical column, which Field('obs/kind') reads"),
         ("rate", "Attr('/', 'rate')"),
         ("images/scale", "Attr('images', 'scale')"),
         ("images/attrs/scale", "Attr('images', 'scale')"),

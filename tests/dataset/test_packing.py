@@ -59,7 +59,9 @@ def test_values_equal_xarrays(daemon, tmp_path, same, dtype, attributes):
     stored[0, :6] = -32767, -1, 3, 5, 7, 255
     path = netcdf(tmp_path / "a.nc", stored.astype(dtype), **attributes)
     fields = Field("t2m", unpack=True), Field("t2m", unpack=True, dtype="f8")
-    same(Dataset(path, fields)[:], (reference(path).astype("f4"), reference(path).astype("f8")))
+    expected = reference(path)
+    default = expected if expected.dtype.kind in "iu" else expected.astype("f4")
+    same(Dataset(path, fields)[:], (default, expected.astype("f8")))
 
 
 @pytest.fixture(scope="module")
@@ -120,18 +122,20 @@ def test_what_cannot_be_unpacked_is_refused(daemon, file):
 
 def test_an_attribute_follows_its_own_rows(daemon, years):
     t = np.array([0, 149, 150, 151])
-    now, then = Field("t2m", rows=t), Field("t2m", rows=t + 1)
+    now, then = Field("t2m", rows=t, unpack=False), Field("t2m", rows=t + 1, unpack=False)
     offsets = Attr("t2m", "add_offset"), Attr("t2m", "add_offset", rows=t + 1)
     with warnings.catch_warnings(action="error"):
         found = Dataset(years, (now, then, *offsets))[:][2:]
         by_part = Dataset(years, Attr("t2m", "add_offset", rows=[2, 0]))[:]
-        early = Dataset(years, (Field("t2m", rows=[2]), Attr("t2m", "add_offset", rows=[2])))[:]
+        early = Dataset(
+            years, (Field("t2m", rows=[2], unpack=False), Attr("t2m", "add_offset", rows=[2]))
+        )[:]
     assert np.ravel(found).tolist() == [270, 270, 271, 271, 270, 271, 271, 272]
     assert (by_part.ravel().tolist(), early[1].ravel().tolist()) == ([272, 270], [270])
     with pytest.raises(ValueError, match=r"in row 1, .*2000.nc, while .*2001.nc"):
         Dataset(years, (now, then, offsets[0]))
     with pytest.raises(ValueError, match="crosses into the next part"):
-        Dataset(years, (Field("t2m", window=[0, 1], continuous=True), offsets[0]))
+        Dataset(years, (Field("t2m", window=[0, 1], continuous=True, unpack=False), offsets[0]))
     with pytest.raises(IndexError, match="holds 303"):
         Dataset(years, (now, Attr("t2m", "add_offset", rows=[0, 0, 0, 303])))
 
@@ -144,4 +148,4 @@ def test_a_virtual_dataset_is_unpacked_by_its_own_attributes(daemon, years, file
         out.create_virtual_dataset("plain", layout)
         out.create_virtual_dataset("halved", layout).attrs["scale_factor"] = 0.5
     fields = Field("plain", unpack=True), Field("halved", unpack=True)
-    same(Dataset(file, fields)[:], (stored.astype("f4"), stored.astype("f4") / 2))
+    same(Dataset(file, fields)[:], (stored, stored.astype("f4") / 2))

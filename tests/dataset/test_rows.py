@@ -52,8 +52,10 @@ def test_a_window_stays_inside_its_span(episodes):
     values, real = Dataset(episodes, (field, Mask(field)))[:]
     assert values.tolist() == [[101, 103], [103, 103], [1001, 1003], [1003, 1005], [1005, 1005]]
     assert real[:, 1].tolist() == [True, False, True, True, False]
-    series = Field("e*/obs", span=np.s_[:-2], window=[0, 1], continuous=True)
+    series = Field("e*/obs", span=np.s_[:-2], window=[0, 1], continuous=True, by_position=True)
     assert Dataset(episodes, series)[:3].tolist() == [[100, 101], [101, 1000], [1000, 1001]]
+    series = Field("e*/obs", span=np.s_[:-2], window=[0, 1], continuous=True)
+    assert Dataset(episodes, series)[:3].tolist() == [[100, 101], [1000, 1001], [1001, 1002]]
 
 
 def test_a_span_applies_to_each_flat_episode(daemon, file):
@@ -194,3 +196,17 @@ def test_variables_that_are_joined_along_their_rows_are_refused(daemon, file):
     for path in (["train", "test"], "cam*", ["t2m", "longer"]):
         Dataset(file, Field(path))
     assert Dataset(file, Field(["t2m", "u10"], by_position=True))[:].tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("empty", [0, 1, 2])
+def test_an_empty_part_needs_neither_the_type_nor_the_axes_of_the_others(socket, tmp_path, empty):
+    good = {"x": np.arange(12, dtype="i2").reshape(2, 3, 2), "name": [b"a", b"bc"], "n": [1, 2]}
+    for n in range(3):
+        write(tmp_path / f"{n}.h5", **({key: [] for key in good} if n == empty else good))
+    fields = Field("x", select=np.s_[::-1, 1]), "name", "n", Field("x", axis=2, select=(1, 2))
+    with Loader(Dataset(tmp_path / "*.h5", fields, socket=socket), 4) as loader:
+        [(x, names, numbers, last)] = loader
+    assert (x.dtype, x.tolist()) == ("i2", [[5, 3, 1], [11, 9, 7]] * 2)
+    assert (names, numbers.tolist(), last.tolist()) == ([b"a", b"bc"] * 2, [1, 2] * 2, [10, 11] * 2)
+    each = Dataset(tmp_path / "*.h5", Field("x", axis=None, ragged=True), socket=socket)[:]
+    assert (each[empty].shape, each[empty].dtype) == ((0, 3, 2), "i2")

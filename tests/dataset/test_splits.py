@@ -2,7 +2,7 @@ import h5py
 import numpy as np
 import pytest
 
-from h5prefetch import Dataset, Field, Index, Loader
+from h5prefetch import Dataset, Field, Index, Loader, concat
 
 LENGTHS = [3, 9, 4, 6, 2, 8]
 
@@ -80,3 +80,22 @@ def test_repeats_of_a_sample_stay_together(data):
 def test_a_split_that_makes_no_sense_is_refused(data, arguments, kind, message):
     with pytest.raises(kind, match=message):
         data.split(*arguments)
+
+
+def test_a_split_by_time_puts_no_row_into_two_sets(daemon, path):
+    past, future = Field("y", window=[-3, 0]), Field("y", window=[2])
+    data = Dataset(path, (past, future))
+    with pytest.raises(ValueError, match=r'samples 0 and 1 overlap.*by="time".*by="sample"'):
+        data.split([0.9, 0.1])
+    assert [len(each) for each in data.split([80, 15], by="sample")] == [80, 15]
+    assert [len(each) for each in data.subset(np.s_[::6]).split([12, 4])] == [12, 4]
+    for whole in (
+        data,
+        data.subset(np.s_[::-1]),
+        concat([data, Dataset(path, (past, future)).subset([])]),
+    ):
+        sets = whole.split([60, 20, 15], by="time")
+        rows = [np.concatenate(each[:], axis=None) for each in sets]
+        assert [(each.min(), each.max()) for each in rows] == [(0, 59), (60, 79), (80, 99)]
+    with pytest.raises(ValueError, match="all 2 samples of set 1 reach"):
+        data.split([60, 2, 33], by="time")

@@ -10,6 +10,7 @@ from itertools import groupby
 
 import numpy as np
 
+from differential.files import GENES, LEVELS
 from h5prefetch import Attr, Dataset, Field, Index, Mask
 
 WINDOWS = [[0], range(-1, 3), [2, -2, 2], [1, 4]]
@@ -98,10 +99,28 @@ def _span_reader(chance, files):
     return {"path": "g*/longer", "axis": files.longer.axis, "select": select, "span": span}, read
 
 
+def _translated_reader(chance, files):
+    """By label, where parts differ in their order or their units."""
+    name, options, at = chance.choice(["layered", "when", "X"]), {"unpack": True}, ...
+    if name != "when":
+        dimension, labels = ("var", GENES) if name == "X" else ("level", LEVELS)
+        at = chance.sample(range(len(labels)), chance.randint(1, len(labels)))
+        options = {"select": {dimension: [labels[n] for n in at]}}
+
+    def read(contents, row):
+        part, position = files.rows[row]
+        return contents[part].arrays[name][position, ...][at]
+
+    return {"path": f"g*/{name}", **options}, read
+
+
 def _any_reader(chance, files, array):
     if chance.one_in(2):
         return _reader(chance, files, array)
-    return chance.choice([_member_reader, _packed_reader, _span_reader])(chance, files)
+    return chance.choice(READERS)(chance, files)
+
+
+READERS = [_member_reader, _packed_reader, _span_reader, _translated_reader, _translated_reader]
 
 
 def _numbers(chance, files):
@@ -149,7 +168,7 @@ def window(chance, files, stretches):
     options, read = _any_reader(chance, files, _numbers(chance, files))
     offsets, edge = chance.choice(WINDOWS), chance.choice(["drop", "repeat", "zero"])
     field = Field(**options, window=offsets, edge=edge, continuous=chance.one_in(3))
-    if field.continuous:
+    if field.continuous and field.span is None:  # Those spans leave a gap after each part.
         stretches = stretches.in_series
 
     def real(row):
@@ -217,6 +236,25 @@ def attribute(chance, files, stretches):
     return [Column(Attr("g*", "label", rows=own), value)]
 
 
+def sparse_rows(chance, files, stretches):
+    at = chance.sample(range(len(GENES)), chance.randint(1, len(GENES)))
+
+    def value(contents, row, _):
+        part, position = files.rows[row]
+        return contents[part].arrays["X"][position, at]
+
+    field = Field("g*/X", sparse=True, select={"var": [GENES[n] for n in at]})
+    return [Column(field, value, "sparse")]
+
+
+def categories(chance, files, stretches):
+    def value(contents, row, _):
+        part, position = files.rows[row]
+        return contents[part].arrays["kind"][position, ...]
+
+    return [Column(Field("g*/obs/kind", dtype=str), value)]
+
+
 def checked(chance, files, stretches):
     def value(contents, row, _):
         part, position = files.rows[row]
@@ -228,6 +266,7 @@ def checked(chance, files, stretches):
 
 
 KINDS = [rows, rows, rows, window, window, siblings, ranges, boxes, whole_parts, attribute]
+KINDS += [sparse_rows, categories]
 
 
 class Samples:
@@ -267,6 +306,8 @@ class Samples:
                 values, offsets = got
                 assert (offsets[0], offsets[-1]) == (0, len(values)), offsets
                 got = np.split(values, offsets[1:-1])
+            elif column.form == "sparse":
+                got = list(got.toarray())
             else:
                 assert isinstance(got, list if column.form else np.ndarray), (column.field, got)
             pairs = zip(got, right, strict=True) if column.form else [(got, np.stack(right))]

@@ -8,6 +8,7 @@ from math import prod
 import h5py
 import hdf5plugin
 import numpy as np
+import scipy.sparse
 from daemons import FALLBACK
 
 NUMBERS = ["u1", "i2", ">i2", "i4", ">u4", "i8", "f2", "f4", ">f8", "c8", "?"]
@@ -20,6 +21,8 @@ TYPES = [
 ]
 TABLE = [("a", "i2"), ("skipped", "S3"), ("b", ">f8"), ("c", "f4")]
 FILL = 3
+LEVELS, GENES, KINDS = [250, 500, 850, 1000], [f"gene{n}" for n in range(9)], [*"BNTx"]
+TICKS = {"days": "D", "hours": "h", "seconds": "s"}
 FILTERS = [
     {},
     {"compression": "gzip", "compression_opts": 1},
@@ -138,6 +141,7 @@ class Files:
             if virtual:
                 self._map(group, array, dataset)
         self._fill_special(group, rows)
+        self._fill_conventions(group, rows)
         checked = group.create_dataset(
             "checked",
             data=_values(chance, np.dtype("i4"), (rows, 50)),
@@ -179,6 +183,30 @@ class Files:
         scale, offset = chance.random() + 0.5, chance.random()
         group["packed"].attrs.update(scale_factor=scale, add_offset=offset, _FillValue=FILL)
 
+    def _fill_conventions(self, group, rows):
+        """Levels, genes, categories and time units, which each part has in its own way."""
+        chance = self.chance
+
+        def store(name, values):
+            array = Array(name, values.dtype, values.shape[1:], 0)
+            storage = self._storage(array, values.shape) if len(values) else {}
+            return group.create_dataset(name, data=values, **storage)
+
+        group["level"] = chance.sample(LEVELS, len(LEVELS))
+        group["level"].make_scale("level")
+        layered = store("layered", _values(chance, np.dtype("i2"), (rows, len(LEVELS), 3)))
+        layered.dims[1].attach_scale(group["level"])
+        since = f"{chance.choice([*TICKS])} since {chance.randint(1950, 2050)}-01-01"
+        store("when", _values(chance, np.dtype("i4"), (rows,))).attrs["units"] = since
+        group["obs/kind/categories"] = own = chance.sample(KINDS, chance.randint(1, len(KINDS)))
+        store("obs/kind/codes", (_values(chance, np.dtype("i2"), (rows,)) % (len(own) + 1)) - 1)
+        group["var/names"] = chance.sample(GENES, len(GENES))
+        group["var"].attrs["_index"] = "names"
+        matrix = scipy.sparse.csr_array(_values(chance, np.dtype("f4"), (rows, len(GENES))) % 3)
+        for name in "data", "indices", "indptr":
+            store(f"X/{name}", getattr(matrix, name))
+        group["X"].attrs.update({"encoding-type": "csr_matrix", "shape": matrix.shape})
+
     def _storage(self, array, shape):
         chance, rows = self.chance, shape[array.axis]
         if chance.one_in(4):
@@ -204,6 +232,7 @@ class Files:
         packed, said = arrays["packed"], group["packed"].attrs
         unpacked = packed * said["scale_factor"] + said["add_offset"]
         arrays["packed"] = np.where(packed == FILL, np.nan, unpacked).astype("f4")
+        arrays |= _translated(group)
         checked, damaged = group["checked"], set()
         arrays |= {"whole": group["whole"][()], "checked": np.zeros(checked.shape, checked.dtype)}
         for row in range(0, len(checked), CHECKED_ROWS):
@@ -212,6 +241,20 @@ class Files:
             except OSError:
                 damaged.update(range(row, row + CHECKED_ROWS))
         return Contents(arrays, group.attrs["label"], damaged)
+
+
+def _translated(group):
+    """With levels and genes in the order of their tables, and names in place of codes."""
+    tick, _, start = group["when"].attrs["units"].split()
+    stored = tuple(group[f"X/{name}"][()] for name in ("data", "indices", "indptr"))
+    matrix = scipy.sparse.csr_array(stored, shape=tuple(group["X"].attrs["shape"])).toarray()
+    categories = group["obs/kind/categories"].asstr()[()].tolist()
+    return {
+        "layered": group["layered"][()][:, group["level"][()].argsort()],
+        "when": np.datetime64(start, "ns") + group["when"][()].astype(f"m8[{TICKS[tick]}]"),
+        "X": matrix[:, group["var/names"][()].argsort()],
+        "kind": np.array([*categories, ""])[group["obs/kind/codes"][()]],
+    }
 
 
 def _values(chance, dtype, shape):

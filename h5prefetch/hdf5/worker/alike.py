@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from h5prefetch.conventions import answers
 from h5prefetch.hdf5.requests import Node
-from h5prefetch.hdf5.worker import packing
 from h5prefetch.hdf5.worker.describe import describe
 from h5prefetch.hdf5.worker.headers import DATASPACE, LAYOUT, UNDEFINED, Headers
 from h5prefetch.hdf5.worker.links import Links
@@ -24,6 +24,9 @@ _MOST_MODELS = 2048
 _MOST_KIND_BYTES = 2048
 _CONTIGUOUS, _CHUNKED = 1, 2
 _EXTENT = struct.Struct("<QQ")
+_ATTRIBUTE, _IN_HEAP = struct.Struct("<BBHHH"), struct.Struct("<IQI")
+_VARIABLE_LENGTH, _FIXED_CLASSES = 9, (0, 1, 3)
+"""Classes of types. The fixed ones are integers, floats and strings."""
 
 
 class _Header(NamedTuple):
@@ -95,7 +98,9 @@ def _learn(header: _Header, node: Node, end: int, layout: Layout) -> bool:
 
 def _follows_from_header(layout: Layout) -> bool:
     """Variable-length values are sampled, and the other storages look at further files."""
-    plain = not (layout.packing or layout.streamed or dtypes.decode(layout.dtype).hasobject)
+    plain = not dtypes.decode(layout.dtype).hasobject
+    if layout.notes and (layout.notes.empty or layout.notes.stand_in):
+        return False
     return plain and layout.storage in ("contiguous", "chunked")
 
 
@@ -103,7 +108,7 @@ def _split(headers: Headers, address: int) -> _Header | None:
     if (found := headers.object(address)) is None:
         return None
     messages, attributes = found
-    if attributes is None or (attributes and packing.may_be_among(attributes)):
+    if attributes is None:
         return None
     bodies = dict(messages)
     if len(bodies) != len(messages) or sum(map(len, bodies.values())) > _MOST_KIND_BYTES:
@@ -111,9 +116,29 @@ def _split(headers: Headers, address: int) -> _Header | None:
     try:
         bodies[DATASPACE], shape = _split_space(bodies[DATASPACE])
         bodies[LAYOUT], *where = _split_layout(bodies[LAYOUT], len(shape))
+        noted = tuple(filter(None, (_noted(headers, each) for each in attributes)))
     except (LookupError, ValueError, struct.error):
         return None
-    return _Header(tuple(bodies.items()), shape, *where)
+    return _Header((*bodies.items(), noted), shape, *where)
+
+
+def _noted(headers: Headers, attribute: bytes) -> Hashable:
+    """All of an attribute that a layout's packing and notes can follow from."""
+    version, flags, name_size, type_size, space_size = _ATTRIBUTE.unpack_from(attribute)
+    start = _ATTRIBUTE.size + (version == 3)
+    name = attribute[start : start + name_size - 1].decode(errors="replace")
+    if name not in answers.OWN:
+        return name if name in answers.LINKS else None
+    sizes = [-(-n // 8) * 8 if version == 1 else n for n in (name_size, type_size, space_size)]
+    kind, data = attribute[start + sizes[0]] & 0x0F, start + sum(sizes)
+    if version > 3 or (version > 1 and flags) or len(attribute) > _MOST_KIND_BYTES:
+        raise ValueError("its type lies elsewhere, or it is large")
+    if kind == _VARIABLE_LENGTH and len(attribute) - data < 2 * _IN_HEAP.size:
+        length, heap, index = _IN_HEAP.unpack_from(attribute, data)
+        return attribute[:data], length, headers.heap_object(heap, index)
+    if kind not in _FIXED_CLASSES:
+        raise ValueError("its value may lie elsewhere")
+    return attribute
 
 
 def _split_space(body: bytes) -> tuple[bytes, tuple[int, ...]]:

@@ -1,53 +1,150 @@
-"""Explains names that are no dataset, but that the library which wrote the file shows as one."""
+"""Shows open files to `h5prefetch.conventions`, through the links and sources that are allowed."""
 
 import contextlib
+import math
 import os
-import pickletools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import h5py
-from h5py import h5d
+import numpy as np
+from h5py import h5a, h5d, h5g, h5l, h5r
 
-from h5prefetch.errors import Error
+from h5prefetch.conventions import answers
+from h5prefetch.conventions.meaning import Item
+from h5prefetch.errors import Error, UnsupportedError
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import library
+from h5prefetch.hdf5.worker.blocks import read_box
+from h5prefetch.hdf5.worker.files import ROOT
+from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
+from h5prefetch.hdf5.worker.sources import Sources
+from h5prefetch.model import limits
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.sizes import format_size
 
 _FAULTS = (Error, *library.FAULTS)
 """A hint is never worth another error."""
-_MOST_COLUMNS = 1 << 16
-_MOST_BLOCKS = 64
+
+Names = dict[Node, dict[int, bytes]]
+"""The members of groups, by address. Asking HDF5 for an object's name searches the whole file."""
+
+
+class _Attributes(Mapping[str, Any]):
+    """Values are read when they are asked for. One that cannot be, or is null, is empty text."""
+
+    def __init__(self, opened: Id) -> None:
+        self._opened, names = opened, list[bytes]()
+        h5a.iterate(opened, names.append, order=h5py.h5.ITER_NATIVE)
+        self._names = {os.fsdecode(name): name for name in names}
+        self._values: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            self._values[name] = self._read(self._names[name])
+        return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def _read(self, name: bytes) -> Any:
+        try:
+            attribute = h5a.open(self._opened, name)
+            if (shape := attribute.shape) is None:
+                return ""
+            attribute.read(value := np.zeros(shape, attribute.dtype))
+        except library.FAULTS:
+            return ""
+        found: Any = value[()]
+        return os.fsdecode(found) if type(found) is bytes else found
+
+
+class OpenItem(Item):
+    def __init__(self, links: Links, node: Node, names: Names | None = None) -> None:
+        self._links, self._node, self._names = links, node, {} if names is None else names
+        self._opened = links.files.object(node)
+        self.path = os.fsdecode(node.path)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...] | None:
+        return (self._opened.shape or ()) if isinstance(self._opened, h5d.DatasetID) else None
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype("V1" if self.shape is None else self._opened.dtype)
+
+    @cached_property
+    def attributes(self) -> Mapping[str, Any]:
+        return _Attributes(self._opened)
+
+    def member(self, path: str) -> "OpenItem | None":
+        node = self._links.resolve(self._node, os.fsencode(path))
+        return None if node is None else OpenItem(self._links, node, self._names)
+
+    def values(self) -> Array:
+        if (shape := self.shape) is None:
+            raise UnsupportedError(f"{self._node} is a group, where a dataset belongs")
+        if math.prod(shape) * self.dtype.itemsize > limits.OFFSET_BYTES:
+            raise UnsupportedError(
+                f"{self._node} is larger than {format_size(limits.OFFSET_BYTES)}, the limit for "
+                "one part's offsets or labels"
+            )
+        if not math.prod(shape):
+            return np.empty(shape, self.dtype)
+        sources = Sources(self._links)
+        return read_box(sources, sources.open(self._node), (0,) * len(shape), shape)
+
+    def referent(self, attribute: str) -> "OpenItem | None":
+        return self._follow(self.attributes.get(attribute))
+
+    def scales(self) -> "list[OpenItem | None]":
+        lists = self.attributes.get("DIMENSION_LIST")
+        if not isinstance(lists, np.ndarray) or lists.ndim != 1:
+            return []
+        found = [self._follow(next(iter(np.ravel(each)), None)) for each in lists]
+        # Attributes that were copied from another file lead nowhere, or anywhere.
+        return [each if each and "CLASS" in each.attributes else None for each in found]
+
+    def _follow(self, reference: Any) -> "OpenItem | None":
+        if not isinstance(reference, h5r.Reference) or not reference:
+            return None
+        try:
+            opened = h5r.dereference(reference, self._opened)
+            address = h5g.get_objinfo(opened, b".").objno[0]
+        except library.FAULTS:
+            return None
+        path = self._nearby(address) or h5r.get_name(reference, self._opened) or b"/"
+        node = self._node
+        return OpenItem(self._links, Node(node.file, node.opened_as, path, address), self._names)
+
+    def _nearby(self, address: int) -> bytes | None:
+        """The path of an object that lies beside this one, or beside a group above it."""
+        node, folder = self._node, self._node.path
+        while folder:
+            folder = folder.rpartition(b"/")[0]
+            key = Node(node.file, node.opened_as, folder or b"/", ROOT)
+            if key not in self._names:
+                group = self._links.resolve(key, key.path)
+                hard = (m for m in self._links.members(group or key) if m.kind == h5l.TYPE_HARD)
+                self._names[key] = {link.address: link.name for link in hard}
+            if name := self._names[key].get(address):
+                return folder + b"/" + name
+        return None
 
 
 def of_group(links: Links, node: Node, name: str) -> str:
     """What a group stands for, and how to read it. Empty for an ordinary one."""
     with contextlib.suppress(*_FAULTS):
-        attributes, prefix = _attributes(links, node), name.rstrip("/")
-
-        def has(*members: bytes) -> bool:
-            return all(links.member(node, member) is not None for member in members)
-
-        if "pandas_type" in attributes:
-            return _pandas(links, node, prefix, None)
-        if has(b"data", b"indices", b"indptr"):
-            form = _text(attributes.get("encoding-type") or attributes.get("h5sparse_format", ""))
-            turn = ". It is stored by column, so convert it to CSR first" * form.startswith("csc")
-            return (
-                f"it is a sparse matrix{form and f' ({form})'}, as AnnData stores one; read "
-                f"Field('{prefix}/data', offsets='{prefix}/indptr'), and '{prefix}/indices' "
-                f'likewise, as the recipe "Sparse rows" does{turn}'
-            )
-        if "MATLAB_sparse" in attributes:
-            return "it is a MATLAB sparse matrix; read 'data' and 'ir' with offsets= naming 'jc'"
-        if has(b"codes", b"categories"):
-            return (
-                f"it is a categorical column; read '{prefix}/codes', which are positions in "
-                f"'{prefix}/categories'"
-            )
-        if _text(attributes.get("encoding-type", "")).startswith("nullable"):
-            return f"it is a nullable column; read '{prefix}/values' and '{prefix}/mask'"
+        return answers.group_hint(OpenItem(links, node), name.rstrip("/"))
     return ""
 
 
@@ -60,89 +157,6 @@ def of_name(links: Links, wanted: str, places: Iterable[tuple[str, Node]]) -> st
         for name, node in places:
             for word in filter(None, dict.fromkeys(words)):
                 with contextlib.suppress(*_FAULTS):
-                    if hint := _within(links, node, name, word):
+                    if hint := answers.word_hint(OpenItem(links, node), name, word):
                         return hint
     return ""
-
-
-def _within(links: Links, node: Node, name: str, word: str) -> str:
-    opened, attributes = links.files.object(node), _attributes(links, node)
-    if isinstance(opened, h5d.DatasetID):
-        if word in (opened.dtype.names or ()):
-            return (
-                f"{word!r} is a member of the compound dataset {name!r}; read it with "
-                f"Field({name!r}, member={word!r})"
-            )
-    elif "pandas_type" in attributes and (hint := _pandas(links, node, name.rstrip("/"), word)):
-        return hint
-    if word in attributes:
-        return f"{word!r} is an attribute of {name!r}; read it with Attr({name!r}, {word!r})"
-    return ""
-
-
-def _pandas(links: Links, node: Node, name: str, column: str | None) -> str:
-    """Where one column lies, if the frame has it. With None, where the first few do."""
-    columns = _table_columns(links, node, name) or _fixed_columns(links, node, name)
-    if column is not None:
-        if column not in columns:
-            return ""
-        return f"{column!r} is a column of the pandas frame {name!r}; {columns[column]}"
-    if not columns:
-        if links.member(node, b"values") is not None:
-            return f"it is a pandas series; read '{name}/values'"
-        return "it is a pandas object; load it with pandas.read_hdf, and write it with h5py"
-    shown = "; ".join(f"for {each!r}, {columns[each]}" for each in list(columns)[:4])
-    return f"it is a pandas frame, whose columns are stored together: {shown}"
-
-
-def _fixed_columns(links: Links, node: Node, name: str) -> dict[str, str]:
-    columns = {}
-    for block in range(_MOST_BLOCKS):
-        items = _small(links, node, b"block%d_items" % block)
-        values = _dataset(links, node, b"block%d_values" % block)
-        if items is None or values is None:
-            break
-        for position, item in enumerate(items):
-            way = f"use Field('{name}/block{block}_values', select={position})"
-            if values.dtype.hasobject:
-                way = "pandas has pickled it, so load it with pandas.read_hdf and write it anew"
-            columns[_text(item)] = way
-    return columns
-
-
-def _table_columns(links: Links, node: Node, name: str) -> dict[str, str]:
-    if (table := _dataset(links, node, b"table")) is None:
-        return {}
-    columns = {}
-    for member in table.dtype.names or ():
-        way = f"use Field('{name}/table', member={member!r}"
-        if not member.startswith("values_block_"):
-            columns[member] = f"{way})"
-            continue
-        # The names are a pickled list, which is taken apart and never run.
-        steps = pickletools.genops(bytes(table.attrs[f"{member}_kind"]))
-        items = (item for step, item, _ in steps if re.search("UNICODE|STRING|INT", step.name))
-        columns |= {str(item): f"{way}, select={at})" for at, item in enumerate(items)}
-    return columns
-
-
-def _dataset(links: Links, group: Node, name: bytes) -> Any:
-    node = links.resolve(group, name)
-    opened = None if node is None else links.files.object(node)
-    return h5py.Dataset(opened) if isinstance(opened, h5d.DatasetID) else None
-
-
-def _small(links: Links, group: Node, name: bytes) -> Any:
-    """The values of a short list. None where HDF5 would open other files to read it."""
-    dataset = _dataset(links, group, name)
-    if dataset is None or dataset.is_virtual or dataset.external or dataset.dtype.hasobject:
-        return None
-    return dataset[()] if dataset.ndim == 1 and dataset.nbytes <= 64 * _MOST_COLUMNS else None
-
-
-def _attributes(links: Links, node: Node) -> Any:
-    return h5py.AttributeManager(h5py.HLObject(links.files.object(node)))
-
-
-def _text(value: Any) -> str:
-    return os.fsdecode(value) if isinstance(value, bytes) else str(value)

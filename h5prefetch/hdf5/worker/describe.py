@@ -6,22 +6,23 @@ It is read directly only when its raw bytes are certain to be the values that h5
 import math
 
 import msgspec
-from h5py import h5, h5d, h5f, h5s
+from h5py import h5, h5d, h5s
 
 from h5prefetch.chunks import filters
+from h5prefetch.conventions import answers
 from h5prefetch.errors import UnsupportedError
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import library, stored_types, variable
+from h5prefetch.hdf5.worker.conventions import OpenItem
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
-from h5prefetch.hdf5.worker.packing import packing
 from h5prefetch.hdf5.worker.plain_boxes import PlainBoxes, external_boxes
-from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.hdf5.worker.sources import Sources, Virtual
 from h5prefetch.hdf5.worker.stored_types import StoredType
 from h5prefetch.hdf5.worker.survey import survey
 from h5prefetch.model import dtypes, limits
 from h5prefetch.model.layout import Layout
+from h5prefetch.model.packing import Packing
 from h5prefetch.model.sizes import format_size
 from h5prefetch.model.variable import in_rows
 
@@ -35,12 +36,15 @@ def describe(links: Links, node: Node) -> Layout | None:
     if (layout := _describe(links, node)) is None:
         return None
     if dtypes.decode(layout.dtype).hasobject:
-        sources = Sources(Links(links.files, Scope(links.scope.cwd, links.scope.roots)))
+        sources = Sources(Links(links.files, links.scope.fresh()))
         layout = _replace(layout, element_bytes=variable.mean_bytes(sources, node, layout.shape))
-    if (packed := packing(links.files.object(node), layout.dtype)) is not None:
-        layout = _replace(layout, packing=packed)
-    if links.files.file(node.file).get_intent() & h5f.ACC_SWMR_READ:
-        return _replace(layout, streamed=True)
+    try:
+        if (item := OpenItem(links, node)).attributes:
+            layout = _replace(layout, packing=answers.packing(item), notes=answers.notes(item))
+    except library.FAULTS as error:
+        # Only a field that unpacks has any need of them.
+        fault = f"its attributes cannot be read: {error!s:.200}"
+        layout = _replace(layout, packing=Packing(fault=fault))
     return layout
 
 
@@ -57,7 +61,7 @@ def _describe(links: Links, node: Node) -> Layout | None:
         if stored.reason or (layout := _contiguous(node, dataset, stored)) is None:
             creation = dataset.get_create_plist()
             if creation.get_layout() == h5d.VIRTUAL or creation.get_external_count():
-                del dataset  # See `External.read`.
+                del dataset  # See `ExternalReferences.read`.
                 return _with_sources(links, node)
             layout = _self_contained(links, node, dataset, creation, stored)
         return _replace(layout, user_block=user_block) if user_block else layout
@@ -171,7 +175,7 @@ def _fill(dataset: Id, creation: Id) -> bytes:
 
 def _with_sources(links: Links, node: Node) -> Layout:
     """Describe a dataset that needs other files."""
-    scope = Scope(links.scope.cwd, links.scope.roots)
+    scope = links.scope.fresh()
     inner = Links(links.files, scope)
     sources = Sources(inner)
     dataset = sources.open(node)

@@ -12,17 +12,19 @@ import numpy as np
 from h5py import h5a
 
 from h5prefetch.chunks.grid import chunk_box
+from h5prefetch.conventions import answers, nwb
+from h5prefetch.conventions.meaning import ASKED, Question
 from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError
 from h5prefetch.hdf5.requests import Branch, Emit, Find, Found, Link, Node
 from h5prefetch.hdf5.worker import matching
 from h5prefetch.hdf5.worker.alike import describe_quickly
 from h5prefetch.hdf5.worker.blocks import read_box
+from h5prefetch.hdf5.worker.conventions import Names, OpenItem
 from h5prefetch.hdf5.worker.describe import describe
 from h5prefetch.hdf5.worker.links import Links, spellings
 from h5prefetch.hdf5.worker.sources import Sources
-from h5prefetch.model import dtypes, limits, values
+from h5prefetch.model import values
 from h5prefetch.model.names import CONTENTS, EXAMPLES
-from h5prefetch.model.sizes import format_size
 
 _MATCHES_A_FRAME = 512
 _LARGE_GROUP = 1024
@@ -35,6 +37,7 @@ class Finder:
         self._links = links
         self._emit = emit
         self._found = Found(file)
+        self._names: Names = {}
 
     def run(self) -> None:
         if (branch := self._request.branch) is not None:
@@ -111,25 +114,24 @@ class Finder:
 
     def _contents(self, node: Node) -> bytes | None:
         """A list of offsets. None if the node is not a dataset."""
-        if (layout := describe(self._links, node)) is None:
+        if (item := OpenItem(self._links, node, self._names)).shape is None:
             return None
-        dtype = dtypes.decode(layout.dtype)
-        if dtype.kind not in "iu" or len(layout.shape) != 1 or not layout.shape[0]:
+        if item.shape == (0,):
+            return values.pack(np.zeros(1, np.int64))
+        if item.dtype.kind not in "iu" or len(item.shape) != 1:
             raise UnsupportedError(
-                f"{layout} is {dtype} of shape {layout.shape}; offsets must be a list of integers: "
-                "where each row starts, and then where the last one ends"
+                f"dataset {node} is {item.dtype} of shape {item.shape}; offsets must be a list of "
+                "integers: where each row starts, and then where the last one ends"
             )
-        if layout.shape[0] * dtype.itemsize > limits.OFFSET_BYTES:
-            raise UnsupportedError(
-                f"{layout} is larger than {format_size(limits.OFFSET_BYTES)}, the limit for the "
-                "offsets of one part; use boxes, or split the file"
-            )
-        sources = Sources(self._links)
-        return values.pack(read_box(sources, sources.open(node), (0,), layout.shape))
+        return values.pack(nwb.offsets(item) if nwb.is_index(item) else item.values())
 
     def _attribute(self, node: Node, name: bytes) -> bytes:
         if name == EXAMPLES:
             return self._examples(node)
+        if name.startswith(ASKED):
+            question = msgspec.msgpack.decode(name.removeprefix(ASKED), type=Question)
+            item = OpenItem(self._links, node, self._names)
+            return msgspec.msgpack.encode(answers.meaning(item, question))
         opened = self._links.files.object(node)
         attributes = h5py.AttributeManager(h5py.HLObject(opened))
         for spelling in spellings(name):

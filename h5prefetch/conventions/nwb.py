@@ -1,0 +1,65 @@
+"""NWB: series in physical units, and the indexes of ragged columns."""
+
+from functools import partial
+
+import numpy as np
+
+from h5prefetch.conventions import netcdf
+from h5prefetch.conventions.meaning import Axis, Coordinate, Item, name_of, parent, said
+from h5prefetch.model.arrays import Array
+from h5prefetch.model.packing import Packing
+
+OWN = ("conversion", "offset", "unit")
+_MOST_NESTING = 8
+
+
+def is_series(attributes: netcdf.Attributes) -> bool:
+    """Other files have an `offset` too, so it counts only beside these."""
+    return "conversion" in attributes and "unit" in attributes
+
+
+def packing(attributes: netcdf.Attributes) -> Packing:
+    scale, offset = (float(netcdf.number(attributes, name) or 0) for name in OWN[:2])
+    return Packing(None if scale == 1 else scale, offset or None)
+
+
+def axes(data: Item) -> list[Axis]:
+    times = _beside(data, "timestamps")
+    return [Axis(("time",), partial(_seconds, times) if times else None)]
+
+
+def channel_factor(data: Item) -> tuple[float, str]:
+    """The further conversion that all channels share, or why there is none."""
+    if (factors := _beside(data, "channel_conversion")) is None:
+        return 1.0, ""
+    values = factors.values()
+    if (values == values[0]).all():
+        return float(values[0]), ""
+    return 1.0, (
+        f"{factors.path!r} has another factor for each channel: read that with axis=None, and "
+        "multiply by it and by conversion in a transform"
+    )
+
+
+def is_index(item: Item | None) -> bool:
+    return said(item, "neurodata_type") == "VectorIndex" or said(item, "data_type") == "VectorIndex"
+
+
+def offsets(index: Item) -> Array:
+    """An index holds where each row ends. One of another index counts that one's rows."""
+    edges = np.append(0, index.values().astype(np.int64))
+    for _ in range(_MOST_NESTING):
+        if (inner := index.referent("target")) is None or not is_index(inner):
+            break
+        index, edges = inner, np.append(0, inner.values().astype(np.int64)).take(edges, mode="clip")
+    return edges
+
+
+def _beside(data: Item, name: str) -> Item | None:
+    group = parent(data) if name_of(data) == "data" else None
+    found = group and group.member(name)
+    return found if found and len(found.shape or ()) == 1 and found.shape != (0,) else None
+
+
+def _seconds(times: Item) -> Coordinate:
+    return Coordinate(times.values().astype(float), "seconds", is_time=True)
