@@ -51,7 +51,7 @@ KINDS = [configured, collections.deque, np.array, lambda items: dict.fromkeys(it
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"path": ["a", "a"]},
+        {"path": ["a"]},
         {"axis": [2, 0]},
         {"select": [3, 1]},
         {"window": [0, 2]},
