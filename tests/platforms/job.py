@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,8 @@ import hdf5plugin
 import numpy as np
 
 import h5prefetch
+from h5prefetch.client.endpoint import Endpoint
+from h5prefetch.wire import addresses
 
 BUDGET = 8 << 20
 ROWS = 4096
@@ -43,28 +46,29 @@ def train(path, values):
     names = [*FILTERS, "plain"]
     data = h5prefetch.Dataset(path, (names, "text", h5prefetch.Index()))
     with h5prefetch.Loader(data, 64, shuffle=True) as loader:
-        for _ in range(2):
+        for epoch in range(2):
             seen, kept = [], None
             for arrays, text, rows in loader:
                 assert all(np.array_equal(array, values[rows]) for array in arrays)
                 assert text == [b"row %d" % row for row in rows]
                 seen += rows.tolist()
                 kept = kept or (arrays[0], rows)
+                if not epoch and len(seen) == 256:
+                    os.kill(status()["pid"], signal.SIGKILL)
             assert sorted(seen) == list(range(ROWS)) != seen
         stats = loader.stats()
         assert stats["disk_bytes_read"], stats
-        (client,) = json.loads(command("status", "--json", "--socket", socket()))["clients"]
+        (client,) = status()["clients"]
         assert client["window_bytes"] <= BUDGET
     assert np.array_equal(kept[0], values[kept[1]])
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert np.array_equal(pool.apply(data.__getitem__, [7])[0][0], values[7])
 
 
-def socket():
-    from h5prefetch.client.endpoint import Endpoint
-    from h5prefetch.wire import addresses
-
-    return addresses.private_socket(Endpoint(None).process_job)
+def status():
+    """Of this job's own daemon, whatever others the machine has."""
+    socket = addresses.private_socket(Endpoint(None).process_job)
+    return json.loads(command("status", "--json", "--socket", socket))
 
 
 def write(path, values):
@@ -83,4 +87,5 @@ if __name__ == "__main__":
         train(path, values)
         write(path, values)
         assert "Dataset(" in command("inspect", path)
+    assert "came back right" in command("doctor")
     print("done")
