@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MICROMAMBA ?= micromamba
+GPU_PYTHON ?= 3.12
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-frameworks test-platforms test-systemd test-gpu lint wheel bench soak fuzz
+.PHONY: demo test test-frameworks test-platforms test-systemd test-gpu gpu-wheels lint wheel bench soak fuzz
 
 demo: $(VENV)/.base
 	$(BIN)/h5prefetch demo
@@ -21,10 +22,12 @@ test-platforms: $(VENV)/.test
 test-systemd: $(VENV)/.test
 	$(BIN)/pytest tests/systemd $(ARGS)
 
-test-gpu: $(VENV)/.test
-	$(PIP) --editable ".[cuda13]" "jax[cuda13]"
-	$(BIN)/pytest -m gpu -s $(ARGS)
-	$(BIN)/python -m benchmarks.gpu
+# With the interpreter as it is, since a GPU machine has its frameworks and often no network.
+test-gpu:
+	$(PYTHON) tests/gpu/offline.py $(ARGS)
+
+gpu-wheels:
+	$(PYTHON) tests/gpu/offline.py --download $(GPU_PYTHON) $(ARGS)
 
 soak: $(VENV)/.test
 	$(BIN)/python -m benchmarks.soak --minutes 5 $(ARGS)

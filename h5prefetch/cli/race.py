@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import h5py
-import hdf5plugin  # noqa: F401 (it lets h5py read what h5prefetch can)
 import numpy as np
 from tqdm import tqdm
 
@@ -121,6 +120,8 @@ def _with_h5py(
     source = RemoteFile(current.get().look([file], None)[0], []) if is_url(file) else file
     with h5py.File(source, "r", locking=False) as handle:
         dataset = handle[os.fsencode(path)]
+        if dataset.is_virtual or not dataset.id.get_create_plist().all_filters_avail():
+            import hdf5plugin  # noqa: F401 (it lets h5py read what h5prefetch can)
         kept: list[Any] = []
         # h5py cannot index the axes of an array type, so those are taken from what it gives.
         lead = (slice(None),) * (axis % (dataset.ndim + dataset.dtype.ndim))
