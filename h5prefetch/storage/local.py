@@ -29,14 +29,18 @@ def look_up(path: bytes, rights: Rights | None = None) -> Stamp:
 
     Raises OSError or ValueError.
     """
-    descriptor = rights.open(path) if rights else os.open(path, os.O_PATH)
-    try:
-        real, status = os.readlink(b"/proc/self/fd/%d" % descriptor), os.fstat(descriptor)
-    finally:
-        os.close(descriptor)
+    real, status = rights.look_up(path) if rights else _look_up(path)
     if not stat.S_ISREG(status.st_mode):
         raise NotAFileError(stat.S_ISDIR(status.st_mode))
     return stamp_of(real, status)
+
+
+def _look_up(path: bytes) -> tuple[bytes, os.stat_result]:
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        return os.readlink(b"/proc/self/fd/%d" % descriptor), os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class OpenFile:

@@ -10,6 +10,7 @@ import re
 import stat
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -38,27 +39,33 @@ class DeniedError(PermissionError):
     """The user may not, whatever this process may."""
 
 
+class _Place(NamedTuple):
+    descriptor: int
+    status: os.stat_result
+    real: bytes
+    """Its path with no symlink, which is empty for the root."""
+
+
 class Rights:
     """For one thread and one request, since it judges each folder only once."""
 
     def __init__(self, user: User) -> None:
         self._user = user
-        self._folders: dict[bytes, int] = {}
+        self._folders: dict[bytes, _Place] = {}
         self._symlinks = 0
         self._personal: set[int] | None = None
 
-    def open(self, path: bytes) -> int:
-        """An `O_PATH` descriptor of what an absolute path leads to. Raises OSError."""
+    def look_up(self, path: bytes) -> tuple[bytes, os.stat_result]:
+        """The real path and the status of what an absolute path leads to. Raises OSError."""
         self._begin()
-        descriptor, status = self._walk(path)
+        place = self._walk(path)
         try:
-            self._demand(_READ, descriptor, status)
-            if stat.S_ISDIR(status.st_mode):
-                self._demand(_SEARCH, descriptor, status)
-        except BaseException:
-            os.close(descriptor)
-            raise
-        return descriptor
+            self._demand(_READ, place)
+            if stat.S_ISDIR(place.status.st_mode):
+                self._demand(_SEARCH, place)
+        finally:
+            os.close(place.descriptor)
+        return place.real, place.status
 
     def reaches(self, path: bytes) -> bool:
         """Whether the user can get into the path's folder. A stamp covers the file's own rights."""
@@ -72,27 +79,28 @@ class Rights:
 
     def close(self) -> None:
         while self._folders:
-            os.close(self._folders.popitem()[1])
+            os.close(self._folders.popitem()[1].descriptor)
 
     def _begin(self) -> None:
         self._symlinks = 0
         if len(self._folders) > _MOST_FOLDERS:
             self.close()
 
-    def _enter(self, folder: bytes) -> int:
+    def _enter(self, folder: bytes) -> _Place:
         if folder not in self._folders:
-            descriptor, status = self._walk(folder, os.O_DIRECTORY)  # The flag wakes an automount.
+            place = self._walk(folder, os.O_DIRECTORY)  # The flag wakes an automount.
             try:
-                self._demand(_SEARCH, descriptor, status)
+                self._demand(_SEARCH, place)
+                real = os.readlink(b"/proc/self/fd/%d" % place.descriptor).rstrip(b"/")
             except BaseException:
-                os.close(descriptor)
+                os.close(place.descriptor)
                 raise
-            self._folders[folder] = descriptor
+            self._folders[folder] = place._replace(real=real)
         return self._folders[folder]
 
-    def _walk(self, path: bytes, flags: int = 0) -> tuple[int, os.stat_result]:
+    def _walk(self, path: bytes, flags: int = 0) -> _Place:
         folder, _, name = path.rpartition(b"/")
-        parent = self._enter(folder) if path else None
+        parent, _, real = self._enter(folder) if path else (None, None, b"")
         name = name or (b"." if path else b"/")
         try:
             descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW | flags, dir_fd=parent)
@@ -101,14 +109,15 @@ class Rights:
                 raise
         else:
             if not stat.S_ISLNK((status := os.fstat(descriptor)).st_mode):
-                return descriptor, status
+                return _Place(descriptor, status, real + b"/" + name)
             os.close(descriptor)
         self._symlinks += 1
         if self._symlinks > _MOST_SYMLINKS:
             raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
         return self._walk(os.path.join(folder + b"/", os.readlink(name, dir_fd=parent)), flags)
 
-    def _demand(self, right: int, descriptor: int, status: os.stat_result) -> None:
+    def _demand(self, right: int, place: _Place) -> None:
+        descriptor, status, _ = place
         if self._personal is None:
             with open("/proc/self/mountinfo", "rb") as mounts:
                 found = _PERSONAL_MOUNT.findall(mounts.read())

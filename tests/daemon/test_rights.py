@@ -157,9 +157,9 @@ def set_rights(path, rng):
             pytest.skip("this file system has no ACLs")
 
 
-def outcome(open_path, path):
+def outcome(rights, path):
     try:
-        os.close(open_path(path))
+        assert rights.look_up(path)[0] == os.path.realpath(path)
     except OSError as error:
         return 13 if isinstance(error, PermissionError) else error.errno
     return 0
@@ -185,7 +185,7 @@ def test_rights_are_the_kernels_own_over_modes_acls_and_symlinks(folder):
     )
     kernel = subprocess.check_output([sys.executable, "-c", code], input=b" ".join(paths)).split()
     rights = Rights(User(GUEST, frozenset([GUEST, LAB])))
-    ours = [outcome(rights.open, path) for path in paths]
+    ours = [outcome(rights, path) for path in paths]
     rights.close()
     assert dict(zip(paths, ours, strict=True)) == dict(zip(paths, map(int, kernel), strict=True))
     assert ours.count(0) > 200 < ours.count(13)
@@ -212,5 +212,5 @@ def test_an_nfs4_acl_outranks_the_mode(folder, monkeypatch, entries, expected):
 
     monkeypatch.setattr(os, "getxattr", getxattr)
     rights = Rights(User(GUEST, frozenset()))
-    assert outcome(rights.open, bytes(data_file(folder / "a.h5", 0o644))) == expected
+    assert outcome(rights, bytes(data_file(folder / "a.h5", 0o644))) == expected
     rights.close()
