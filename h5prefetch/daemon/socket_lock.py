@@ -61,21 +61,22 @@ def _take(path: str, shared: bool) -> int:
 
 
 def _remove_stale_sockets(path: str) -> None:
-    found = [each for each in (addresses.side_socket(path), path) if os.path.lexists(each)]
+    kinds = {addresses.side_socket(path): socket.SOCK_SEQPACKET, path: socket.SOCK_STREAM}
+    found = {each: kind for each, kind in kinds.items() if os.path.lexists(each)}
     for each in found:
         if not stat.S_ISSOCK(os.lstat(each).st_mode):
             raise ConfigError(f"{each} exists and is not a socket; choose another --socket")
-    if any(map(_is_live, found)):
+    if any(map(_is_live, found, found.values())):
         raise _taken(path)
     for each in found:
         os.unlink(each)
 
 
-def _is_live(path: str) -> bool:
+def _is_live(path: str, kind: socket.SocketKind) -> bool:
     """The lock is no proof alone: a cleaner of /tmp may have removed it under a running daemon."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
+    with socket.socket(socket.AF_UNIX, kind) as probe:
         probe.setblocking(False)
-        # A listener of another type, such as ZeroMQ's, answers EPROTOTYPE.
+        # A listener of another type answers EPROTOTYPE. Under gVisor, so does a dead one.
         return probe.connect_ex(path) in (0, errno.EAGAIN, errno.EPROTOTYPE)
 
 
