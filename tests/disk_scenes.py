@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from daemons import write
+
+from h5prefetch import Dataset, Index, Loader
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (1000, 40, 40, 3), np.uint8)
 BUDGET = 1 << 20
@@ -26,6 +29,22 @@ def epoch(loader, right=IMAGES, midway=None):
         if step == 9 and midway:
             midway()
     assert seen == len(right)
+
+
+def rank(daemon, path, number, world_size, right=IMAGES, **options):
+    """Check one rank's epoch, and give its figures."""
+    data = Dataset(path, ("x", Index()), socket=daemon.socket)
+    options |= {"shuffle": True, "seed": 0, "shard": (number, world_size)}
+    with Loader(data, len(right) // 100, **options) as loader:
+        for values, numbers in loader:
+            np.testing.assert_array_equal(values, right[numbers])
+        return loader.stats()
+
+
+def job(daemons, paths, right=IMAGES):
+    """A rank on each daemon, all at once."""
+    with ThreadPoolExecutor(count := len(daemons)) as pool:
+        return list(pool.map(rank, daemons, paths, range(count), [count] * count, [right] * count))
 
 
 def decodes(daemon):

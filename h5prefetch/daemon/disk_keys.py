@@ -32,6 +32,8 @@ _ONE_MACHINE = {*LOCAL_DISKS, "tmpfs"} - {"overlay"}
 _TRUE_CHANGE_TIMES = {"nfs", "nfs4", "lustre", "gpfs", "ceph", "beegfs"}
 """Others, such as FUSE mounts, may show the modification time, which anybody can set back."""
 _SAMPLES, _SAMPLE_BYTES, _SAMPLING_THREADS = 16, 4096, 16
+_FEW_FILES = 256
+"""So many are sampled wherever they are shared, since a node may see their times late."""
 _SECOND = 10**9
 
 
@@ -105,7 +107,8 @@ def _portable_stamps(stamps: set[Stamp]) -> dict[Stamp, Stamp]:
         path = msgspec.msgpack.encode((system(mount), inside))
         inode = stamp.instance_mark * (mount.kind in _ONE_MACHINE)
         found[stamp] = Stamp(path, stamp.size, stamp.content_mark, stamp.status_mark, inode)
-        if mount.kind not in _ONE_MACHINE | _TRUE_CHANGE_TIMES:
+        trusted = mount.kind in _TRUE_CHANGE_TIMES and len(stamps) > _FEW_FILES
+        if not (trusted or mount.kind in _ONE_MACHINE):
             sampled.append(stamp)
     _outlast_their_second(stamps)
     with ThreadPoolExecutor(_SAMPLING_THREADS) as pool:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.model.arrays import distinct
+from h5prefetch.model.urls import is_url
 from h5prefetch.planner.disk import SAVING, UNSAVED, DiskTable
 from h5prefetch.planner.window import Lane
 from h5prefetch.storage.cache_entry import TOUCH_SECONDS, NamedEntry
@@ -36,9 +37,9 @@ _STUCK_SECONDS = 60.0
 
 
 def is_for_sharing(lane: Lane) -> bool:
-    """Whether other ranks will need the chunks that this lane needs, and as soon."""
+    """Whether other ranks will need this lane's chunks too, or fetch them along with their own."""
     window, table = lane.window, lane.table
-    spread = table.most_band_rows > 1 or lane.reused or table.boxes
+    spread = table.most_band_rows > 1 or lane.reused or table.boxes or is_url(table.files[0].path)
     return window.fills or (
         window.world_size > 1 and spread and window.span >= window.epoch_samples
     )
@@ -87,6 +88,7 @@ class Sharing:
     def stop(self, publish: bool) -> Callable[[], None]:
         """Returns what is left to do, which blocks. To publish, no job may be saving any more."""
         self._task.cancel()
+        self._entry.is_divided = False
         drafts = []
         while publish and self._able and (draft := self._file.next_draft(0, lambda _: False)):
             drafts.append(draft)
@@ -153,6 +155,7 @@ class Sharing:
         if shared and self._lots is None:
             layout = disk.layout
             self._lots = Lots(self._entry, layout.strips, layout.nbytes, windows[0].world_size)
+        self._entry.is_divided = shared and disk.unsaved > 0
         if shared != disk.shared:
             disk.share(shared)
             self._changed(disk)

@@ -16,10 +16,10 @@ _MOST_SEGMENTS = 64
 """Each is a descriptor in each worker. Rows of later ones are asked for as any others are."""
 
 
-def lend_disk(window: Window, peer: Peer, known: dict[int, int] | None = None) -> protocol.DiskRows:
+def lend_disk(window: Window, peer: Peer, known: dict[int, int]) -> protocol.DiskRows:
     """The segments of the window's first field, which hold nothing that the client may not read."""
     disk = window.lanes[0].disk if window.lanes else None
-    if known is None or disk is None or disk.lost or not disk.layout.by_row:
+    if disk is None or disk.lost or not disk.layout.by_row:
         return protocol.DiskRows()
     table, layout, segments = window.lanes[0].table, disk.layout, {}
     for segment, lines in disk.file.lend(known, _MOST_LINES)[:_MOST_SEGMENTS]:

@@ -67,6 +67,8 @@ class Entry:
         self.contents: Any = None
         """Whatever its user needs to find things in it."""
         self.writable = True
+        self.is_divided = False
+        """Whether nodes are now dividing the work of filling it."""
 
     @property
     def stored(self) -> int:

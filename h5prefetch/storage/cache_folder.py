@@ -55,6 +55,10 @@ class CacheFolder:
         """Whether this daemon has anything there."""
         return bool(self._entries)
 
+    @property
+    def is_divided(self) -> bool:
+        return any(entry.is_divided for entry in list(self._entries.values()))
+
     def written(self) -> int:
         """As `used`, by what the disk has really given."""
         own = sum(entry.written() for entry in list(self._entries.values()))

@@ -1,6 +1,7 @@
 """Random programs: what a user, and bad luck, can do to a few loaders over one dataset."""
 
 import contextlib
+import copy
 import json
 import os
 from collections import Counter
@@ -10,7 +11,7 @@ import psutil
 
 from differential.fields import Damaged, Samples
 from differential.files import REWRITES, Files
-from differential.loops import ORDERS, Changed, Loop
+from differential.loops import ORDERS, Changed, Loop, shard
 from differential.service import MIB, SETTINGS
 from h5prefetch import Error
 
@@ -24,7 +25,12 @@ class Program:
     def __init__(self, chance, service, folder, address):
         self.chance, self.service, self.counts = chance, service, Counter()
         self.files = Files(chance, folder)
+        twin = copy.deepcopy(chance)
         self.samples = Samples(chance, self.files, address, service.socket)
+        self.nodes = [self.samples]
+        """The same samples, through each daemon."""
+        if service.neighbour:
+            self.nodes.append(Samples(twin, self.files, address, service.neighbour.socket))
         self.loops, self.kept, self.errors = [], [], []
 
     def choose(self):
@@ -36,8 +42,9 @@ class Program:
             open_loader(self)
         return self.chance.choice(self.loops)
 
-    def new_loop(self, order, saved=None):
-        self.loops.append(Loop(self.chance, self.samples, self.files, order, saved))
+    def new_loop(self, order, saved=None, samples=None):
+        samples = samples or self.chance.choice(self.nodes)
+        self.loops.append(Loop(self.chance, samples, self.files, order, saved))
         del self.loops[:-MOST_LOOPS]
 
     def take(self, loop, count, keep=False):
@@ -98,6 +105,14 @@ def run_an_epoch(program):
 
 def take_turns(program):
     open_loader(program)
+    for _ in range(30):
+        program.take(program.loop(), 1)
+
+
+def run_as_ranks(program):
+    """One on each node, of a job whose other ranks never start."""
+    for samples in program.nodes:
+        program.new_loop(shard(program.chance, samples.numbers), samples=samples)
     for _ in range(30):
         program.take(program.loop(), 1)
 
@@ -183,8 +198,9 @@ def touch_metadata(program):
 
 
 def kill_the_daemon(program):
-    program.service.kill()
-    program.service.start()
+    daemon = program.chance.choice([program.service, program.service.neighbour or program.service])
+    daemon.kill()
+    daemon.start()
 
 
 def kill_its_workers(program):
@@ -203,6 +219,7 @@ STEPS = {
     iterate_and_keep: 6,
     run_an_epoch: 6,
     take_turns: 3,
+    run_as_ranks: 2,
     break_out: 8,
     set_epoch: 3,
     go_back: 4,

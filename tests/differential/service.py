@@ -18,6 +18,7 @@ SETTINGS = {
     "io": {"threads": [1, 2, 3, 8, 64], "reads": [1, 4, 32], "backend": ["posix", "posix", "auto"]},
 }
 """The choices for each key of the settings file."""
+IMPATIENT = "from h5prefetch.storage import cache_lots; cache_lots.PATIENCE_SECONDS = 0.2"
 
 
 class Service(Daemon):
@@ -30,10 +31,14 @@ class Service(Daemon):
         if chance.one_in(2):
             self.settings["cache"]["directory"] = str(scratch / "disk cache")
         self._save()
-        super().__init__(None, "--config", self._file)
+        super().__init__(None, "--config", self._file, prelude=IMPATIENT)
+        self.neighbour = None
+        """Another node's daemon, with the same settings and the same folder."""
+        if "directory" in self.settings["cache"] and chance.one_in(2):
+            self.neighbour = Daemon(None, "--config", self._file, prelude=IMPATIENT)
 
     def __str__(self):
-        return str(self.settings)
+        return f"{self.settings}, with a neighbour: {bool(self.neighbour)}"
 
     @property
     def budget(self):
@@ -42,8 +47,14 @@ class Service(Daemon):
     def resize(self, budget):
         self.settings["cache"]["host"] = budget
         self._save()
-        self.process.send_signal(signal.SIGHUP)
-        until(lambda: self.status()["host_bytes_limit"] == budget, "the new budget")
+        for daemon in filter(None, (self, self.neighbour)):
+            daemon.process.send_signal(signal.SIGHUP)
+            until(lambda d=daemon: d.status()["host_bytes_limit"] == budget, "the new budget")
+
+    def close(self):
+        if self.neighbour:
+            self.neighbour.close()
+        super().close()
 
     def workers(self):
         return psutil.Process(self.process.pid).children()
@@ -55,7 +66,10 @@ class Service(Daemon):
             gc.collect()  # Each time, since a transform's thread may take a moment to end.
             status = self.status()
             unused = not status["clients"] and not status["window_bytes"]
-            assert status["disk_bytes_used"] <= status["disk_bytes_limit"]
+            # Nodes that decode a band at the same moment may both publish it.
+            assert status["disk_bytes_used"] <= status["disk_bytes_limit"] * (
+                1 + bool(self.neighbour)
+            )
             return unused and status["host_bytes_used"] <= self.budget
 
         until(is_idle, "the daemon to take back every window", seconds=20)

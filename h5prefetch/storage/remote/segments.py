@@ -125,7 +125,8 @@ class HeldSegments:
 
     @property
     def has_room(self) -> bool:
-        return not self._full and self._segments.losses < _MOST_LOSSES
+        """Not while nodes divide the decoding: each then needs only its own bytes, and once."""
+        return not (self._full or self._folder.is_divided) and self._segments.losses < _MOST_LOSSES
 
     def save(self, key: bytes, start: int, data: Any) -> Place | None:
         values, place = np.frombuffer(data, np.uint8), None

@@ -1,0 +1,291 @@
+"""Nodes that fill one folder together. Here a node is a daemon and a rank, on one machine."""
+
+import contextlib
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from daemons import Daemon, until, write
+from disk_scenes import BUDGET, CHUNKS, IMAGES, cache_files, folder_bytes, images_file, job, rank
+from web import WebServer
+
+from h5prefetch import Dataset, Index, Loader
+
+# A test makes a node misbehave by writing a line of Python to a file, which it runs before a write.
+NODE = """
+import errno, os, pathlib, signal, time
+from h5prefetch.native import runs
+from h5prefetch.planner import tuning
+from h5prefetch.storage import cache_lots
+tuning.UNIT_BYTES = 100_000
+write, orders = runs.write, pathlib.Path({orders!r})
+def obeying(*arguments):
+    if (order := orders / str(os.getpid())).exists():
+        exec(order.read_text())
+    write(*arguments)
+runs.write = obeying
+"""
+IMPATIENT = "cache_lots.PATIENCE_SECONDS = 0.3"
+
+
+class Cluster:
+    def __init__(self, scratch, stack):
+        self.folder, self._scratch, self._stack = scratch / "cache", scratch, stack
+
+    def node(self, more=""):
+        prelude = NODE.format(orders=str(self._scratch)) + more
+        daemon = Daemon(BUDGET, "--cache-dir", self.folder, prelude=prelude)
+        return self._stack.enter_context(contextlib.closing(daemon))
+
+    def order(self, node, line):
+        (self._scratch / "next").write_text(line)
+        (self._scratch / "next").rename(self._scratch / str(node.process.pid))
+
+    def await_rest(self):
+        until(lambda: not list(self.folder.glob("*/*.user")), "all nodes to leave")
+
+
+@pytest.fixture(scope="module")
+def _cluster(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield Cluster(tmp_path_factory.mktemp("cluster"), stack)
+
+
+@pytest.fixture
+def cluster(_cluster):
+    shutil.rmtree(_cluster.folder, ignore_errors=True)
+    return _cluster
+
+
+@pytest.fixture(scope="module")
+def nodes(_cluster):
+    """They wait for each other however busy the machine is."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(_cluster.node, ["cache_lots.PATIENCE_SECONDS = 60"] * 3))
+
+
+@pytest.fixture(scope="module")
+def impatient(_cluster):
+    return _cluster.node(IMPATIENT)
+
+
+@pytest.fixture
+def images(tmp_path):
+    return images_file(tmp_path / "images.h5")
+
+
+def total(stats, name="chunks_decoded"):
+    return sum(each[name] for each in stats)
+
+
+PAIRS = np.random.default_rng(0).integers(0, 1000, (200_000, 2))
+LAYOUTS = {
+    "more bands than nodes": (IMAGES, (250, 10, 10, 1), CHUNKS, 1),
+    "a single band": (IMAGES, (1000, 10, 10, 1), CHUNKS // 4, 2),
+    "tiny rows": (PAIRS, (10_000, 1), 40, 1),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_chunk_is_decoded_and_kept_once_between_them(cluster, nodes, file, layout):
+    values, chunks, count, slices = LAYOUTS[layout]
+    write(file, x=(values, {"chunks": chunks, "compression": "lzf"}))
+    stats = job(nodes, [file] * 3, values)
+    assert total(stats) == count
+    assert total(stats, "disk_bytes_written") == values.nbytes
+    assert all(each["disk_bytes_from_others"] or each["chunks_decoded"] == count for each in stats)
+    cluster.await_rest()
+    assert values.nbytes < folder_bytes(cluster.folder) < 1.02 * values.nbytes
+    (entry,) = cluster.folder.iterdir()
+    assert entry.name.split(".")[2] == str(slices)
+    modes = {stat.S_IMODE(path.stat().st_mode) for path in entry.iterdir()}
+    assert (stat.S_IMODE(entry.stat().st_mode), modes) == (0o700, {0o600})
+    for others in nodes[:2], nodes[2:]:
+        assert total(job(others, [file] * len(others), values)) == 0
+
+
+def test_nodes_that_never_start_are_not_waited_for(cluster, nodes, images):
+    assert rank(nodes[0], images, 5, 64)["chunks_decoded"] == CHUNKS
+
+
+FAULTS = {
+    "killed": "os.kill(os.getpid(), signal.SIGKILL)",
+    "stopped": "os.kill(os.getpid(), signal.SIGSTOP)",
+    "slow": "while order.read_text(): time.sleep(0.05)",
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_lot_of_a_node_that_fails_in_mid_write_is_taken_over(
+    cluster, nodes, impatient, images, fault
+):
+    failing = cluster.node() if fault == "killed" else nodes[0]
+    cluster.order(failing, FAULTS[fault])
+    with ThreadPoolExecutor() as pool:
+        late = pool.submit(rank, failing, images, 0, 2, timeout=1 if fault == "killed" else 60)
+        until(lambda: list(cluster.folder.glob("*/*.part")), "it to begin")
+        try:
+            assert rank(impatient, images, 1, 2)["chunks_decoded"] == CHUNKS
+            until(lambda: not list(cluster.folder.glob("*/*.[pt]*")), "its leavings to go")
+        finally:
+            cluster.order(failing, "")
+            failing.process.send_signal(signal.SIGCONT)
+        assert bool(late.exception()) == (fault == "killed")
+    until(lambda: folder_bytes(cluster.folder) < 1.02 * IMAGES.nbytes, "one copy to be left")
+    assert "WARNING" not in impatient.log + failing.log
+
+
+@pytest.mark.parametrize("code", ["ENOSPC", "EROFS"])
+def test_a_node_that_cannot_write_still_reads_what_others_have(cluster, nodes, images, code):
+    full = cluster.node()
+    cluster.order(full, f"raise OSError(errno.{code}, os.strerror(errno.{code}))")
+    job([full, nodes[0]], [images] * 2)
+    assert full.log.count("WARNING") == 1
+    cluster.await_rest()
+    assert rank(full, images, 0, 2)["chunks_decoded"] == 0
+
+
+def test_a_folder_that_is_read_only_serves_what_it_has(cluster, nodes, images):
+    job(nodes[:2], [images] * 2)
+    cluster.await_rest()
+    cache_files(cluster.folder)[0].unlink()
+    reader = cluster.node(
+        "from h5prefetch.storage.cache_entry import NamedEntry\n"
+        "NamedEntry.create = lambda *_: exec('raise OSError(errno.EROFS, \"read-only\")')"
+    )
+    assert 0 < rank(reader, images, 0, 2)["disk_share"] < 1
+    assert "WARNING" not in reader.log
+
+
+def test_segments_that_appear_late_or_before_their_bytes(cluster, nodes, images, tmp_path):
+    job(nodes[:2], [images] * 2)
+    cluster.await_rest()
+    segments = {path: path.read_bytes() for path in cache_files(cluster.folder)}
+    for number, path in enumerate(segments):
+        os.truncate(path, 100) if number % 2 else path.unlink()
+    for strip in range(4):
+        (path.parent / f"{strip}-{strip + 1}.0.taken").touch()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(rank, nodes[2], images, 0, 2)
+        until(lambda: [each for each in nodes[2].status()["clients"] if each["state"] == "waiting"])
+        for path, data in segments.items():
+            path.touch(0o600)
+            path.write_bytes(data)
+        assert waiting.result()["chunks_decoded"] == 0
+
+
+def empty(path):
+    with open(path, "r+b") as file:
+        path.unlink()
+        file.truncate(0)  # As NFS takes a file from the nodes that have it open.
+
+
+def overwrite(path):
+    with open(path, "r+b") as file:
+        file.write(bytes(500_000))
+
+
+@pytest.mark.parametrize("harm", [os.unlink, empty, overwrite])
+def test_a_segment_that_is_removed_or_damaged_under_its_readers(cluster, nodes, images, harm):
+    job(nodes, [images] * 3)
+    data = [Dataset(images, ("x", Index()), socket=node.socket) for node in nodes[:2]]
+    options = {"shuffle": True, "seed": 0}
+    with (
+        Loader(data[0], 8, shard=(0, 2), **options) as a,
+        Loader(data[1], 8, shard=(1, 2), **options) as b,
+    ):
+        for step, batches in enumerate(pair for _ in range(2) for pair in zip(a, b, strict=True)):
+            if step == 1:
+                harm(cache_files(cluster.folder)[0])
+            for values, numbers in batches:
+                np.testing.assert_array_equal(values, IMAGES[numbers])
+        decoded = total([a.stats(), b.stats()])
+    assert decoded == 0 if harm is os.unlink else decoded > 0
+
+
+def test_a_rewritten_source_replaces_its_entry(cluster, nodes, images):
+    job(nodes[:2], [images] * 2)
+    cluster.await_rest()
+    before = images.stat()
+    images_file(images, IMAGES[::-1])
+    os.utime(images, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert total(job(nodes[:2], [images] * 2, IMAGES[::-1])) == CHUNKS
+    assert len(list(cluster.folder.iterdir())) == 1
+
+
+def test_copies_and_other_jobs_keep_to_their_own_entries(cluster, nodes, images, tmp_path):
+    copy = shutil.copy2(images, tmp_path / "copy.h5")
+    other = images_file(tmp_path / "other.h5", IMAGES[::-1])
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(job, nodes[1:], [other] * 2, IMAGES[::-1])
+        assert total(job(nodes[:2], [images, copy])) == 2 * CHUNKS
+        assert total(second.result()) == CHUNKS
+
+
+def test_another_release_is_neither_read_nor_disturbed(cluster, nodes, images):
+    later = cluster.node("import h5prefetch.daemon.disk_keys as keys; keys._FORMAT = b'later'")
+    (old := cluster.folder / f"{'0' * 32}.h5prefetch").write_bytes(bytes(5000))
+    assert total(job([nodes[0], later], [images] * 2)) == 2 * CHUNKS
+    cluster.await_rest()
+    assert total(job([nodes[0], later], [images] * 2)) == 0
+    assert old.exists()
+
+
+@pytest.mark.parametrize("hours", [-5, 5])
+def test_what_a_dead_node_with_a_wrong_clock_has_left_is_cleared(cluster, impatient, images, hours):
+    rank(impatient, images, 0, 2)
+    cluster.await_rest()
+    (entry,) = cluster.folder.iterdir()
+    cache_files(cluster.folder)[0].unlink()
+    dead, then = f"{'0' * 16}-1", time.time() + 3600 * hours
+    for name in (f"{dead}.99.user", f"{dead}.ab.part", *(f"{n}-{n + 1}.0.taken" for n in range(4))):
+        (entry / name).touch()
+    for path in (*entry.iterdir(), entry):
+        os.utime(path, (then, then))
+    assert rank(impatient, images, 0, 2)["chunks_decoded"] == CHUNKS // 4
+    until(lambda: sorted(entry.iterdir()) == cache_files(cluster.folder))
+
+
+def test_ranks_warm_a_folder_together(cluster, start_daemon, images):
+    command = [sys.executable, "-m", "h5prefetch", "warm", images, "x"]
+    variables = os.environ | {"H5PREFETCH_CACHE_DIR": str(cluster.folder), "WORLD_SIZE": "2"}
+    ranks = [
+        # Each has a port of its own, and so a daemon of its own, as on another node.
+        subprocess.Popen(
+            command,
+            env=variables | {"RANK": str(n), "MASTER_ADDR": str(images), "MASTER_PORT": str(n)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for n in range(2)
+    ]
+    assert all("holds all" in each.communicate()[0] for each in ranks)
+    assert folder_bytes(cluster.folder) < 1.02 * IMAGES.nbytes
+    assert (
+        rank(start_daemon(BUDGET, "--cache-dir", cluster.folder), images, 0, 1)["chunks_decoded"]
+        == 0
+    )
+
+
+def test_a_remote_file_is_fetched_once_between_them(cluster, nodes, web):
+    server, url, path = web
+    values = np.tile(IMAGES, (1, 2, 2, 1))
+    write(path, x=(values, {"chunks": (250, 20, 20, 1), "fletcher32": True}))
+    job(nodes, [url] * 3, values)
+    assert sum(server.fetches) < 1.2 * path.stat().st_size
+    cluster.await_rest()
+    assert folder_bytes(cluster.folder) < 1.2 * values.nbytes
+
+
+@pytest.fixture
+def web(tmp_path):
+    (tmp_path / "bucket").mkdir()
+    with contextlib.closing(WebServer(tmp_path)) as server:
+        yield server, f"{server.url}/bucket/a.h5", tmp_path / "bucket" / "a.h5"
