@@ -19,6 +19,7 @@ from benchmarks.workloads import Workload
 _USUAL = "tiles", "volumes", "pairs-gzip"
 _RATIO = 16
 _LEAST_BUDGET = 4 << 20
+"""Beside two batches, for a small `--scale`."""
 
 
 def cluster(options: Options) -> Iterator[Row]:
@@ -96,7 +97,8 @@ def _measure(workload: Workload, folders: Sequence[Path]) -> Row:
 def _nodes(
     workload: Workload, folders: Sequence[Path], counts: Sequence[Path]
 ) -> Iterator[list[Daemon]]:
-    budget = max(workload.nbytes // _RATIO, _LEAST_BUDGET)
+    batch_bytes = workload.batch * workload.nbytes // workload.samples
+    budget = max(workload.nbytes // _RATIO, 2 * batch_bytes + _LEAST_BUDGET)
     with contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(

@@ -31,7 +31,9 @@ _FORMAT = f"segments-1 {__version__}".encode()
 _ONE_MACHINE = {*LOCAL_DISKS, "tmpfs"} - {"overlay"}
 _TRUE_CHANGE_TIMES = {"nfs", "nfs4", "lustre", "gpfs", "ceph", "beegfs"}
 """Others, such as FUSE mounts, may show the modification time, which anybody can set back."""
-_SAMPLES, _SAMPLE_BYTES, _SAMPLING_THREADS = 16, 4096, 16
+_SAMPLED_BYTES, _LEAST_SAMPLE_BYTES = 32 << 20, 64 << 10
+"""So there a digest of the content is part of the key: of so much in all, and of each file."""
+_PLACES = _SAMPLING_THREADS = 16
 _FEW_FILES = 256
 """So many are sampled wherever they are shared, since a node may see their times late."""
 _SECOND = 10**9
@@ -84,7 +86,7 @@ def _restamped(layout: Layout, new: Callable[[Stamp], Stamp]) -> Layout:
 
 
 def _portable_stamps(stamps: set[Stamp]) -> dict[Stamp, Stamp]:
-    mounts, found, sampled = _mounts(), {}, []
+    mounts, found, sampled = _mounts(), {}, {}
 
     @functools.cache
     def mount_of(path: bytes) -> _Mount:
@@ -107,12 +109,15 @@ def _portable_stamps(stamps: set[Stamp]) -> dict[Stamp, Stamp]:
         path = msgspec.msgpack.encode((system(mount), inside))
         inode = stamp.instance_mark * (mount.kind in _ONE_MACHINE)
         found[stamp] = Stamp(path, stamp.size, stamp.content_mark, stamp.status_mark, inode)
-        trusted = mount.kind in _TRUE_CHANGE_TIMES and len(stamps) > _FEW_FILES
-        if not (trusted or mount.kind in _ONE_MACHINE):
-            sampled.append(stamp)
+        if mount.kind not in _ONE_MACHINE | _TRUE_CHANGE_TIMES:
+            sampled[stamp] = max(_LEAST_SAMPLE_BYTES, _SAMPLED_BYTES // len(stamps))
+        elif mount.kind in _TRUE_CHANGE_TIMES and len(stamps) <= _FEW_FILES:
+            sampled[stamp] = _LEAST_SAMPLE_BYTES
     _outlast_their_second(stamps)
     with ThreadPoolExecutor(_SAMPLING_THREADS) as pool:
-        for stamp, digest in zip(sampled, pool.map(_sample, sampled), strict=True):
+        for stamp, digest in zip(
+            sampled, pool.map(_sample, sampled, sampled.values()), strict=True
+        ):
             found[stamp] = replace(found[stamp], instance_mark=digest)
     return found
 
@@ -123,11 +128,13 @@ def _outlast_their_second(stamps: set[Stamp]) -> None:
     time.sleep(max((1 - age for age in ages if 0 <= age < 1), default=0))
 
 
-def _sample(stamp: Stamp) -> int:
-    digest, last = hashlib.blake2b(digest_size=7), max(0, stamp.size - _SAMPLE_BYTES)
+def _sample(stamp: Stamp, nbytes: int) -> int:
+    """Of the whole file, if it is no larger."""
+    digest, size = hashlib.blake2b(digest_size=7), -(-min(nbytes, stamp.size) // _PLACES)
     with open(stamp.path, "rb", buffering=0) as file:
-        for offset in sorted({last * number // (_SAMPLES - 1) for number in range(_SAMPLES)}):
-            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+        for number in range(_PLACES):
+            offset = (stamp.size - size) * number // (_PLACES - 1)
+            digest.update(os.pread(file.fileno(), size, offset))
     return int.from_bytes(digest.digest())
 
 
