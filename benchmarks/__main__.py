@@ -16,7 +16,18 @@ from typing import Any
 import psutil
 
 import h5prefetch
-from benchmarks import disk, dropin, remote, report, scaling, storage, tables, throughput, training
+from benchmarks import (
+    cluster,
+    disk,
+    dropin,
+    remote,
+    report,
+    scaling,
+    storage,
+    tables,
+    throughput,
+    training,
+)
 from benchmarks.options import Options
 from benchmarks.report import Row
 from benchmarks.timing import CORES
@@ -35,6 +46,8 @@ SECTIONS: dict[str, Section] = {
         disk.uncached,
         disk.converted,
         disk.ratio,
+        cluster.cluster,
+        cluster.mounts,
         dropin.dropin,
         throughput.cached,
         storage.storage,
