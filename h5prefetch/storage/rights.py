@@ -123,7 +123,10 @@ class Rights:
                 found = _PERSONAL_MOUNT.findall(mounts.read())
             self._personal = {os.makedev(int(major), int(minor)) for major, minor in found}
         if status.st_dev in self._personal:
-            raise DeniedError("its file system does not show the service who may read what")
+            raise DeniedError(
+                "its file system does not show who may read what, so start an h5prefetchd of "
+                "your own"
+            )
         if not _allows(self._user, right, b"/proc/self/fd/%d" % descriptor, status):
             raise DeniedError("check the permissions of the file and of its folders")
 

@@ -17,7 +17,7 @@ class Scope:
     def __init__(self, cwd: bytes, gate: Gate | None = None) -> None:
         """Reads need no gate: the daemon takes values only from files that were described."""
         self.cwd = cwd
-        self.roots = gate or Gate(Rules())
+        self.gate = gate or Gate(Rules())
         self.stamps: dict[Stamp, None] = {}
         """The files used, in order."""
         self.used_cwd = False
@@ -28,7 +28,7 @@ class Scope:
 
     def fresh(self) -> "Scope":
         """One with the same rules, that has used no file yet."""
-        return Scope(self.cwd, self.roots)
+        return Scope(self.cwd, self.gate)
 
     def use(self, *stamps: Stamp) -> None:
         for stamp in stamps:
@@ -39,7 +39,7 @@ class Scope:
         if urls.is_url(path):
             [stamp] = current.get().look([path], origin)
         else:
-            stamp = self.roots.stamp(path)
+            stamp = self.gate.stamp(path)
         self.stamps[stamp] = None
         return stamp
 

@@ -278,7 +278,7 @@ class Sources:
         stamps, folder = self._external_storage(node, creation)
         if not stored_types.analyse(dataset).dtype.hasobject:
             return External(node, dataset, creation, stamps)
-        if is_url(node.file.path) or self.scope.roots.has_guest:
+        if is_url(node.file.path) or self.scope.gate.has_guest:
             raise UnsupportedError(
                 "its variable-length values are in external files; read it from a local path, "
                 "with a daemon of your own"
