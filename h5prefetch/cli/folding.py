@@ -19,6 +19,8 @@ _NUMBER = re.compile(rb"\d+")
 class Found(NamedTuple):
     file: int
     listed: Listed
+    linked: bool = False
+    """Whether it lies in another file, as a detector's frames lie beside its master file."""
 
 
 class Entry(NamedTuple):
@@ -59,7 +61,9 @@ def _fold(found: list[Found], depth: int) -> Iterator[tuple[tuple[bytes, ...], l
         (members[levels[depth]] if depth < len(levels) else ended).append(each)
     if ended:
         yield (), ended
-    for pattern, names in _patterns({name: _form(own, depth) for name, own in members.items()}):
+    forms = {name: _form(own, depth) for name, own in members.items()}
+    linked = {name for name, own in members.items() if all(each.linked for each in own)}
+    for pattern, names in _patterns(forms, linked):
         for inner, own in _fold([each for name in names for each in members[name]], depth + 1):
             yield (pattern, *inner), own
 
@@ -72,7 +76,9 @@ def _form(found: list[Found], depth: int) -> object:
     return len(layout.shape) if (layout := found[0].listed.layout) else None
 
 
-def _patterns(forms: dict[bytes, object]) -> Iterator[tuple[bytes, list[bytes]]]:
+def _patterns(
+    forms: dict[bytes, object], linked: set[bytes]
+) -> Iterator[tuple[bytes, list[bytes]]]:
     """For the members of one group: each pattern, and the names that it stands for."""
     numbered = defaultdict(list)
     for name in forms:
@@ -83,8 +89,8 @@ def _patterns(forms: dict[bytes, object]) -> Iterator[tuple[bytes, list[bytes]]]
         return
     for pattern, names in numbered.items():
         own = {forms[name] for name in names}
-        alike_groups = len(names) > 1 and len(own) == 1 and isinstance(forms[names[0]], frozenset)
-        if alike_groups or len(names) >= _MANY_NUMBERED:
+        repeats = isinstance(forms[names[0]], frozenset) or linked.issuperset(names)
+        if (len(names) > 1 and len(own) == 1 and repeats) or len(names) >= _MANY_NUMBERED:
             yield pattern, names
         else:
             yield from ((name, [name]) for name in names)

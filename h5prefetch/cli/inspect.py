@@ -13,7 +13,9 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("inspect", help=summary, description=summary)
     parser.add_argument("files", metavar="FILE", nargs="+", help="paths, URLs or globs")
     parser.add_argument("path", metavar="PATH", nargs="?", help="a dataset or group in the files")
-    parser.add_argument("--axis", type=int, default=0, help="the axis of the samples (default: 0)")
+    parser.add_argument(
+        "--axis", type=int, help="the axis of the samples (default: the format's, or 0)"
+    )
     parser.add_argument("--socket", metavar="PATH", help="the daemon whose caches to assume")
     storage_options.add_to(parser)
     parser.set_defaults(run=run)

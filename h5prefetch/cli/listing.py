@@ -7,18 +7,19 @@ import re
 import shutil
 import string
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from h5prefetch.cli import folding, suggestion
+from h5prefetch.cli import folding, meanings, suggestion
 from h5prefetch.cli.folding import Entry, Found
 from h5prefetch.cli.forecast import Caches, Forecast
+from h5prefetch.cli.suggestion import Suggestion
 from h5prefetch.cli.table import printable, render
+from h5prefetch.cli.trials import Trials
 from h5prefetch.dataset import files as paths
-from h5prefetch.errors import Error
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.local import LocalWorker
-from h5prefetch.model import dtypes, values
+from h5prefetch.model import dtypes
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.progress import ProgressBar
 from h5prefetch.model.sizes import format_size
@@ -30,28 +31,36 @@ _SECRET = re.compile("key|secret|token|password|sas|header|credential|account", 
 
 
 def show(
-    given: list[str], path: str | None, axis: int, socket: str | None, options: dict[str, str]
+    given: list[str],
+    path: str | None,
+    axis: int | None,
+    socket: str | None,
+    options: dict[str, str],
 ) -> None:
     cwd, catalog = paths.working_directory(), Catalog(LocalWorker())
     files, reach = paths.expand(paths.as_paths(given), cwd, options)
     with paths.reading_here(reach):
         entries = folding.fold(_list(catalog, files, path, cwd))
-        groups = suggestion.sparse_groups(entries)
-        forms = {group: _sparse_form(catalog, files, group, cwd) for group in groups}
+        trials = Trials(catalog, files, cwd)
+        variables = trials.variables(entries)
+        dimensions, differences = meanings.dimensions(variables), meanings.notes(variables)
+        suggested = suggestion.suggest(variables, trials, axis)
     caches = Caches.of(socket)
     if not entries:
         print("There is no dataset here.")
         return
-    notes = _table(entries, len(files), axis, caches)
-    for group, form in forms.items():
-        notes.setdefault(_sparse_note(form), []).append(os.fsdecode(group))
-    for note, names in notes.items():
-        more = len(names) - _NAMES_SHOWN
-        _paragraph(f"{', '.join(names[:_NAMES_SHOWN])}{f' and {more} more' * (more > 0)}: {note}")
-    by_row = [group for group, form in forms.items() if not form.startswith("csc")]
-    if fields := suggestion.suggest(entries, len(files), axis, by_row):
+    names = {each.entry.pattern: each.names for each in variables if not each.is_sparse}
+    notes = _table(entries, names, len(files), axis or 0, caches)
+    if dimensions:
+        print("\n" + render(("dimension", "length", "range"), dimensions))
+    for name, note in *differences, *suggested.refusals:
+        notes.setdefault(note, []).append(name)
+    for note, own in notes.items():
+        more = len(own) - _NAMES_SHOWN
+        _paragraph(f"{', '.join(own[:_NAMES_SHOWN])}{f' and {more} more' * (more > 0)}: {note}")
+    if suggested.fields:
         _paragraph("To start from, with the most data whose rows line up:")
-        print("\n" + _code(given, fields, options))
+        print("\n" + _code(given, suggested, options))
 
 
 def _list(catalog: Catalog, files: tuple[bytes, ...], path: str | None, cwd: bytes) -> list[Found]:
@@ -59,32 +68,22 @@ def _list(catalog: Catalog, files: tuple[bytes, ...], path: str | None, cwd: byt
     with contextlib.closing(ProgressBar("h5prefetch: opening")) as bar:
         for number, file in enumerate(files):
             listing = catalog.listing(file, os.fsencode(path) if path else None, cwd)
-            found += (Found(number, each) for each in listing)
+            for each in listing:
+                others = each.layout.depends if each.layout and not each.layout.boxes else ()
+                found.append(Found(number, each, bool(others)))
             bar.update(number + 1, len(files))
     return found
 
 
-def _sparse_form(catalog: Catalog, files: tuple[bytes, ...], group: bytes, cwd: bytes) -> str:
-    """What AnnData calls it, if it says."""
-    for name in b"encoding-type", b"h5sparse_format":
-        with contextlib.suppress(Error):
-            form = values.unpack(catalog.attributes(files[:1], [group], name, cwd)[0][2])
-            return os.fsdecode(form) if isinstance(form, bytes) else str(form)
-    return ""
-
-
-def _sparse_note(form: str) -> str:
-    if form.startswith("csc"):
-        return f"a sparse matrix ({form}). It is stored by column, so convert it to CSR first."
-    return f"a sparse matrix{form and f' ({form})'}. offsets= reads its rows."
-
-
-def _table(entries: list[Entry], files: int, axis: int, caches: Caches) -> dict[str, list[str]]:
+def _table(
+    entries: list[Entry], names: dict[bytes, list[str]], files: int, axis: int, caches: Caches
+) -> dict[str, list[str]]:
     """Print it. Gives the notes, each with the datasets that it is about."""
     rows, counted = [], any(len(entry.found) > 1 for entry in entries)
     notes: dict[str, list[str]] = {}
     for entry in entries:
-        name, (cells, said) = os.fsdecode(entry.pattern), _report(entry, axis, caches)
+        name = os.fsdecode(entry.pattern)
+        cells, said = _report(entry, names.get(entry.pattern, []), axis, caches)
         rows.append((name, *[f"{len(entry.found):,}"] * counted, *cells))
         if lacking := files - len({each.file for each in entry.found}):
             said.append(f"missing from {lacking:,} of the {files:,} files.")
@@ -99,7 +98,9 @@ def _table(entries: list[Entry], files: int, axis: int, caches: Caches) -> dict[
     return notes
 
 
-def _report(entry: Entry, axis: int, caches: Caches) -> tuple[list[str], list[str]]:
+def _report(
+    entry: Entry, names: list[str], axis: int, caches: Caches
+) -> tuple[list[str], list[str]]:
     """An entry's cells and its notes, which do not name it so that they can be shared."""
     failures = (each.listed.failure for each in entry.found)
     notes = [f"{f.message.rpartition(' cannot be read: ')[2]}." for f in failures if f][:1]
@@ -109,7 +110,7 @@ def _report(entry: Entry, axis: int, caches: Caches) -> tuple[list[str], list[st
     largest = max(layouts, key=suggestion.stored_bytes)
     forecast, dtype = Forecast(largest, nbytes, axis, caches), dtypes.decode(largest.dtype)
     cells = [
-        _shape([each.shape for each in layouts]),
+        _shape([suggestion.shape_of(each) for each in layouts], names),
         _either(_type_name(dtypes.decode(code)) for code in {each.dtype for each in layouts}),
         "~" * dtype.hasobject + format_size(nbytes),
         _chunks(layouts),
@@ -127,11 +128,16 @@ def _contents(dtype: Any, layouts: list[Layout]) -> Iterator[str]:
         yield f"member= picks from {shown}{f', and {more} more' * (more > 0)}."
     if packings := list(dict.fromkeys(each.packing for each in layouts if each.packing)):
         first, others = packings[0], ", and others in other parts" * (len(packings) > 1)
+        units = next((each.notes.units for each in layouts if each.notes), "")
         if first.fault:
             yield f"it cannot be unpacked, as {first}."
+        elif first.clock:
+            yield f"times, in {units}{others}. unpack=True gives them as datetime64."
         else:
             what = "packed, with" if first.changes_values else "it has"
-            yield f"{what} {first}{others}. unpack=True gives the values that xarray does."
+            yield f"{what} {first}{others}. unpack=True gives the values that those stand for."
+    if empty := sum(bool(each.notes and each.notes.empty) for each in layouts):
+        yield f"empty in {empty:,} of its parts, where MATLAB has stored its sizes instead."
 
 
 def _either(texts: Iterable[str]) -> str:
@@ -139,13 +145,17 @@ def _either(texts: Iterable[str]) -> str:
     return " or ".join(distinct) if len(distinct) <= 2 else "various"
 
 
-def _shape(shapes: list[tuple[int, ...]]) -> str:
+def _shape(shapes: list[tuple[int, ...]], names: Sequence[str] = ()) -> str:
     """With a range for each axis whose length varies."""
     if len(set(map(len, shapes))) > 1:
         return "various"
     spans = [(min(each), max(each)) for each in zip(*shapes, strict=True)]
-    axes = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)
-    return f"({axes}{',' * (len(spans) == 1)})"
+    lengths = [str(low) if low == high else f"{low}-{high}" for low, high in spans]
+    if len(names) == len(lengths) and any(names):
+        return (
+            f"({', '.join(f'{a}: {n}' if a else n for a, n in zip(names, lengths, strict=True))})"
+        )
+    return f"({', '.join(lengths)}{',' * (len(spans) == 1)})"
 
 
 def _chunks(layouts: list[Layout]) -> str:
@@ -168,22 +178,27 @@ def _type_name(dtype: Any) -> str:
     return f"{dtype.name} big-endian" if dtype.byteorder == ">" else str(dtype)
 
 
-def _code(given: list[str], fields: dict[str, str], options: dict[str, str]) -> str:
-    names = (
-        "Dataset, Field"
-        if any(each.startswith("Field(") for each in fields.values())
-        else "Dataset"
-    )
-    lines = [f"from h5prefetch import {names}", "", "fields = {"]
-    lines += [f"    {key!r}: {code}," for key, code in fields.items()]
+def _code(given: list[str], suggested: Suggestion, options: dict[str, str]) -> str:
     # What is printed gets pasted into programs and reports, so it holds no credentials.
     shown = {key: value for key, value in options.items() if not _SECRET.search(key)}
     plain = [re.sub(r"(://)(?:[^/]*@)?([^?]*).*", r"\1\2", each) for each in given]
-    call = (
-        f"data = Dataset({_as_few(plain)!r}, fields{f', storage_options={shown!r}' * bool(shown)})"
-    )
     hidden = "  # Add your credentials." * (shown != options or plain != given)
-    return "\n".join([*lines, "}", call + hidden])
+
+    def dataset(fields: str) -> str:
+        return (
+            f"Dataset({_as_few(plain)!r}, {fields}{f', storage_options={shown!r}' * bool(shown)})"
+        )
+
+    lines = [
+        "fields = {",
+        *(f"    {key!r}: {code}," for key, code in suggested.fields.items()),
+        "}",
+    ]
+    if suggested.shared:
+        lines[:0] = suggested.shared.lines(dataset)
+    names = "Dataset, Field" if any("Field(" in line for line in lines) else "Dataset"
+    imports = [f"from h5prefetch import {names}", *["import numpy as np"] * bool(suggested.shared)]
+    return "\n".join([*imports, "", *lines, f"data = {dataset('fields')}{hidden}"])
 
 
 def _as_few(files: list[str]) -> str | list[str]:

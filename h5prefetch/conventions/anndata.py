@@ -11,6 +11,7 @@ LINKS = ("encoding-type", "categories")
 VALUES, COLUMNS, OFFSETS = "data", "indices", "indptr"
 """The members of a sparse matrix."""
 CODES, UNMASKED = "codes", "values"
+VALUE_MEMBERS = VALUES, CODES, UNMASKED
 
 _ELEMENT = re.compile(
     r"(?P<root>(?:/[^/]+)*?)/(?:(?P<matrix>X|layers/[^/]+)|(?P<axis>obs|var)(?:[mp]|)/.+)"
@@ -48,7 +49,7 @@ def matrix_shape(group: Item) -> tuple[int, int] | None:
 
 def owner(item: Item) -> Item | None:
     """The group that stands for an array, if this dataset is one of its members."""
-    group = parent(item) if name_of(item) in (VALUES, COLUMNS, CODES, UNMASKED) else None
+    group = parent(item) if name_of(item) in (*VALUE_MEMBERS, COLUMNS) else None
     return group if values_member(group) else None
 
 
@@ -75,6 +76,11 @@ def axes(element: Item) -> list[Axis]:
         return []
     obs, var = Axis(("obs",)), Axis(("var",), partial(_labels, index) if index else None)
     return [obs, var] if found["matrix"] else [obs if found["axis"] == "obs" else var]
+
+
+def frame_of(matrix: bytes) -> bytes:
+    """The path of the frame that names a matrix's columns."""
+    return re.sub(rb"(?:X|layers/[^/]+)$", b"var", matrix)
 
 
 def hint(group: Item, name: str) -> str:

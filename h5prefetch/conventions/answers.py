@@ -37,7 +37,8 @@ def notes(item: Item) -> Notes | None:
     if nwb.is_series(attributes):
         return Notes(said(item, "unit"), labelled=True)
     labelled = not LINKS.isdisjoint(attributes) or netcdf.is_scale(attributes)
-    found = matlab.notes(item) or Notes(netcdf.units(attributes)[:1024], labelled)
+    units, bare = netcdf.units(attributes)[:_SHORT_BYTES], netcdf.is_bare_dimension(attributes)
+    found = matlab.notes(item) or Notes(units, labelled, bare)
     return None if found == Notes() else found
 
 

@@ -45,6 +45,10 @@ def is_index(item: Item | None) -> bool:
     return said(item, "neurodata_type") == "VectorIndex" or said(item, "data_type") == "VectorIndex"
 
 
+def index_of(column: bytes) -> bytes:
+    return column + b"_index"
+
+
 def offsets(index: Item) -> Array:
     """An index holds where each row ends. One of another index counts that one's rows."""
     edges = np.append(0, index.values().astype(np.int64))

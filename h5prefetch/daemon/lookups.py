@@ -36,26 +36,14 @@ class Lookups:
         self._block_bytes = min(tuning.BLOCK_BYTES, pass_bytes)
 
     def describe(self, lookup: protocol.Lookup, progress: Progress) -> protocol.Described:
-        matches = self._find(lookup, progress)
-        kinds: dict[protocol.Kind, int] = {}
-        numbers = []
-        for _, _, layout in matches:
-            stored = layout.shape, layout.dtype, layout.chunks, layout.element_bytes
-            kind = protocol.Kind(*stored, layout.packing, layout.notes)
-            numbers.append(kinds.setdefault(kind, len(kinds)))
-        files, names = [match.file for match in matches], [match.name for match in matches]
-        stamps = (stamp for _, _, layout in matches for stamp in (layout.file, *layout.depends))
-        inodes = file_ids(stamps)
-        return protocol.Described(_digest(matches), list(kinds), numbers, files, names, inodes)
+        return described(self._find(lookup, progress))
 
     def attributes(self, lookup: protocol.Lookup, name: bytes) -> protocol.Attributes:
         _check_paths(lookup)
         found = self._catalog.attributes(
             lookup.files, lookup.patterns, name, lookup.cwd, self._guest
         )
-        files, names, packed = map(list, zip(*found, strict=True))
-        digest = hashlib.blake2b(protocol.encode(found), digest_size=16).digest()
-        return protocol.Attributes(digest, files, names, packed)
+        return as_attributes(found)
 
     def attribute_files(self, request: protocol.Open) -> list[Stamp]:
         """Raises if the values are no longer those that the client has."""
@@ -109,6 +97,25 @@ class Lookups:
         return self._catalog.describe(
             lookup.files, lookup.patterns, lookup.cwd, progress, self._guest
         )
+
+
+def described(matches: list[Match]) -> protocol.Described:
+    kinds: dict[protocol.Kind, int] = {}
+    numbers = []
+    for _, _, layout in matches:
+        stored = layout.shape, layout.dtype, layout.chunks, layout.element_bytes
+        kind = protocol.Kind(*stored, layout.packing, layout.notes)
+        numbers.append(kinds.setdefault(kind, len(kinds)))
+    files, names = [match.file for match in matches], [match.name for match in matches]
+    stamps = (stamp for _, _, layout in matches for stamp in (layout.file, *layout.depends))
+    inodes = file_ids(stamps)
+    return protocol.Described(_digest(matches), list(kinds), numbers, files, names, inodes)
+
+
+def as_attributes(found: list[tuple[int, bytes, bytes]]) -> protocol.Attributes:
+    files, names, packed = map(list, zip(*found, strict=True))
+    digest = hashlib.blake2b(protocol.encode(found), digest_size=16).digest()
+    return protocol.Attributes(digest, files, names, packed)
 
 
 def verify(stamps: list[Stamp], guest: User | None) -> None:

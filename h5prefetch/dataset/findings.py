@@ -61,7 +61,7 @@ class Findings:
                 self.parts[leaf] = self._parts(leaf, lookup, agreements.get(leaf))
 
     def _parts(self, field: Field, lookup: protocol.Lookup, agreement: Agreement | None) -> Parts:
-        found = self._find(field, lookup, agreement is not None)
+        found = self.find(field, lookup, agreement is not None)
         how = translate(field, found, agreement or Agreement())
         if how.columns is not None:
             return self._matrix(field, lookup, found, how)
@@ -88,7 +88,8 @@ class Findings:
             )
         return parts
 
-    def _find(self, field: Field, lookup: protocol.Lookup, joined: bool) -> Found:
+    def find(self, field: Field, lookup: protocol.Lookup, joined: bool = False) -> Found:
+        """What the files say of a field's parts, before any of it is judged."""
         member = ""
         try:
             described = self._describe(lookup)

@@ -55,6 +55,8 @@ class Notes(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     units: str = ""
     labelled: bool = False
     """Whether other objects in the file say more, such as its coordinates."""
+    bare: bool = False
+    """Whether it only marks a dimension."""
     stand_in: str = ""
     """What it is, if its stored values are no data."""
     empty: tuple[tuple[int, ...], str] | None = None

@@ -3,9 +3,12 @@
 import re
 import warnings
 
+import anndata
 import h5py
 import numpy as np
 import pytest
+import xarray
+from conventional import GENES, SPIKES, cells, netCDF4, session, steps, weather
 from daemons import id_file, write
 
 from h5prefetch.cli.main import main
@@ -73,15 +76,73 @@ def test_members_are_listed(inspect):
     assert pasted(output)[0]["jets"].tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("form", ["csr_matrix", "csc_matrix"])
-def test_sparse_matrices_are_read_by_row(inspect, form):
+def test_a_sparse_matrix_of_no_known_format_is_read_by_its_offsets(inspect):
     matrix = {"X/data": np.arange(9.0), "X/indices": np.arange(9), "X/indptr": [0, 2, 9]}
-    with h5py.File(write("a.h5ad", **matrix, **{"obs/n": [5, 6]}), "a") as file:
-        file["X"].attrs["encoding-type"] = form
-    output = inspect("a.h5ad")
-    assert f"/X: a sparse matrix ({form})" in output
-    by_row = {"data": [0, 1], "indices": [0, 1]} if form == "csr_matrix" else {}
-    assert {key: each.tolist() for key, each in pasted(output)[0].items()} == {**by_row, "n": 5}
+    sample = pasted(inspect(write("a.h5", **matrix, **{"obs/n": [5, 6]})))[0]
+    assert {k: v.tolist() for k, v in sample.items()} == {"data": [0, 1], "indices": [0, 1], "n": 5}
+
+
+def test_dimensions_are_named_and_samples_are_times(inspect, tmp_path):
+    weather(tmp_path / "2019.nc", steps("2019-12-31", 4))
+    weather(tmp_path / "2021.nc", steps("2021", 4), [850, 250, 500], [60.1, 50.1, 0.5, 0.2])
+    with netCDF4.Dataset("2019.nc", "a") as one, netCDF4.Dataset("2021.nc", "a") as other:
+        for file in one, other:
+            file.createDimension("x", 999)
+            file.createVariable("height", "f8", ("lat", "x"))[:] = 1
+    output = inspect("*.nc")
+    assert table(output)["/t"][1] == "(time: 4, level: 3, lat: 4)"
+    assert re.search(r"\ntime +4 +2019-12-31 to 2021-01-01T18:00\n", output)
+    assert "level: its order differs between files: 2019.nc has 250, 500, 850, and 2021" in output
+    assert "lat: its labels differ between files" in output
+    assert "time: it has a gap from 2019-12-31T18:00 to 2021-01-01" in output
+    sample, expected = pasted(output)[4], xarray.load_dataset("2021.nc").sortby("level")
+    assert list(sample) == ["t", "time"]
+    np.testing.assert_array_equal(sample["t"], expected.t[0, :, :2].astype("f4"))
+    assert sample["time"] == expected.time[0]
+
+
+def test_no_suggestion_loses_values(inspect):
+    with netCDF4.Dataset("events.nc", "w") as file:
+        file.createDimension("n", 2)
+        file.createVariable("id", "i4", ("n",))[:] = [-2, 1_100_000_001]
+        file["id"].setncattr("_Unsigned", "true")
+        file.createVariable("x", "f8", ("n",), fill_value=-9)[:] = [-9, 0.1]
+    batch = pasted(inspect("events.nc"))[:]
+    assert (batch["id"].tolist(), batch["x"][1]) == ([(1 << 32) - 2, 1_100_000_001], 0.1)
+    assert np.isnan(batch["x"][0])
+
+
+@pytest.mark.parametrize("lacking", [0, 5])
+def test_samples_are_cells_with_the_genes_that_all_files_have(inspect, tmp_path, lacking):
+    cells(tmp_path / "a.h5ad", 3)
+    cells(tmp_path / "b.h5ad", 4, GENES[lacking:][::-1], ("NK",))
+    output = inspect("*.h5ad")
+    assert "/X, /layers/counts, /raw/X: a sparse matrix (csr_matrix)" in output
+    assert "/obs/kind: 3 categories, which differ between files" in output
+    data, genes = pasted(output), sorted(GENES[lacking:]) if lacking else GENES
+    assert (len(data), data.spec["kind"].categories) == (7, ["B", "NK", "T"])
+    expected = anndata.read_h5ad("b.h5ad")[:, genes].X
+    np.testing.assert_array_equal(data[3:]["X"].toarray(), expected.toarray())
+
+
+def test_what_would_be_refused_is_left_out_with_the_reason(inspect, tmp_path):
+    output = inspect(cells(tmp_path / "a.h5ad", 3, form="csc"))
+    assert re.search(r"\n/X: left out below: .* stored by column", output)
+    assert "X" not in pasted(output)[0]
+
+
+def test_samples_are_the_units_of_a_table_with_an_index(inspect, tmp_path):
+    data = pasted(inspect(session(tmp_path / "a.nwb", 2.0), "units"))
+    assert [each.tolist() for each in data[:]["spike_times"]] == SPIKES
+
+
+def test_samples_are_the_frames_of_linked_files(inspect):
+    with h5py.File("master.h5", "w") as master:
+        for n, count in (1, 3), (2, 2):
+            write(f"data_{n}.h5", data=np.full((count, 4, 4), n))
+            master[f"entry/data/data_{n:06}"] = h5py.ExternalLink(f"data_{n}.h5", "data")
+        master["entry/mask"] = np.zeros((4, 4))
+    assert pasted(inspect("master.h5"))[:]["data"][:, 0, 0].tolist() == [1, 1, 1, 2, 2]
 
 
 def test_a_dataset_for_each_image(inspect):
