@@ -26,7 +26,7 @@ class Along(NamedTuple):
 
     def coordinates(self) -> list[tuple[str, Array]]:
         """Each one that some part has, with the first file that has it. Empty if any has none."""
-        found, files = self.sorts.found, {}
+        found, files = self.sorts.found, dict[Dimension, str]()
         for sort, part in zip(self.sorts.all, self.sorts.examples, strict=True):
             if not sort.like:
                 files.setdefault(sort.dimension(self.axis), os.path.basename(found.file_name(part)))

@@ -33,12 +33,12 @@ Rows = tuple[tuple[int, int], ...]
 class SharedGenes(NamedTuple):
     """Too many to write out, so the code works them out."""
 
-    index: str
+    path: str
     files: int
 
     def lines(self, dataset: Callable[[str], str]) -> list[str]:
         return [
-            f"names = {dataset(f'Field({self.index!r}, dtype=str, by_position=True)')}[:]",
+            f"names = {dataset(f'Field({self.path!r}, dtype=str, by_position=True)')}[:]",
             "names, counts = np.unique(names, return_counts=True)",
             f"genes = names[counts == {self.files}]  # Those that all files have.",
         ]

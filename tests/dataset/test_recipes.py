@@ -1,12 +1,15 @@
-"""Runs the code of docs/recipes.md, and compares it with plain h5py."""
+"""Runs the code of docs/recipes.md, and compares it with h5py or the format's library."""
 
 import itertools
 import re
 from pathlib import Path
 
+import anndata
 import h5py
 import numpy as np
 import pytest
+import xarray
+from conventional import LEVELS, SPIKES, cells, session, steps, weather
 from daemons import write
 
 from h5prefetch import Loader
@@ -206,17 +209,32 @@ def test_one_more_observation_than_actions(run, check):
     assert sorted(n for each in sets for n in set(each.locate(range(len(each)))[0])) == [*range(5)]
 
 
-def test_packed_reanalysis(run):
-    series = {"t2m": [], "u10": []}
-    for year in range(2):
-        with make(f"reanalysis/{year}.nc", t2m=("i2", 5, 2, 3), u10=("i2", 5, 2, 3)) as file:
-            for name, steps in series.items():
-                file[name].attrs.update(scale_factor=0.5 + year, add_offset=len(steps) - 9.0)
-                steps += list(file[name][:] * (0.5 + year) + len(steps) - 9)
-    scaled = np.stack([(np.array(v) - np.mean(v)) / np.std(v) for v in series.values()], 1)
-    recipe = run("Packed reanalysis")
-    [batch] = Loader(recipe["data"], 7, transform=recipe["transform"])
-    np.testing.assert_allclose(batch, [scaled[t : t + 4] for t in range(7)], atol=1e-5)
+def reanalysis():
+    """Gives all of it as xarray has it."""
+    Path("era5").mkdir()
+    years = []
+    for year, start, levels in (2018, "2018-12-30", LEVELS), (2019, "2019", LEVELS[::-1]):
+        path = weather(Path(f"era5/{year}.nc"), steps(start, 8), levels)
+        (-xarray.load_dataset(path).t).rename("u").to_netcdf(path, "a")
+        years.append(xarray.load_dataset(path).sel(level=LEVELS))
+    return xarray.concat(years, "time")
+
+
+def test_reanalysis_in_netcdf(run):
+    whole = reanalysis().sel(level=[500, 850], lat=slice(55, 35))
+    windows = [whole[name].values[np.arange(13)[:, None] + np.arange(4)] for name in "tu"]
+    expected = np.stack([(each - np.nanmean(each)) / np.nanstd(each) for each in windows], 2)
+    recipe = run("Reanalysis in netCDF")
+    [batch] = Loader(recipe["data"], 13, transform=recipe["transform"])
+    np.testing.assert_allclose(batch, expected, atol=1e-5)
+
+
+def test_a_split_by_date(run, check):
+    series = reanalysis().t.values.astype("f4")
+    recipe = run("A split by date")
+    sets = {"train": range(5), "test": range(8, 13), "early": range(7), "late": range(10, 13)}
+    for name, starts in sets.items():
+        check(recipe[name], [series[t : t + 4] for t in starts])
 
 
 def test_tables(run, check):
@@ -229,34 +247,42 @@ def test_tables(run, check):
     check(run("Tables")["data"], samples)
 
 
-def cell_files(categories):
-    """Gives the dense matrix, and each cell's type."""
-    rng, blocks, types = np.random.default_rng(0), [], []
-    Path("cells").mkdir()
-    for n, own in enumerate(categories):
-        block = (rng.integers(1, 9, (6 + n, 11)) * (rng.random((6 + n, 11)) < 0.2)).astype("f4")
-        codes = np.arange(len(block), dtype="i1") % (len(own) + 1) - 1
-        with h5py.File(f"cells/{n}.h5ad", "w") as file:
-            file["X/data"], file["X/indices"] = block[block > 0], block.nonzero()[1].astype("i4")
-            file["X/indptr"] = np.append(0, (block > 0).sum(axis=1).cumsum())
-            file["X"].attrs["shape"] = block.shape
-            file["obs/cell_type/codes"], file["obs/cell_type/categories"] = codes, own
-        blocks.append(block)
-        types += [[*own, None][code] for code in codes]
-    return np.concatenate(blocks), types
+def atlas():
+    """Gives all of it as anndata has it."""
+    Path("atlas").mkdir()
+    genes, files = ["CD8A", "CD4", "CD19"], []
+    for n, kinds in enumerate([("T", "B"), ("NK", "T")]):
+        data = anndata.read_h5ad(
+            path := cells(Path(f"atlas/{n}.h5ad"), 12, genes[:: 1 - 2 * n], kinds)
+        )
+        data.obs.columns = "cell_type", "pct_mito"
+        data.write_h5ad(path)
+        files.append(data[:, genes])
+    return anndata.concat(files)
 
 
-def test_sparse_rows(run, check):
-    matrix, _ = cell_files([[b"T"], [b"T"]])
-    recipe = run("Sparse rows")
-    check(recipe["data"], matrix, transform=recipe["dense"])
+def test_single_cells(run, check, same):
+    whole, recipe = atlas(), run("Single cells")
+    [batch] = Loader(recipe["data"], 24)
+    same(batch["x"].toarray(), whole.X.toarray())
+    types = whole.obs["cell_type"].astype(object).fillna("").tolist()
+    assert [[*recipe["names"], ""][label] for label in batch["label"]] == types
+    check(recipe["markers"], np.array(whole[:, ["CD4", "CD8A"]].layers["counts"].toarray()))
 
 
-def test_categories_across_files(run):
-    _, types = cell_files([[b"B", b"T"], [b"T", b"NK", b"B"]])
-    recipe = run("Categories across files")
-    [(_, labels)] = Loader(recipe["data"], len(types), transform=recipe["transform"])
-    assert [[*recipe["names"], None][label] for label in labels] == types
+def test_a_filter_on_an_obs_column(run, check):
+    whole = atlas()
+    kept = whole[(whole.obs["cell_type"] == "T") & (whole.obs["pct_mito"] < 0.5)]
+    check(run("A filter on an obs column")["data"], np.array(kept.X.toarray()))
+
+
+def test_spike_trains_and_recordings(run, check):
+    with h5py.File(session(Path("a.nwb"), 0.5), "a") as file:
+        file.move("acquisition/plain", "acquisition/raw")
+        volts = (file["acquisition/raw/data"][:] * 0.5 - 1).astype("f4")
+    recipe = run("Spike trains and recordings")
+    check(recipe["data"], [np.array(each, float) for each in SPIKES])
+    check(recipe["volts"], [volts[t : t + 4] for t in range(3)])
 
 
 def test_encoded_images(run, same):
