@@ -18,6 +18,7 @@ import psutil
 import h5prefetch
 from benchmarks import (
     cluster,
+    conventions,
     disk,
     dropin,
     remote,
@@ -42,6 +43,8 @@ SECTIONS: dict[str, Section] = {
         throughput.shuffle,
         throughput.layouts,
         tables.members,
+        conventions.cells,
+        conventions.coordinates,
         disk.disk,
         disk.uncached,
         disk.converted,
