@@ -35,7 +35,7 @@ kernel = Extension(
     files("*.c"),
     depends=files("*.h"),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=["-O3", "-fvisibility=hidden", "-pthread"],
+    extra_compile_args=["-O3", "-fwrapv", "-fvisibility=hidden", "-pthread"],
     extra_link_args=["-pthread"],
     py_limited_api=True,
 )

@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 FLAGS = [
     *("-shared", "-fPIC", "-g", "-O1", "-fno-omit-frame-pointer", "-DPy_LIMITED_API=0x030B0000"),
-    *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+    *("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fwrapv"),
 ]
 
 
@@ -42,7 +42,7 @@ def build(library: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python fuzz", description=__doc__)
-    parser.add_argument("loops", nargs="*", help="those to try, as scatter; by default all")
+    parser.add_argument("loops", nargs="*", help="those to try, as place; by default all")
     parser.add_argument("--seconds", type=float, default=60, help="for all the loops together")
     parser.add_argument("--seed", type=int, default=0, help="the first case's; the rest count up")
     parser.add_argument("--cases", type=int, default=0, help="so many a loop, in place of a time")

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-from itertools import islice, pairwise
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from random import Random
 from typing import Any
 
 import numpy as np
 from buffers import damage, exact, int64s, spoiled
+from fuzz_places import cast, random_cast, random_values
 
 NAMES = [b"one", b"two", b"caf\xe9", b"missing", b"", b"one/below", b"long" * 2000]
 Line = list[int]
@@ -36,7 +37,27 @@ def try_open(kernel: Any, chance: Random) -> str:
     return "equal" if sound else "equal though cut"
 
 
+def _try_casting(kernel: Any, chance: Random) -> str:
+    (code, stored, wanted), length = random_cast(kernel, chance), chance.choice([99, 99, 300_000])
+    values, starts = random_values(chance, length, stored), chance.choices(range(50), k=4)
+    counts = [chance.choice([0, 5, length - 50]) for _ in starts]
+    right = cast(values, wanted)
+    right = [right[start:][:count].tobytes() for start, count in zip(starts, counts, strict=True)]
+    lists = [[n * stored.itemsize for n in each] for each in (starts, counts)]
+    lists.append([0, *accumulate(map(len, right[:-1]))])
+    if not (sound := chance.random() < 0.6):
+        damage(chance, *lists)
+    with open("numbers", "w+b", 0) as file:
+        file.write(values.tobytes())
+        out = exact(bytes(sum(map(len, right))))
+        done = kernel.read(*map(int64s, ([file.fileno(), -1, 0, 4], *lists)), out, code)
+    assert not sound or (done and out.raw == b"".join(right)), "the numbers differ"
+    return "equal" if sound else "stayed in its buffers"
+
+
 def try_read(kernel: Any, chance: Random) -> str:
+    if chance.random() < 0.2:
+        return _try_casting(kernel, chance)
     with contextlib.ExitStack() as stack:
         files, (offsets, sizes, places) = [], ([], [], [])
         end, scale = 0, chance.choice([1, 1, 30, 400])

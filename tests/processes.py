@@ -14,19 +14,24 @@ import h5prefetch
 
 FIELDS = {"x": "x", "y": "y"}
 
-HOLD_READS = """
-import os, time
-def preadv(fd, *arguments, real=os.preadv):
-    path = os.readlink(f"/proc/self/fd/{fd}")
-    while os.path.exists(path + ".hold"):
-        open(path + ".held", "w").close()
-        time.sleep(0.01)
-    return real(fd, *arguments)
-os.preadv = preadv
-from h5prefetch.storage.posix_reader import PosixReader
-del PosixReader.read_many, PosixReader.hold  # The kernel's reads would pass the hold by.
+
+def preloading(source):
+    """A daemon's prelude, which starts it again with a C file of this folder preloaded."""
+    return f"""
+import os, subprocess, sys, tempfile
+if "h5p-preload" in os.environ.get("LD_PRELOAD", ""):
+    os.unlink(os.environ.pop("LD_PRELOAD"))
+else:
+    library = tempfile.mkstemp(".so", "h5p-preload")[1]
+    source = {str(Path(__file__).with_name(source))!r}
+    compiler = os.environ.get("CC", "cc")
+    subprocess.run([compiler, "-shared", "-fPIC", source, "-o", library], check=True)
+    os.execve(sys.executable, sys.orig_argv, os.environ | {{"LD_PRELOAD": library}})
 """
-"""A daemon's prelude. A read of FILE waits while FILE.hold exists, and then makes FILE.held."""
+
+
+HOLD_READS = preloading("held_reads.c")
+"""A read of FILE waits while FILE.hold exists, and makes FILE.held. FILE.slow adds 0.1 s."""
 
 
 def gzip_file(path, rows=4096, width=1024, chunk_rows=32):

@@ -28,7 +28,7 @@ class Stack:
 
     def __init__(self, workers: Workers, roots: Sequence[Path] = ()) -> None:
         self.catalog = Catalog(workers, [str(root) for root in roots])
-        self.store = Store(workers, PosixReader(8), decoders=2)
+        self.store = Store(workers, PosixReader(8))
         self.tally = Tally()
 
     def layout(self, file: Path, path: str | bytes = "x", cwd: Path | str = "/") -> Layout:
@@ -40,7 +40,7 @@ class Stack:
         return [match.name for match in matches]
 
     def attempt(
-        self, layout: Layout, block: tuple[int, ...] | None = None, stacked: bool = True
+        self, layout: Layout, block: tuple[int, ...] | None = None
     ) -> tuple[np.ndarray, dict[int, Error]]:
         """Load every chunk, shuffled, into dirty buffers. The errors are by chunk number."""
         shape, dtype = layout.shape, dtypes.decode(layout.dtype)
@@ -49,7 +49,7 @@ class Stack:
         out = np.empty((len(numbers), *block), variable.in_rows(dtype))
         out.reshape(-1).view(np.uint8)[:] = 0xA5
         chunks = [out[i, ...] for i in range(len(out))]
-        errors = self.store.load(layout, block, numbers, out if stacked else chunks, self.tally)
+        errors = self.store.load(layout, block, numbers, out, self.tally)
         whole = np.zeros(shape, out.dtype)
         for number, chunk in zip(numbers.tolist(), chunks, strict=True):
             start, extent = chunk_box(shape, block, number)
@@ -75,12 +75,11 @@ class Stack:
         return whole
 
     def check(self, file: Path, path: str | bytes = "x") -> Layout:
-        """Assert that a dataset loads as h5py reads it, in both forms of `out`."""
+        """Assert that a dataset loads as h5py reads it."""
         layout = self.layout(file, path)
         with h5py.File(file) as opened:
             expected = opened[path][...]
-        for stacked in (True, False):
-            self.assert_same(self.load(layout, stacked=stacked), expected)
+        self.assert_same(self.load(layout), expected)
         return layout
 
     @classmethod

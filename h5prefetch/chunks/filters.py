@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
-from numpy.typing import NDArray
 
 from h5prefetch.chunks import blosc, framed
 from h5prefetch.chunks.codec import Codec, UnusualError, fitted
@@ -22,8 +21,6 @@ from h5prefetch.model.layout import Filter
 from h5prefetch.native import kernel
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
-
-Bytes = NDArray[np.uint8]
 
 _CHECKSUM_BYTES = 4
 _CODECS: dict[int, Callable[[tuple[int, ...]], Codec | None]] = {
@@ -85,21 +82,6 @@ def pipeline(filters: tuple[Filter, ...], mask: int, nbytes: int) -> Pipeline:
     return Pipeline(decode, shuffled, limit, Inflater() if inflates else None)
 
 
-def unshuffle(planes: Bytes, out: Bytes, size: int) -> None:
-    """Interleave the byte planes of each chunk. Both arrays hold chunks along their last axis."""
-    if kernel.loops:
-        kernel.loops.unshuffle(planes, out, planes.shape[-1], size)
-        return
-    source = planes.reshape(*planes.shape[:-1], size, -1)
-    target = out.reshape(*out.shape[:-1], -1, size)
-    if size > 16 or out.size < 512 * size:
-        target[...] = source.swapaxes(-1, -2)
-    else:
-        # Several times faster than one transposed copy, whose inner loop is `size` long.
-        for byte in range(size):
-            target[..., byte] = source[..., byte, :]
-
-
 def _before(stage: Filter, limit: int, rest: Codec | None) -> Codec:
     """Undo `stage`, which gives at most `limit` bytes, and then the `rest`."""
     if stage.id == FLETCHER32:
@@ -134,7 +116,7 @@ def _unshuffle_one(size: int, data: memoryview, out: Any) -> Any:
     source, target = np.asarray(data), np.asarray(fitted(out, len(data)))
     whole = len(data) - len(data) % size
     if whole:
-        unshuffle(source[:whole], target[:whole], size)
+        kernel.loops.unshuffle(source[:whole], target[:whole], whole, size)
     target[whole:] = source[whole:]
     return target
 

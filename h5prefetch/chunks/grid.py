@@ -3,7 +3,6 @@
 Data that is not stored in chunks is cut into blocks, which take their place.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,6 @@ from h5prefetch.errors import DamagedError, Error
 from h5prefetch.model.layout import Layout
 
 Shape = tuple[int, ...]
-Out = NDArray[Any] | Sequence[NDArray[Any]]
-"""Where chunks go: one stacked array, or an array for each."""
 
 
 def chunk_counts(shape: Shape, block: Shape) -> Shape:
@@ -29,10 +26,6 @@ def chunk_box(shape: Shape, block: Shape, number: int) -> tuple[Shape, Shape]:
         start.append(place * step)
         extent.append(min(step, length - place * step))
     return tuple(start[::-1]), tuple(extent[::-1])
-
-
-def chunk_at(out: Out, position: int) -> NDArray[Any]:
-    return out[position, ...] if isinstance(out, np.ndarray) else out[position]
 
 
 def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:

@@ -1,6 +1,5 @@
 """Where each chunk of a dataset is stored."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from h5prefetch.errors import DamagedError
 
 _OVERHEAD_BYTES = 1024  # An index's arrays and its key, however few its chunks.
 
-Entry = tuple[int, int, int, int]
-"""A stored chunk: its offset, size and filter mask, and its position in the query."""
+UNWRITTEN = -1
+"""In place of a filter mask."""
 
 
 class ChunkIndex:
@@ -39,32 +38,18 @@ class ChunkIndex:
         """The offsets and sizes of all stored chunks."""
         return self._offsets, self._sizes
 
-    def entries(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Their offsets, sizes and filter masks. All are 0 for a chunk that was never written."""
-        found = np.zeros((3, len(numbers)), np.int64)
-        if len(self._sizes):
-            rows = numbers if self._numbers is None else self._numbers.searchsorted(numbers)
-            for line, column in zip(found, (self._offsets, self._sizes, self._masks), strict=True):
-                line[:] = column.take(rows, mode="clip")
-            if self._numbers is not None:
-                found *= self._numbers.take(rows, mode="clip") == numbers
-        return found
-
-    def find(self, numbers: NDArray[np.int64]) -> tuple[list[Entry], list[int]]:
-        """The stored chunks in file order, and the positions of those never written."""
-        positions: Iterable[int]
+    def entries(self, numbers: NDArray[np.int64]) -> tuple[NDArray[Any], ...]:
+        """Their offsets, sizes and filter masks."""
+        if not len(self._sizes):
+            return numbers * 0, numbers * 0, np.full(len(numbers), UNWRITTEN)
+        rows = numbers if self._numbers is None else self._numbers.searchsorted(numbers)
+        offsets, sizes, masks = (
+            column.take(rows, mode="clip") for column in (self._offsets, self._sizes, self._masks)
+        )
         if self._numbers is None:
-            rows, positions, unwritten = numbers, range(len(numbers)), []
-        elif not len(self._numbers):
-            return [], list(range(len(numbers)))
-        else:
-            rows = self._numbers.searchsorted(numbers)
-            stored = self._numbers.take(rows, mode="clip") == numbers
-            rows = rows[stored]
-            positions, unwritten = stored.nonzero()[0].tolist(), (~stored).nonzero()[0].tolist()
-        offsets, sizes, masks = self._offsets[rows], self._sizes[rows], self._masks[rows]
-        entries = zip(offsets.tolist(), sizes.tolist(), masks.tolist(), positions, strict=True)
-        return sorted(entries), unwritten
+            return offsets, sizes, masks
+        stored = self._numbers.take(rows, mode="clip") == numbers
+        return offsets, sizes * stored, np.where(stored, masks.astype(np.int64), UNWRITTEN)
 
 
 def _column(frames: list[bytes], column: int, counts: list[int]) -> NDArray[Any]:

@@ -7,13 +7,12 @@ import resource
 import time
 from collections import defaultdict, deque
 from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from h5prefetch.daemon import disk_choice
 from h5prefetch.daemon.config import Config
 from h5prefetch.daemon.disk_cache import DiskCache
-from h5prefetch.daemon.job_threads import JobThreads
+from h5prefetch.daemon.job_threads import JobThreads, Pool
 from h5prefetch.errors import BudgetError, Failure
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.memory import HostSegment
@@ -59,7 +58,7 @@ class Engine:
         self._cache = _cache_segment(config.host_cache)
         self.planner = Planner(config.host_cache, machine, self._cache.size)
         self.tally = Tally()
-        self.pool = ThreadPoolExecutor(machine.reads + protocol.MAX_CLIENTS, "h5prefetch-job")
+        self.pool = Pool(machine.reads + protocol.MAX_CLIENTS, "h5prefetch-job")
         self._threads = JobThreads(self.pool, self._work, machine.threads, machine.reads)
         self.planner.set_depth(2 * machine.threads)
         self.disk_cache = DiskCache(disk_choice.choose(config), self.pool)

@@ -18,7 +18,6 @@ from h5prefetch.model.status import Bottleneck, Tally
 from h5prefetch.planner import events
 from h5prefetch.planner.demand import Demand
 from h5prefetch.planner.extents import PAGE
-from h5prefetch.planner.jobs import Visit
 from h5prefetch.planner.window import Lane, Slot, Window
 from h5prefetch.storage.remote.files import RemoteFiles
 from h5prefetch.wire import protocol
@@ -43,8 +42,6 @@ class ServedWindow:
         self, engine: Engine, request: protocol.Open, lanes: list[Lane], peer: Peer
     ) -> None:
         self._engine, self._peer = engine, peer
-        self._pinned = request.pinned
-        self._freed: list[tuple[int, int]] = []
         self.tally = Tally()
         self.remote: RemoteFiles | None = None
         self.batches = self.samples = self.bytes_delivered = 0
@@ -103,15 +100,7 @@ class ServedWindow:
         return window.wanted == window.next_announced < window.expected
 
     def work_left(self) -> int:
-        """The units that the wanted slot still needs. A job that decodes none counts as one."""
-        window = self.window
-        if (slot := window.slots.get(window.wanted)) is None:
-            return 0
-        jobs = [*self._engine.planner.running, *(job for _, _, job in window.queue)]
-        writers = (job for job in jobs if any(each is slot for _, each in job.slots))
-        needs = (lane.backlog.needs.slot for lane in window.lanes)
-        waiting = sum(int(slots.searchsorted(slot.number, "right")) for slots in needs)
-        return waiting + sum(len(job.units) if isinstance(job, Visit) else 1 for job in writers)
+        return self._engine.planner.work_left(self.window)
 
     def parse(self, step: protocol.Step) -> list[Slot]:
         """Check a step's plans. Nothing has changed if this raises."""
@@ -186,8 +175,6 @@ class ServedWindow:
                 self._send(protocol.Rewind(number))
             case events.Free(offset=offset, size=size):
                 self.segment.free(offset, size)
-                if self._pinned:
-                    self._freed.append((offset, size))
             case events.Forget():
                 self.segment.close()
 
@@ -240,7 +227,6 @@ class ServedWindow:
             ready.values[index] = protocol.Values(edges.tobytes(), beside)
             self.bytes_delivered += int(edges[-1]) - slot.demands[index].nbytes
         slot.values.clear()
-        ready.freed, self._freed = self._freed, []
         return ready
 
     def _watch_for_idleness(self) -> None:

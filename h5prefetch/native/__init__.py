@@ -1,1 +1,1 @@
-"""The compiled loops, each beside its Python equal."""
+"""The compiled loops. `fuzz/` compares each with an equal in Python."""

@@ -1,6 +1,6 @@
 #include <stdint.h>
 
-/* A stretch of one heap. `heaps.py` explains the members. */
+/* A stretch of one heap. `kernel.py` explains the members. */
 typedef struct { int64_t place, length, offset, first, stop, left; } Stretch;
 
 #define LARGEST_OBJECT ((int64_t)1 << 56)

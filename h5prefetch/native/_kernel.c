@@ -1,18 +1,11 @@
-/* Loops that Python and NumPy cannot run without taking the GIL for every file or row.
+/* The module, and the loops that are short. `kernel.py` says what each function does.
  *
- * h5prefetch works without this module, and each function has an equal in Python that the tests
- * compare it with. Index arguments are C-contiguous int64 arrays. Every access is checked against
- * its buffer.
+ * Index arguments are C-contiguous int64 arrays. Every access is checked against its buffer.
  */
-#define _FILE_OFFSET_BITS 64
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "_arguments.h"
+
 #include <errno.h>
 #include <fcntl.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -23,25 +16,12 @@
 #include "_inflate.h"
 #include "_read.h"
 
-#define MAX_RANK 64
-#define INLINE static inline __attribute__((always_inline))
-
-static int64_t count_of(const Py_buffer *array) { return array->len / 8; }
-
-static bool inside(const Py_buffer *buffer, int64_t start, int64_t length) {
-    return start >= 0 && length >= 0 && length <= buffer->len && start <= buffer->len - length;
-}
-
 static bool each_inside(const Py_buffer *buffer, const Py_buffer *starts, const Py_buffer *sizes) {
     if (starts->len != sizes->len) return false;
     for (int64_t i = 0; i < count_of(starts); i++)
         if (!inside(buffer, ((const int64_t *)starts->buf)[i], ((const int64_t *)sizes->buf)[i]))
             return false;
     return true;
-}
-
-static void release(Py_buffer *buffers, Py_ssize_t count) {
-    while (count--) PyBuffer_Release(&buffers[count]);
 }
 
 /* ---- open ---- */
@@ -74,33 +54,31 @@ static PyObject *kernel_open(PyObject *self, PyObject *args) {
 
 /* ---- read ---- */
 
-/* A size of -1 asks for no check. */
-static bool is_unchanged(const File *file) {
-    struct stat now;
-    if (file->size == -1) return true;
-    return !fstat(file->fd, &now) && now.st_nlink && now.st_size == file->size &&
-           now.st_ctim.tv_sec * (int64_t)1000000000 + now.st_ctim.tv_nsec == file->ctime_ns;
-}
-
-static bool read_all(const Py_buffer *b) {
+static bool read_all(const Py_buffer *b, int64_t cast) {
     const File *files = b[0].buf, *end = files + b[0].len / sizeof(File);
     Runs runs = {files, b[1].buf, b[2].buf, b[3].buf, count_of(&b[1]), b[4].buf};
     int64_t left = runs.count;
     for (const File *file = files; file < end; left -= file++->reads)
         if (file->reads < 0 || file->reads > left) return false;
-    if (left || b[2].len != b[1].len || !each_inside(&b[4], &b[3], &b[2]) || !read_runs(&runs))
+    if (left || b[2].len != b[1].len || b[3].len != b[1].len || !find_cast(cast, &runs.cast))
         return false;
-    for (const File *file = files; file < end; file++)
-        if (!is_unchanged(file)) return false;
-    return true;
+    for (int64_t i = 0; i < runs.count; i++) {
+        int64_t size = runs.sizes[i];
+        if (cast && (size % runs.cast.from_size ||
+                     __builtin_mul_overflow(size / runs.cast.from_size, runs.cast.to_size, &size)))
+            return false;
+        if (!inside(&b[4], runs.places[i], size)) return false;
+    }
+    return read_runs(&runs) && are_unchanged(files, end - files);
 }
 
 static PyObject *kernel_read(PyObject *self, PyObject *args) {
     Py_buffer b[5];
+    long long cast = 0;
     bool done;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*w*", b, b + 1, b + 2, b + 3, b + 4)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*w*|L", b, b + 1, b + 2, b + 3, b + 4, &cast)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    done = read_all(b);
+    done = read_all(b, cast);
     Py_END_ALLOW_THREADS
     release(b, 5);
     return PyBool_FromLong(done);
@@ -163,147 +141,54 @@ static PyObject *kernel_write(PyObject *self, PyObject *args) {
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
-/* ---- scatter ---- */
+/* ---- place ---- */
 
-typedef struct { int64_t from, to, count, from_step, to_step; } Axis;
+typedef struct { Listing listing; PyObject *flush; PyThreadState *thread; } Lister;
 
-/* One row's share of one chunk: elements of `size` bytes along `rank` axes, the last outermost. */
-typedef struct {
-    int64_t from, to, from_reach, to_reach, size;
-    int rank;
-    Axis axes[MAX_RANK];
-} Piece;
-
-/* Adds `count` steps to `sum`. False if that overflows. */
-static bool add(int64_t *sum, int64_t count, int64_t step) {
-    return !__builtin_mul_overflow(count, step, &step) && !__builtin_add_overflow(*sum, step, sum);
+static bool flush_runs(Listing *listing) {
+    Lister *lister = (Lister *)listing;
+    PyEval_RestoreThread(lister->thread);
+    PyObject *result = PyObject_CallFunction(lister->flush, "L", (long long)listing->count);
+    Py_XDECREF(result);
+    lister->thread = PyEval_SaveThread();
+    listing->count = 0;
+    return result;
 }
 
-static bool describe(Piece *piece, int64_t column, const int64_t *lengths, int rank,
-                     const Axis *end, int64_t size) {
-    piece->from = piece->to = piece->rank = 0;
-    piece->from_reach = piece->to_reach = piece->size = size;
-    while (rank--) {
-        end -= lengths[rank];
-        Axis axis = end[column % lengths[rank]];
-        column /= lengths[rank];
-        if (!add(&piece->from, 1, axis.from) || !add(&piece->to, 1, axis.to) ||
-            !add(&piece->from_reach, axis.count - 1, axis.from_step) ||
-            !add(&piece->to_reach, axis.count - 1, axis.to_step))
-            return false;
-        if (!piece->rank && axis.from_step == piece->size && axis.to_step == piece->size)
-            piece->size *= axis.count;
-        else if (axis.count > 1)
-            piece->axes[piece->rank++] = axis;
-    }
-    return true;
-}
-
-/* Calls `loop` with its size as a constant where it is a common one, so that memcpy is inlined. */
-#define BY_SIZE(size, loop, ...)                 \
-    switch (size) {                              \
-    case 1: loop(1, __VA_ARGS__); break;         \
-    case 2: loop(2, __VA_ARGS__); break;         \
-    case 4: loop(4, __VA_ARGS__); break;         \
-    case 8: loop(8, __VA_ARGS__); break;         \
-    case 16: loop(16, __VA_ARGS__); break;       \
-    default: loop(size, __VA_ARGS__);            \
-    }
-
-/* Destinations are all over the window, so those of a later row are fetched `ahead` of time. */
-INLINE void copy_plane(int64_t size, char *to, const char *from, Axis outer, Axis inner,
-                       int64_t ahead) {
-    for (int64_t j = 0; j < outer.count; j++, to += outer.to_step, from += outer.from_step) {
-        __builtin_prefetch(to + ahead, 1);
-        __builtin_prefetch(to + ahead + (inner.count - 1) * inner.to_step, 1);
-        for (int64_t i = 0; i < inner.count; i++)
-            memcpy(to + i * inner.to_step, from + i * inner.from_step, size);
-    }
-}
-
-static void copy_piece(const Piece *piece, int rank, char *to, const char *from, int64_t ahead) {
-    if (rank <= 2) {
-        Axis outer = rank == 2 ? piece->axes[1] : (Axis){.count = 1};
-        BY_SIZE(piece->size, copy_plane, to, from, outer, piece->axes[0], ahead)
-        return;
-    }
-    Axis axis = piece->axes[rank - 1];
-    for (int64_t i = 0; i < axis.count; i++)
-        copy_piece(piece, rank - 1, to + i * axis.to_step, from + i * axis.from_step, ahead);
-}
-
-INLINE void copy_runs(int64_t size, char *to, const char *from, const int64_t *places,
-                      const int64_t *starts, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        if (i + 16 < count) {
-            __builtin_prefetch(to + places[i + 16], 1);
-            __builtin_prefetch(from + starts[i + 16]);
-        }
-        memcpy(to + places[i], from + starts[i], size);
-    }
-}
-
-static bool all_inside(const Py_buffer *buffer, const Py_buffer *offsets, int64_t first,
-                       int64_t reach) {
-    if (!inside(buffer, first, reach)) return false;
-    const uint64_t *values = offsets->buf, most = buffer->len - first - reach;
-    bool outside = false;
-    for (int64_t i = 0, count = count_of(offsets); i < count; i++) outside |= values[i] > most;
-    return !outside;
-}
-
-static bool is_sound(const Py_buffer *lengths, const Py_buffer *table) {
-    int64_t left = table->len / sizeof(Axis);
-    for (const Axis *axis = table->buf; axis < (const Axis *)table->buf + left; axis++)
-        if (axis->count < 1 || axis->from_step < 0 || axis->to_step < 0) return false;
-    for (int64_t i = 0; i < count_of(lengths); i++) {
-        int64_t length = ((const int64_t *)lengths->buf)[i];
-        if (length < 1 || (left -= length) < 0) return false;
-    }
-    return !left && count_of(lengths) <= MAX_RANK;
-}
-
-static bool scatter_all(const Py_buffer *b, int64_t size, int64_t first, int64_t columns,
-                        int64_t chunk_bytes) {
-    const int64_t *starts = b[1].buf, *places = b[3].buf;
-    int64_t count = count_of(&b[1]);
-    const Axis *end = (const Axis *)b[5].buf + b[5].len / sizeof(Axis);
-    if (b[3].len != b[1].len || size < 1 || first < 0 || !is_sound(&b[4], &b[5])) return false;
-    for (int64_t column = 0; column < columns; column++) {
-        Piece piece;
-        if (column > INT64_MAX - first ||
-            !describe(&piece, first + column, b[4].buf, count_of(&b[4]), end, size) ||
-            !add(&piece.from, column, chunk_bytes) ||
-            !all_inside(&b[0], &b[1], piece.from, piece.from_reach) ||
-            !all_inside(&b[2], &b[3], piece.to, piece.to_reach))
-            return false;
-        const char *from = (const char *)b[0].buf + piece.from;
-        char *to = (char *)b[2].buf + piece.to;
-        if (!piece.rank) {
-            BY_SIZE(piece.size, copy_runs, to, from, places, starts, count)
-            continue;
-        }
-        for (int64_t i = 0; i < count; i++) {
-            int64_t ahead = i + 2 < count ? places[i + 2] - places[i] : 0;
-            copy_piece(&piece, piece.rank, to + places[i], from + starts[i], ahead);
-        }
-    }
-    return true;
-}
-
-static PyObject *kernel_scatter(PyObject *self, PyObject *args) {
-    Py_buffer b[6];
-    long long size, first, columns, chunk_bytes;
-    bool done;
-    if (!PyArg_ParseTuple(args, "y*y*w*y*y*y*LLLL", b, b + 1, b + 2, b + 3, b + 4, b + 5, &size,
-                          &first, &columns, &chunk_bytes))
-        return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    done = scatter_all(b, size, first, columns, chunk_bytes);
-    Py_END_ALLOW_THREADS
+/* With `flush`, the source is a file, and `b[5]` takes the runs. */
+static PyObject *place_all(Py_buffer *b, PyObject *flush) {
+    Lister lister = {{b[5].buf, count_of(&b[5]) / 4, 0, 0, flush_runs}, flush, PyEval_SaveThread()};
+    Listing *listing = &lister.listing;
+    Target target = {numbers_of(b), numbers_of(b + 2), numbers_of(b + 3), bytes_of(b + 4),
+                     flush ? listing : NULL};
+    Bytes source = flush ? (Bytes){NULL, INT64_MAX} : bytes_of(b + 5);
+    bool done = !flush || listing->room;
+    for (; done && listing->link < b[1].len / (int64_t)sizeof(Link); listing->link++)
+        done = place_link((Link *)b[1].buf + listing->link, source, &target);
+    done = done && (!listing->count || flush_runs(listing));
+    PyEval_RestoreThread(lister.thread);
     release(b, 6);
-    if (done) Py_RETURN_NONE;
-    return PyErr_Format(PyExc_ValueError, "a copy would leave its buffer");
+    return outcome(done, "a copy would leave its buffer");
+}
+
+static PyObject *kernel_place(PyObject *self, PyObject *args) {
+    Py_buffer b[6];
+    if (!PyArg_ParseTuple(args, "y*y*y*y*w*y*", b, b + 1, b + 2, b + 3, b + 4, b + 5)) return NULL;
+    return place_all(b, NULL);
+}
+
+static PyObject *kernel_list_runs(PyObject *self, PyObject *args) {
+    Py_buffer b[6];
+    PyObject *flush;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*w*w*O", b, b + 1, b + 2, b + 3, b + 4, b + 5, &flush))
+        return NULL;
+    return place_all(b, flush);
+}
+
+static PyObject *kernel_can_cast(PyObject *self, PyObject *args) {
+    long long code;
+    Cast cast;
+    return PyArg_ParseTuple(args, "L", &code) ? PyBool_FromLong(find_cast(code, &cast)) : NULL;
 }
 
 /* ---- copy ---- */
@@ -314,13 +199,17 @@ static PyObject *kernel_copy(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*y*w*y*y*", b, b + 1, b + 2, b + 3, b + 4)) return NULL;
     const int64_t *starts = b[1].buf, *places = b[3].buf, *sizes = b[4].buf;
     Py_BEGIN_ALLOW_THREADS
-    sound = each_inside(&b[0], &b[1], &b[4]) && each_inside(&b[2], &b[3], &b[4]);
-    for (int64_t i = 0; sound && i < count_of(&b[4]); i++)
-        memmove((char *)b[2].buf + places[i], (char *)b[0].buf + starts[i], sizes[i]);
+    if (count_of(&b[4]) == 1) {
+        sound = b[1].len == b[3].len &&
+                copy_alike(bytes_of(b), numbers_of(b + 1), bytes_of(b + 2), places, *sizes);
+    } else {
+        sound = each_inside(&b[0], &b[1], &b[4]) && each_inside(&b[2], &b[3], &b[4]);
+        for (int64_t i = 0; sound && i < count_of(&b[4]); i++)
+            memcpy((char *)b[2].buf + places[i], (char *)b[0].buf + starts[i], sizes[i]);
+    }
     Py_END_ALLOW_THREADS
     release(b, 5);
-    if (sound) Py_RETURN_NONE;
-    return PyErr_Format(PyExc_ValueError, "a copy would leave its buffer");
+    return outcome(sound, "a copy would leave its buffer");
 }
 
 /* ---- checksums ---- */
@@ -337,64 +226,10 @@ static PyObject *kernel_checksums(PyObject *self, PyObject *args) {
         sums[i] = checksum((char *)b[0].buf + places[i], sizes[i], sums[i]);
     Py_END_ALLOW_THREADS
     release(b, 4);
-    if (sound) Py_RETURN_NONE;
-    return PyErr_Format(PyExc_ValueError, "a checksum would leave its buffer");
-}
-
-/* ---- list_runs ---- */
-
-/* Unsigned, so that sums may wrap: whoever uses the runs checks them. */
-typedef struct { uint64_t count, start_step, place_step; } Repeat;
-typedef struct { uint64_t start, place, size; Repeat axes[]; } Box;
-
-/* Lists a box's runs after the first `skip`, into `out` from `at`. Gives where they end. */
-static int64_t list_box(const Box *box, int rank, uint64_t skip, uint64_t *out, int64_t at,
-                        int64_t room) {
-    uint64_t index[MAX_RANK], start = box->start, place = box->place;
-    for (int axis = rank; axis--;) {
-        const Repeat *each = &box->axes[axis];
-        if (!each->count) return at;
-        index[axis] = skip % each->count, skip /= each->count;
-        start += index[axis] * each->start_step, place += index[axis] * each->place_step;
-    }
-    while (at < room) {
-        out[at] = start, out[room + at] = box->size, out[2 * room + at] = place;
-        at++;
-        for (int axis = rank;;) {
-            if (!axis--) return at;
-            const Repeat *each = &box->axes[axis];
-            start += each->start_step, place += each->place_step;
-            if (++index[axis] < each->count) break;
-            start -= each->count * each->start_step, place -= each->count * each->place_step;
-            index[axis] = 0;
-        }
-    }
-    return at;
-}
-
-static PyObject *kernel_list_runs(PyObject *self, PyObject *args) {
-    Py_buffer b[2];
-    int rank;
-    long long skip;
-    if (!PyArg_ParseTuple(args, "y*iLw*", b, &rank, &skip, b + 1)) return NULL;
-    int64_t at = 0, room = count_of(&b[1]) / 3;
-    bool sound = 0 <= rank && rank <= MAX_RANK && skip >= 0;
-    int64_t step = sizeof(Box) + (sound ? rank : 0) * sizeof(Repeat);
-    Py_BEGIN_ALLOW_THREADS
-    for (int64_t i = 0; sound && at < room && i + step <= b[0].len; i += step, skip = 0)
-        at = list_box((const Box *)((char *)b[0].buf + i), rank, skip, b[1].buf, at, room);
-    Py_END_ALLOW_THREADS
-    release(b, 2);
-    if (sound && at == room) Py_RETURN_NONE;
-    return PyErr_Format(PyExc_ValueError, "the boxes do not have that many runs");
+    return outcome(sound, "a checksum would leave its buffer");
 }
 
 /* ---- unshuffle ---- */
-
-INLINE void interleave(int64_t size, char *restrict to, const char *restrict from, int64_t count) {
-    for (int64_t i = 0; i < count; i++)
-        for (int64_t byte = 0; byte < size; byte++) to[i * size + byte] = from[byte * count + i];
-}
 
 static PyObject *kernel_unshuffle(PyObject *self, PyObject *args) {
     Py_buffer b[2];
@@ -403,13 +238,11 @@ static PyObject *kernel_unshuffle(PyObject *self, PyObject *args) {
     bool sound = b[0].len == b[1].len && size > 0 && chunk_bytes > 0 && !(chunk_bytes % size) &&
                  !(b[0].len % chunk_bytes);
     Py_BEGIN_ALLOW_THREADS
-    for (int64_t at = 0; sound && at < b[0].len; at += chunk_bytes) {
-        BY_SIZE(size, interleave, (char *)b[1].buf + at, (char *)b[0].buf + at, chunk_bytes / size)
-    }
+    for (int64_t at = 0; sound && at < b[0].len; at += chunk_bytes)
+        join_bytes((char *)b[1].buf + at, (char *)b[0].buf + at, chunk_bytes / size, size);
     Py_END_ALLOW_THREADS
     release(b, 2);
-    if (sound) Py_RETURN_NONE;
-    return PyErr_Format(PyExc_ValueError, "the buffers do not hold whole chunks");
+    return outcome(sound, "the buffers do not hold whole chunks");
 }
 
 static PyObject *kernel_unshuffle_bits(PyObject *self, PyObject *args) {
@@ -425,7 +258,7 @@ static PyObject *kernel_unshuffle_bits(PyObject *self, PyObject *args) {
         char *from = (char *)b[0].buf + at, *to = (char *)b[1].buf + at;
         for (int64_t byte = 0; byte < count * size; byte += count)
             join_bits((size > 1 ? planes : to) + byte, from + byte, count / 8);
-        if (size > 1) BY_SIZE(size, interleave, to, planes, count)
+        if (size > 1) join_bytes(to, planes, count, size);
     }
     Py_END_ALLOW_THREADS
     release(b, 2);
@@ -491,8 +324,7 @@ static PyObject *kernel_walk_heaps(PyObject *self, PyObject *args) {
             walk_heap(b[0].buf, &stretches[i], b[2].buf, b[3].buf, b[4].buf);
     Py_END_ALLOW_THREADS
     release(b, 5);
-    if (sound) Py_RETURN_NONE;
-    return PyErr_Format(PyExc_ValueError, "a walk would leave its buffer");
+    return outcome(sound, "a walk would leave its buffer");
 }
 
 static PyMethodDef methods[] = {
@@ -503,7 +335,11 @@ static PyMethodDef methods[] = {
     {"checksums", kernel_checksums, METH_VARARGS, NULL},
     {"list_runs", kernel_list_runs, METH_VARARGS, NULL},
     {"write", kernel_write, METH_VARARGS, NULL},
-    {"scatter", kernel_scatter, METH_VARARGS, NULL},
+    {"place", kernel_place, METH_VARARGS, NULL},
+    {"can_cast", kernel_can_cast, METH_VARARGS, NULL},
+    {"claim", kernel_claim, METH_VARARGS, NULL},
+    {"decode", kernel_decode, METH_VARARGS, NULL},
+    {"set_decoders", kernel_set_decoders, METH_VARARGS, NULL},
     {"unshuffle", kernel_unshuffle, METH_VARARGS, NULL},
     {"unshuffle_bits", kernel_unshuffle_bits, METH_VARARGS, NULL},
     {"inflate", kernel_inflate, METH_VARARGS, NULL},

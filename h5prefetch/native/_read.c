@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -21,6 +22,8 @@
 #define CALL_BYTES 4096
 /* It stays in a core's cache. */
 #define BUFFER_BYTES (64 << 10)
+/* The same for numbers that are cast, where a long run is read in parts of this size. */
+#define CAST_BYTES (256 << 10)
 /* A read that takes this much longer than 2 GB/s would may not have come from the page cache. */
 #define STALL_NANOSECONDS 50000
 #define MOST_HELPERS 255
@@ -52,7 +55,7 @@ void set_read_depth(int value) {
     was_slow = true;
 }
 
-static int64_t nanoseconds(void) {
+int64_t nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
@@ -74,13 +77,16 @@ static bool read_fully(int fd, char *to, int64_t length, int64_t offset) {
     return true;
 }
 
+static bool casts(const Runs *runs) { return runs->cast.swap || runs->cast.convert; }
+
 static Span span_at(const Runs *runs, int64_t first, int64_t file_end) {
     const int64_t *offsets = runs->offsets, *sizes = runs->sizes, *places = runs->places;
     Span span = {first, first + 1, sizes[first], false};
     for (int64_t i = span.end; span.size && i < file_end; span.end = ++i) {
         /* Unsigned, so that a run before the first is far away. */
         uint64_t at = (uint64_t)offsets[i] - (uint64_t)offsets[first];
-        if (!span.buffered && at == (uint64_t)span.size && places[i] == places[first] + span.size) {
+        if (!span.buffered && at == (uint64_t)span.size && places[i] == places[first] + span.size &&
+            !casts(runs)) {
             span.size += sizes[i];
             continue;
         }
@@ -104,17 +110,31 @@ static bool take(Reader *reader, Span *span) {
     return true;
 }
 
+static void deliver(const Runs *runs, int64_t place, const char *from, int64_t size) {
+    const Cast *cast = &runs->cast;
+    char *to = runs->memory + place;
+    if (casts(runs)) cast_numbers(cast, to, cast->to_size, from, cast->from_size, size / cast->from_size);
+    else memcpy(to, from, size);
+}
+
 static bool read_span(Reader *reader, const Span *span) {
     const Runs *runs = reader->work->runs;
-    int64_t offset = runs->offsets[span->first];
-    if (!span->buffered)
-        return read_fully(reader->file->fd, runs->memory + runs->places[span->first], span->size,
-                          offset);
-    if (!reader->buffer && !(reader->buffer = malloc(BUFFER_BYTES))) return false;
-    if (!read_fully(reader->file->fd, reader->buffer, span->size, offset)) return false;
-    for (int64_t i = span->first; i < span->end; i++)
-        memcpy(runs->memory + runs->places[i], reader->buffer + (runs->offsets[i] - offset),
-               runs->sizes[i]);
+    int64_t offset = runs->offsets[span->first], place = runs->places[span->first];
+    int fd = reader->file->fd;
+    if (!span->buffered && !casts(runs)) return read_fully(fd, runs->memory + place, span->size, offset);
+    if (!reader->buffer && !(reader->buffer = malloc(casts(runs) ? CAST_BYTES : BUFFER_BYTES)))
+        return false;
+    if (span->buffered) {
+        if (!read_fully(fd, reader->buffer, span->size, offset)) return false;
+        for (int64_t i = span->first; i < span->end; i++)
+            deliver(runs, runs->places[i], reader->buffer + (runs->offsets[i] - offset), runs->sizes[i]);
+        return true;
+    }
+    for (int64_t done = 0; done < span->size; done += CAST_BYTES) {
+        int64_t size = span->size - done < CAST_BYTES ? span->size - done : CAST_BYTES;
+        if (!read_fully(fd, reader->buffer, size, offset + done)) return false;
+        deliver(runs, place + done / runs->cast.from_size * runs->cast.to_size, reader->buffer, size);
+    }
     return true;
 }
 
@@ -178,4 +198,14 @@ bool read_runs(const Runs *runs) {
     free(reader.buffer);
     while (count--) pthread_join(helpers[count], NULL);
     return !work.failed;
+}
+
+bool are_unchanged(const File *files, int64_t count) {
+    struct stat now;
+    for (const File *file = files; file < files + count; file++)
+        if (file->size != -1 &&
+            (fstat(file->fd, &now) || !now.st_nlink || now.st_size != file->size ||
+             now.st_ctim.tv_sec * (int64_t)1000000000 + now.st_ctim.tv_nsec != file->ctime_ns))
+            return false;
+    return true;
 }

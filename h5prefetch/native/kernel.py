@@ -1,7 +1,7 @@
 """The compiled loops of the C files."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from h5prefetch.model.arrays import Array
@@ -17,12 +17,20 @@ class Loops(Protocol):
         """
 
     def read(
-        self, files: Array, offsets: Array, sizes: Array, places: Array, memory: Array, /
+        self,
+        files: Array,
+        offsets: Array,
+        sizes: Array,
+        places: Array,
+        memory: Array,
+        cast: int = 0,
+        /,
     ) -> bool:
         """False if a read fails or a file has changed.
 
         Each line of `files` is a descriptor, the size and the ctime that it should
-        have, and how many of the reads are its own. A size of -1 asks for no check.
+        have, and how many of the reads are its own. A size of -1 asks for no check. `cast` is
+        from `records.cast_code`, and `sizes` count the bytes in the file.
         """
 
     def set_depth(self, depth: int, /) -> None:
@@ -31,37 +39,89 @@ class Loops(Protocol):
     def copy(
         self, source: Array, starts: Array, target: Array, places: Array, sizes: Array, /
     ) -> None:
-        """Copy runs, each of its own size."""
+        """Copy runs, each of its own size, or all of the only one."""
 
     def checksums(self, memory: Array, places: Array, sizes: Array, sums: Array, /) -> None:
         """Replace each seed in `sums` by its run's checksum."""
-
-    def list_runs(self, boxes: Array, rank: int, skip: int, out: Array, /) -> None:
-        """Fill `out` with starts, sizes and places. `boxes` are the lines of `strided.Boxes`.
-
-        The first `skip` runs of the first box are left out.
-        """
 
     def write(
         self, descriptor: int, offsets: Array, sizes: Array, places: Array, memory: Array, /
     ) -> None:
         """Write runs of `memory` to a file. Raises OSError."""
 
-    def scatter(
+    def place(
         self,
-        chunks: Array,
-        starts: Array,
-        memory: Array,
+        forms: Array,
+        links: Array,
+        positions: Array,
         places: Array,
-        lengths: Array,
-        table: Array,
-        item_bytes: int,
-        first_column: int,
-        columns: int,
-        chunk_bytes: int,
+        memory: Array,
+        source: Array,
         /,
     ) -> None:
-        """Copy each row's piece of each column. `lengths` and `table` are `Geometry.strides`."""
+        """Copy what each `records.Link` says, from blocks in `source`."""
+
+    def list_runs(
+        self,
+        forms: Array,
+        links: Array,
+        positions: Array,
+        places: Array,
+        memory: Array,
+        lines: Array,
+        flush: Callable[[int], None],
+        /,
+    ) -> None:
+        """As `place` for boxes in files, but only zeros are written. The rest is left to `flush`.
+
+        It is told how many runs `lines` has: the links, offsets, sizes and places, a line of each.
+        """
+
+    def claim(
+        self, plans: tuple[Any, ...], heads: Array, firsts: Array, ends: Array, width: int, /
+    ) -> bytearray:
+        """The places and then the positions that some bands have in plans from `backlog.pack`.
+
+        The bands have the ascending first units `heads`, and each is looked for from its plan in
+        `firsts` on. `ends` learns where each one's pieces end. A position has `width` bytes.
+        """
+
+    def can_cast(self, code: int, /) -> bool: ...
+
+    def decode(
+        self,
+        chunks: Array,
+        files: Array,
+        stored: memoryview,
+        decoded: memoryview,
+        in_place: bool,
+        pass_bytes: int,
+        codecs: list[Any],
+        way: int,
+        outputs: tuple[Any, ...],
+        hooks: Any,
+        /,
+    ) -> tuple[int, int, int, int, float, float, float]:
+        """Read, decode and place each `records.Chunk`, and leave its status there.
+
+        Args:
+            files: As for `read`, in ascending order, but each line ends with the file's number.
+            in_place: Whether the chunks say where in `decoded` they go.
+            way: From `Inflater.choose`.
+            outputs: Each has the first five arguments of `place`, with links in the order of their
+                chunks. Then None or `convert(first, stop)`, which gives the source for that range
+                of links, and None or `flush()`.
+            hooks: Has `read(first, stop)` for chunks that `files` does not serve,
+                `refused(chunk, error)` for what a codec raises, and `supply(first, stop)` for a
+                pass with chunks that are not sound.
+
+        Returns:
+            Reads and their bytes, decodes and their bytes, the seconds of both, and the least
+            time for a stored byte in any pass.
+        """
+
+    def set_decoders(self, count: int, /) -> None:
+        """How many threads may decode at once, or 0 for any number. None may be decoding."""
 
     def unshuffle(self, planes: Array, out: Array, chunk_bytes: int, item_bytes: int, /) -> None:
         """Undo HDF5's shuffle filter on chunks that lie end to end."""
@@ -72,7 +132,12 @@ class Loops(Protocol):
     def walk_heaps(
         self, data: Array, lines: Array, indexes: Array, starts: Array, sizes: Array, /
     ) -> None:
-        """As `heaps.walk`."""
+        """Note the start in the file, and the size, of each wanted object with a header in `data`.
+
+        Each line is a stretch of one heap: its place in `data` and its length, its offset in the
+        file, the range of that heap's sorted `indexes`, and how many of those are still to be
+        found. Offset and count are moved on. `starts` is negative for objects not yet found.
+        """
 
     def inflate(
         self, streams: Sequence[Any], outs: Sequence[Any], few_matches: bool, /
@@ -83,7 +148,4 @@ class Loops(Protocol):
         """
 
 
-try:
-    loops: Loops = importlib.import_module("h5prefetch.native._kernel")
-except ImportError:
-    loops = None  # type: ignore[assignment]
+loops: Loops = importlib.import_module("h5prefetch.native._kernel")

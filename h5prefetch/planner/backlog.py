@@ -1,190 +1,198 @@
-"""The pieces that one field of one window still waits for, indexed by unit.
+"""The pieces that one field of one window still waits for.
 
-A slot's pieces are sorted by band. Each run of them that one unit serves is a *need*. The
-needs of all slots lie in flat arrays in slot order, so finding everything that a set of units
-can serve takes a fixed number of NumPy calls.
+Each slot's pieces are packed once into a *plan*, sorted by band, which never changes. A visit
+serves every slot that has come by then, so all that waits for a unit follows from one number: its
+*deadline*, the first slot that needs it. The event loop keeps just those, and its work does not
+grow with the window. A job looks its own pieces up in the plans, with `native/_claims.c`.
 """
 
+import threading
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array, find, group_order, narrow, offsets, ranges, run_edges
+from h5prefetch.model.arrays import Array, group_order, narrow, ranges, run_edges
+from h5prefetch.native import kernel
 from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.table import Table
 
-
-@dataclass(slots=True)
-class Needs:
-    unit: Array
-    slot: Array
-    start: Array
-    count: Array
-
-    def __len__(self) -> int:
-        return len(self.unit)
-
-    def __getitem__(self, index: Array | slice) -> "Needs":
-        return Needs(self.unit[index], self.slot[index], self.start[index], self.count[index])
-
-    def distinct_pieces(self) -> Array:
-        """The first of each run of needs that are for the same pieces, from different units."""
-        return run_edges(((self.slot - self.slot[0]) << 32) + self.start)[:-1]
+_NOTHING: Array = np.empty(0, np.int64)
+_NEVER = 1 << 62
 
 
-@dataclass(slots=True)
-class _Plan:
-    """One slot's waiting pieces."""
+def pack(table: Table, pieces: Pieces, base: int, nbytes: int) -> tuple[bytes, Array]:
+    """The plan of a slot's pieces, whose places count from `base`, and its bands' first units."""
+    order = group_order(pieces.unit)
+    units = pieces.unit.take(order)
+    edges = run_edges(units)
+    heads, step = units[edges[:-1]], table.uniform_bytes or 1
+    position = pieces.position if table.boxes else narrow(pieces.position, table.most_band_rows)
+    place = narrow(pieces.place // step, nbytes // step)
+    header = len(heads), len(order), position.nbytes // len(order), place.itemsize, base, step
+    sections = np.array(header), heads, edges.astype(np.uint32), position.take(order, axis=0)
+    return b"".join(each.data for each in (*sections, place.take(order))), heads
 
-    position: Array
-    place: Array
-    """In steps from `base`, which for rows of one size is a small number."""
-    base: int
-    step: int
-    needs: int
+
+class LazyPlan:
+    """For very many rows of one size, which the first job that needs them packs."""
+
+    def __init__(self, table: Table, rows: Array, base: int) -> None:
+        self._table, self._rows, self._base = table, rows, base
+        self._lock, self._packed = threading.Lock(), b""
+
+    def bands(self) -> tuple[Array, Array]:
+        """Their first units in order, and how many rows each has."""
+        table, rows = self._table, self._rows
+        if len(table.parts) == table.rank == 1:
+            counts = np.bincount(rows // min(table.most_band_rows, int(rows.max()) + 1))
+            used = counts.nonzero()[0]
+            return table.first_unit[0] + used * table.most_band_units, counts[used]
+        units = table.locate(table.part_of_row(rows), rows.astype(np.int64))[0]
+        counts = np.bincount(units - (low := units.min()))
+        return low + counts.nonzero()[0], counts[counts > 0]
+
+    def packed(self) -> bytes:
+        with self._lock:
+            if not self._packed:
+                table, rows = self._table, self._rows.astype(np.int64)
+                places = np.arange(
+                    0, nbytes := len(rows) * table.uniform_bytes, table.uniform_bytes
+                )
+                pieces = Pieces(*table.locate(table.part_of_row(rows), rows), places)
+                self._packed, self._rows = pack(table, pieces, self._base, nbytes)[0], _NOTHING
+        return self._packed
 
 
 @dataclass(slots=True)
 class Claim:
-    """Needs that have left the backlog. Any thread may spell them out."""
+    """What some units serve in a run of slots. Any thread may spell it out."""
 
-    needs: Needs
-    plans: dict[int, _Plan]
+    table: Table
+    units: Array
+    """In ascending order."""
+    deadlines: Array
+    plans: tuple[bytes | LazyPlan, ...]
+    first: int
+    """The number of the first plan's slot."""
+    lazy: bool = False
+    """Whether any plan may not be packed yet."""
 
-    def __getitem__(self, cut: slice) -> "Claim":
-        return Claim(self.needs[cut], self.plans)
+    @property
+    def slots(self) -> range:
+        return range(max(self.first, int(self.deadlines.min())), self.first + len(self.plans))
 
-    def slots(self) -> set[int]:
-        return set(self.needs.slot.tolist())
+    def of(self, chosen: Array | slice) -> "Claim":
+        units, deadlines = self.units[chosen], self.deadlines[chosen]
+        return Claim(self.table, units, deadlines, self.plans, self.first, self.lazy)
+
+    def cut(self, count: int) -> list["Claim"]:
+        """Into at most so many runs of slots, of which the first is its first slot alone."""
+        low, high = self.slots.start - self.first, len(self.plans)
+        step = max(1, -(-(high - low - 1) // max(1, count - 1)))
+        edges = [low, *(range(low + 1, high, step) if count > 1 else ()), high]
+        return [
+            Claim(
+                self.table, self.units, self.deadlines, self.plans[a:b], self.first + a, self.lazy
+            )
+            for a, b in pairwise(edges)
+        ]
 
     def pieces(self) -> Pieces:
-        """In the order of the needs. This is the work for each row, so jobs do it."""
-        needs = self.needs
-        order = group_order(needs.slot)
-        slots, counts = needs.slot[order], needs.count[order]
-        index, edges = ranges(needs.start[order], counts), offsets(counts)
-        by_slot = run_edges(slots)
-        plans = [self.plans[slot] for slot in slots[by_slot[:-1]].tolist()]
-        bounds = edges[by_slot]
-        picks = [index[a:b] for a, b in pairwise(bounds.tolist())]
-        pairs = list(zip(plans, picks, strict=True))
-        position = np.concatenate([plan.position.take(pick, axis=0) for plan, pick in pairs])
-        place = np.concatenate([plan.place.take(pick) for plan, pick in pairs], dtype=np.int64)
-        place *= plans[0].step
-        place += np.array([plan.base for plan in plans]).repeat(bounds[1:] - bounds[:-1])
-        if (order[1:] < order[:-1]).any():
-            index = ranges(edges[order.argsort()], needs.count)
-            position, place = position.take(index, axis=0), place.take(index)
-        return Pieces(needs.unit.repeat(needs.count), position, place)
+        """Sorted by unit. This is the work for each row, so jobs do it."""
+        table, plans, heads = self.table, self.plans, self.units
+        if self.lazy:
+            plans = tuple([each if isinstance(each, bytes) else each.packed() for each in plans])
+        if table.most_band_units > 1:
+            heads = heads - table.bands_of(heads)[2]
+        edges, width = np.zeros(len(heads) + 1, np.int64), 16 * table.rank if table.boxes else 8
+        data = kernel.loops.claim(plans, heads, self.deadlines - self.first, edges[1:], width)
+        numbers, count = np.frombuffer(data, np.int64), int(edges[-1])
+        position = numbers[count:].reshape(count, 2, table.rank) if table.boxes else numbers[count:]
+        return Pieces(self.units.repeat(edges[1:] - edges[:-1]), position, numbers[:count])
 
 
 class Backlog:
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._plans: dict[int, _Plan] = {}
-        empty = np.empty(0, np.int64)
-        self._needs = Needs(empty, empty, empty.astype(np.int32), empty.astype(np.int32))
-        self._earliest = np.empty(0, bool)
-        """Marks each unit's first need, whose slot is that unit's deadline."""
-        self._added: list[Needs] = []
+        self.first_slot = _NEVER
+        """The earliest deadline."""
+        self._plans: list[bytes | LazyPlan] = []
+        """One for each slot from `first_slot` on. That of a slot that needs nothing is empty."""
+        self._lazy: dict[int, LazyPlan] = {}
+        self._units = self._deadlines = _NOTHING
+        self._added: list[tuple[Array, int]] = []
+        self._waits: Array = np.empty(0, bool)
+        """By unit, from the table's lowest. Only the pages in use take memory."""
 
     def __bool__(self) -> bool:
-        return bool(self._plans)
+        return self.first_slot != _NEVER
 
-    def __contains__(self, slot: int) -> bool:
-        return slot in self._plans
-
-    @property
-    def first_slot(self) -> int:
-        return next(iter(self._plans))
-
-    @property
-    def needs(self) -> Needs:
-        if self._added:
-            self._merge()
-        return self._needs
-
-    def add(self, slot: int, pieces: Pieces, base: int, nbytes: int) -> None:
-        """Add the pieces of the newest slot, whose places count from `base`."""
+    def add(self, slot: int, plan: bytes | LazyPlan, heads: Array) -> None:
+        """The newest slot waits for the bands with these first units."""
         table = self._table
-        order = group_order(pieces.unit)
-        units = pieces.unit.take(order)
-        edges = run_edges(units)
-        unit, start, count = units[edges[:-1]], edges[:-1], np.diff(edges)
         if table.most_band_units > 1:
-            repeats = table.band_units[table.part_of_unit(unit)]
-            unit, start, count = ranges(unit, repeats), start.repeat(repeats), count.repeat(repeats)
-        position = pieces.position if table.boxes else narrow(pieces.position, table.most_band_rows)
-        step = table.uniform_bytes or 1
-        place = narrow(pieces.place // step, nbytes // step).take(order)
-        self._plans[slot] = _Plan(position.take(order, axis=0), place, base, step, len(unit))
-        slots = np.full(len(unit), slot)
-        self._added.append(Needs(unit, slots, start.astype(np.int32), count.astype(np.int32)))
+            heads = ranges(heads, table.band_units[table.part_of_unit(heads)])
+        if not len(self._waits):
+            self._waits = np.zeros(len(table.unit_range), bool)
+        places = heads - table.unit_range.start
+        if len(new := heads[~self._waits.take(places)]):
+            self._waits[places] = True
+            self._added.append((new, slot))
+            self.first_slot = min(self.first_slot, slot)
+        self._plans += [b""] * (slot - self.first_slot - len(self._plans))
+        self._plans.append(plan)
+        if isinstance(plan, LazyPlan):
+            self._lazy[slot] = plan
+
+    def settle(self, slot: int, plan: LazyPlan) -> None:
+        """A job has packed it."""
+        if self._lazy.get(slot) is plan:
+            self._plans[slot - self.first_slot] = self._lazy.pop(slot).packed()
 
     def deadlines(self) -> tuple[Array, Array]:
         """Each waiting unit and the first slot that needs it, earliest first."""
-        needs = self.needs
-        return needs.unit[self._earliest], needs.slot[self._earliest]
+        if self._added:
+            units, slots = zip(*self._added, strict=True)
+            self._units = np.concatenate([self._units, *units])
+            added = np.repeat(slots, list(map(len, units)))
+            self._deadlines, self._added = np.concatenate([self._deadlines, added]), []
+        return self._units, self._deadlines
 
-    def claim(self, units: Array, whole_bands: bool = False) -> tuple[Claim, Array]:
-        """Remove all that these distinct units serve.
+    def claim(self, units: Array, whole_bands: bool = False) -> Claim | None:
+        """Remove those of these units that wait.
 
-        The claim is in the order of `units`. With it comes each need's position there. With
-        `whole_bands`, each piece comes once, however many of its band's units were waiting.
+        With `whole_bands`, the first unit of each band stands for all of them.
         """
-        order = units.argsort()
-        position, found = find(units[order], self.needs.unit)
-        taken, plans = self._remove(found)
-        rank = order[position[found]]
-        if whole_bands and len(rank) and self._table.most_band_units > 1:
-            first = taken.distinct_pieces()
-            taken, rank = taken[first], rank[first]
-        by_rank = group_order(rank) if len(rank) else rank
-        return Claim(taken[by_rank], plans), rank[by_rank]
-
-    def claim_bands(self, found: Array) -> Claim:
-        """Remove the needs that `found` marks, for bands that are served whole.
-
-        Each piece comes once, however many of its band's units were waiting. Slot order is kept.
-        """
-        taken, plans = self._remove(found)
-        if self._table.most_band_units > 1:
-            taken = taken[taken.distinct_pieces()]
-        return Claim(taken, plans)
+        if not self:
+            return None
+        (waiting, deadlines), numbers = self.deadlines(), self._table.unit_range
+        self._waits[units[(units >= numbers.start) & (units < numbers.stop)] - numbers.start] = (
+            False
+        )
+        left = self._waits.take(waiting - numbers.start)
+        if not len(taken := (~left).nonzero()[0]):
+            return None
+        units, table = waiting[taken], self._table
+        if whole_bands and table.most_band_units > 1:
+            units = units - table.bands_of(units)[2]
+        order = units.argsort(kind="stable")
+        order = order[run_edges(units[order])[:-1]]
+        plans, first = tuple(self._plans), self.first_slot
+        claim = Claim(table, units[order], deadlines[taken[order]], plans, first, bool(self._lazy))
+        self._keep(left)
+        return claim
 
     def drop_from(self, slot: int) -> None:
-        if not self._plans or next(reversed(self._plans)) < slot:
-            return
-        keep = int(self.needs.slot.searchsorted(slot))
-        self._needs, self._earliest = self._needs[np.arange(keep)], self._earliest[:keep]
-        self._plans = {number: plan for number, plan in self._plans.items() if number < slot}
+        if self and slot < self.first_slot + len(self._plans):
+            units, deadlines = self.deadlines()
+            self._waits[units[deadlines >= slot] - self._table.unit_range.start] = False
+            del self._plans[max(0, slot - self.first_slot) :]
+            self._keep(deadlines < slot)
 
-    def _merge(self) -> None:
-        parts = [self._needs, *self._added]
-        merged = Needs(*(np.concatenate([getattr(p, f) for p in parts]) for f in _ARRAYS))
-        known = len(self._needs)
-        new, first = np.unique(merged.unit[known:], return_index=True)
-        position, found = find(new, self._needs.unit[self._earliest])
-        earliest = np.zeros(len(merged), bool)
-        earliest[:known] = self._earliest
-        earliest[known + first] = True
-        earliest[known + first[position[found]]] = False
-        self._needs, self._earliest, self._added = merged, earliest, []
-
-    def _remove(self, found: Array) -> tuple[Needs, dict[int, _Plan]]:
-        taken, plans = self._needs[found.nonzero()[0]], {}
-        if len(taken):
-            left = ~found
-            self._needs, self._earliest = self._needs[left], self._earliest[left]
-            edges = run_edges(taken.slot)
-            counts = (edges[1:] - edges[:-1]).tolist()
-            for slot, count in zip(taken.slot[edges[:-1]].tolist(), counts, strict=True):
-                plan = plans[slot] = self._plans[slot]
-                plan.needs -= count
-                if not plan.needs:
-                    del self._plans[slot]
-        return taken, plans
-
-
-_ARRAYS = ("unit", "slot", "start", "count")
+    def _keep(self, left: Array) -> None:
+        self._units, self._deadlines = self._units[left], self._deadlines[left]
+        first = int(self._deadlines[0]) if len(self._units) else _NEVER
+        del self._plans[: first - self.first_slot]
+        self.first_slot, stop = first, first + len(self._plans)
+        self._lazy = {slot: plan for slot, plan in self._lazy.items() if first <= slot < stop}

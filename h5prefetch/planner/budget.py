@@ -86,7 +86,7 @@ class Budget:
         if cost > window.capacity // 2 or not (fits or self._make_room(needed, window)):
             return False
         window.reserved = cost
-        if not fits or not window.planned or 4 * cost > window.grant:
+        if not fits or not window.planned or tuning.FEWEST_SLOTS * cost > window.grant:
             self.rebalance()
             self.settle()  # The slot needs the others' spares now, and no event may follow.
         return True
@@ -235,7 +235,7 @@ class Budget:
         goal = cache.bytes - nbytes
         if cache.staying_bytes > goal and cache.staying_bytes:
             # Choosing victims looks at every entry, so choose enough to last a while.
-            wanted = max(cache.staying_bytes - goal, cache.bytes // 128)
+            wanted = max(cache.staying_bytes - goal, cache.bytes // tuning.EVICTED_SHARE)
             gone = cache.evict(wanted, min(most, Worth.REVISITED), pinned_too=False)
             past_share = cache.staying_bytes - max(goal, self.cache_limit)
             if most == Worth.RESIDENT and past_share > 0:
@@ -270,5 +270,5 @@ class Budget:
 
 def _at_least(nbytes: int) -> str:
     # Buffers grow a little with the budget, so the bare minimum would be refused again.
-    nbytes += nbytes // 16
+    nbytes += nbytes // tuning.ADVICE_MARGIN
     return f"{format_size(nbytes)} ({nbytes} bytes)"

@@ -19,11 +19,11 @@ import numpy as np
 
 from h5prefetch.errors import BudgetError, Failure
 from h5prefetch.model.arrays import Array, distinct, ranges, round_up, run_edges
+from h5prefetch.planner import tuning
 from h5prefetch.planner.extents import PAGE, Extents
 from h5prefetch.planner.table import Table, TablePart
 
 ABSENT, FILLING = 0, -1
-_ENTRY_BYTES = 1024
 _ALIGNMENT = 16
 _NO_UNITS: Array = np.empty(0, np.int64)
 
@@ -251,7 +251,7 @@ def _lay_out(runs: list[tuple[TablePart, int, int]], offset: int) -> tuple[Array
 
 
 def charge(size: int) -> int:
-    return size + _ENTRY_BYTES
+    return size + tuning.CACHE_ENTRY_BYTES
 
 
 def _grown(array: Array) -> Array:

@@ -6,11 +6,9 @@ import numpy as np
 
 from h5prefetch.errors import OutOfRangeError, UsageError
 from h5prefetch.model.arrays import Array, index_type, offsets
+from h5prefetch.planner import tuning
 from h5prefetch.planner.table import Table
 
-_NEED_BYTES = 25
-_DEMAND_BYTES = 512
-_OWNER_BYTES = 8
 _FARTHEST = 1 << 62
 _NOTHING: Array = np.empty(0, np.int64)
 
@@ -68,7 +66,7 @@ class Demand:
         self._edges = None if sizes is None else offsets(sizes)
         self.nbytes = int(self.count * table.uniform_bytes if sizes is None else sizes.sum())
         self.plan_bytes = plan_bytes(table, pieces)
-        self.item_bytes = items.nbytes + _DEMAND_BYTES
+        self.item_bytes = items.nbytes + tuning.DEMAND_BYTES
         """The memory that it holds itself, until it is split."""
         self.expected_bytes = self.nbytes
         """With the values that its references probably stand for."""
@@ -76,7 +74,7 @@ class Demand:
             self._owners = self.part if table.boxes else table.part_of_row(self.rows)
             each = self._references * table.element_bytes[self._owners]
             self.expected_bytes += int(np.broadcast_to(each, self.count).sum())
-            self.plan_bytes += _OWNER_BYTES * self.count + self.nbytes // 2
+            self.plan_bytes += tuning.OWNER_BYTES * self.count + self.nbytes // 2
 
     @property
     def _references(self) -> Array | int:
@@ -134,6 +132,13 @@ class Demand:
             return self._edges[:-1]
         return np.arange(0, self.nbytes, self.table.uniform_bytes)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is rows of one size, all of which come from bands."""
+        table = self.table
+        unusual = self.zero is not None or self.skip is not None or table.has_fetched
+        return bool(table.uniform_bytes) and not unusual
+
     def split(self) -> tuple[Pieces, RowPlaces | None, RowPlaces | None]:
         """The pieces that come from bands, the rows read directly, and the rows of zeros."""
         table, places = self.table, self.places
@@ -182,4 +187,6 @@ def plan_bytes(table: Table, pieces: int) -> int:
         return 0
     each = 16 * table.rank if table.boxes else index_type(table.most_band_rows).itemsize
     each += index_type(pieces).itemsize if table.uniform_bytes else 8
-    return pieces * each + min(pieces * table.most_band_units, table.units) * _NEED_BYTES
+    return (
+        pieces * each + min(pieces * table.most_band_units, table.units) * tuning.BAND_ENTRY_BYTES
+    )

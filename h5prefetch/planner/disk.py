@@ -284,8 +284,7 @@ class DiskTable:
     def _save_bytes(self, kind: Geometry) -> int:
         chunks = kind.pass_chunks(self.pass_bytes)
         finished = kind.band_rows * int(np.diff(kind.column_edges).max())
-        # A list's selection is copied once more on its way.
-        return (kind.buffer_factor * kind.chunk_bytes + finished) * chunks + finished
+        return (kind.buffer_factor * kind.chunk_bytes + finished) * chunks
 
     def _arrange_bytes(self, kind: Geometry, boxes: bool) -> int:
         if not self.takes_two_rounds(kind):
@@ -333,13 +332,13 @@ def _cuts(table: Table, slices: int) -> list[int]:
     kinds = [kind for kind in table.geometries if kind.units]
     first = kinds[0]
     shapes = {
-        (repr(kind.cut.picks), kind.block_bytes // kind.band_rows, kind.unit_columns)
+        (repr(kind.cut.picks), tuple(kind.block[axis] for axis in kind.cut.rest), kind.unit_columns)
         for kind in kinds
     }
     if (
         slices < 2
         or len(shapes) > 1
-        or any(not np.array_equal(kind.piece_shapes, first.piece_shapes) for kind in kinds)
+        or any(not np.array_equal(kind.column_edges, first.column_edges) for kind in kinds)
     ):
         return []
     # Columns are in row-major order, and so are their bytes while they are one element thick.

@@ -49,7 +49,7 @@ def _check_cache(cache: Cache, windows: list[Window], jobs: list[Job]) -> None:
                 assert any(0 <= address - entry.offset < entry.size for entry in pinned)
     for window in windows:
         for lane in window.lanes:
-            assert (cache.address[lane.backlog.needs.unit] <= ABSENT).all()
+            assert (cache.address[lane.backlog.deadlines()[0]] <= ABSENT).all()
             queued = (job for _, _, job in window.queue if isinstance(job, Visit | Fill))
             assert lane.queued == sum(job.lane is lane for job in queued)
 
@@ -66,13 +66,15 @@ def _check_slots(window: Window, jobs: list[Job]) -> None:
     assert window.bytes == sum(slot.cost for slot in slots) + window.spare_bytes
     assert window.lent == sum(slot.size for slot in window.announced.values() if slot.lent)
     _check_apart([(slot.offset, slot.size) for slot in slots if slot.size] + window.spares)
-    writers = Counter(slot for job in jobs for lane, slot in job.slots if lane.window is window)
-    assert writers == Counter({slot: slot.jobs for slot in slots})
-    assert not any(slot.jobs for slot in window.announced.values()), "announced while written"
+    writes = [each for job in jobs for each in job.writes if each.lane.window is window]
+    for slot in slots:
+        assert window.writers(slot) == sum(w.first.serial <= slot.serial < w.stop for w in writes)
+    assert not any(map(window.writers, window.announced.values())), "announced while written"
+    assert all(map(window.writers, window.draining))
     numbers = [*window.slots, *(slot.number for slot in window.waiting)]
     assert window.closed or numbers == list(range(window.next_announced, window.expected))
     for lane in window.lanes:
-        assert set(lane.backlog.needs.slot.tolist()) <= set(window.slots)
+        assert set(lane.backlog.deadlines()[1].tolist()) <= set(window.slots)
 
 
 def _check_progress(windows: list[Window]) -> None:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from h5prefetch.model.arrays import Array
-from h5prefetch.planner.backlog import Claim
+from h5prefetch.planner.backlog import Claim, LazyPlan
 from h5prefetch.planner.cache import Entry
 from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
 from h5prefetch.planner.disk import DiskTable, Saving
-from h5prefetch.planner.window import Lane, Slot
+from h5prefetch.planner.window import Lane, Writes
 
 
 @dataclass(slots=True, eq=False)
@@ -15,8 +15,7 @@ class Job:
     lane: Lane
     """The lane that it was made for. A job may read the lane's fixed parts, and nothing else."""
     deadline: int
-    slots: list[tuple[Lane, Slot]] = field(default_factory=list, kw_only=True)
-    """The slots that it writes to."""
+    writes: list[Writes] = field(default_factory=list, kw_only=True)
     buffer_bytes: int = field(default=0, kw_only=True)
     pass_bytes: int = field(default=0, kw_only=True)
     """How much it decodes at a time, which is what its buffer is for."""
@@ -27,8 +26,6 @@ class Job:
     """Set by whoever runs it. A fault of the disk's is never an error of the client's."""
     companions: list["Visit | Fill"] = field(default_factory=list, kw_only=True)
     """Jobs of sibling lanes that run with it. They are in no queue, and end with its event."""
-    kept_passes: int = field(default=0, kw_only=True)
-    """How many earlier passes its buffer holds for them, beside the one that is decoded."""
 
 
 @dataclass(slots=True, eq=False)
@@ -54,9 +51,9 @@ class Fill(Job):
 
 @dataclass(slots=True, eq=False)
 class Gather(Job):
-    """Copy pieces from cached bands, which start at `addresses`."""
+    """Copy pieces from cached bands, which start at an address for each piece or claimed unit."""
 
-    pieces: Pieces
+    pieces: Pieces | Claim
     addresses: Array
     pinned: Array
 
@@ -80,6 +77,14 @@ class Fetch(Job):
     """Read uncompressed rows straight into their places."""
 
     rows: RowPlaces
+
+
+@dataclass(slots=True, eq=False)
+class Pack(Job):
+    """Pack the plan of a slot of very many rows, which would hold up the event loop."""
+
+    slot: int
+    plan: LazyPlan
 
 
 @dataclass(slots=True, eq=False)

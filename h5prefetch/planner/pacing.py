@@ -23,7 +23,7 @@ from h5prefetch.planner.window import Lane
 
 def slack(lane: Lane) -> int:
     """How many slots may pass between two looks at a long window, which cost its length each."""
-    return len(lane.window.slots) // 48
+    return len(lane.window.slots) // tuning.LOOKS
 
 
 def due(lane: Lane, deadlines: Array, rivals: int) -> int:
@@ -36,7 +36,7 @@ def due(lane: Lane, deadlines: Array, rivals: int) -> int:
         return int(deadlines.searchsorted(max(settled, window.wanted), "right"))
 
     length = next(reversed(window.slots)) + 1 - window.wanted
-    lead = (length > 4) + (length > 11) + length // 32
+    lead = sum(length > each for each in tuning.LEAD_LENGTHS) + length // tuning.LEAD_SHARE
     now = window.wanted + slack(lane)
     steady = len(deadlines) / max(1, length - lead)
     capacity = 0.0

@@ -21,10 +21,10 @@ from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import Cache
 from h5prefetch.planner.disk import SAVED, UNSAVED, DiskTable, Saving
 from h5prefetch.planner.events import Announce, Command, Event, Finished, Forget, Free, Rewind
-from h5prefetch.planner.jobs import Fetch, Fill, Follow, Gather, Job, Visit
+from h5prefetch.planner.jobs import Fetch, Fill, Follow, Gather, Job, Pack, Visit
 from h5prefetch.planner.rounds import Rounds
 from h5prefetch.planner.shares import Machine
-from h5prefetch.planner.window import Lane, Slot, Window
+from h5prefetch.planner.window import Lane, Slot, Window, Writes
 
 
 class Planner:
@@ -57,6 +57,16 @@ class Planner:
         if self._doubts >= (tuning.SLOW_AFTER if slow else tuning.QUICK_AFTER):
             self.budget.slow_storage, self._doubts = slow, 0
             self.budget.rebalance()
+
+    def work_left(self, window: Window) -> int:
+        """The units that the wanted slot still needs. A job that decodes none counts as one."""
+        if (slot := window.slots.get(window.wanted)) is None:
+            return 0
+        jobs = [*self.running, *(job for _, _, job in window.queue)]
+        writers = (job for job in jobs if any(each.first is slot for each in job.writes))
+        deadlines = (lane.backlog.deadlines()[1] for lane in window.lanes)
+        waiting = sum(int(each.searchsorted(slot.number, "right")) for each in deadlines)
+        return waiting + sum(len(job.units) if isinstance(job, Visit) else 1 for job in writers)
 
     def check(self) -> None:
         """Assert the invariants: bytes, pins, slot owners and progress. It is slow."""
@@ -133,10 +143,10 @@ class Planner:
                 window.retire(slot)
         if event.wanted > window.wanted:
             seconds = event.busy_seconds / (event.wanted - window.wanted)
-            window.step_seconds = _smooth(window.step_seconds, seconds)
+            window.step_seconds = _smooth(window.step_seconds, seconds, tuning.STEP_WEIGHT)
             window.wanted = min(event.wanted, window.next_announced)
             waits = window.wanted == window.next_announced
-            window.waits += 0.2 * (waits - window.waits)
+            window.waits += tuning.WAIT_WEIGHT * (waits - window.waits)
             window.stir()
         if window.idle or (self.budget.uneven and event.released):
             window.idle = False
@@ -168,23 +178,25 @@ class Planner:
         failures = event.failures
         if isinstance(job, Visit | Fill):
             job.lane.unit_seconds = _smooth(
-                job.lane.unit_seconds, event.seconds / len(job.units), weight=0.03
+                job.lane.unit_seconds, event.seconds / len(job.units), tuning.UNIT_WEIGHT
             )
             if event.broken:
                 failures = dict.fromkeys(job.units.tolist(), event.broken)
         elif event.broken:
-            for lane, slot in job.slots:
-                slot.fail(lane.index, 0, event.broken)
+            for writes in job.writes:
+                for slot in writes.slots():
+                    slot.fail(writes.lane.index, 0, event.broken)
+        elif isinstance(job, Pack):
+            job.lane.backlog.settle(job.slot, job.plan)
         if isinstance(job, Fill):
             job.entry.failed.update(failures)
         elif isinstance(job, Visit) and failures:
-            for lane, claim in job.deliveries:
+            for writes, (_, claim) in zip(job.writes, job.deliveries, strict=True):
                 pieces = claim.pieces()
-                slots = [slot for owner, slot in job.slots if owner is lane]
-                _blame(lane, slots, pieces.unit, pieces.place, failures)
+                _blame(writes, pieces.unit, pieces.place, failures)
         elif isinstance(job, Fetch) and failures:
             positions = np.arange(len(job.rows.place))
-            _blame(job.lane, [job.slots[0][1]], positions, job.rows.place, failures)
+            _blame(job.writes[0], positions, job.rows.place, failures)
         elif isinstance(job, Follow):
             _finish_following(job, event)
         if job.saving:
@@ -217,7 +229,7 @@ class Planner:
         """For a job that the disk cannot do. Its slots are planned again from the start."""
         if job.saving:
             job.saving.abandoned = True
-        for lane, slot in sorted(job.slots, key=lambda pair: pair[1].number):
+        for lane, slot, _ in job.writes:
             if not slot.dropped:
                 self.budget.rewind(lane.window, slot.number)
         self._let_go(job)
@@ -235,11 +247,8 @@ class Planner:
             job.saving.jobs -= 1
             if not job.saving.jobs:
                 self._end_round(job, job.saving)
-        for lane, slot in job.slots:
-            slot.jobs -= 1
-            if slot.dropped and not slot.jobs:
-                lane.window.draining.remove(slot)
-                lane.window.retire(slot)
+        for writes in job.writes:
+            writes.lane.window.count_writer(writes, -1)
 
     def _end_round(self, last: Job, saving: Saving) -> None:
         if isinstance(last, Visit) and not saving.abandoned:
@@ -262,9 +271,9 @@ class Planner:
             self.cache.remove(entry)
             self._commands.append(Free(None, entry.offset, entry.size))
         for lane in lanes:
-            if failures and (claim := lane.backlog.claim(np.array(list(failures)))[0]).plans:
-                pieces, slots = claim.pieces(), [lane.window.slots[n] for n in claim.slots()]
-                _blame(lane, slots, pieces.unit, pieces.place, failures)
+            if failures and (claim := lane.backlog.claim(np.array(list(failures)))):
+                pieces = claim.pieces()
+                _blame(Writes.to(lane, claim.slots), pieces.unit, pieces.place, failures)
             if entry.abandoned:
                 lane.changed, lane.wake = True, 0
             self._rounds.gather_filled(lane)
@@ -409,8 +418,10 @@ class Planner:
 
 
 def _is_wanted(job: Job) -> bool:
-    kept = isinstance(job, Fill) or job.saving is not None
-    return not job.lane.window.closed and (kept or not all(slot.dropped for _, slot in job.slots))
+    kept = isinstance(job, Fill | Pack) or job.saving is not None
+    return not job.lane.window.closed and (
+        kept or not all(each.first.dropped for each in job.writes)
+    )
 
 
 def _pop(window: Window) -> Job:
@@ -420,7 +431,7 @@ def _pop(window: Window) -> Job:
 
 
 def _finish_following(job: Follow, event: Finished) -> None:
-    [(lane, slot)] = job.slots
+    [(lane, slot, _)] = job.writes
     if job.edges is not None and not event.broken:
         if (nbytes := int(job.edges[-1])) > job.room:
             lane.margin = max(lane.margin, tuning.VALUE_MARGIN * nbytes / job.demand.expected_bytes)
@@ -433,13 +444,11 @@ def _finish_following(job: Follow, event: Finished) -> None:
     del slot.unfollowed[lane.index]
 
 
-def _blame(
-    lane: Lane, slots: list[Slot], keys: Array, places: Array, failures: dict[int, Failure]
-) -> None:
+def _blame(writes: Writes, keys: Array, places: Array, failures: dict[int, Failure]) -> None:
     """Record in each slot the first of its items whose key has failed."""
     bad = np.isin(keys, list(failures))
-    keys, places = keys[bad], places[bad]
-    for slot in slots:
+    lane, keys, places = writes.lane, keys[bad], places[bad]
+    for slot in writes.slots():
         inside = np.flatnonzero((places >= slot.offset) & (places < slot.offset + slot.size))
         if len(inside):
             first = inside[places[inside].argmin()]
@@ -447,5 +456,5 @@ def _blame(
             slot.fail(lane.index, place, failures[int(keys[first])])
 
 
-def _smooth(average: float, value: float, weight: float = 0.3) -> float:
+def _smooth(average: float, value: float, weight: float) -> float:
     return average + weight * (value - average) if average else value

@@ -12,17 +12,29 @@ from itertools import count, pairwise
 import numpy as np
 
 from h5prefetch.model import limits
-from h5prefetch.model.arrays import Array, distinct, offsets, ranges, run_edges
+from h5prefetch.model.arrays import Array, offsets, ranges, run_edges
 from h5prefetch.planner import pacing, tuning
+from h5prefetch.planner.backlog import Claim, LazyPlan, pack
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import ABSENT, Cache
 from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
 from h5prefetch.planner.disk import LEFT_OUT, SAVED, SAVING, UNSAVED, DiskTable, Saving
-from h5prefetch.planner.jobs import Arrange, Clear, Fetch, Fill, Follow, Gather, Job, Load, Visit
+from h5prefetch.planner.jobs import (
+    Arrange,
+    Clear,
+    Fetch,
+    Fill,
+    Follow,
+    Gather,
+    Job,
+    Load,
+    Pack,
+    Visit,
+)
 from h5prefetch.planner.shares import Machine
-from h5prefetch.planner.siblings import Leaders, same_columns
+from h5prefetch.planner.siblings import Leaders
 from h5prefetch.planner.table import Table
-from h5prefetch.planner.window import Lane, Slot, Window
+from h5prefetch.planner.window import Lane, Slot, Window, Writes
 
 
 class Rounds:
@@ -38,13 +50,19 @@ class Rounds:
     def admit(self, lane: Lane, slot: Slot, demand: Demand) -> None:
         """Queue what can be done at once for a new slot, and put the rest in the backlog."""
         base = slot.offset + slot.starts[lane.index]
+        writes, table, disk = [Writes(lane, slot, slot.serial + 1)], lane.table, lane.disk_in_use
+        by_row = disk is not None and disk.layout.by_row
+        many = demand.count >= max(tuning.PACKED_APART_ROWS, len(table.unit_range) // 4)
+        if many and demand.is_plain and not (lane.resident or by_row):
+            self._admit_unsplit(lane, slot, LazyPlan(table, demand.rows, base))
+            return
         pieces, direct, zero = demand.split()
         for kind, rows in ((Fetch, direct), (Clear, zero)):
             if rows is not None:
                 nbytes = demand.nbytes * len(rows.part) // demand.count
                 for cut in self._cuts(lane, slot.number, len(rows.part), nbytes):
                     part = RowPlaces(rows.part[cut], rows.row[cut], rows.place[cut] + base)
-                    self._queue(kind(lane, slot.number, part, slots=[(lane, slot)]))
+                    self._queue(kind(lane, slot.number, part, writes=writes))
         if not len(pieces):
             return
         cached = at_hand = self._cache.address.take(pieces.unit) > ABSENT
@@ -52,29 +70,45 @@ class Rounds:
         lane.window.hits += int(np.count_nonzero(cached))
         each_bytes = demand.nbytes / len(pieces)
         for some in self._lots(lane, slot, pieces, cached, each_bytes):
-            self._gather(lane, some, [slot])
-        if (disk := lane.disk_in_use) and disk.saved and disk.layout.by_row:
-            saved = ~cached & (disk.states_of(lane.table, pieces.unit) == SAVED)
+            self._gather(some, some.unit, writes[0])
+        if disk and disk.saved and by_row:
+            saved = ~cached & (disk.states_of(table, pieces.unit) == SAVED)
             for some in self._lots(lane, slot, pieces, saved, each_bytes):
-                self._queue(Load(lane, slot.number, some, slots=[(lane, slot)], disk=disk))
+                self._queue(Load(lane, slot.number, some, writes=writes, disk=disk))
             at_hand = cached | saved
         if not at_hand.all():
             rest = pieces[~at_hand] if at_hand.any() else pieces
-            lane.backlog.add(slot.number, rest, base, demand.nbytes)
+            lane.backlog.add(slot.number, *pack(table, rest, base, demand.nbytes))
             lane.changed = True
+
+    def _admit_unsplit(self, lane: Lane, slot: Slot, plan: LazyPlan) -> None:
+        heads, counts = plan.bands()
+        cached = self._cache.address.take(heads) > ABSENT
+        lane.window.rows += int(counts.sum())
+        lane.window.hits += int(counts[cached].sum())
+        if len(units := heads[cached]):
+            claim = Claim(
+                lane.table, units, np.full(len(units), slot.number), (plan,), slot.number, True
+            )
+            self._gather(claim, units, Writes(lane, slot, slot.serial + 1))
+        if not cached.all():
+            lane.backlog.add(slot.number, plan, heads[~cached])
+            lane.changed = True
+            # Until it is packed, it takes more memory than its slot is charged for.
+            self._queue(Pack(lane, lane.window.wanted, slot.number, plan))
 
     def gather_filled(self, lane: Lane) -> None:
         """Queue copies of the waiting pieces whose bands have reached the cache."""
-        found = self._cache.address.take(lane.backlog.needs.unit) > ABSENT
-        if not found.any():
+        units = lane.backlog.deadlines()[0]
+        claim = lane.backlog.claim(units[self._cache.address.take(units) > ABSENT], True)
+        if claim is None:
             return
-        claim = lane.backlog.claim_bands(found)
-        pieces, numbers = claim.pieces(), claim.needs.slot.repeat(claim.needs.count)
-        nbytes = int(len(pieces) * lane.sample_bytes / lane.sample_items)
-        for cut in self._cuts(lane, numbers[0], len(pieces), nbytes):
-            within = numbers[cut]
-            slots = [lane.window.slots[n] for n in within[run_edges(within)[:-1]].tolist()]
-            self._gather(lane, pieces[cut], slots)
+        table, slots = lane.table, claim.slots
+        parts = table.part_of_unit(claim.units)
+        held = int((table.unit_bytes[parts] * table.band_units[parts]).sum())
+        nbytes = min(held, len(slots) * lane.window.slots[slots.start].nbytes)
+        for each in claim.cut(round(nbytes / self._copy_bytes(lane, slots.start, nbytes))):
+            self._gather(each, claim.units, Writes.to(lane, each.slots))
 
     def start(self, lane: Lane, lanes: list[Lane], rivals: int) -> None:
         """Queue a round for `lane`, whose visits also serve the other `lanes`."""
@@ -89,11 +123,14 @@ class Rounds:
             absent &= disk.states_of(table, units) != SAVING
         units, deadlines = units[absent], deadlines[absent]
         due = pacing.due(lane, deadlines, rivals) if len(units) else 0
-        # Claiming scans the backlog, so the round has to be in proportion to it. Among rivals
-        # the first are smaller, since a round cannot serve those that plan just after it.
-        size = len(lane.backlog.needs) // (512 if rivals > 1 and not window.wanted else 32)
+        # Claiming scans the waiting units, so the round has to be in proportion to them. Among
+        # rivals the first are smaller, since a round cannot serve those that plan just after it.
+        first = rivals > 1 and not window.wanted
+        size = len(units) // (tuning.FIRST_ROUNDS if first else tuning.ROUNDS)
         if due > size:
-            costs = _costs(lane, units[: min(due, 1024 * self._machine.threads)]).cumsum()
+            costs = _costs(
+                lane, units[: min(due, tuning.ROUND_UNITS * self._machine.threads)]
+            ).cumsum()
             enough = self.depth * self._job_bytes(lane)
             size = max(size, int(costs.searchsorted(enough)) + 1)
         size = min(size, due)
@@ -119,7 +156,7 @@ class Rounds:
     def separate(self, job: Job) -> None:
         """Queue the companions of a queued job as jobs of their own."""
         assert isinstance(job, Visit | Fill)
-        companions, job.companions, job.kept_passes = job.companions, [], 0
+        companions, job.companions = job.companions, []
         self._size_buffers([job])
         for companion in companions:
             self._push(companion)
@@ -171,18 +208,19 @@ class Rounds:
                 for index, room in slot.unfollowed.items():
                     lane, place = window.lanes[index], slot.offset + slot.starts[index]
                     job = Follow(lane, slot.number, slot.demands[index], place, room, most)
-                    job.slots = [(lane, slot)]
+                    job.writes = [Writes(lane, slot, slot.serial + 1)]
                     job.buffer_bytes = self._machine.buffer_bytes(lane.table)
                     self._queue(job)
 
     def hand_over(self, job: Visit) -> None:
         """Queue the parts of a cancelled visit that other windows still wait for."""
         disk = None if job.saving else job.disk
-        for lane, claim in job.deliveries:
-            slots = [(owner, slot) for owner, slot in job.slots if owner is lane]
-            if not all(slot.dropped for _, slot in slots):
-                units, deadline = distinct(claim.needs.unit), min(claim.slots())
-                visit = Visit(lane, deadline, units, [(lane, claim)], slots=slots, disk=disk)
+        for writes, (lane, claim) in zip(job.writes, job.deliveries, strict=True):
+            if not writes.first.dropped:
+                deadline = writes.first.number
+                visit = Visit(
+                    lane, deadline, claim.units, [(lane, claim)], writes=[writes], disk=disk
+                )
                 self._queue_decoding([visit])
 
     def arrange(self, lane: Lane, deadline: int, saving: Saving) -> None:
@@ -239,15 +277,24 @@ class Rounds:
         """Give one lane's visits all that they can serve in these lanes, and queue them."""
         table, loads = jobs[0].lane.table, jobs[0].disk and not jobs[0].saving
         units = np.concatenate([job.units for job in jobs])
-        edges = offsets([len(job.units) for job in jobs])
+        owners = np.arange(len(jobs)).repeat([len(job.units) for job in jobs])
         for other in lanes:
-            if not other.backlog or not other.table.may_share_units(table):
-                continue
-            claim, ranks = other.backlog.claim(units, whole_bands=bool(loads))
-            for job, (a, b) in zip(jobs, pairwise(ranks.searchsorted(edges).tolist()), strict=True):
-                if a < b:
-                    job.deliveries.append((other, share := claim[a:b]))
-                    job.slots += [(other, other.window.slots[number]) for number in share.slots()]
+            if other.table.may_share_units(table) and (
+                claim := other.backlog.claim(units, bool(loads))
+            ):
+                order = units.argsort()
+                owner = owners[order[units.searchsorted(claim.units, sorter=order)]]
+                claim = claim.of(by_job := owner.argsort(kind="stable"))
+                edges = run_edges(owner := owner[by_job])
+                firsts = np.minimum.reduceat(claim.deadlines, edges[:-1]).tolist()
+                last = other.window.slots[claim.slots.stop - 1]
+                for number, first, (a, b) in zip(
+                    owner[edges[:-1]].tolist(), firsts, pairwise(edges.tolist()), strict=True
+                ):
+                    jobs[number].deliveries.append((other, claim.of(slice(a, b))))
+                    jobs[number].writes.append(
+                        Writes(other, other.window.slots[first], last.serial + 1)
+                    )
         self._queue_decoding(jobs)
 
     def _fill(self, lane: Lane, units: Array, deadlines: Array) -> None:
@@ -278,11 +325,14 @@ class Rounds:
         edges = self._job_edges(lane, units, _costs(lane, units), np.array([deadline]))
         return [slice(a, b) for a, b in pairwise(edges.tolist())]
 
-    def _gather(self, lane: Lane, pieces: Pieces, slots: list[Slot]) -> None:
-        addresses = self._cache.address.take(pieces.unit)
-        pinned = self._cache.pin(lane.table, pieces.unit)
-        targets = [(lane, slot) for slot in slots]
-        self._queue(Gather(lane, slots[0].number, pieces, addresses, pinned, slots=targets))
+    def _gather(self, pieces: Pieces | Claim, units: Array, writes: Writes) -> None:
+        addresses, pinned = (
+            self._cache.address.take(units),
+            self._cache.pin(writes.lane.table, units),
+        )
+        self._queue(
+            Gather(writes.lane, writes.first.number, pieces, addresses, pinned, writes=[writes])
+        )
 
     def _job_bytes(self, lane: Lane, decodes: bool = True) -> int:
         """Every job costs a turn of the event loop, so they are as large as leaves enough."""
@@ -306,10 +356,13 @@ class Rounds:
         later = -1 - (before - nbytes) // self._job_bytes(lane)
         return run_edges(np.where(urgent, before // self._shared_bytes(lane, nbytes), later))
 
-    def _cuts(self, lane: Lane, deadline: int, length: int, nbytes: int) -> Iterator[slice]:
+    def _copy_bytes(self, lane: Lane, deadline: int, nbytes: int) -> int:
         # The slot after the wanted one may have a single step to get ready in, as at the start.
         urgent = deadline <= lane.window.wanted + 1
-        size = self._shared_bytes(lane, nbytes) if urgent else self._job_bytes(lane, decodes=False)
+        return self._shared_bytes(lane, nbytes) if urgent else self._job_bytes(lane, decodes=False)
+
+    def _cuts(self, lane: Lane, deadline: int, length: int, nbytes: int) -> Iterator[slice]:
+        size = self._copy_bytes(lane, deadline, nbytes)
         step = -(-length // max(1, round(nbytes / size)))
         return (slice(start, start + step) for start in range(0, length, step))
 
@@ -343,31 +396,22 @@ class Rounds:
 
 def _count(job: Job) -> None:
     """Tell those who have to wait for it."""
-    for _, slot in job.slots:
-        slot.jobs += 1
+    for writes in job.writes:
+        writes.lane.window.count_writer(writes, 1)
     if job.saving:
         job.saving.jobs += 1
 
 
 def _add_room_for_companions(job: Visit | Fill) -> None:
-    """They take turns at one buffer. Unless they go in step, passes are kept for those behind."""
-    table, passes = job.lane.table, (each.pass_bytes for each in (job, *job.companions))
-    in_step = (
-        len(each.units) == len(job.units)
-        and each.pass_bytes == job.pass_bytes
-        and same_columns(table, each.lane.table)
-        for each in job.companions
-    )
-    job.buffer_bytes = max(each.buffer_bytes for each in (job, *job.companions))
-    if not all(in_step):
-        job.kept_passes, nbytes = min(tuning.KEPT_PASSES, len(job.companions)), max(passes)
-        sizes = (kind.pass_chunks(nbytes) * kind.chunk_bytes for kind in table.geometries)
-        job.buffer_bytes += job.kept_passes * max(sizes)
+    """They share one pass of chunks. What each saves or converts has a buffer of its own."""
+    jobs = sorted((job, *job.companions), key=lambda each: each.buffer_bytes)
+    own = [each.buffer_bytes // 2 for each in jobs[:-1] if each.saving or each.lane.table.converts]
+    job.buffer_bytes = jobs[-1].buffer_bytes + sum(own)
 
 
 def _gains_from_saving(lane: Lane, disk: DiskTable) -> bool:
     window = lane.window
-    if not window.planned or lane.span * window.sample_bytes > window.grant:
+    if not window.planned or lane.spills or lane.reach * window.sample_bytes > window.grant:
         return True  # It would be decoded again and again.
     # One decode an epoch is worth saving if the trainer waits for it, and comes back for more.
     first_epoch = next(iter(window.slots.values())).end_sample <= window.epoch_samples

@@ -26,13 +26,17 @@ class Machine:
     @classmethod
     def of(cls, limit: int, threads: int, reads: int) -> "Machine":
         # A pass has a fixed cost under the GIL, but what buffers take, the window loses.
-        ample = min(tuning.UNIT_BYTES, limit // (48 * (threads + 1)))
-        pass_bytes = max(PAGE, min(tuning.SHORT_PASS_BYTES, limit // 256), ample)
+        ample = min(tuning.UNIT_BYTES, limit // (tuning.PASSES_SHARE * (threads + 1)))
+        pass_bytes = max(
+            PAGE, min(tuning.SHORT_PASS_BYTES, limit // tuning.SHORT_PASS_SHARE), ample
+        )
         return cls(threads, max(reads, threads + 1), pass_bytes)
 
     def disk_buffer(self, limit: int) -> int:
         """What one job may use to save bands, while every thread does so."""
-        return min(tuning.DISK_BUFFER_BYTES, limit // (3 * (self.threads + 1)))
+        return min(
+            tuning.DISK_BUFFER_BYTES, limit // (tuning.DISK_BUFFERS_SHARE * (self.threads + 1))
+        )
 
     def buffer_bytes(self, table: Table) -> int:
         """The memory that one job for this table needs while it runs."""
@@ -69,7 +73,10 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage
     """Also marks the resident lanes. `limit` is at least `least_bytes`."""
     one = one_buffer(windows, machine)
     free = limit - least_bytes(windows, machine)
-    usual = max(min((machine.threads + 1) * one, limit // 4), min(machine.reads * one, limit // 48))
+    usual = max(
+        min((machine.threads + 1) * one, limit // tuning.BUFFERS_SHARE),
+        min(machine.reads * one, limit // tuning.PASSES_SHARE),
+    )
     buffers = one + max(0, min(usual - one, free // 2))
     free -= buffers - one
     # No loader is refused for its descriptions and indexes, or left without a window by them.
@@ -86,7 +93,7 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage
     busy = (window for window in windows if not window.idle or window.running or window.queue)
     disks = [lane.disk_in_use for window in busy for lane in window.lanes]
     largest = max((disk.buffer_bytes for disk in disks if disk), default=0)
-    wish = max(largest, min((machine.threads + 1) * largest, limit // 3))
+    wish = max(largest, min((machine.threads + 1) * largest, limit // tuning.DISK_BUFFERS_SHARE))
     if buffers < wish and largest <= buffers + free:
         more = min(wish - buffers, max(largest - buffers, free // 2))
         buffers, free = buffers + more, free - more
@@ -96,6 +103,7 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage
     more = slow_storage * max(0, min(deep - buffers, free // 2))
     buffers, free = buffers + more, free - more
 
+    _mark_spills(windows, free, buffers)
     grants = {window: window.floor for window in windows}
     in_flight = max(
         machine.threads * tuning.SLOT_BYTES, slow_storage * machine.reads * tuning.SLOW_JOB_BYTES
@@ -113,15 +121,31 @@ def slot_bytes(window: Window, grant: int, pool: int) -> int:
     A slot is reserved for good, so it is also a small part of the `pool` that windows share.
     """
     if not any(lane.span for lane in window.lanes):
-        most = min(grant / 5, pool / 12 * _factor(window))
+        most = min(
+            grant / (tuning.FEWEST_SLOTS + 1), pool / tuning.SLOT_POOL_SHARE * _factor(window)
+        )
         return int(min(most, _short_slot_samples(window) * window.sample_bytes))
     return int(
         min(
             tuning.SLOT_BYTES,
-            grant / 32,
-            max(tuning.SLOT_SAMPLES * window.sample_bytes, grant / 128),
+            grant / tuning.LONG_WINDOW_SLOTS,
+            max(tuning.SLOT_SAMPLES * window.sample_bytes, grant / tuning.TINY_ROW_SLOTS),
         )
     )
+
+
+def _mark_spills(windows: Sequence[Window], free: int, buffers: int) -> None:
+    """A long window would only fill fresh pages with rows that the disk is getting anyway."""
+    room = free / max(1, sum(window.planned and not window.idle for window in windows))
+    for window in windows:
+        for lane in window.lanes:
+            disk = lane.disk_in_use
+            takes = (
+                disk
+                and disk.saved + disk.unsaved == len(disk.states)
+                and disk.buffer_bytes <= buffers
+            )
+            lane.spills = bool(takes) and lane.reach * window.sample_bytes > room
 
 
 def _factor(window: Window) -> int:
@@ -147,7 +171,8 @@ def _choose_resident(windows: Sequence[Window], free: int) -> tuple[set[int], in
     for window in sorted(windows, key=lambda window: not window.idle):
         for table in (lane.table for lane in window.lanes):
             if window.planned and table.units:
-                padding = table.cached_bytes // 32 + min(table.units, 64) * 2 * PAGE
+                padding = table.cached_bytes // tuning.RESIDENT_MARGIN
+                padding += min(table.units * 2 * PAGE, tuning.RESIDENT_PADDING_BYTES)
                 sizes[table.key] = (window.idle, table.cached_bytes + padding)
     # With a single slot, a loop could not overlap with its own reading.
     active = (window for window in windows if window.planned and not window.idle)

@@ -49,11 +49,6 @@ def _grid(geometry: Geometry) -> object:
     return geometry.cut.axes, geometry.chunk_shape, geometry.conversion.loaded, geometry.units > 0
 
 
-def same_columns(a: Table, b: Table) -> bool:
-    """Whether two siblings take something from exactly the same chunks."""
-    return all(np.array_equal(x.column_chunks, y.column_chunks) for x, y in _geometries(a, b))
-
-
 class Leaders:
     """Which of a round's jobs decodes the chunks of a sibling's unit."""
 
@@ -66,7 +61,7 @@ class Leaders:
 
     def units_of(self, sibling: Table) -> Array:
         """Those that lie in the round's bands and have a job to go with, job by job."""
-        part, band, _ = _place(self._table, self._units)
+        part, band, _ = self._table.bands_of(self._units)
         heads = distinct(sibling.first_unit[part] + band * sibling.band_units[part])
         units = ranges(heads, sibling.band_units[sibling.part_of_unit(heads)])
         jobs = self.jobs_of(sibling, units)
@@ -74,7 +69,7 @@ class Leaders:
 
     def jobs_of(self, sibling: Table, units: Array) -> Array:
         """For each unit, the job that has its first chunk or the nearest before, or else -1."""
-        table, (part, band, inside) = self._table, _place(sibling, units)
+        table, (part, band, inside) = self._table, sibling.bands_of(units)
         own = table.first_unit[part] + band * table.band_units[part]
         for a, b in pairwise(run_edges(part).tolist()) if table.most_band_units > 1 else ():
             ours, theirs = table.parts[part[a]].geometry, sibling.parts[part[a]].geometry
@@ -83,10 +78,3 @@ class Leaders:
             own[a:b] += columns // ours.unit_columns
         position, found = find(self._units, own)
         return np.where(found, self._jobs.take(position, mode="clip"), -1)
-
-
-def _place(table: Table, units: Array) -> tuple[Array, Array, Array]:
-    """Each unit's part, its band there, and its number within that band."""
-    part = table.part_of_unit(units)
-    band, inside = np.divmod(units - table.first_unit[part], table.band_units[part])
-    return part, band, inside

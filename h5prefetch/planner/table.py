@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from h5prefetch.chunks.sources import Source, Sources
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array, offsets, ranges
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.selection import View
 from h5prefetch.model.virtual import unfolded
 from h5prefetch.planner import tuning
-from h5prefetch.planner.file_boxes import FileBoxes
+from h5prefetch.planner.forms import TableForms
 from h5prefetch.planner.geometry import Geometry
 
 
@@ -27,6 +28,18 @@ class TablePart:
     first_unit: int = 0
     """Its units are numbered from here, in a space that all clients share."""
     users: int = 0
+
+    def convert(self, stored: Array) -> Array:
+        """The values that the field delivers, by NumPy. No padding holds what the memory had."""
+        values, dtype = (
+            self.geometry.conversion.apply(stored, self.layout.packing),
+            self.geometry.dtype,
+        )
+        if values.dtype == dtype:
+            return np.ascontiguousarray(values)
+        result = np.zeros(values.shape, dtype) if dtype.names else np.empty(values.shape, dtype)
+        result[...] = values
+        return result
 
 
 class Table:
@@ -93,15 +106,18 @@ class Table:
         by_row = (by_part("by_row") > 0) & (self.band_units < 2) & (self.rank < 2)
         self.by_row = self.contiguous and bool(by_row.all())
         """Whether the rows of any unit can be read without their block."""
-        self.small = by_row & (by_part("small") > 0) & [bool(p.chunk_extents) for p in layouts]
-        """By part: whether it can be decoded along with many others."""
+        self.plain = all(kind.plain for kind in planned)
+        self.converts = any(kind.cast is None for kind in planned)
+        self._pass_bytes: dict[int, int] = {}
+        self.forms = TableForms(kinds, self.kind)
         per_chunk = self.chunks * tuning.CHUNK_ENTRY_BYTES
         self.own_bytes = len(layouts) * tuning.PART_ENTRY_BYTES + per_chunk
         """About what its descriptions and chunk indexes take."""
 
     @cached_property
-    def file_boxes(self) -> FileBoxes:
-        return FileBoxes(self.geometries)
+    def sources(self) -> Sources:
+        parts = ((part.layout, part.geometry) for part in self.parts)
+        return Sources([Source(it, kind.chunk_shape, kind.conversion.loaded) for it, kind in parts])
 
     @cached_property
     def converter(self) -> Array:
@@ -121,13 +137,32 @@ class Table:
         numbered = np.flatnonzero([part.geometry.units for part in parts])
         self._by_unit = numbered[self.first_unit[numbered].argsort()]
         self._sorted_firsts = self.first_unit[self._by_unit]
+        last = parts[self._by_unit[-1]] if len(numbered) else None
+        stop = last.first_unit + last.geometry.units if last else 0
+        self.unit_range = range(int(self._sorted_firsts[0]) if last else 0, stop)
+        """Other tables' units may lie between its own."""
 
     def may_share_units(self, other: "Table") -> bool:
-        mine, theirs = self._sorted_firsts, other._sorted_firsts
-        return bool(mine[0] <= theirs[-1] and theirs[0] <= mine[-1])
+        mine, theirs = self.unit_range, other.unit_range
+        return mine.start < theirs.stop and theirs.start < mine.stop
 
     def part_of_unit(self, units: Array) -> Array:
         return self._by_unit.take(self._sorted_firsts.searchsorted(units, "right") - 1)
+
+    def bands_of(self, units: Array) -> tuple[Array, Array, Array]:
+        """Each unit's part, its band there, and its number within that band."""
+        part = self.part_of_unit(units)
+        band, inside = np.divmod(units - self.first_unit[part], self.band_units[part])
+        return part, band, inside
+
+    def pass_bytes(self, wish: int) -> int:
+        """How much of it a job decodes at a time."""
+        if wish not in self._pass_bytes:
+            kinds = [kind for kind in self.geometries if kind.units]
+            sizes = [kind.pass_chunks(wish) * kind.chunk_bytes for kind in kinds]
+            grows = any(kind.growth > tuning.MOST_GROWTH for kind in kinds)
+            self._pass_bytes[wish] = min(sizes) if grows else max(sizes)
+        return self._pass_bytes[wish]
 
     def part_of_row(self, rows: Array) -> Array | int:
         """An array, or a plain 0 for a single part: NumPy divides much faster by a scalar."""

@@ -16,20 +16,49 @@ LISTED_STEP_BYTES = 1 * KIB
 """Listed positions are read one after another, so closer ones would read the same pages again."""
 MOST_STRETCHES = 1024
 """Each listed position is worked out for each sample."""
-PART_OVERHEAD_BYTES = 1 * MIB
-"""The fixed cost of a part in a job, as the bytes that could be read in that time."""
 TEMPORARY_BYTES = 256 * KIB
 """The most that a copy holds on its way, where it cannot go straight to its place."""
 SHORT_PASS_BYTES = 512 * KIB
 """Below this, the fixed cost of a pass under the GIL begins to show."""
+MOST_GROWTH = 4
+"""A pass is shortened if converting it takes over so many times its size, as padded text can."""
 MOST_PASS_CHUNKS = 1 << 14
 """Each chunk takes some hundred bytes of bookkeeping, however small it is."""
-KEPT_PASSES = 2
-"""For siblings whose passes overlap. Each needs one, but more than three fields seldom differ."""
+
+# What bookkeeping is charged
+
 PART_ENTRY_BYTES = 1 * KIB
 """A part's description, and its lines in a table."""
 CHUNK_ENTRY_BYTES = 16
 """A chunk's line in its index, and its share of the cache's addresses."""
+CACHE_ENTRY_BYTES = SLOT_ENTRY_BYTES = 1 * KIB
+DEMAND_BYTES = 512
+"""These three are about what their Python objects take."""
+BAND_ENTRY_BYTES = 28
+"""A band's line in a slot's plan, and its deadline."""
+OWNER_BYTES = 8
+"""The part of an item of variable-length values."""
+
+# Shares of the budget, each as one part in so many
+
+BUFFERS_SHARE = 4
+"""The most for giving each thread a decoding buffer."""
+PASSES_SHARE = 48
+"""For passes that are longer than they must be, since what buffers take, the window loses."""
+SHORT_PASS_SHARE = 256
+"""The most for one pass, in a budget that is too small for `SHORT_PASS_BYTES`."""
+DISK_BUFFERS_SHARE = 3
+"""The most for saving bands. It is large, since it spares the window its length."""
+DEEP_BUFFERS_SHARE = 8
+"""The most for buffers of more jobs than threads, which keep slow storage busy."""
+SLOT_POOL_SHARE = 12
+"""The most for one slot, whose room stays reserved, so that other loaders can still start."""
+RESIDENT_MARGIN, RESIDENT_PADDING_BYTES = 32, 512 * KIB
+"""Added to a field's size before it counts as fitting, since entries are whole pages."""
+EVICTED_SHARE = 128
+"""The least of the cache that goes at once, since choosing looks at every entry."""
+ADVICE_MARGIN = 16
+"""Added to a budget that an error asks for, since buffers grow a little with the budget."""
 
 # Jobs
 
@@ -45,12 +74,16 @@ UNIT_OVERHEAD_BYTES = 8 * KIB
 """The fixed cost of a unit, as the bytes that could be decoded in that time."""
 PIECE_OVERHEAD_BYTES = 32
 """The same for each piece. It also keeps a job's lists of tiny rows in memory that is reused."""
+ROUNDS, FIRST_ROUNDS = 32, 512
+"""A round takes at least one in so many of the waiting units, since it looks at them all."""
+ROUND_UNITS = 1024
+"""The most for each thread in a round, however small they are."""
+PACKED_APART_ROWS = 8192
+"""Sorting so many rows of a slot takes the event loop longer than handing out a job for it."""
 SLOW_AFTER = 24
 """For how many jobs in a row reads must stall. A few do whenever the machine is busy."""
 QUICK_AFTER = 200
 """For how many they must then be quick, as they are once the page cache has the file."""
-DEEP_BUFFERS_SHARE = 8
-"""Buffers for more jobs than threads may take up to one part in so many of the budget."""
 SLOW_JOB_BYTES = 3 * MIB
 """The window that each read in flight needs, once storage has proved slow."""
 
@@ -66,6 +99,13 @@ SLOT_SAMPLES = 1 << 16
 """A slot's plan is made in one go, while the trainer or the event loop stands still."""
 SLOT_BATCHES = 256
 """More would save nothing that can be measured, and a kept batch keeps its whole slot."""
+FEWEST_SLOTS = 4
+"""With fewer in its share, a window cannot fill one slot while the client holds the others."""
+LONG_WINDOW_SLOTS, TINY_ROW_SLOTS = 32, 128
+"""The fewest in a window that gains from length, where those that are lent gain nothing. There
+are more where each still has `SLOT_SAMPLES`."""
+SPARE_WASTE = 8
+"""A released slot is used again if no more than one part in so many of it is wasted."""
 ANNOUNCED_AHEAD = 2
 """How many slots past the wanted one are announced. Those cannot be taken back."""
 SPARE_ITEM_BYTES = 16 * MIB
@@ -82,6 +122,14 @@ MOST_MARGIN_SHARE = 0.25
 
 # Pacing
 
+LOOKS = 48
+"""How often a long window is looked at while it rolls by its own length."""
+LEAD_LENGTHS, LEAD_SHARE = (4, 11), 32
+"""Units are due a slot early for each of these lengths that a window passes, and one more for each
+so many slots. That keeps threads fed, and takes little from the window's length."""
+STEP_WEIGHT, WAIT_WEIGHT, UNIT_WEIGHT = 0.3, 0.2, 0.03
+"""Of the latest measure in the running means of a trainer's step, its waiting and a unit's time.
+There are many more jobs than steps."""
 DECODING_MARGIN = 0.8
 """The share of the measured decoding speed that is counted on."""
 NEGLIGIBLE_STEP = 0.25

@@ -2,7 +2,9 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from h5prefetch.errors import Failure
 from h5prefetch.model.arrays import Array, round_up
@@ -15,7 +17,6 @@ from h5prefetch.planner.siblings import find_siblings
 from h5prefetch.planner.table import Table
 
 FIELD_ALIGNMENT = 256
-_SLOT_OVERHEAD = 1024
 
 
 @dataclass(slots=True, eq=False)
@@ -35,8 +36,8 @@ class Slot:
     offset: int = 0
     end_sample: int = 0
     """How many samples the window had admitted, with these."""
-    jobs: int = 0
-    """Jobs that will still write here. The memory cannot move until they have ended."""
+    serial: int = 0
+    """Its place among all that the window has admitted. Numbers come again after a rewind."""
     dropped: bool = False
     lent: bool = False
     """Whether the client may keep views of it. Otherwise it copies the values out at once."""
@@ -52,7 +53,9 @@ class Slot:
     def __post_init__(self) -> None:
         self.lay_out([demand.nbytes for demand in self.demands])
         self.nbytes = max(PAGE, sum(demand.expected_bytes for demand in self.demands))
-        self.plan_bytes = _SLOT_OVERHEAD + sum(demand.plan_bytes for demand in self.demands)
+        self.plan_bytes = tuning.SLOT_ENTRY_BYTES + sum(
+            demand.plan_bytes for demand in self.demands
+        )
 
     def lay_out(self, sizes: list[int]) -> None:
         self.starts, self.unfollowed, end = [], {}, 0
@@ -98,6 +101,8 @@ class Lane:
     """Whether the budget holds all of this field, so that every decoded band is kept."""
     cache_full: bool = False
     disk: DiskTable | None = None
+    spills: bool = False
+    """Whether no window could hold a band's uses, and the disk is going to take every band."""
     wants_disk: bool = False
     """Whether it has asked for one."""
     changed: bool = False
@@ -113,14 +118,18 @@ class Lane:
         return None if self.resident else self.disk
 
     @property
-    def span(self) -> float:
+    def reach(self) -> float:
         """Over how many consecutive samples the uses of one band are spread."""
-        table, window, disk = self.table, self.window, self.disk_in_use
-        if disk and disk.is_whole and disk.layout.by_row:
-            return 0
+        table, window = self.table, self.window
         if self.resident or not (table.most_band_rows > 1 or (table.units and self.reused)):
             return 0
         return min(window.span + table.spread, window.epoch_samples)
+
+    @property
+    def span(self) -> float:
+        """How many samples its window gains from holding. None, if rows come from the disk."""
+        disk = self.disk_in_use
+        return 0 if disk and disk.layout.by_row and (disk.is_whole or self.spills) else self.reach
 
     def room_for(self, demand: Demand) -> int:
         if not self.table.variable:
@@ -131,6 +140,27 @@ class Lane:
     def slot_cost(self, samples: float) -> int:
         items = int(samples * self.sample_items)
         return int(samples * self.sample_bytes) + FIELD_ALIGNMENT + plan_bytes(self.table, items)
+
+
+class Writes(NamedTuple):
+    """The slots that a job may write to: `first`, and all that were admitted before `stop`.
+
+    Slots are announced in order, so it delays nothing to count those that it will pass over.
+    """
+
+    lane: Lane
+    first: Slot
+    stop: int
+
+    @classmethod
+    def to(cls, lane: Lane, numbers: range) -> "Writes":
+        slots = lane.window.slots
+        return cls(lane, slots[numbers.start], slots[numbers.stop - 1].serial + 1)
+
+    def slots(self) -> list[Slot]:
+        """Those that have not been dropped."""
+        slots = self.lane.window.slots.values()
+        return [slot for slot in slots if self.first.serial <= slot.serial < self.stop]
 
 
 class Window:
@@ -171,6 +201,9 @@ class Window:
         self.announced: dict[int, Slot] = {}
         self.draining: set[Slot] = set()
         """Dropped slots that jobs still write to."""
+        self._writers = np.zeros(64, np.int32)
+        """For each slot from `_oldest` on: the jobs whose end its memory has to wait for."""
+        self._oldest = self._serial = 0
         self.queue: list[tuple[int, int, Any]] = []
         """A heap of the jobs that have not started, by deadline and then by age."""
         self.running = self.buffer_bytes = 0
@@ -224,20 +257,20 @@ class Window:
 
     def slot_cost(self, samples: float) -> int:
         costs = sum(lane.slot_cost(samples) for lane in self.lanes)
-        return costs + PAGE + _SLOT_OVERHEAD
+        return costs + PAGE + tuning.SLOT_ENTRY_BYTES
 
     def find_spare(self, size: int) -> int | None:
         """The most recently released spare that fits without much waste."""
-        most = size + size // 8
+        most = size + size // tuning.SPARE_WASTE
         if self.bytes + size > self.grant:
             # New pages cost more than waste that shortens no useful window, or that is rare.
-            largest = min(self.reserved, self.grant // 4)
+            largest = min(self.reserved, self.grant // tuning.FEWEST_SLOTS)
             if not any(lane.span for lane in self.lanes):
                 most = max(most, largest)
             elif self._uniform:
                 # Spares from when slots were larger would be wasted every time.
                 usual = max(self.slot_bytes, self.slot_cost(self.batch_samples))
-                most = max(most, min(largest, usual + usual // 8))
+                most = max(most, min(largest, usual + usual // tuning.SPARE_WASTE))
         for index in reversed(range(len(self.spares))):
             if size <= self.spares[index][1] <= most:
                 return index
@@ -280,7 +313,23 @@ class Window:
         self._end_wait(slot)
         self.admitted_samples += slot.samples
         slot.end_sample = self.admitted_samples
+        slot.serial, self._serial = self._serial, self._serial + 1
         self.slots[slot.number] = slot
+        if self._serial - self._oldest > len(self._writers):
+            oldest = min(each.serial for each in (next(iter(self.slots.values())), *self.draining))
+            kept = self._writers[oldest - self._oldest :]
+            self._writers = np.concatenate([kept, np.zeros(len(kept) + 64, np.int32)])
+            self._oldest = oldest
+
+    def writers(self, slot: Slot) -> int:
+        return int(self._writers[slot.serial - self._oldest]) if slot.serial >= self._oldest else 0
+
+    def count_writer(self, writes: Writes, change: int) -> None:
+        self._writers[writes.first.serial - self._oldest : writes.stop - self._oldest] += change
+        if change < 0 and self.draining:
+            for slot in [slot for slot in self.draining if not self.writers(slot)]:
+                self.draining.remove(slot)
+                self.retire(slot)
 
     def _end_wait(self, slot: Slot) -> None:
         self.waiting_bytes -= slot.nbytes
@@ -306,7 +355,7 @@ class Window:
             _, slot = self.slots.popitem()
             slot.dropped = True
             self.admitted_samples -= slot.samples
-            if slot.jobs:
+            if self.writers(slot):
                 self.draining.add(slot)
             else:
                 self.retire(slot)
@@ -323,7 +372,8 @@ class Window:
         return not slot.unfollowed and self.has_rows(slot)
 
     def has_rows(self, slot: Slot) -> bool:
-        return not slot.jobs and not any(slot.number in lane.backlog for lane in self.lanes)
+        waits = any(lane.backlog.first_slot <= slot.number for lane in self.lanes)
+        return not (waits or self.writers(slot))
 
     def stir(self) -> None:
         for lane in self.lanes:

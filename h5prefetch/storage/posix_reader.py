@@ -1,20 +1,18 @@
-"""Reads with `preadv`."""
+"""Reads local files with `preadv`, and lends their descriptors to the compiled loops."""
 
-import array
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from h5prefetch.errors import DamagedError, Error
+from h5prefetch.errors import DamagedError
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Stamp
 from h5prefetch.native import kernel
 from h5prefetch.storage.open_files import OpenFiles
-from h5prefetch.storage.reader import HeldFile, Reader
+from h5prefetch.storage.reader import Reader
 from h5prefetch.storage.stamps import changed, is_current, matches
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
@@ -28,7 +26,7 @@ class PosixReader(Reader):
 
     def __init__(self, max_open: int) -> None:
         self._files = OpenFiles(max_open, _open, os.close)
-        self._at_once = 1 + max_open // 64
+        self.most_descriptors = 1 + max_open // 64
 
     def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
         try:
@@ -49,77 +47,44 @@ class PosixReader(Reader):
         if not matches(file, stat) or not (stat.st_nlink or is_current(file)):
             raise changed(file)
 
-    def read_many(
-        self,
-        files: Sequence[Stamp],
-        edges: list[int],
-        reads: Array | Sequence[Array],
-        memory: Array,
-    ) -> bool:
-        """Many reads for each turn at the GIL."""
-        if kernel.loops is None:
-            return False
-        for first in range(0, len(files), self._at_once):
-            some = files[first : first + self._at_once]
-            bounds = edges[first : first + len(some) + 1]
-            offsets, sizes, places = (each[bounds[0] : bounds[-1]] for each in reads)
-            descriptors = self._files.acquire_open(some)
-            try:
-                if None in descriptors and not self._open_rest(kernel.loops, some, descriptors):
-                    return False
-                each_file = zip(descriptors, some, pairwise(bounds), strict=True)
-                lines = [(fd, file.size, file.status_mark, b - a) for fd, file, (a, b) in each_file]
-                if not kernel.loops.read(np.array(lines, np.int64), offsets, sizes, places, memory):
-                    return False
-            except OverflowError:
-                return False
-            finally:
-                held = zip(some, descriptors, strict=True)
-                self._files.release(*[file for file, fd in held if fd is not None])
-        return True
-
     @contextlib.contextmanager
-    def hold(self, file: Stamp) -> Iterator[HeldFile | None]:
-        descriptor, loops = None, kernel.loops
-        with contextlib.suppress(OSError, Error, OverflowError):  # `read` tells what is wrong.
-            line = array.array("q", (0, file.size, file.status_mark, 0))
-            descriptor = self._files.acquire(file) if loops else None
-        if loops is None or descriptor is None:
+    def descriptors(self, files: Sequence[Stamp]) -> Iterator[Array | None]:
+        if len(files) > self.most_descriptors:
             yield None
             return
-
-        def read(offsets: Array, sizes: Array, places: Array, memory: Array) -> bool:
-            line[3] = len(offsets)
-            return loops.read(line, offsets, sizes, places, memory)  # type: ignore[arg-type]
-
-        line[0] = descriptor
+        held, lines = self._files.acquire_open(files), None
         try:
-            yield read
+            with contextlib.suppress(OverflowError):
+                if None not in held or self._open_rest(files, held):
+                    lines = _lines(files, held)
+            yield lines
         finally:
-            self._files.release(file)
+            self._files.release(
+                *[file for file, fd in zip(files, held, strict=True) if fd is not None]
+            )
 
     def close(self) -> None:
         self._files.close()
 
-    def _open_rest(
-        self, loops: kernel.Loops, files: Sequence[Stamp], descriptors: list[int | None]
-    ) -> bool:
+    def _open_rest(self, files: Sequence[Stamp], held: list[int | None]) -> bool:
         """Acquire those with no descriptor yet, where `_open` would wait for the GIL thrice."""
-        new = {at: files[at] for at, descriptor in enumerate(descriptors) if descriptor is None}
-        opened = np.empty(len(new), np.int64)
-        loops.open(b"".join(file.path + b"\0" for file in new.values()), opened)
-        pairs = list(zip(new.items(), opened.tolist(), strict=True))
+        new = {at: files[at] for at, descriptor in enumerate(held) if descriptor is None}
+        lines, opened = _lines(new.values(), [0] * len(new)), np.empty(len(new), np.int64)
+        kernel.loops.open(b"".join(file.path + b"\0" for file in new.values()), opened)
+        lines[:, 0] = opened
         # With no reads to do, this only checks that they are the right files.
-        lines = np.array(
-            [(fd, file.size, file.status_mark, 0) for (_, file), fd in pairs], np.int64
-        )
-        if not loops.read(lines, _NOTHING, _NOTHING, _NOTHING, _NOTHING):
+        if not kernel.loops.read(lines, _NOTHING, _NOTHING, _NOTHING, _NOTHING):
             for descriptor in opened[opened >= 0].tolist():
                 os.close(descriptor)
             return False
-        for (at, file), descriptor in pairs:
-            descriptors[at] = self._files.adopt(file, descriptor)
+        for (at, file), descriptor in zip(new.items(), opened.tolist(), strict=True):
+            held[at] = self._files.adopt(file, descriptor)
         return True
+
+
+def _lines(files: Iterable[Stamp], descriptors: Sequence[int | None]) -> Array:
+    pairs = zip(descriptors, files, strict=True)
+    return np.array([(fd, file.size, file.status_mark, 0) for fd, file in pairs], np.int64)
 
 
 def _open(file: Stamp) -> int:

@@ -1,20 +1,18 @@
 """The interface to every source of bytes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Stamp
 
-HeldFile = Callable[[Array, Array, Array, Array], bool]
-"""`read_many` for one file. It takes offsets, sizes, places and the memory."""
-
 
 class Reader(Protocol):
     """Positional reads of data files. Safe to call from many threads."""
 
     name: str
+    most_descriptors: int = 1
 
     def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
         """Fill each buffer, a flat run of bytes, from its offset, then check the file's identity.
@@ -33,14 +31,21 @@ class Reader(Protocol):
         reads: Array | Sequence[Array],
         memory: Array,
     ) -> bool:
-        """Do many reads at less cost than `read`, or say False: `read` then tells what is wrong.
+        """Read from several files at once, or say False: `read` then tells what is wrong.
 
         `reads` are offsets, sizes and places in `memory`; those of a file lie between its `edges`.
         """
         return False
 
-    def hold(self, file: Stamp) -> AbstractContextManager[HeldFile | None]:
-        """Keep a file open for reads that cost next to nothing under the GIL, if there are such."""
+    def read_later(self, file: Stamp, offsets: Array, sizes: Array) -> None:
+        """These will be read, a few at a time. A distant source can start on them all."""
+        return
+
+    def descriptors(self, files: Sequence[Stamp]) -> AbstractContextManager[Array | None]:
+        """Keeps local files open, and gives a line for each as `kernel.read` takes them.
+
+        None if there are more than `most_descriptors`, or if anything is amiss: `read` tells what.
+        """
         return nullcontext()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Loads chunks and variable-length values through h5py, in a worker."""
+"""The fourth path: asks h5py, in a worker, for chunks and variable-length values."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from h5prefetch.chunks.grid import Out, Shape, as_bytes, chunk_at, chunk_box
+from h5prefetch.chunks.grid import Shape, as_bytes, chunk_box
 from h5prefetch.errors import ChangedError, DamagedError, Error
 from h5prefetch.hdf5.requests import Node, Outcome, Read, ReadValues, Workers
 from h5prefetch.model import variable
@@ -27,11 +27,11 @@ _VALUE_BYTES, _MOST_VALUES = 4 << 20, 4096
 """What a worker reads in one call. It is replaced if it grows by much more."""
 
 
-class FallbackLoad:
-    """One call of `Store.load`. `errors` gathers the causes, by position."""
+class Fallback:
+    """Fills some chunks of one dataset."""
 
     def __init__(
-        self, workers: Workers, layout: Layout, block: Shape, out: Out, tally: Tally
+        self, workers: Workers, layout: Layout, block: Shape, out: list[Array], tally: Tally
     ) -> None:
         self.errors: dict[int, Error] = {}
         self._workers = workers
@@ -40,7 +40,8 @@ class FallbackLoad:
         self._out = out
         self._tally = tally
 
-    def run(self, numbers: list[int]) -> None:
+    def fill(self, numbers: list[int]) -> dict[int, Error]:
+        """Gives the causes of failures, by position."""
         started = time.perf_counter()
         try:
             self._load(numbers, 0)
@@ -50,6 +51,7 @@ class FallbackLoad:
             self._load_singly(numbers)
         finally:
             self._tally.decode_seconds += time.perf_counter() - started
+        return self.errors
 
     def _load_singly(self, numbers: list[int]) -> None:
         """Find the chunks that crash HDF5. Each costs new workers, so give up after a few."""
@@ -76,7 +78,7 @@ class FallbackLoad:
         self._tally.reads += 1
         for i, number in enumerate(numbers):
             _, extent = chunk_box(self._layout.shape, self._block, number)
-            target = chunk_at(self._out, first + i)
+            target = self._out[first + i]
             nbytes = math.prod(extent) * target.itemsize
             data, start, at = sent[i] if sent else buffer, 0 if sent else at, at + nbytes
             if i in outcome.failures:

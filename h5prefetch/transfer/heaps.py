@@ -8,12 +8,14 @@ import numpy as np
 
 from h5prefetch.chunks.grid import damage
 from h5prefetch.errors import Error
-from h5prefetch.model.arrays import Array, offsets, run_edges
+from h5prefetch.model.arrays import Array, offsets
 from h5prefetch.model.memory import Region
-from h5prefetch.native.heaps import HEADER_BYTES, walk
+from h5prefetch.native import kernel
 from h5prefetch.planner import tuning
-from h5prefetch.transfer.run_reading import Reads, RunReader
+from h5prefetch.transfer.reading import RunReader
 
+HEADER_BYTES = 16
+"""Of a heap, and of each object in its chain, which is padded to 8 bytes."""
 _HEAD = np.dtype([("signature", "S5"), ("", "V3"), ("size", "<i8"), ("first", "V16")])
 _SIGNATURE = b"GCOL\x01"
 _STRETCH_BYTES = 64 << 10
@@ -21,13 +23,6 @@ _STRETCH_BYTES = 64 << 10
 _HOPS = 3
 """So many large objects are passed by their headers alone. Each costs a round of reads."""
 _PLACE, _LENGTH, _OFFSET, _FIRST, _STOP, _LEFT = range(6)
-
-
-def read_runs(reader: RunReader, file: Array, reads: Reads, memory: Array) -> None:
-    """`file` has an entry for each run, and is sorted."""
-    if len(file):
-        edges = run_edges(file)
-        reader.read(file[edges[:-1]], edges, np.array(reads, np.int64), Region(memory))
 
 
 class HeapSearch:
@@ -83,7 +78,7 @@ class HeapSearch:
         heads = np.zeros(len(heaps), _HEAD)
         data, places = heads.view(np.uint8), np.arange(len(heaps)) * _HEAD.itemsize
         sizes = np.full(len(heaps), _HEAD.itemsize)
-        read_runs(self._reader, self._file[heaps], (self._heap[heaps], sizes, places), data)
+        self._reader.read(self._file[heaps], (self._heap[heaps], sizes, places), Region(data))
         size = heads["size"]
         sound = (heads["signature"] == _SIGNATURE) & (size > 0) & (size <= room[heaps])
         self._ends[heaps[sound]] = (self._heap[heaps] + size)[sound]
@@ -99,14 +94,14 @@ class HeapSearch:
             stop = int(edges.searchsorted(edges[first] + len(buffer), "right")) - 1
             lot = heaps[first:stop]
             self._lines[lot, _PLACE] = edges[first:stop] - edges[first]
-            places, sizes, starts = self._lines[lot, :_FIRST].T
-            read_runs(self._reader, self._file[lot], (starts, sizes, places), buffer)
+            places, sizes, starts = self._lines[lot, :_FIRST].T.copy()
+            self._reader.read(self._file[lot], (starts, sizes, places), Region(buffer))
             self._walk_read(lot, buffer)
             first = stop
 
     def _walk_read(self, heaps: Array, data: Array) -> None:
         lines = self._lines[heaps]
-        walk(data, lines, self._index, self.starts, self.sizes)
+        kernel.loops.walk_heaps(data, lines, self._index, self.starts, self.sizes)
         self._lines[heaps] = lines
         if self._reader.errors:
             self._ends[np.isin(self._file, list(self._reader.errors))] = 0

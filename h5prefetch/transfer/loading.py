@@ -7,14 +7,13 @@ from itertools import pairwise
 import numpy as np
 
 from h5prefetch.model.arrays import Array, distinct, group_order, lots, offsets, run_edges
-from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.native import runs
 from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.table import Table
-from h5prefetch.transfer import box_copies
-from h5prefetch.transfer.spreading import Destination
+from h5prefetch.transfer import placing
+from h5prefetch.transfer.placing import Destination
 
 
 def load(table: Table, disk: DiskTable, destinations: Sequence[Destination], tally: Tally) -> None:
@@ -85,8 +84,8 @@ class _Wanted:
 
         def copy_boxes(first: int, stop: int) -> None:
             if (a := bounds[first]) < (b := bounds[stop]):
-                arguments = starts[a:b], Region(buffer), self.memory, destination.repeat_edges
-                box_copies.from_bands(self._table, pieces[a:b], *arguments)
+                arguments = starts[a:b], buffer, self.memory.bytes, destination.repeat_edges
+                placing.from_bands(self._table, pieces[a:b], *arguments)
 
         def copy_rows(first: int, stop: int) -> None:
             if (a := bounds[first]) < (b := bounds[stop]):

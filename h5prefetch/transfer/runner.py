@@ -1,28 +1,38 @@
-"""Runs one of the planner's jobs on the calling thread."""
+"""Runs one of the planner's jobs on the calling thread, by one of four paths.
+
+A row is copied from memory (`placing.py`), read as runs of a data file (`reading.py`) or of the
+disk cache (`loading.py`), decoded from chunks (`decoding.py`), or asked of h5py (`fallback.py`).
+"""
 
 import sys
 import time
-from typing import Any
 
 import numpy as np
 
 from h5prefetch.errors import Error, Failure
-from h5prefetch.model.arrays import Array, distinct
+from h5prefetch.model.arrays import distinct
 from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
-from h5prefetch.native import runs
-from h5prefetch.planner import tuning
-from h5prefetch.planner.demand import RowPlaces
+from h5prefetch.planner.backlog import Claim
+from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.disk import DiskTable
-from h5prefetch.planner.jobs import Arrange, Clear, Fetch, Fill, Follow, Gather, Job, Load, Visit
-from h5prefetch.planner.table import Table
-from h5prefetch.transfer import box_copies, fetching, loading, small_parts
-from h5prefetch.transfer.decoder import Decoder, Destination
-from h5prefetch.transfer.run_reading import TableFiles
+from h5prefetch.planner.jobs import (
+    Arrange,
+    Clear,
+    Fetch,
+    Fill,
+    Follow,
+    Gather,
+    Job,
+    Load,
+    Pack,
+    Visit,
+)
+from h5prefetch.transfer import loading, placing, reading
+from h5prefetch.transfer.decoding import Work, decode
+from h5prefetch.transfer.placing import Destination
 from h5prefetch.transfer.saving import Saver
-from h5prefetch.transfer.sharing import Passes, RecentChunks, take_turns
-from h5prefetch.transfer.small_parts import SmallParts
-from h5prefetch.transfer.store import Store
+from h5prefetch.transfer.store import InPlace, Store
 from h5prefetch.transfer.variable import VariableValues
 
 
@@ -43,80 +53,54 @@ class Runner:
         return {key: Failure.of(error) for key, error in errors.items()}
 
     def _run(self, job: Job, tally: Tally) -> dict[int, Error]:
-        table, memory = job.lane.table, job.lane.window.memory
-        files = TableFiles(self.store.reader, table, tally)
+        table, memory, repeat = job.lane.table, job.lane.window.memory, job.lane.repeat_edges
         match job:
+            case Gather():
+                pieces, starts = job.pieces, job.addresses
+                if isinstance(claim := pieces, Claim):
+                    pieces = claim.pieces()
+                    starts = starts.repeat(
+                        np.diff(pieces.unit.searchsorted(claim.units, "right"), prepend=0)
+                    )
+                assert isinstance(pieces, Pieces)
+                placing.from_bands(table, pieces, starts, self._cache.bytes, memory.bytes, repeat)
+                tally.rows_copied += len(pieces)
+            case Fetch():
+                return reading.read_rows(self.store.reader, table, job.rows, memory, tally, repeat)
             case Visit(disk=DiskTable() as disk, saving=None):
                 _load(job, disk, _destinations(job), tally)
             case Load(disk=DiskTable() as disk):
                 _load(job, disk, [Destination(job.pieces, memory)], tally)
+            case Visit() | Fill():
+                return self._decode([job, *job.companions], tally)
             case Arrange(disk=DiskTable() as disk):
                 saver = Saver(table, disk, tally)
                 saver.arrange(job.groups)
                 job.disk_fault = saver.fault
-            case Visit() if not job.companions and not job.disk:
-                return self._visit(job, files, tally)
-            case Fill() if not job.companions:
-                return self._fill(job, files, tally)
-            case Visit() | Fill():
-                return self._decode([job, *job.companions], tally)
-            case Gather() if table.boxes:
-                repeat = job.lane.repeat_edges
-                box_copies.from_bands(table, job.pieces, job.addresses, self._cache, memory, repeat)
-            case Gather():
-                self._gather_rows(job, memory)
-            case Fetch():
-                return fetching.fetch(files, table, job.rows, memory, job.lane.repeat_edges)
             case Follow():
                 return self._follow(job, memory, tally)
+            case Pack():
+                job.plan.packed()
             case Clear():
-                _clear(table, job.rows, memory)
+                placing.clear(table, job.rows, memory)
         return {}
 
-    def _visit(self, job: Visit, files: TableFiles, tally: Tally) -> dict[int, Error]:
-        table, destinations = job.lane.table, _destinations(job)
-        if fetching.is_sparse(table, job.units, destinations):
-            return fetching.fetch_pieces(files, table, destinations)
-        small = SmallParts(self.store.reader, table, job.pass_bytes, tally)
-        units = small_parts.visit(small, table, job.units, destinations)
-        decoder = Decoder(self.store, job.pass_bytes, tally)
-        decoder.visit(table, units, destinations)
-        return decoder.errors
-
-    def _fill(self, job: Fill, files: TableFiles, tally: Tally) -> dict[int, Error]:
-        table, bands = job.lane.table, (job.units, job.addresses)
-        if fetching.has_small_parts(table, job.units):
-            return fetching.fetch_bands(files, table, *bands, self._cache)
-        small = SmallParts(self.store.reader, table, job.pass_bytes, tally)
-        bands = small_parts.fill(small, table, *bands, self._cache)
-        decoder = Decoder(self.store, job.pass_bytes, tally)
-        take_turns([decoder.filling(table, *bands, self._cache)])
-        return decoder.errors
-
     def _decode(self, jobs: list[Visit | Fill], tally: Tally) -> dict[int, Error]:
-        recent = RecentChunks(jobs[0].kept_passes) if len(jobs) > 1 else None
-        decoders = [Decoder(self.store, job.pass_bytes, tally, recent) for job in jobs]
-        take_turns(self._passes(*each, tally) for each in zip(jobs, decoders, strict=True))
-        return {unit: error for decoder in decoders for unit, error in decoder.errors.items()}
-
-    def _passes(self, job: Visit | Fill, decoder: Decoder, tally: Tally) -> Passes:
-        table = job.lane.table
-        if isinstance(job, Fill):
-            yield from decoder.filling(table, job.units, job.addresses, self._cache)
-            return
-        saver = Saver(table, job.disk, tally) if job.disk else None
-        yield from decoder.visiting(table, job.units, _destinations(job), saver)
-        job.disk_fault = saver.fault if saver else ""
-
-    def _gather_rows(self, job: Gather, memory: Region) -> None:
-        table, pieces, cache = job.lane.table, job.pieces, self._cache.bytes
-        size = table.uniform_bytes
-        if size:
-            starts = job.addresses + pieces.position.astype(np.int64) * size
-            runs.copy(cache, starts, memory.bytes, pieces.place, size)
-            return
-        sizes = table.row_bytes[table.part_of_unit(pieces.unit)]
-        runs.copy(cache, job.addresses + pieces.position * sizes, memory.bytes, pieces.place, sizes)
+        works, savers = [], {}
+        for job in jobs:
+            works.append(work := Work(job.lane.table, job.units, job.pass_bytes))
+            if isinstance(job, Fill):
+                work.cache = InPlace(self._cache.bytes, job.addresses)
+                continue
+            work.destinations = wanted = _destinations(job)
+            if job.disk:
+                work.saver = savers[job] = Saver(work.table, job.disk, tally)
+            elif len(jobs) == 1 and reading.is_sparse(work.table, job.units, wanted):
+                return reading.read_pieces(self.store.reader, work.table, wanted, tally)
+        errors = decode(self.store, works, tally)
+        for job, saver in savers.items():
+            job.disk_fault = saver.fault
+        return errors
 
     def _follow(self, job: Follow, memory: Region, tally: Tally) -> dict[int, Error]:
         table, parts = job.lane.table, job.demand.reference_parts()
@@ -149,17 +133,5 @@ def _load(job: Job, disk: DiskTable, destinations: list[Destination], tally: Tal
         loading.load(job.lane.table, disk, destinations, tally)
     except OSError as error:
         job.disk_fault = str(error)
-
-
-def _clear(table: Table, rows: RowPlaces, memory: Region) -> None:
-    size = table.uniform_bytes
-    if 0 < size <= tuning.TEMPORARY_BYTES:
-        zero = np.zeros(size, np.uint8)
-        runs.copy(zero, np.zeros_like(rows.place), memory.bytes, rows.place, size)
-        return
-    for part, place in zip(*_lists(rows.part, rows.place), strict=True):
-        memory.view(place, table.parts[part].geometry.row_bytes).fill(0)
-
-
-def _lists(*arrays: Array) -> list[list[Any]]:
-    return [array.tolist() for array in arrays]
+    else:
+        tally.rows_read += sum(len(each.pieces) for each in destinations)

@@ -5,24 +5,22 @@ of that pass's columns. The slabs' checksums stay in memory, and the second roun
 """
 
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from math import prod
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array, lots, offsets, ranges, run_edges
-from h5prefetch.model.memory import Region
+from h5prefetch.model.arrays import Array, lots, ranges
 from h5prefetch.model.status import Tally
 from h5prefetch.model.strips import Blocks
-from h5prefetch.native import kernel, runs
+from h5prefetch.native import runs
 from h5prefetch.planner.disk import SAVING, DiskTable
-from h5prefetch.planner.geometry import Geometry, steps_of
+from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
 from h5prefetch.storage.cache_table import SavedTable
-from h5prefetch.transfer import copies
-from h5prefetch.transfer.passes import PartUnits, Pass
+from h5prefetch.transfer import placing
 
 
 class Saver:
@@ -33,36 +31,8 @@ class Saver:
         self._file: SavedTable = disk.file
         self.fault = ""
 
-    def save(self, run: PartUnits, step: Pass, chunks: Array, failed: Container[int]) -> None:
-        units, geometry = run.units[step.start : step.stop], run.geometry
-        part = int(self._table.part_of_unit(units[:1])[0])
-        bands = np.array(run.bands[step.start : step.stop])
-        if not self._disk.takes_two_rounds(geometry):
-            size = geometry.band_rows * geometry.row_bytes
-            data = chunks.reshape(-1).view(np.uint8)
-            if not geometry.plain:
-                data = np.zeros(len(bands) * size, np.uint8)
-                copies.copy_bands(run, step, chunks, list(range(0, len(data), size)), Region(data))
-            sound = np.array([unit not in failed for unit in units.tolist()])
-            data = data if sound.all() else data.reshape(len(bands), -1)[sound].ravel()
-            if sound.any():
-                self.save_pass(part, bands[sound], step.columns, data)
-        elif units[0] not in failed:
-            shape = geometry.cached_band_shape(int(bands[0]))
-            edges = geometry.column_edges[step.columns.start : step.columns.stop + 1]
-            edges, lead = edges - edges[0], (0, *map(slice, shape))
-            data = np.zeros(prod(shape) * int(edges[-1]), np.uint8)
-            columns = zip(run.sample_major(step, chunks), step.columns, edges, strict=False)
-            for chunk, number, start in columns:
-                taken = geometry.column(number).taken
-                values = copies.take(chunk[(*lead, ...)], len(shape), taken)
-                piece = values.shape[len(shape) :]
-                steps = steps_of(shape, int(edges[-1])) + steps_of(piece, geometry.dtype.itemsize)
-                np.ndarray(values.shape, geometry.dtype, data, int(start), steps)[...] = values
-            self.save_pass(part, bands, step.columns, data)
-
-    def save_pass(self, part: int, bands: Array, columns: range, data: Array) -> None:
-        """Finished bytes: these whole bands of a part, or else a slab of one."""
+    def save(self, part: int, bands: Array, columns: range, data: Array) -> None:
+        """As `decoding.Saver` describes."""
         if self.fault or self._disk.lost:
             return
         with self._writing():
@@ -144,8 +114,9 @@ class Saver:
                 sources = starts[:, None] + widths[:, None] * numbers
                 targets = (starts // rows)[:, None] + places
                 runs.copy(slabs, sources.ravel(), data, targets.ravel(), widths.repeat(rows))
-            _unpack(
-                geometry,
+            placing.unpack(
+                self._table,
+                part,
                 range(cuts[a], cuts[b]),
                 data,
                 places,
@@ -176,28 +147,3 @@ class Saver:
     def _count(self, nbytes: int) -> None:
         self._file.count(nbytes)
         self._tally.disk_bytes_written += nbytes
-
-
-def _unpack(
-    geometry: Geometry, columns: range, packed: Array, starts: Array, finished: Array, places: Array
-) -> None:
-    edges = geometry.column_edges[columns.start : columns.stop + 1]
-    edges, size, rows = edges - edges[0], geometry.dtype.itemsize, len(starts)
-    shapes = geometry.piece_shapes[columns.start : columns.stop]
-    if geometry.placements is None:
-        dtype = copies.opaque(size)
-        target: Array = np.ndarray((rows, *geometry.cell), dtype, finished)
-        for number, shape, start in zip(columns, shapes.tolist(), edges.tolist(), strict=False):
-            steps = int(edges[-1]), *steps_of(tuple(shape), size)
-            values: Array = np.ndarray((rows, *shape), dtype, packed, start, steps)
-            copies.put(target, (slice(None), *geometry.column(number).placed), values)
-        return
-    lengths, table = geometry.placements
-    table = table.copy()
-    changes = offsets((shapes[1:] != shapes[:-1]).any(axis=1))
-    for a, b in pairwise(run_edges(changes).tolist()):
-        table[:, 3] = np.repeat(steps_of(tuple(shapes[a].tolist()), size), lengths)
-        kernel.loops.scatter(
-            *(packed, starts + edges[a], finished, places, lengths, table),
-            *(size, columns.start + a, b - a, int(edges[a + 1] - edges[a])),
-        )

@@ -24,9 +24,9 @@ from h5prefetch.planner.table import Table
 from h5prefetch.storage.posix_reader import PosixReader
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.remote.files import WithRemote
-from h5prefetch.transfer import fetching
-from h5prefetch.transfer.decoder import Decoder, Destination
-from h5prefetch.transfer.run_reading import TableFiles
+from h5prefetch.transfer.decoding import Work, decode
+from h5prefetch.transfer.placing import Destination
+from h5prefetch.transfer.reading import read_rows
 from h5prefetch.transfer.store import Store
 from h5prefetch.transfer.variable import VariableValues
 
@@ -46,7 +46,7 @@ class Selection:
         self.shape = self.geometry.cut.row_shape
         self.threads = machine.cores()
         self._reader = WithRemote(PosixReader(max_open=1))
-        self._store = Store(LocalWorker(), self._reader, self.threads)
+        self._store = Store(LocalWorker(), self._reader)
         self.remote = is_url(layout.file.path)
         readers = max(2 * self.threads, _REMOTE_READERS * self.remote)
         self._pool = current.thread_pool(readers, "h5prefetch-read")
@@ -64,17 +64,16 @@ class Selection:
             view = memory.view(start, min(_READ_BYTES, nbytes - start))
             self._reader.read(self.layout.file, [offset + start], [view])
 
-        def decode(unit: int) -> None:
-            decoder = Decoder(self._store, _PASS_BYTES, Tally())
+        def decode_unit(unit: int) -> None:
             pieces = Pieces(np.array([unit]), np.array([0]), np.array([0]))
-            decoder.visit(table, pieces.unit, [Destination(pieces, memory)])
-            for error in decoder.errors.values():
+            work = Work(table, pieces.unit, _PASS_BYTES, [Destination(pieces, memory)])
+            for error in decode(self._store, [work], Tally()).values():
                 raise error
 
         if offset is None and geometry.fetched:
             self._fetch(geometry, memory)
         elif offset is None:
-            self._in_parallel(decode, range(geometry.units), nbytes)
+            self._in_parallel(decode_unit, range(geometry.units), nbytes)
         else:
             self._in_parallel(read_bytes, range(0, nbytes, _READ_BYTES), nbytes)
 
@@ -134,8 +133,7 @@ class Selection:
             share = (*picks[:axis], picks[axis][first : first + step], *picks[axis + 1 :])
             table = self._table(tuple(map(_as_pick, share)))
             row = RowPlaces(*np.array([[0], [0], [first * each]]))
-            files = TableFiles(self._reader, table, Tally())
-            for error in fetching.fetch(files, table, row, memory).values():
+            for error in read_rows(self._reader, table, row, memory, Tally()).values():
                 raise error
 
         self._in_parallel(fetch, range(0, len(picks[axis]), step), nbytes)

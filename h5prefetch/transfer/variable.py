@@ -10,13 +10,14 @@ from h5prefetch.errors import BudgetError, Error
 from h5prefetch.model import dtypes, variable
 from h5prefetch.model.arrays import Array, offsets, run_edges
 from h5prefetch.model.layout import Layout, Stamp
+from h5prefetch.model.memory import Region
 from h5prefetch.model.selection import Member
 from h5prefetch.model.sizes import format_size
 from h5prefetch.model.status import Tally
 from h5prefetch.native import runs
 from h5prefetch.transfer import fallback
-from h5prefetch.transfer.heaps import HeapSearch, read_runs
-from h5prefetch.transfer.run_reading import RunReader
+from h5prefetch.transfer.heaps import HeapSearch
+from h5prefetch.transfer.reading import RunReader
 from h5prefetch.transfer.store import Store
 
 _LOT = 1 << 15
@@ -76,7 +77,7 @@ class VariableValues:
         order = np.lexsort((self._starts[wanted], file))
         wanted = wanted[order]
         reads = self._starts[wanted], self._sizes[wanted], self.edges[wanted]
-        read_runs(self._reader, file := file[order], reads, memory)
+        self._reader.read(file := file[order], reads, Region(memory))
         for number, error in self._reader.errors.items():
             if len(failed := wanted[file == number]):
                 self._fail(int(failed.min()), error)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5prefetch.chunks.grid import Out, Shape, as_bytes, chunk_at, chunk_box, chunk_counts
+from h5prefetch.chunks.grid import Shape, as_bytes, chunk_box, chunk_counts
 from h5prefetch.errors import Error
 from h5prefetch.model import dtypes
 from h5prefetch.model.arrays import Array
@@ -21,12 +21,12 @@ from h5prefetch.model.status import Tally
 from h5prefetch.model.virtual import BoxFinder
 from h5prefetch.planner.geometry import steps_of
 from h5prefetch.storage.reader import Reader
-from h5prefetch.transfer.run_reading import RunReader
+from h5prefetch.transfer.reading import RunReader
 
-Load = Callable[[Layout, Shape, Array, Out, Tally], dict[int, Error]]
+Load = Callable[[Layout, Shape, Array, Array, Tally], dict[int, Error]]
 
 _LOT_BYTES = 1 << 20
-"""Of a source's chunks, decoded together where they cannot go straight to their places."""
+"""Of a source's chunks, decoded together."""
 _MOST_WASTE = 4
 """A read may be so many times what is wanted of it, if that saves a read for each short run."""
 
@@ -40,20 +40,19 @@ class _Piece(NamedTuple):
     """Its place in the block, in the source's axes."""
 
 
-class VirtualLoad:
-    """One call of `Store.load`. `errors` gathers the causes, by position."""
-
+class VirtualBlocks:
     def __init__(self, reader: Reader, load: Load, layout: Layout, tally: Tally) -> None:
         self.errors: dict[int, Error] = {}
         self._reader, self._load, self._layout, self._tally = reader, load, layout, tally
         # As bytes, values keep their padding, and no type needs a case of its own.
         self._item = np.dtype((np.void, dtypes.decode(layout.dtype).itemsize))
 
-    def run(self, block: Shape, numbers: Array, out: Out) -> None:
+    def fill(self, block: Shape, numbers: list[int], outs: list[Array]) -> dict[int, Error]:
+        """Gives the causes of failures, by position."""
         layout, finder = self._layout, _finder(self._layout)
         pieces: defaultdict[Layout, list[_Piece]] = defaultdict(list)
-        for position, number in enumerate(numbers.tolist()):
-            chunk = as_bytes(chunk_at(out, position)).view(self._item).reshape(block)
+        for position, number in enumerate(numbers):
+            chunk = as_bytes(outs[position]).view(self._item).reshape(block)
             start, extent = chunk_box(layout.shape, block, number)
             left = math.prod(extent)
             for box in finder.touching(start, extent):
@@ -69,6 +68,7 @@ class VirtualLoad:
                 self._from_contiguous(source, own)
             except Error as error:
                 self.errors = dict.fromkeys((piece.position for piece in own), error) | self.errors
+        return self.errors
 
     def _from_contiguous(self, source: Layout, pieces: list[_Piece]) -> None:
         """Pieces that are one run at both ends are read together, straight into their places."""
@@ -106,7 +106,7 @@ class VirtualLoad:
     def _read(self, source: Layout, starts: Array, span: int, memory: Array) -> None:
         reader, count = RunReader(self._reader, [source.file], self._tally), len(starts)
         reads = starts, np.full(count, span), np.arange(count) * span
-        reader.read(np.zeros(1, int), np.array([0, count]), reads, Region(memory))
+        reader.read(np.zeros(count, int), reads, Region(memory))
         if reader.errors:
             raise reader.errors[0]
 
@@ -124,19 +124,14 @@ class VirtualLoad:
         step = max(1, _LOT_BYTES // (math.prod(chunks) * self._item.itemsize))
         for first in range(0, len(numbers), step):
             lot = numbers[first : first + step]
-            outs = [self._place_for(shares[number], chunks) for number in lot]
+            outs = np.empty((len(lot), *chunks), self._item)
             errors = self._load(source, chunks, np.array(lot), outs, self._tally)
             for at, (number, chunk) in enumerate(zip(lot, outs, strict=True)):
                 for position, target, taken in shares[number]:
                     if at in errors:
                         self.errors.setdefault(position, errors[at])
-                    elif target is not chunk:
+                    else:
                         target[...] = chunk[taken]
-
-    def _place_for(self, shares: list[tuple[int, Array, Any]], chunks: Shape) -> Array:
-        target = shares[0][1]
-        whole = len(shares) == 1 and target.shape == chunks and target.flags.c_contiguous
-        return target if whole else np.empty(chunks, self._item)
 
 
 @functools.lru_cache(maxsize=8)

@@ -13,16 +13,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from daemons import write
-from processes import gzip_file, ids, shuffled
+from processes import HOLD_READS, gzip_file, ids, shuffled
 
 import h5prefetch
 from h5prefetch.model.status import DeviceStatus
 
 STATUS = [sys.executable, "-m", "h5prefetch", "status"]
-SLOW_READS = """
-import os, time
-os.preadv = lambda *arguments, real=os.preadv: time.sleep(0.1) or real(*arguments)
-"""
 SLOW_DECODING = """
 import imagecodecs, time
 real = imagecodecs.deflate_decode
@@ -81,7 +77,8 @@ def test_status_without_a_daemon_says_so(folder):
 
 @pytest.mark.parametrize("bottleneck", ["storage", "decoding"])
 def test_stats_blames_the_slow_stage(start_daemon, tmp_path, bottleneck):
-    start_daemon(prelude=SLOW_READS if bottleneck == "storage" else SLOW_DECODING)
+    (tmp_path / "a.h5.slow").touch()
+    start_daemon(prelude=HOLD_READS if bottleneck == "storage" else SLOW_DECODING)
     rows = (np.zeros((8, 1024), "i4"), {"chunks": (1, 1024), "compression": "gzip"})
     data = h5prefetch.Dataset(write(tmp_path / "a.h5", x=rows), "x")
     with h5prefetch.Loader(data, sampler=range(8), lookahead=0) as loader:

@@ -13,6 +13,7 @@ from h5prefetch.errors import ChangedError, DamagedError
 from h5prefetch.model.layout import Stamp
 from h5prefetch.storage.open_files import OpenFiles
 from h5prefetch.storage.posix_reader import PosixReader
+from h5prefetch.storage.reader import Reader
 from h5prefetch.storage.stamps import stamp_of
 
 DATA = np.arange(3000, dtype="i4") // 9
@@ -56,8 +57,7 @@ def assert_only_the_middle_chunk_fails(stack, file):
     stack.assert_same(loaded[2000:], DATA[2000:])
 
 
-@pytest.mark.parametrize("stacked", [True, False])
-def test_a_bad_chunk_fails_alone_among_those_inflated_with_it(stack, file, stacked):
+def test_a_bad_chunk_fails_alone_among_those_inflated_with_it(stack, file):
     data = np.random.default_rng(0).integers(0, 64, (9, 2000), "u1")
     with h5py.File(file, "w") as f:
         dataset = f.create_dataset("x", data=data, chunks=(1, 2000), compression="gzip")
@@ -65,7 +65,7 @@ def test_a_bad_chunk_fails_alone_among_those_inflated_with_it(stack, file, stack
     overwrite(file, chunk.byte_offset + 700, b"harm")
     filters.pipeline.cache_clear()
     for _ in range(3):  # A turn for each way of inflating.
-        loaded, errors = stack.attempt(stack.layout(file), stacked=stacked)
+        loaded, errors = stack.attempt(stack.layout(file))
         assert list(errors) == [5]
         stack.assert_same(np.delete(loaded, 5, 0), np.delete(data, 5, 0))
 
@@ -110,8 +110,7 @@ def test_a_bad_sector_spares_the_chunks_read_with_it(stack, file):
     bad = write(file, compression="gzip").byte_offset
 
     class Scratched(PosixReader):
-        def read_many(self, *_):
-            return False
+        descriptors = Reader.descriptors
 
         def read(self, file, offsets, buffers):
             if any(a <= bad < a + len(b) for a, b in zip(offsets, buffers, strict=True)):

@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import zlib
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -103,30 +102,16 @@ def test_buffers_are_checked():
         kernel.loops.inflate([b"x"], [], True)
 
 
-def test_the_race_follows_the_faster_way(monkeypatch):
-    streams, outs = (
-        [zlib.compress(noisy(np.random.default_rng(0), 2000))] * 4,
-        np.empty((4, 2000), "u1"),
-    )
-    inflater, clock, library_calls = inflating.Inflater(), [0.0], []
-
-    def perf_counter():
-        clock[0] += 1
-        return clock[0]
+def test_the_race_follows_the_faster_way():
+    inflater = inflating.Inflater()
 
     def share_of_library(cost):
-        def library(index):
-            clock[0] += cost / 4
-            library_calls.append(index)
+        ways = []
+        for _ in range(600):
+            ways.append(way := inflater.choose())
+            inflater.record(way, 1 if way else cost)
+        return ways[300:].count(0) / 300
 
-        for _ in range(300):
-            inflater.run(streams, outs, library)
-        library_calls.clear()
-        for _ in range(300):
-            inflater.run(streams, outs, library)
-        return len(library_calls) / 1200
-
-    monkeypatch.setattr(inflating, "time", SimpleNamespace(perf_counter=perf_counter))
-    assert share_of_library(+0.5) < 0.02
-    assert share_of_library(-0.5) > 0.95
-    assert share_of_library(+0.5) < 0.02
+    assert share_of_library(1.5) < 0.02
+    assert share_of_library(0.5) > 0.95
+    assert share_of_library(1.5) < 0.02

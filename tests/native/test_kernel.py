@@ -1,34 +1,18 @@
-"""The compiled loops on their own. `test_equivalence.py` compares them with NumPy's."""
+"""The compiled loops on their own. `fuzz/` compares each with an equal in Python."""
 
 import os
 
 import numpy as np
 import pytest
 
-from h5prefetch.chunks import filters
 from h5prefetch.native import kernel, runs
-
-NONE = np.empty(0, np.int64)
-
-
-@pytest.mark.parametrize("size", [2, 3, 4, 8, 16, 24])
-def test_unshuffle_equals_numpy(monkeypatch, size):
-    planes = np.random.default_rng(size).integers(0, 256, (3, 601 * size), np.uint8)
-    compiled, plain = np.empty_like(planes), np.empty_like(planes)
-    assert kernel.loops, "the tests need a C compiler"
-    filters.unshuffle(planes, compiled, size)
-    monkeypatch.setattr(kernel, "loops", None)
-    filters.unshuffle(planes, plain, size)
-    np.testing.assert_array_equal(compiled, plain)
 
 
 @pytest.mark.parametrize(("start", "place"), [(-1, 0), (0, -1), (9, 0), (0, 9), (1 << 62, 0)])
 def test_a_copy_cannot_leave_its_buffers(start, place):
     source, target = np.ones(16, np.uint8), np.zeros(16, np.uint8)
     with pytest.raises(ValueError, match="leave its buffer"):
-        kernel.loops.scatter(
-            source, np.array([start]), target, np.array([place]), NONE, NONE, 8, 0, 1, 0
-        )
+        runs.copy(source, np.array([start]), target, np.array([place]), 8)
     assert not target.any()
 
 

@@ -4,7 +4,6 @@ Jobs end in an order that the test chooses, and freed memory is overwritten, so 
 entry that is reused too early shows as a wrong value.
 """
 
-import contextlib
 import os
 
 import numpy as np
@@ -25,15 +24,17 @@ from h5prefetch.planner.shares import Machine
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane, Slot, Window
 from h5prefetch.storage.cache_folder import CacheFolder
+from h5prefetch.storage.reader import Reader
 from h5prefetch.transfer.runner import Runner
+from h5prefetch.transfer.store import Store
 
 
-class Arrays:
-    """Stands where the `Store` does."""
+class Arrays(Store, Reader):
+    """A store with no files: contiguous data is read from arrays, and chunks are cut from them."""
 
     def __init__(self):
+        super().__init__(None, self)
         self.values, self.bad, self.decodes = {}, {}, 0
-        self.reader = self
 
     def add(self, values, chunks, bad_rows=()):
         """Chunks that hold one of `bad_rows` fail. Returns the layout and the rows that do."""
@@ -45,7 +46,11 @@ class Arrays:
         bands = np.arange(len(values)) // (chunks[0] if chunks else 1)
         return layout, np.isin(bands, list(self.bad[stamp]))
 
-    def load(self, layout, block, numbers, out, tally):
+    def index(self, layout):
+        return None
+
+    def ask(self, source, numbers, out, tally):
+        layout, block, _ = source
         values, errors = self.values[layout.file], {}
         grid = [-(-n // step) for n, step in zip(values.shape, block, strict=True)]
         self.decodes += len(numbers)
@@ -56,12 +61,6 @@ class Arrays:
             if at[0] in self.bad[layout.file] and at[-1] == grid[-1] - 1:
                 errors[position] = DamagedError("bad chunk")
         return errors
-
-    def planned(self, *_):
-        return contextlib.nullcontext()
-
-    def read_many(self, *_):
-        return False
 
     def read(self, file, offsets, buffers):
         data = self.values[file].reshape(-1).view(np.uint8)

@@ -245,7 +245,7 @@ def test_all_threads_share_the_wanted_slot_and_the_next_but_no_later_one(monkeyp
     client = Client(world, [field], shuffled(rng, 48, 4, 1))
     assert world.open(client)
     client.act()
-    assert [client.window.slots[number].jobs for number in range(3)] == [2, 2, 1]
+    assert [client.window.writers(client.window.slots[number]) for number in range(3)] == [2, 2, 1]
 
 
 def test_a_shuffle_does_not_push_its_own_rows_out_of_the_cache():

@@ -79,12 +79,11 @@ def test_plain_types_are_read_directly(stack, file, dtype, options):
 
 
 @pytest.mark.parametrize("block", [(1, 1, 4), (1, 2, 7), (2, 5, 7), (9, 5, 7), (1, 1, 1)])
-@pytest.mark.parametrize("stacked", [True, False])
-def test_contiguous_data_can_be_cut_along_any_axis(stack, file, block, stacked):
+def test_contiguous_data_can_be_cut_along_any_axis(stack, file, block):
     data = np.arange(105.0).reshape(3, 5, 7)
     with h5py.File(file, "w") as f:
         f["x"] = data
-    stack.assert_same(stack.load(stack.layout(file), block=block, stacked=stacked), data)
+    stack.assert_same(stack.load(stack.layout(file), block=block), data)
     assert (stack.tally.bytes_read, stack.tally.chunks_decoded) == (data.nbytes, 0)
 
 
@@ -110,7 +109,7 @@ def test_unwritten_chunks_hold_what_h5py_gives(stack, file, fill_time, fill):
         options = {"fillvalue": -7, "fill_time": fill_time, "shuffle": True}
         f.create_dataset("x", (100, 4), ">f4", chunks=(10, 4), **options)[20:30] = 1
     assert stack.load(stack.check(file))[0, 0] == fill
-    assert stack.tally.chunks_decoded == 3
+    assert stack.tally.chunks_decoded == 2
 
 
 @pytest.mark.parametrize("libver", ["earliest", "latest"])

@@ -15,24 +15,18 @@ from h5prefetch import Field
 
 # Small pieces make small data take the paths of large data.
 SMALL = """
-from h5prefetch.native import strided
 from h5prefetch.planner import shares, tuning
-from h5prefetch.transfer import run_loading, spreading
-tuning.UNIT_BYTES = spreading._ONE_BY_ONE_BYTES = 256
+from h5prefetch.transfer import reading
+tuning.UNIT_BYTES = 256
 tuning.OWN_READ_BYTES = 32
 tuning.TEMPORARY_BYTES = 64
 tuning.SHORT_RUN_BYTES = tuning.LISTED_STEP_BYTES = 4
-strided._RUNS_AT_ONCE = 7
-run_loading._FEWEST_PLANNED = 2
+reading._RUNS_AT_ONCE = 7
 shares.Machine.of = classmethod(lambda cls, *_: cls(2, 4, 1024))
 """
 NO_CACHE = """
 from h5prefetch.planner import rounds
 rounds.Rounds._keeps = lambda *_: False
-"""
-NO_KERNEL = """
-from h5prefetch.native import kernel
-kernel.loops = None
 """
 ON_DISK = """
 from h5prefetch.planner import rounds
@@ -41,14 +35,7 @@ shares.Machine.disk_buffer = lambda *_: 1024
 rounds._gains_from_saving = lambda *_: True
 tuning.DISK_ROW_BYTES, tuning.DISK_BLOCK_BYTES = 64, 128
 """
-DAEMONS = {
-    "disk": SMALL + ON_DISK,
-    "disk, NumPy": SMALL + ON_DISK + NO_KERNEL,
-    "as is": "",
-    "window": SMALL + NO_CACHE,
-    "cache, NumPy": SMALL + NO_KERNEL,
-    "window, NumPy": SMALL + NO_CACHE + NO_KERNEL,
-}
+DAEMONS = {"disk": SMALL + ON_DISK, "as is": "", "cache": SMALL, "window": SMALL + NO_CACHE}
 serial = itertools.count()
 
 

@@ -16,7 +16,6 @@ from h5prefetch import Dataset, Field, Index, Loader, read
 from h5prefetch.errors import DamagedError
 
 TEXT = h5py.string_dtype()
-NO_KERNEL = "from h5prefetch.native import kernel; kernel.loops = None"
 STORAGE = [
     {},
     {"chunks": (1,)},
@@ -27,9 +26,9 @@ STORAGE = [
 serial = itertools.count()
 
 
-@pytest.fixture(scope="module", params=["", NO_KERNEL], ids=["compiled", "plain"])
-def small(request):
-    with contextlib.closing(Daemon("8MiB", "--disk-cache", 0, prelude=request.param)) as daemon:
+@pytest.fixture(scope="module")
+def small():
+    with contextlib.closing(Daemon("8MiB", "--disk-cache", 0)) as daemon:
         yield daemon.socket
 
 

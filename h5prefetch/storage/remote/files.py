@@ -19,7 +19,7 @@ from h5prefetch.errors import Error, MissingFileError, UsageError
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.urls import StorageOptions, is_url
-from h5prefetch.storage.reader import HeldFile, Reader
+from h5prefetch.storage.reader import Reader
 from h5prefetch.storage.remote import current, objects
 from h5prefetch.storage.remote.connections import Connections, Renewing
 from h5prefetch.storage.remote.extents import Extents
@@ -84,6 +84,10 @@ class RemoteFiles(Reader):
     def read_soon(self, file: Stamp, starts: Sequence[int], nbytes: int) -> None:
         for start in starts:
             self._fetcher.read_soon(self._file(file), start, start + nbytes)
+
+    def read_later(self, file: Stamp, offsets: Array, sizes: Array) -> None:
+        if file in self._opened:
+            self._fetcher.read_later(self._file(file), offsets, sizes)
 
     def read_bytes(self, file: Stamp, start: int, stop: int) -> Any:
         data = bytearray(max(0, min(stop, file.size) - start))
@@ -202,6 +206,7 @@ class WithRemote(Reader):
 
     def __init__(self, local: Reader) -> None:
         self.name, self._local = local.name, local
+        self.most_descriptors = local.most_descriptors
 
     def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
         (active() if is_url(file.path) else self._local).read(file, offsets, buffers)
@@ -218,8 +223,15 @@ class WithRemote(Reader):
             return False
         return (active() if remote else self._local).read_many(files, edges, reads, memory)
 
-    def hold(self, file: Stamp) -> contextlib.AbstractContextManager[HeldFile | None]:
-        return super().hold(file) if is_url(file.path) else self._local.hold(file)
+    def read_later(self, file: Stamp, offsets: Array, sizes: Array) -> None:
+        if is_url(file.path):
+            active().read_later(file, offsets, sizes)
+
+    def descriptors(
+        self, files: Sequence[Stamp]
+    ) -> contextlib.AbstractContextManager[Array | None]:
+        remote = current.peek() and any(is_url(file.path) for file in files)
+        return contextlib.nullcontext() if remote else self._local.descriptors(files)
 
     def close(self) -> None:
         self._local.close()
