@@ -21,6 +21,7 @@ from benchmarks import (
     conventions,
     disk,
     dropin,
+    hot_path,
     remote,
     report,
     scaling,
@@ -64,7 +65,10 @@ SECTIONS: dict[str, Section] = {
         scaling.sharing,
         scaling.growth,
         scaling.many,
-        scaling.gil,
+        hot_path.serial,
+        hot_path.size,
+        hot_path.casts,
+        hot_path.inflater,
     )
 }
 
