@@ -98,41 +98,6 @@ class Batched(Lazy):
         return list(self.file["x"][rows][places])
 
 
-class KeepsFirst(Lazy):
-    """What it first reads says where everything else lies."""
-
-    def sample(self, index):
-        if not hasattr(self, "rows"):
-            self.rows = self.file["x"][:, 0].astype(int)[::-1] // WIDTH
-        return self.file["x"][self.rows[index]]
-
-
-class KeepsAll(Lazy):
-    def sample(self, index):
-        kept = vars(self).setdefault("kept", {})
-        if index // 2 not in kept:
-            kept[index // 2] = self.file["x"][index // 2 * 2 :][:2]
-        return kept[index // 2][index % 2]
-
-
-class CatchesAll(Lazy):
-    def sample(self, index):
-        while True:
-            try:
-                return self.file["x"][index], self.file["z"][index]
-            except:  # noqa: E722
-                index = random.randrange(ROWS)
-
-
-class Checks(Lazy):
-    """It fails on zeros."""
-
-    def sample(self, index):
-        row = self.file["x"][index]
-        assert row.any()
-        return row
-
-
 class Augments(Lazy):
     """It draws from every generator, before and after reading."""
 
@@ -152,13 +117,15 @@ class Steered(Lazy):
         return row
 
 
-class Rejects(Lazy):
-    """On zeros it never ends."""
+class Calls:
+    def __init__(self, function, length=16):
+        self.function, self.length = function, length
 
-    def sample(self, index):
-        while not (row := self.file["x"][index]).any():
-            index = (index + 1) % ROWS
-        return row
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.function(index)
 
 
 class Stream(td.IterableDataset):

@@ -11,16 +11,17 @@ from h5prefetch import dropin
 from h5prefetch.errors import UsageError
 
 _USAGE = "h5prefetch run [--no-foresight] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+NO_FORESIGHT = "H5PREFETCH_NO_FORESIGHT"
 _OWN = {"--no-foresight", "-h", "--help"}
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "run a Python program with the h5py reads of its torch DataLoaders served"
+    summary = "run a Python program with its torch DataLoaders working as h5prefetch's"
     parser = subparsers.add_parser(
         "run", help=summary, description=summary, usage=_USAGE, allow_abbrev=False
     )
     parser.add_argument(
-        "--no-foresight", action="store_true", help="run none of the program's code early or twice"
+        "--no-foresight", action="store_true", help="prefetch nothing from the sampler's order"
     )
     parser.set_defaults(run=run)
 
@@ -42,6 +43,6 @@ def run(args: argparse.Namespace) -> None:
     paths = filter(None, [startup, os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     if args.no_foresight:
-        os.environ["H5PREFETCH_NO_FORESIGHT"] = "1"
+        os.environ[NO_FORESIGHT] = "1"
     unbuffered = ["-u"] if getattr(sys.stdout, "write_through", False) else []  # As torchrun asks.
     os.execv(sys.executable, [sys.executable, *unbuffered, *program])

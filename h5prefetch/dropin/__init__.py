@@ -1,7 +1,8 @@
-"""torch's `DataLoader` over an unchanged h5py class, with its reads served by the daemon.
+"""torch's `DataLoader` over an unchanged h5py class, with the same batches sooner.
 
-`loader` and `iterators` attach to torch, and run a `fetcher` wherever batches are made. While it
-fetches, `hooks` offer h5py's reads to a `reader`. That finds the dataset (`sources`), the index
-(`selections`) and whether h5py would be slow (`costs`), and asks the daemon through `lanes`: from
-a `window` if a `probe` has foreseen the read, and otherwise by index.
+`loader` and `iterators` attach to torch, and run a `fetcher` wherever batches are made. Workers
+collate into recycled memory (`handover`). While a batch is fetched, `hooks` answer h5py's opens and
+lookups from what is known of the `files`, and offer its reads to a `reader`. That makes them itself
+(`direct`), or asks the daemon (`lanes`, `requests`) where `costs` says that it pays. `foresight`
+prefetches what the sampler's `order` and the `rules` learned from earlier samples predict.
 """

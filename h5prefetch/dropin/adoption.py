@@ -4,13 +4,12 @@ Importing this patches torch's class, and costs a loader that is none of those o
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch.utils.data
 
-from h5prefetch.dropin import versions
+from h5prefetch.dropin import insides
 
 if TYPE_CHECKING:
     from h5prefetch.dropin.record import Record
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 RECORD, _OWNER = "_h5prefetch_record", "_h5prefetch_dataset"
 """Attributes, under names that no class of the user's has."""
 
-_for_all: list[tuple[bool, Callable[[], None]]] = []
+_for_all: list[tuple[bool, Callable[["Record"], None]]] = []
 
 
 class Marked:
@@ -62,26 +61,20 @@ def inherited(function: Any, dataset: Any) -> "Record | None":
     return getattr(function, RECORD) if is_rebuilt else None
 
 
-def adopt_all(foresight: bool, at_first_loop: Callable[[], None]) -> None:
-    _for_all[:] = [(foresight, at_first_loop)]
-
-
-@functools.cache
-def _first_loop(pid: int) -> None:
-    for _, call in _for_all:
-        call()
+def adopt_all(foresight: bool, watch: Callable[["Record"], None]) -> None:
+    _for_all[:] = [(foresight, watch)]
 
 
 def _record_of(loader: Any) -> "Record | None":
     record: Record | None = vars(loader).get(RECORD)
     if record is None and isinstance(loader.collate_fn, Marked):
         record = getattr(loader.collate_fn, RECORD)
-    for foresight, _ in _for_all:
+    for foresight, watch in _for_all:
         from h5prefetch.dropin import record as records
 
         record = vars(loader)[RECORD] = record or records.Record(foresight)
         record.foresight &= foresight
-        _first_loop(os.getpid())
+        watch(record)
     return record
 
 
@@ -90,8 +83,9 @@ def _patch(real: Callable[[Any], Any]) -> None:
     def get_iterator(self: Any) -> Any:
         if (record := _record_of(self)) is None:
             return real(self)
-        if fault := versions.fault("torch"):
-            record.step_aside(fault)
+        record.workers = self.num_workers
+        if why := insides.fault("torch"):
+            record.step_aside(why)
             return real(self)
         from h5prefetch.dropin import iterators
 

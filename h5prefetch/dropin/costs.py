@@ -1,94 +1,40 @@
-"""Whether h5py is slow enough at a read for the daemon to be faster.
+"""Who should make a read: by the chunks that it touches, and by how long storage makes us wait."""
 
-It goes by the chunks that a read touches and never by a clock, so that a probe and the process
-that it foresees for judge alike, and so does one run and the next.
-"""
-
-from collections import defaultdict
-from dataclasses import dataclass
+import enum
+import resource
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
 from math import prod
 
-from h5prefetch.dropin import selections
-from h5prefetch.dropin.ledger import Family
-from h5prefetch.dropin.sources import Read, Source
+from h5prefetch.dropin import direct, selections
+from h5prefetch.dropin.files import Note
+from h5prefetch.dropin.knowledge import Knowledge
+from h5prefetch.dropin.sources import Family, Read
+from h5prefetch.model.arrays import Array
 
 _CHUNK_SECONDS = 5e-6
-_READ_RATE = 5e9
-"""Bytes a second from the page cache."""
 _FILTER_RATES = {1: 3e8, 4: 2e8, 6: 3e8, 307: 3e7, 32000: 6e8, 32013: 2e8}
-"""Decoded bytes a second for gzip, szip, scale-offset, bzip2, LZF and ZFP."""
+"""h5py's decoded bytes a second for gzip, szip, scale-offset, bzip2, LZF and ZFP."""
 _OTHER_FILTER_RATE = 1.5e9
-_COPY_RATE = 1e9
-"""A served value is copied into its slot and out again, on pages that are often new."""
-_FORESEEN_SECONDS = 2e-4
-"""What a foreseen read costs beside its bytes, mostly in the probe."""
-_ASKED_SECONDS = 1e-3
+_PREFETCHED_SECONDS = 1e-4
+"""What the daemon must save on a read that it prefetches."""
+ASKED_SECONDS = 1e-3
 """The same for a read that is a request of its own."""
+_FIRST_VISIT_SECONDS = 0.02
+"""The same for a dataset's first read, which may be its only one, and which it must decode too."""
 _TRIAL_READS = 8
 """Enough to see whether a loop stays in the chunks that h5py has just decoded."""
+_STALL_SECONDS = 3e-4
 
 
-def seconds(read: Read) -> float:
-    """What h5py takes if its chunk cache has nothing of the read."""
-    source = read.source
-    each = 1 / _READ_RATE + sum(
-        1 / _FILTER_RATES.get(n, _OTHER_FILTER_RATE) for n in source.filters
-    )
-    return _touched(read) * (_CHUNK_SECONDS + _chunk_bytes(source) * each)
+class Route(enum.Enum):
+    CACHE = enum.auto()
+    HERE = enum.auto()
+    DAEMON = enum.auto()
 
 
-def is_worth_asking(read: Read) -> bool:
-    return _saving(read) > _ASKED_SECONDS
-
-
-@dataclass(slots=True)
-class Handle:
-    """One of the user's h5py objects, each of which has a chunk cache of its own."""
-
-    source: Source
-    descriptor: int
-    cache_bytes: int
-    last_chunks: tuple[tuple[int, int], ...] | None = None
-
-
-class Judge:
-    """Watches the first reads of each family, and then keeps to its verdict."""
-
-    def __init__(self) -> None:
-        self._savings: defaultdict[Family, list[float]] = defaultdict(list)
-        self._verdicts: dict[Family, bool] = {}
-
-    def is_worth_serving(self, read: Read, handle: Handle) -> bool | None:
-        """None while it is too early to say."""
-        family = read.source.family
-        if (verdict := self._verdicts.get(family)) is True:
-            return True
-        # Nothing that h5py has decoded before can help a read that overflows its chunk cache.
-        overflows = _touched(read) * _chunk_bytes(read.source) > handle.cache_bytes
-        if overflows and is_worth_asking(read):
-            self._verdicts[family] = True
-        elif verdict is None:
-            savings = self._savings[family]
-            savings.append(0 if _is_cached(read, handle) and not overflows else _saving(read))
-            if len(savings) > _TRIAL_READS:
-                # The first read decodes in any order of reading.
-                self._verdicts[family] = sum(savings[1:]) > _TRIAL_READS * _FORESEEN_SECONDS
-        return self._verdicts.get(family)
-
-
-def _saving(read: Read) -> float:
-    return seconds(read) - read.nbytes / _COPY_RATE
-
-
-def _is_cached(read: Read, handle: Handle) -> bool:
-    source, before = read.source, handle.last_chunks
-    edges = zip(map(selections.bounds, read.picks), source.chunks, strict=True)
-    handle.last_chunks = tuple((start // size, (stop - 1) // size) for (start, stop), size in edges)
-    fits = prod(source.shape) * source.dtype.itemsize <= handle.cache_bytes
-    return before is not None and (fits or before == handle.last_chunks)
-
-
-def _touched(read: Read) -> int:
+def touched(read: Read) -> int:
     chunks = 1
     for pick, size in zip(read.picks, read.source.chunks, strict=True):
         if not isinstance(pick, int):
@@ -96,5 +42,79 @@ def _touched(read: Read) -> int:
     return chunks
 
 
-def _chunk_bytes(source: Source) -> int:
-    return prod(source.chunks) * source.dtype.itemsize
+def wasted_seconds(read: Read) -> float:
+    """What h5py spends on values that are not wanted. The daemon would have to decode the rest."""
+    source, chunks = read.source, touched(read)
+    decoded = chunks * prod(map(min, source.chunks, source.shape)) * source.dtype.itemsize
+    if decoded < 2 * read.nbytes:
+        return 0.0
+    each = sum(1 / _FILTER_RATES.get(number, _OTHER_FILTER_RATE) for number in source.filters)
+    return (decoded - read.nbytes) * each + chunks * _CHUNK_SECONDS * (chunks > direct.MOST_CHUNKS)
+
+
+class Judge:
+    """For chunked data. A family's first reads show whether h5py's cache serves them."""
+
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._knowledge = knowledge
+        self._trials: defaultdict[Family, list[bool]] = defaultdict(list)
+
+    def route(self, read: Read, note: Note, wasted: float) -> Route:
+        source, new, note.new = read.source, note.new, False
+        if (cached := self._knowledge.loader.get(("cached", source.family))) is None:
+            trials = self._trials[source.family]
+            trials.append(_is_cached(read, note))
+            if len(trials) > _TRIAL_READS:
+                cached = 2 * sum(trials) > len(trials)
+                self._knowledge.learn(None, ("cached", source.family), cached)
+        if cached is not False and _fits(read):
+            return Route.CACHE if cached else Route.HERE
+        least = _FIRST_VISIT_SECONDS if new else _PREFETCHED_SECONDS
+        return Route.DAEMON if wasted > least else Route.HERE
+
+
+def _fits(read: Read) -> bool:
+    source = read.source
+    return touched(read) * prod(source.chunks) * source.dtype.itemsize <= source.cache_bytes
+
+
+def _is_cached(read: Read, note: Note) -> bool:
+    source, before = read.source, note.last_chunks
+    edges = zip(map(selections.bounds, read.picks), source.chunks, strict=True)
+    note.last_chunks = [(start // size, (stop - 1) // size) for (start, stop), size in edges]
+    whole = prod(source.shape) * source.dtype.itemsize <= source.cache_bytes
+    return before is not None and bool(source.filters) and (whole or before == note.last_chunks)
+
+
+class Gauge:
+    """Whether one storage keeps reads waiting."""
+
+    def __init__(self) -> None:
+        self._stalls: deque[bool] = deque(maxlen=8)
+        self._slow_until = 0.0
+        self.quick_in: object = None
+        """The batch in which it last proved quick, and need not be timed again."""
+
+    @property
+    def slow(self) -> bool:
+        """Prefetched reads are not timed, so the verdict lapses: the page cache may have filled."""
+        if self._slow_until and time.monotonic() > self._slow_until:
+            self._slow_until = 0.0
+            self._stalls.clear()
+        return bool(self._slow_until)
+
+    def time(self, read: Callable[[], Array], batch: object) -> Array:
+        before = _clocks()
+        values = read()
+        idle, preempted = (now - then for now, then in zip(_clocks(), before, strict=True))
+        if not preempted:
+            self._stalls.append(idle > _STALL_SECONDS)
+            if sum(self._stalls) > 4 and not self._slow_until:
+                self._slow_until = time.monotonic() + min(10, 1 + 200 * idle)
+            self.quick_in = None if self.slow or idle > _STALL_SECONDS else batch
+        return values
+
+
+def _clocks() -> tuple[float, int]:
+    preemptions = resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
+    return time.perf_counter() - time.thread_time(), preemptions

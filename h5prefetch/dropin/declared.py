@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 from collections import deque
 from functools import partial
 from typing import Any
@@ -15,15 +16,10 @@ from h5prefetch.dataset import by_index, concat
 from h5prefetch.dataset.batches import SlotBatches
 from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.dataset.groups import BatchGroup
-from h5prefetch.dropin import probe
 from h5prefetch.dropin.ledger import Ledger, Why
-from h5prefetch.dropin.order import Turn
-from h5prefetch.dropin.probe import DryRun, Probe
+from h5prefetch.dropin.order import Coming
+from h5prefetch.dropin.requests import Waiter
 from h5prefetch.errors import BudgetError, Error
-from h5prefetch.model import arguments
-
-_FIRST_SECONDS = 0.1
-"""How long to plan before the daemon starts, so that its first decodes serve many batches."""
 
 
 def joined(dataset: Any) -> Dataset | None:
@@ -45,101 +41,82 @@ def _is_concatenated(dataset: Any) -> bool:
     return isinstance(dataset, ConcatDataset)
 
 
-class PlannedReader(by_index.IndexReader):
+class Declared(by_index.IndexReader):
     """Takes the place of a dataset's reader for one epoch.
 
-    A batch's boxes and seeds are drawn when it is read, as always. A probe only says which those
-    will be, and a batch that turns out otherwise is read by index.
+    A batch's seeds are drawn when it is read, as always. One that turns out otherwise than it was
+    planned is read by index.
     """
 
-    def __init__(self, data: Dataset, ledger: Ledger) -> None:
-        super().__init__(data._endpoint, data._binding)
-        self._data, self._ledger = copy.copy(data), ledger
-        self._probe: Probe[BatchGroup] | None = None
+    def __init__(
+        self, data: Dataset, ledger: Ledger, coming: Coming, waiter: Waiter, foresight: bool
+    ) -> None:
+        self._data, self._ledger, self._coming, self._waiter = data, ledger, coming, waiter
+        self._why: str = Why.BOXES if data._binding.has_boxes else "" if foresight else Why.OFF
         self._window: Channel | None = None
         self._planned: deque[BatchGroup] = deque()
-        self._unplanned: deque[BatchGroup] = deque()
-        self._why = ""
-        self.turn = Turn()
+        self._next_place, self._left_at, self._connected = 0, time.monotonic(), False
+
+    def samples(self, indices: list[int]) -> list[Any] | None:
+        """None leaves them to torch's wrappers, which have their own rules and errors."""
+        if not (indices and 0 <= min(indices) <= max(indices) < len(self._data)):
+            return None
+        if not self._connected:
+            try:
+                super().__init__(self._data._endpoint, self._data._binding)
+            except Error:
+                return None
+            self._connected, self._data._local.reader = True, self
+        return self._data.__getitems__(indices)
 
     def close(self) -> None:
-        self._stop(Why.MISSED)
-        self._close()
+        self._stop(Why.UNORDERED)
+        if self._connected:
+            self._close()
+            del self._data._local.reader
 
     def _batches(self, group: BatchGroup) -> list[list[Any]]:
-        self._ledger.wanted = True
+        counts = self._ledger.counts
+        counts["daemon"] += 1
+        counts["predictable"] += 1
         try:
-            batches = self._from_window(group)
+            batches = None if self._why else self._from_window(group)
         except BudgetError as error:
             self._stop(f"{Why.REFUSED}: {error}")
             batches = None
         except BaseException:
-            self._stop(Why.PROBE_FAILED)
+            self._stop(Why.REFUSED)
             raise
-        if batches is None:
-            self._ledger.not_foreseen[self._why] += len(group.samples)
-            return super()._batches(group)
-        self._ledger.foreseen += len(group.samples)
-        return batches
+        key = ("not_foreseen", self._why) if batches is None else "foreseen"
+        counts[key] += len(group.samples)
+        return super()._batches(group) if batches is None else batches
 
     def _from_window(self, group: BatchGroup) -> list[list[Any]] | None:
-        if not (self._why or self._window):
-            self._start(group)
+        data, coming, size = self._data, self._coming, len(group.samples)
         if (window := self._window) is None:
-            return None
-        self._fill(window, 0 if self._planned else _FIRST_SECONDS)
-        while not self._planned and self._receive(probe.PATIENCE_SECONDS):
-            self._fill(window, 0)
-        if not (self._planned and _is_same(self._planned.popleft(), group)):
-            self._stop(Why.MISSED)
-            return None
-        window.busy_seconds += self.turn.seconds
-        while not window.wait(_FIRST_SECONDS):
-            self._fill(window, 0)
-        with contextlib.closing(SlotBatches(self._binding, group, window.take())) as slot:
+            request = self._binding.open_request(group, batch_samples=size, hold=1)
+            delivery = Delivery("numpy", always_copy=True)
+            window = self._window = Channel(data._endpoint, request, delivery)
+        if not (self._planned and np.array_equal(self._planned[0].samples, group.samples)):
+            self._planned.clear()
+            window.restart()
+            self._next_place = coming.first
+        while window.has_room and (
+            indices := coming.indices(self._next_place, self._next_place + size)
+        ):
+            if not 0 <= min(indices) <= max(indices) < len(data):
+                break
+            local, edges = np.array(indices), list(range(len(indices) + 1))
+            self._planned.append(BatchGroup(data._whole_numbers(local), edges, local))
+            window.push(partial(self._binding.plan, self._planned[-1]))
+            self._next_place += len(indices)
+        self._planned.popleft()
+        window.busy_seconds += time.monotonic() - self._left_at
+        ready, self._left_at = self._waiter.next_slot(window), time.monotonic()
+        with contextlib.closing(SlotBatches(self._binding, group, ready)) as slot:
             return list(map(SlotBatches.next, [slot] * group.batches))
 
-    def _start(self, first: BatchGroup) -> None:
-        if isinstance(self.turn.order, str):
-            self._why = self.turn.order
-            return
-        try:
-            end = probe.start(self.turn.batch, self.turn.order, whole=True)
-        except OSError:
-            self._why = Why.PROBE_FAILED
-            return
-        if isinstance(end, DryRun):
-            end.stream(self._group)
-        self._probe = end
-        self._unplanned.append(first)
-        request = self._binding.open_request(first, batch_samples=len(first.samples), hold=1)
-        self._window = Channel(self._data._endpoint, request, Delivery("numpy", always_copy=True))
-
-    def _group(self, index: Any) -> BatchGroup:
-        local = arguments.samples(index, len(self._data))
-        return by_index.prepared(self._binding, local, self._data._whole_numbers(local), each=True)
-
-    def _fill(self, window: Channel, seconds: float) -> None:
-        while window.has_room and (self._unplanned or self._receive(seconds)):
-            if self._unplanned:
-                self._planned.append(self._unplanned.popleft())
-                window.push(partial(self._binding.plan, self._planned[-1]))
-        window.ended = bool(self._probe and self._probe.ended and not self._unplanned)
-
-    def _receive(self, seconds: float) -> bool:
-        if self._probe is None or (groups := self._probe.receive(seconds)) is None:
-            return False
-        self._unplanned += (group for _, group in groups if group.batches)
-        return True
-
     def _stop(self, why: str) -> None:
-        for each in (self._probe, self._window):
-            if each is not None:
-                each.close()
-        self._probe = self._window = None
-        self._why = why
-
-
-def _is_same(one: BatchGroup, other: BatchGroup) -> bool:
-    boxes = zip(*(sum(each.boxes.values(), ()) for each in (one, other)), strict=True)
-    return all(np.array_equal(*pair) for pair in [(one.samples, other.samples), *boxes])
+        if self._window is not None:
+            self._window.close()
+        self._window, self._why = None, why

@@ -1,102 +1,198 @@
-"""When to start a probe, and when to stop believing one."""
+"""Prefetches the reads that the rules predict for the coming samples.
 
+Where much would be decoded in vain, a `Window` has the daemon serve many reads from each chunk.
+Where storage is slow, `Overlap` makes many reads at once on threads. Values are handed out only for
+the very dataset, version and positions that were read, so a wrong guess costs time alone.
+"""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5prefetch.client.channel import Channel
+from h5prefetch.client.delivery import Delivery, Slot
 from h5prefetch.client.endpoint import Endpoint
-from h5prefetch.dropin import probe
-from h5prefetch.dropin.lanes import Lanes, refusal
-from h5prefetch.dropin.ledger import Ledger, UnservedError, Why
-from h5prefetch.dropin.order import Share, Turn
-from h5prefetch.dropin.probe import DryRun
-from h5prefetch.dropin.sources import Read
-from h5prefetch.dropin.window import Window
-from h5prefetch.errors import DaemonError, Error, WaitError
+from h5prefetch.dropin import direct, requests, selections
+from h5prefetch.dropin.direct import Place
+from h5prefetch.dropin.knowledge import Knowledge
+from h5prefetch.dropin.lanes import Lane
+from h5prefetch.dropin.order import Coming
+from h5prefetch.dropin.requests import Waiter
+from h5prefetch.dropin.rules import Step
+from h5prefetch.dropin.sources import Read, Source
 from h5prefetch.model.arrays import Array
+from h5prefetch.model.versions import version_of
 
-_MOST_MISSES, _MOST_WASTED = 8, 64
-"""A probe is dropped after so many more of either than its hits make up for."""
-_HIT_WORTH = 3
-_PROVEN_BATCHES = 8
-"""A probe that was right for so long has only lost step, and another like it may do as well."""
+_SLOT_READS = 2048
+_THREADS = 16
+_AHEAD_SAMPLES, _AHEAD_READS, _AHEAD_BYTES = 64, 128, 64 << 20
 
 
-class Foresight:
-    """For one epoch of one process.
+def part_of(guess: Read | None, read: Read) -> tuple[Any, ...] | None:
+    """The index that takes the read's values from those of the guess, if it holds them."""
+    if guess is None or guess.source != read.source:
+        return None
+    return (...,) if guess.picks == read.picks else selections.within(guess.picks, read.picks)
 
-    The first probe cuts each sample short after its last read. If that one is wrong, the class may
-    draw random numbers after reading, or may have kept the zeros of its first read. A second, which
-    starts later and runs whole batches, follows both.
-    """
 
-    def __init__(self, endpoint: Endpoint, lanes: Lanes, ledger: Ledger, whole: bool) -> None:
-        self._endpoint, self._lanes, self._ledger = endpoint, lanes, ledger
-        self._attempts = [True, whole]
-        """Whether each probe that is left runs whole batches. The next is the last."""
-        self._window: Window | None = None
-        self._first_batch = self._misses = self._wasted = 0
-        self.turn = Turn()
-        self.why: str = Why.MISSED
-        """Why the latest read was not foreseen."""
-        self.dry_run: DryRun | None = None
-        """Set in a probe, which must end by calling its `finish`."""
+class _Planned(NamedTuple):
+    place: int
+    read: Read
+    slot: int
+    offset: int
 
-    def start(self) -> None:
-        """Fork a probe if one is due."""
-        if self._window or self.dry_run or not self._attempts:
-            return
-        if isinstance(self.turn.order, str):
-            self.why = self.turn.order
-            return
-        try:
-            end = probe.start(self.turn.batch, self.turn.order, self._attempts[-1])
-        except OSError:
-            self._attempts, self.why = [], Why.PROBE_FAILED
-            return
-        if isinstance(end, DryRun):
-            self.dry_run = end
-        else:
-            self._window = Window(self._endpoint, self._lanes, end)
-            self._first_batch, self._misses, self._wasted = self.turn.batch, 0, 0
+
+class Window:
+    """One of each sample's reads, where it is of one lane."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        waiter: Waiter,
+        coming: Coming,
+        lane: Lane,
+        example: Read,
+        predict: Callable[[int], Read | None],
+    ) -> None:
+        self._waiter, self._coming, self._lane, self._predict = waiter, coming, lane, predict
+        self._channel = Channel(endpoint, lane.request(example, planned=True), Delivery("numpy"))
+        self._planned: deque[_Planned] = deque()
+        self._slot: Slot | None = None
+        """The one before the channel's wanted one."""
+        self._next_place = self._next_slot = self._misses = 0
+        self._left_at = time.monotonic()
 
     def take(self, read: Read) -> Array | None:
-        if (window := self._window) is None:
-            return None
-        try:
-            values = window.take(self.turn, read)
-        except (DaemonError, WaitError, UnservedError):
-            raise
-        except Error as error:
-            self._attempts, self.why = [], refusal(error)
-            self.close()
-            return None
-        credit = 0 if values is None else _HIT_WORTH
-        self._misses = max(0, self._misses + (values is None) - credit)
-        self._wasted, window.wasted = max(0, self._wasted + window.wasted - credit), 0
-        self.why = Why.MISSED
+        """None if it was not predicted. Copy the values before the next call."""
+        if (found := self._find(read)) is None:
+            # The rule has learned from each miss, but planning anew throws away what is decoded.
+            self._misses += 1
+            if self._misses & (self._misses - 1):
+                return None
+            self._let_go()
+            self._planned.clear()
+            self._channel.restart()
+            self._next_place = 0
+            if (found := self._find(read)) is None:
+                return None
+        (planned, index), channel = found, self._channel
+        while channel.wanted <= planned.slot:
+            self._let_go()
+            channel.busy_seconds += time.monotonic() - self._left_at
+            self._fill()
+            self._slot = self._waiter.next_slot(channel)
+            self._left_at = time.monotonic()
+        assert self._slot is not None
+        values: Array = requests.values(self._slot, planned.offset, self._lane, planned.read)[index]
         return values
 
-    def review(self) -> None:
-        """Call this once the values from `take` have been copied."""
-        if (window := self._window) is None:
-            return
-        why = window.probe.why if window.is_spent else ""
-        if self._misses >= _MOST_MISSES or self._wasted >= _MOST_WASTED:
-            why = why or Why.UNPREDICTABLE
-        if why:
-            self.close()
-            self._fail(why)
-        elif window.is_spent:
-            window.close()  # The epoch's last read: the daemon can have its memory back.
+    def close(self) -> None:
+        self._let_go()
+        self._channel.close()
+
+    def _find(self, read: Read) -> tuple[_Planned, tuple[Any, ...]] | None:
+        planned, place = self._planned, self._coming.place
+        while planned and planned[0].place < place:
+            planned.popleft()
+        if not planned:
+            self._fill(at_least_once=True)
+        if planned and planned[0].place == place and (index := part_of(planned[0].read, read)):
+            return planned.popleft(), index
+        return None
+
+    def _fill(self, at_least_once: bool = False) -> None:
+        channel, coming, lane = self._channel, self._coming, self._lane
+        self._next_place = max(self._next_place, coming.place)
+        while (channel.has_room or at_least_once) and self._next_place < coming.end:
+            items: list[int] = []
+            reads = nbytes = 0
+            for place in range(self._next_place, coming.end):
+                if reads and (reads == _SLOT_READS or nbytes >= channel.slot_bytes):
+                    break
+                self._next_place = place + 1
+                index = coming.index(place)
+                if index is not None and (read := self._predict(index)) and lane.serves(read):
+                    self._planned.append(_Planned(place, read, self._next_slot, nbytes))
+                    items += lane.items(read)
+                    reads, nbytes = reads + 1, nbytes + lane.cut.nbytes(read)
+            if reads:
+                plan = requests.plan(reads, items, nbytes)
+                channel.push(lambda plan=plan: plan)  # type: ignore[misc]
+                self._next_slot, at_least_once = self._next_slot + 1, False
+
+    def _let_go(self) -> None:
+        slot, self._slot = self._slot, None
+        if slot is not None:
+            slot.close()
+
+
+class Overlap:
+    def __init__(
+        self, knowledge: Knowledge, coming: Coming, copy_of: Callable[[Source], Place | None]
+    ) -> None:
+        self._knowledge, self._coming, self._copy_of = knowledge, coming, copy_of
+        self._pool = ThreadPoolExecutor(_THREADS, "h5prefetch-read")
+        self._steps: list[Step] = []
+        self._started: dict[tuple[int, Step], tuple[Read, Future[Array]]] = {}
+        self._next_place = self._bytes = self._swept = 0
+
+    def take(self, step: Step, read: Read) -> Array | None:
+        """None if it was not predicted. The values are the caller's own."""
+        place = self._coming.place
+        if step not in self._steps:
+            self._steps.append(step)
+            self._next_place = 0
+        if place != self._swept:
+            self._swept = place
+            for key in [key for key in self._started if key[0] < place]:
+                self._pop(key)[1].cancel()
+        self._start_more()
+        if (place, step) not in self._started:
+            return None
+        guess, future = self._pop((place, step))
+        if not (index := part_of(guess, read)) or future.exception():
+            return None
+        return future.result() if guess.picks == read.picks else future.result()[index].copy()
 
     def close(self) -> None:
-        window, self._window = self._window, None
-        if window is not None:
-            window.close()
+        self._pool.shutdown(cancel_futures=True)
+        self._started.clear()
 
-    def _fail(self, why: str) -> None:
-        self.why = why
-        workers = self.turn.order.workers if isinstance(self.turn.order, Share) else 1
-        if why in (Why.PROBE_COSTLY, Why.UNSEALED):
-            self._attempts = []
-        elif self.turn.batch - self._first_batch < _PROVEN_BATCHES * workers:
-            self._attempts.pop()
-        if not self._attempts:
-            self._ledger.hopeless = why
+    def _pop(self, key: tuple[int, Step]) -> tuple[Read, Future[Array]]:
+        self._bytes -= self._started[key][0].nbytes
+        return self._started.pop(key)
+
+    def _start_more(self) -> None:
+        coming, knowledge = self._coming, self._knowledge
+        last = min(coming.end, coming.place + _AHEAD_SAMPLES)
+        for place in range(max(self._next_place, coming.place), last):
+            if len(self._started) >= _AHEAD_READS or self._bytes >= _AHEAD_BYTES:
+                return
+            self._next_place = place + 1
+            for step in self._steps if (index := coming.index(place)) is not None else ():
+                if (place, step) not in self._started and (
+                    read := knowledge.rules[step].predict(index or 0)
+                ):
+                    self._started[place, step] = read, self._pool.submit(self._read, read)
+                    self._bytes += read.nbytes
+
+    def _read(self, read: Read) -> Array:
+        """It takes no lock, so it stands in no writer's way, and looks afterwards for a change."""
+        source = read.source
+        chunks = self._knowledge.files[source.key][source.path] if source.chunks else None
+        into = np.empty(selections.shape_of(read.picks), source.dtype)
+        if copy := self._copy_of(source):
+            return direct.read(read, copy._replace(slow=True), chunks, into)
+        descriptor = os.open(source.file, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            direct.read(read, Place(descriptor, slow=True), chunks, into)
+            if version_of(os.fstat(descriptor)) != source.version:
+                raise OSError("the file has changed")
+        finally:
+            os.close(descriptor)
+        return into

@@ -13,16 +13,22 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
+from h5prefetch.client import ranks
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dropin import cuts
 from h5prefetch.dropin.cuts import Cut
-from h5prefetch.dropin.ledger import Family, Ledger, Member, UnservedError, Why
+from h5prefetch.dropin.knowledge import Knowledge
+from h5prefetch.dropin.ledger import UnservedError, Why
 from h5prefetch.dropin.selections import Shape
-from h5prefetch.dropin.sources import Read, Source, Version, version_at
+from h5prefetch.dropin.sources import Family, Read, Source
 from h5prefetch.errors import DaemonError, Error, WaitError
 from h5prefetch.model import dtypes
 from h5prefetch.model.selection import View
+from h5prefetch.model.versions import Version, version_at
 from h5prefetch.wire import protocol
+
+Member = tuple[bytes, bytes]
+"""A file's real path, and a dataset's path in it."""
 
 _FEW_MEMBERS = 4
 _MOST_FILES = 20_000
@@ -44,8 +50,6 @@ class Parts:
         before = list(map(version_at, lookup.files))
         request = protocol.Describe(lookup)
         found = endpoint.ask(lambda connection: connection.request(request, protocol.Described))
-        if found.warning:
-            raise UnservedError(Why.WRITABLE)
         # The daemon has described the version that was there both before and after.
         after = map(version_at, lookup.files)
         versions = [old if old == new else None for old, new in zip(before, after, strict=True)]
@@ -78,11 +82,15 @@ class Lane:
     def __init__(self, parts: Parts, cut: Cut, example: Source) -> None:
         self.cut, self.dtype = cut, dtypes.native(example.dtype)
         self.files = parts.lookup.files
-        self.failures = 0
+        self.failures, self.refusal = 0, str(Why.REFUSED)
+        self._has = parts.has
         self._patterns, self._digest = parts.lookup.patterns, parts.digest
         self._members, self._first_rows = parts.members, [0]
         for shape in parts.shapes:
             self._first_rows.append(self._first_rows[-1] + cut.rows_in(shape))
+
+    def serves(self, read: Read) -> bool:
+        return self._has(read.source) and self.cut.suits(read)
 
     def part(self, read: Read) -> int:
         return self._members[read.source.file, read.source.path].number
@@ -91,33 +99,30 @@ class Lane:
         part = self.part(read)
         return self.cut.items(read, part, self._first_rows[part])
 
-    def spec(self, files: int, example: Read, sample_bytes: float) -> protocol.FieldSpec:
+    def request(self, example: Read, planned: bool) -> protocol.Open:
         """To the daemon, each read is a sample."""
         items = 1 if self.cut.boxes else len(self.items(example))
-        return protocol.FieldSpec(
-            *(files, self._patterns, self._digest),
+        field = protocol.FieldSpec(
+            *(0, self._patterns, self._digest),
             View(self.cut.axes, (), dtypes.encode(self.dtype)),
             sample_items=items,
-            sample_bytes=sample_bytes,
+            sample_bytes=self.cut.nbytes(example),
             boxes=self.cut.boxes,
             reused=self.cut.boxes or items > 1,
         )
+        request = protocol.Open([self.files], b"/", [field], planned=planned, hold=1)
+        request.rank, request.world_size = ranks.detect() or (0, 1)
+        return request
 
 
 class Lanes:
-    def __init__(self, endpoint: Endpoint, ledger: Ledger, known: dict[Family, list[Member]]):
-        self._endpoint, self._ledger, self._known = endpoint, ledger, known
+    def __init__(self, endpoint: Endpoint, knowledge: Knowledge) -> None:
+        self._endpoint, self._knowledge = endpoint, knowledge
         self._seen: defaultdict[Family, dict[Member, None]] = defaultdict(dict)
-        self._seen |= {family: dict.fromkeys(members) for family, members in known.items()}
         self._wide: dict[Family, Parts | None] = {}
         """None where the family cannot be one field."""
         self._single: dict[Member, Parts | str] = {}
         self._made = 0
-
-    def notice(self, source: Source) -> None:
-        """Say that this dataset will be read."""
-        if len(members := self._seen[source.family]) <= _FEW_MEMBERS:
-            members[source.file, source.path] = None
 
     def find(self, read: Read) -> Lane:
         parts = self._parts(read.source)
@@ -131,8 +136,9 @@ class Lanes:
 
     def _parts(self, source: Source) -> Parts:
         family, member = source.family, (source.file, source.path)
-        self.notice(source)
-        if len(self._seen[family]) > _FEW_MEMBERS:
+        if len(members := self._seen[family]) <= _FEW_MEMBERS:
+            members |= dict.fromkeys(self._knowledge.loader.get(("members", family), [member]))
+        if len(members) > _FEW_MEMBERS:
             wide = self._wide.get(family)
             if family not in self._wide or (wide and not wide.has(source)):
                 wide = self._wide[family] = self._widen(source)
@@ -148,11 +154,11 @@ class Lanes:
     def _widen(self, source: Source) -> Parts | None:
         members = self._seen[source.family]
         members[source.file, source.path] = None
-        pattern = _pattern(glob.escape(file) for file, _ in members)
+        pattern = common_pattern(glob.escape(file) for file, _ in members)
         files = tuple(sorted(islice(glob.iglob(pattern), _MOST_FILES + 1)))
         if not 0 < len(files) <= _MOST_FILES:
             return None
-        paths: tuple[bytes, ...] = (_pattern(path for _, path in members),)
+        paths: tuple[bytes, ...] = (common_pattern(path for _, path in members),)
         parts = self._look_up(files, paths, source)
         if isinstance(parts, Parts) and parts.strangers:
             if len(files) == 1:
@@ -162,7 +168,7 @@ class Lanes:
             parts = self._look_up(files, paths, source)
         if isinstance(parts, str) or parts.strangers:
             return None
-        self._known[source.family] = self._ledger.families[source.family] = list(members)
+        self._knowledge.learn(None, ("members", source.family), list(members))
         return parts
 
     def _look_up(
@@ -176,8 +182,6 @@ class Lanes:
             parts = Parts(self._endpoint, protocol.Lookup(files, paths, b"/"), source)
         except (DaemonError, WaitError):
             raise
-        except UnservedError as error:
-            return error.why
         except Error as error:
             return refusal(error)
         return parts if parts.has(source) else Why.CHANGED
@@ -187,7 +191,7 @@ def refusal(error: Exception) -> str:
     return f"{Why.REFUSED}: {error}"
 
 
-def _pattern(names: Iterable[bytes]) -> bytes:
+def common_pattern(names: Iterable[bytes]) -> bytes:
     """The names, which have one depth, with a star wherever they differ."""
     levels = zip(*(name.split(b"/") for name in names), strict=True)
     return b"/".join(_level_pattern(set(level)) for level in levels)

@@ -1,20 +1,17 @@
 """What became of the reads, counted wherever batches are made and added up beside the loop."""
 
 import enum
-from collections import Counter
+import sys
+from collections import defaultdict
 from typing import Any, Self
-
-Member = tuple[bytes, bytes]
-"""A file's real path, and a dataset's path in it."""
-Family = tuple[Any, ...]
-"""Names datasets that are alike enough to be the parts of one field."""
 
 
 class Why(enum.StrEnum):
-    """Why a read was not served, or was served and not foreseen."""
+    """Why a read stayed with h5py, or was served and not prefetched."""
 
-    CHEAP = "h5py is as fast"
-    UNCHUNKED = "contiguous or virtual data, which h5py reads as fast"
+    CACHED = "h5py's chunk cache has it already"
+    CHUNKS = "its filter or its number of chunks suits h5py, and nothing is decoded in vain"
+    ELSEWHERE = "the dataset is virtual, compact, external or not yet written"
     WRITABLE = "the file is open for writing"
     CHANGED = "the file has changed since it was opened"
     DRIVER = "the file is not a plain local one"
@@ -22,17 +19,17 @@ class Why(enum.StrEnum):
     INDEX = "its index is left to h5py"
     LARGE = "it is larger than 256 MiB"
     SCATTERED = "too many unrelated datasets are read"
+    FAILED = "reading it directly failed, or a chunk is missing"
     REFUSED = "the daemon refused it"
     NO_DAEMON = "there is no daemon"
+    THREADS = "it was made on another thread, such as dask's"
 
+    QUICK = "it is as quick to read when it is wanted"
+    SAVED = "the disk cache has it"
     OFF = "foresight is off"
-    UNORDERED = "in_order=False leaves open which worker gets a batch"
-    NO_ORDER = "the sampler was not drawn ahead"
-    MISSED = "the probe made another read"
-    UNPREDICTABLE = "reads depend on chance or on the values read"
-    PROBE_FAILED = "the probe ended early"
-    PROBE_COSTLY = "probing would cost more than it saves"
-    UNSEALED = "this system cannot seal a probe"
+    UNPREDICTED = "it did not follow from the sample's index"
+    UNORDERED = "the sampler's coming indices are not known"
+    BOXES = "a boxes function is called only when its batch is due"
 
 
 class UnservedError(Exception):
@@ -43,35 +40,17 @@ class UnservedError(Exception):
 
 
 class Ledger:
-    """Counts that are sent on with each batch, and what later epochs can learn from this one."""
+    """Goes to the loop's process with each batch."""
 
     def __init__(self) -> None:
-        self.foreseen = self.opens = self.remembered_opens = 0
-        self.wanted = False
-        """Whether any read was worth foreseeing."""
-        self.not_foreseen: Counter[str] = Counter()
-        self.not_served: Counter[str] = Counter()
-        self.hopeless: str | None = None
-        """Why no further probe is worth starting."""
-        self.families: dict[Family, list[Member]] = {}
-        """Those that have proved large, with the members that showed it."""
-        self.fault = ""
-        """What has become of the daemon."""
-        self.log: list[tuple[int, str]] = []
-
-    @property
-    def served(self) -> int:
-        return self.foreseen + self.not_foreseen.total()
+        self.counts: defaultdict[Any, Any] = defaultdict(int)
+        """By a name, or by a name and a reason."""
+        self.notes: list[tuple[str, Any]] = []
+        """What the loop's process is to act on, each with its kind."""
 
     def add(self, other: Self) -> None:
-        self.foreseen += other.foreseen
-        self.opens += other.opens
-        self.remembered_opens += other.remembered_opens
-        self.not_foreseen.update(other.not_foreseen)
-        self.not_served.update(other.not_served)
-        self.hopeless = self.hopeless or other.hopeless
-        self.wanted |= other.wanted
-        self.families |= other.families
+        for key, count in other.counts.items():
+            self.counts[key] += count
 
     def take(self) -> "Ledger":
         """Move everything into a new ledger."""
@@ -79,27 +58,31 @@ class Ledger:
         taken.__dict__, self.__dict__ = self.__dict__, taken.__dict__
         return taken
 
-    def figures(self) -> dict[str, Any]:
-        reads = self.served + self.not_served.total()
+    def reasons(self, name: str) -> dict[str, int]:
+        """The commonest first."""
+        found = {str(k[1]): n for k, n in self.counts.items() if k[0] == name and n}
+        return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+    def figures(self, aside: str = "") -> dict[str, Any]:
+        """`aside` is why nothing is hooked, if so."""
+        counts, unserved = self.counts, self.reasons("not_served")
+        served = counts["foreseen"] + sum(self.reasons("not_foreseen").values())
+        reads = served + sum(unserved.values())
+        if not reads and (aside or counts["batches"]):
+            unserved = {aside or _no_reads(): 0}
         return {
             "reads": reads,
-            "served": self.served / max(1, reads),
-            "foreseen": self.foreseen / max(1, reads),
-            "not_served": {str(why): n for why, n in self.not_served.most_common()},
-            "not_foreseen": {str(why): n for why, n in self.not_foreseen.most_common()},
-            "opens": self.opens,
-            "remembered_opens": self.remembered_opens,
+            "served": served / max(1, reads),
+            "foreseen": counts["foreseen"] / max(1, reads),
+            "not_served": unserved,
+            "not_foreseen": self.reasons("not_foreseen"),
+            **{key: counts[key] for key in ("opens", "remembered_opens", "batches")},
+            **{key: float(counts[key]) for key in ("seconds", "wait_seconds")},
         }
 
-    def summary(self) -> list[str]:
-        figures = self.figures()
-        if not (reads := figures["reads"]):
-            return ["no DataLoader read through h5py"]
-        shares = "{reads:,} reads, {served:.0%} served by the daemon, {foreseen:.0%} foreseen"
-        lines = [shares.format_map(figures)]
-        for title, key in (("left to h5py", "not_served"), ("not foreseen", "not_foreseen")):
-            commonest = list(figures[key].items())[:2]
-            lines += [f"{n:,} ({n / reads:.0%}) {title}: {why}" for why, n in commonest]
-        if self.opens:
-            lines.append(f"{self.remembered_opens:,} of {self.opens:,} opens were remembered")
-        return lines
+
+def _no_reads() -> str:
+    names = {"netCDF4": "netCDF4", "tables": "PyTables"}
+    others = " or ".join(name for module, name in names.items() if module in sys.modules)
+    cause = f"reads through {others} cannot be seen" if others else "the data may be in memory"
+    return f"no read went through h5py while a batch was fetched; {cause}"

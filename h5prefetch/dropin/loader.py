@@ -1,6 +1,5 @@
-"""`DataLoader`: torch's, with the h5py reads of its dataset served by the daemon."""
+"""`DataLoader`: torch's, with the same batches sooner."""
 
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,7 +13,7 @@ except ModuleNotFoundError as error:
         "h5prefetch.Loader"
     ) from error
 
-from h5prefetch.dropin import adoption, versions
+from h5prefetch.dropin import adoption, insides
 from h5prefetch.dropin.adoption import RECORD
 from h5prefetch.dropin.record import Record
 
@@ -23,8 +22,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     """torch's `DataLoader`, with its arguments, its batches and its random state.
 
     Args:
-        foresight: Whether the sampler and `__getitem__` may run ahead of the loop, in sealed
-            copies of the process, to learn the coming reads. With False, nothing runs twice.
+        foresight: Whether to prefetch the reads that follow from the sampler's coming indices.
+            None of your code runs early or twice either way.
     """
 
     # Lightning rebuilds a loader from the names in this signature.
@@ -54,7 +53,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
             *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
             **kwargs,
         )
-        _hook_h5py()
+        insides.hook_h5py()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "collate_fn":
@@ -66,16 +65,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     def stats(self) -> dict[str, Any]:
         """The shares of reads that were `served` and `foreseen` so far, and why not the rest."""
         record: Record = vars(self)[RECORD]
-        return record.ledger.figures()
+        return record.ledger.figures(record.aside)
 
 
-def _hook_h5py() -> None:
-    """Early, so that a file object which a dataset opens in its constructor is known too."""
-    if "h5py" in sys.modules and not versions.fault("h5py"):
-        # With the reader, which each forked worker would otherwise import for itself.
-        from h5prefetch.dropin import hooks, reader  # noqa: F401
-
-        hooks.install()
-
-
-_hook_h5py()
+insides.hook_h5py()

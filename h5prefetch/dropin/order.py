@@ -1,135 +1,117 @@
-"""The sampler's coming batches, drawn in a copy of the process.
+"""The sampler's coming indices, where they can be known without anybody being able to tell.
 
-The sampler itself is asked only when torch would ask it. So one that adapts, or that shares a
-random generator with the training step, yields what it always did, and the copy is merely wrong.
+The sampler is asked only when torch would ask it. But torch's own, and many others, have by then
+made a list of the epoch's indices and are going through it, and that list can be looked at.
 """
 
-import contextlib
-import itertools
-import os
-import pickle
-import secrets
-import socket
-import struct
-from collections.abc import Iterator
-from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple
+import gc
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from h5prefetch.dropin import forking
-from h5prefetch.dropin.ledger import Why
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler
 
-Upcoming = Iterator[tuple[int, Any]]
-"""Each batch's number in the epoch, and its indices."""
+_ITERATORS: tuple[type, ...] = type(iter([])), type(iter(())), type(iter(range(0)))
+_MOST_DRAWN = 1 << 22
 
-_KEPT_BYTES = 64 << 20
-"""Of batches that have been asked for, in case a worker asks again."""
-_ANSWER_BYTES, _ANSWER_BATCHES = 64 << 10, 16
-_PATIENCE_SECONDS = 10.0
+Batches = Callable[[int], list[int]]
+"""The indices of the nth batch from now. Empty where they are not known."""
 
 
-class Share(NamedTuple):
-    """One worker's batches. torch deals them out in turn."""
-
-    address: str
-    workers: int
-
-    def connect(self) -> Connection:
-        with socket.socket(socket.AF_UNIX) as peer:
-            peer.connect(self.address)
-            if not _is_own(peer):
-                raise ConnectionRefusedError(self.address)
-            return Connection(peer.detach())
-
-    def after(self, number: int, connection: Connection) -> Upcoming:
-        with contextlib.suppress(EOFError, OSError), connection:
-            while True:
-                connection.send((number + self.workers, self.workers))
-                if not connection.poll(_PATIENCE_SECONDS) or not (batches := connection.recv()):
-                    return
-                for batch in batches:
-                    number += self.workers
-                    yield number, pickle.loads(batch)
+def integers(indices: Any) -> list[int]:
+    """Empty unless they all are. It runs none of the user's code."""
+    if type(indices) in (np.ndarray, torch.Tensor):
+        indices = indices.tolist()
+    if type(indices) not in (list, tuple, range):
+        return []
+    kinds = set(map(type, indices))
+    if kinds <= {int}:
+        return list(indices)
+    plain = all(kind is int or issubclass(kind, np.integer) for kind in kinds)
+    return list(map(int, indices)) if plain else []
 
 
-Order = Share | Iterator[Any] | str
-"""Where the batches after the present one come from, or why they do not."""
+def coming(iterator: Any, batched: bool) -> Batches | None:
+    """After its first draw, by which a sampler has taken its seed."""
+    size = 1
+    if (sampler := _running(iterator, BatchSampler)) is not None:
+        inner = (each for each in gc.get_referents(iterator) if inspect.isgenerator(each))
+        iterator, size, batched = next(inner, None) or _loop_of(iterator), sampler.batch_size, False
+    if (found := _rest(iterator)) is None:
+        return None
+    items, first = found
+    if batched:
+        return lambda n: integers(items[first + n]) if first + n < len(items) else []
+    return lambda n: integers(items[first + n * size : first + (n + 1) * size])
 
 
-class Turn(NamedTuple):
-    """Where a batch stands in its loop."""
+def _rest(iterator: Any) -> tuple[Sequence[Any], int] | None:
+    """A sequence, and the position in it of the next item."""
+    if type(iterator) in _ITERATORS:
+        _, (items,), *position = iterator.__reduce__()
+        return (items, sum(filter(None, position))) if type(items) in (list, tuple, range) else None
+    if not inspect.isgenerator(iterator) or iterator.gi_frame is None:
+        return None
+    found = _rest(iterator.gi_yieldfrom)
+    if (sampler := _running(iterator, RandomSampler)) is not None and sampler.replacement and found:
+        names = iterator.gi_frame.f_locals
+        if {"n", "generator"} <= names.keys() and names["generator"].device.type == "cpu":
+            copy = torch.Generator().set_state(names["generator"].get_state())
+            count = min(sampler._num_samples or names["n"], _MOST_DRAWN) - len(found[0])
+            more = torch.randint(names["n"], (max(0, count),), generator=copy, device="cpu")
+            return [*found[0], *more.tolist()], found[1]
+    if (sampler := _running(iterator, SubsetRandomSampler)) is not None:
+        indices, found = integers(sampler.indices), _rest(_loop_of(iterator))
+        return ([indices[n] for n in found[0]], found[1]) if indices and found else None
+    return found
 
-    batch: int = 0
-    order: Order = Why.NO_ORDER
-    seconds: float = 0.0
-    """How long the training steps take from one batch of this process to its next."""
+
+def _running(iterator: Any, kind: type[Any]) -> Any:
+    """The sampler, if this generator runs torch's own code for that kind. Never test its truth,
+    which calls the dataset's `__len__`."""
+    code = getattr(kind.__iter__, "__code__", None)
+    if inspect.isgenerator(iterator) and iterator.gi_code is code and iterator.gi_frame:
+        return iterator.gi_frame.f_locals["self"]
+    return None
 
 
-def draw_ahead(sampler: Iterator[Any], workers: int) -> tuple[forking.Copy, Share]:
-    """`sampler` has given its first batch. The copy draws nothing until it is asked."""
-    address = f"\0h5prefetch-order-{secrets.token_hex(12)}"
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(address)
-        listener.listen(socket.SOMAXCONN)
-        if copy := forking.fork(listener.fileno()):
-            return copy, Share(address, workers)
+def _loop_of(generator: Any) -> Any:
+    return next((each for each in gc.get_referents(generator) if type(each) in _ITERATORS), None)
+
+
+class Coming:
+    """The samples of one process, numbered by their *place* in its epoch."""
+
+    def __init__(self, tables: Sequence[Sequence[Any]]) -> None:
+        """`tables` are those of the `Subset`s around the dataset, the outermost first."""
+        self._tables = tables
+        self._indices: list[int] = []
+        self.first = self.place = self._count = 0
+        """The batch's first sample, and the one that is being fetched."""
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self._indices)
+
+    def begin(self, batch: list[int], more: list[int]) -> None:
+        del self._indices[: self._count]
+        self._indices += more
+        self.first = self.place = self.first + self._count
+        self._count = len(batch)
+        if self._indices[: len(batch)] != batch or not batch:
+            self._indices = batch
+
+    def indices(self, start: int, stop: int) -> list[int]:
+        return self._indices[start - self.first : stop - self.first]
+
+    def index(self, place: int) -> int | None:
+        """As the class itself gets it."""
         try:
-            _serve(listener, _Drawn(rest_of(sampler)))
-        finally:
-            os._exit(0)
-
-
-def rest_of(sampler: Iterator[Any]) -> Iterator[Any]:
-    """Some samplers are their own iterators, and `iter` would start those again."""
-    with contextlib.suppress(StopIteration):
-        while True:
-            yield next(sampler)
-
-
-class _Drawn:
-    def __init__(self, sampler: Iterator[Any]) -> None:
-        self._sampler = sampler
-        self._batches: dict[int, bytes] = {}
-        self._oldest = self._next = 1
-        self._bytes = 0
-
-    def answer(self, first: int, step: int) -> list[bytes]:
-        batches: list[bytes] = []
-        for number in itertools.islice(itertools.count(first, step), _ANSWER_BATCHES):
-            if sum(map(len, batches)) > _ANSWER_BYTES or (batch := self._get(number)) is None:
-                break
-            batches.append(batch)
-        return batches
-
-    def _get(self, number: int) -> bytes | None:
-        # Plain pickles, since a connection's would move tensors to shared memory.
-        for batch in map(
-            pickle.dumps, itertools.islice(self._sampler, max(0, number + 1 - self._next))
-        ):
-            self._batches[self._next] = batch
-            self._next, self._bytes = self._next + 1, self._bytes + len(batch)
-            while self._bytes > _KEPT_BYTES:
-                self._bytes -= len(self._batches.pop(self._oldest))
-                self._oldest += 1
-        return self._batches.get(number)
-
-
-def _serve(listener: socket.socket, drawn: _Drawn) -> None:
-    sources: list[Any] = [listener]
-    while True:
-        for ready in wait(sources):
-            if isinstance(ready, Connection):
-                try:
-                    ready.send(drawn.answer(*ready.recv()))
-                except (EOFError, OSError):
-                    sources.remove(ready)
-                    ready.close()
-                continue
-            with listener.accept()[0] as peer:
-                if _is_own(peer):
-                    sources.append(Connection(peer.detach()))
-
-
-def _is_own(peer: socket.socket) -> bool:
-    """Any user can reach an abstract address, and what passes here is pickled."""
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+            index = self._indices[place - self.first]
+            for table in self._tables:
+                index = int(table[index])
+        except (IndexError, TypeError, ValueError):
+            return None
+        return index

@@ -1,168 +1,339 @@
-"""Decides who serves each read of one epoch in one process: a window, the daemon, or h5py."""
+"""Decides who makes each read of one epoch in one process: this process, the daemon, or h5py."""
 
 import contextlib
-import os
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from h5prefetch.client.endpoint import Endpoint
-from h5prefetch.dropin import costs, hooks, identity, selections
-from h5prefetch.dropin.costs import Handle, Judge
-from h5prefetch.dropin.foresight import Foresight
-from h5prefetch.dropin.lanes import Lanes
-from h5prefetch.dropin.ledger import Family, Ledger, Member, UnservedError, Why
-from h5prefetch.dropin.opens import Opens
-from h5prefetch.dropin.requests import ByIndex, Impatient
-from h5prefetch.dropin.sources import Read, version_of
+from h5prefetch.dropin import costs, direct, files, hooks, requests, selections
+from h5prefetch.dropin.costs import Gauge, Judge, Route
+from h5prefetch.dropin.direct import Place
+from h5prefetch.dropin.files import NOTE, Handle, Note
+from h5prefetch.dropin.foresight import Overlap, Window, part_of
+from h5prefetch.dropin.knowledge import Knowledge
+from h5prefetch.dropin.lanes import Lane, Lanes, refusal
+from h5prefetch.dropin.ledger import Ledger, UnservedError, Why
+from h5prefetch.dropin.order import Coming
+from h5prefetch.dropin.requests import ByIndex, Copies, Impatient, Waiter
+from h5prefetch.dropin.rules import Step
+from h5prefetch.dropin.sources import ChunkIndex, Family, Read, Source
+from h5prefetch.errors import DaemonError, Error, WaitError
 from h5prefetch.model.arrays import Array
 
-_NOTE = "_h5prefetch"
-"""An attribute of h5py's datasets: which reader has looked, and a `Handle` or why there is none."""
 _MOST_BYTES = 256 << 20
 """A larger read is a class loading its data into memory, where the daemon would hold it again."""
-_FRUITLESS_LOOKS, _LOOK_EVERY = 64, 17
-"""A look costs a good part of a small read. After so many that led to nothing, only one new object
-in so many gets one: a prime, so that each of a sample's datasets has its turn."""
+_MOST_WINDOWS = 16
+_MOST_FAILURES = 16
+"""A damaged chunk fails a few reads. A field that fails this often is not worth asking for."""
+_TELLING_MISSES = 16
+_QUICK, _SAVED = Why.QUICK.value, Why.SAVED.value
+_NO_HELP = (
+    "this dataset's reads do not follow from its indices, and without a disk cache each of them "
+    "decodes its chunks anew until they repeat in a second epoch. Let the cache hold the data, or "
+    "declare it with h5prefetch.Dataset and subset(table). "
+)
 
 
 class Reader:
     def __init__(
         self,
         endpoint: Endpoint | None,
+        knowledge: Knowledge,
         ledger: Ledger,
-        families: dict[Family, list[Member]],
-        whole: bool,
+        coming: Coming,
+        waiter: Waiter,
+        foresight: bool,
     ) -> None:
-        self._down = endpoint is None
-        found = endpoint or Endpoint(None)
-        endpoint = Impatient(found.path, found.process_job, found.named)
-        self._ledger, self._token, self._judge = ledger, object(), Judge()
-        self._lanes, self._by_index = Lanes(endpoint, ledger, families), ByIndex(endpoint)
-        self.foresight = Foresight(endpoint, self._lanes, ledger, whole)
-        self.opens = Opens(ledger)
-        self._fruitless = 0
+        self.knowledge, self.ledger = knowledge, ledger
+        self._coming, self._waiter, self._foresight = coming, waiter, foresight
+        self._down, found = endpoint is None, endpoint or Endpoint(None)
+        self._endpoint = Impatient(found.path, found.process_job, found.named)
+        self._judge, self._lanes = Judge(knowledge), Lanes(self._endpoint, knowledge)
+        self._by_index, self._copies = ByIndex(self._endpoint, waiter), Copies(self._endpoint)
+        self._copies.pending = "slow" in knowledge.loader
+        self._windows: dict[tuple[Step, Lane], Window] = {}
+        self._overlap: Overlap | None = Overlap(knowledge, coming, self._copy_of)
+        self._gauges: defaultdict[int | None, Gauge] = defaultdict(Gauge)
+        """By device, and None for the copies."""
+        self.batch = object()
+        self.runs = 0
+        """Rows that the hook has read by itself."""
+        self._misses = self._place = 0
+        self._steps: dict[Family, int] = {}
+        """How many reads the present sample has made of each."""
+        self.trace: list[tuple[int, Read | None]] | None = None
+        """While it is a list, it gets every read with its sample's place."""
         hooks.install()
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Offer this thread's opens, lookups and reads to this reader, for one batch."""
+        self.batch, self._steps = object(), {}
+        if self._copies.pending:
+            with contextlib.suppress(UnservedError), self._asking():
+                self._copies.refresh()
+        outer, hooks.thread.reader, others = hooks.thread.reader, self, hooks.process.other_reads
+        try:
+            yield
+        finally:
+            hooks.thread.reader, counts = outer, self.ledger.counts
+            hooks.settle()
+            counts["not_foreseen", _QUICK] += self.runs
+            if others := hooks.process.other_reads - others:
+                counts["not_served", Why.THREADS] += others
+            self.runs = 0
+
+    def admit(self, handle: Handle) -> None:
+        """Its file has just been found unchanged."""
+        handle.known = self.knowledge.of_file(handle.key)
+        handle.batch = None if handle.growing else self.batch
+
+    def note(self, item: Any) -> Note | str:
+        """Or why the object is left to h5py."""
+        try:
+            if (note := item.__dict__.get(NOTE)) is None:
+                note = item.__dict__[NOTE] = files.identify(item)
+            if type(note) is not Note:
+                return note  # type: ignore[no-any-return]
+            handle = note.handle
+            if not note.gate.valid or (handle.stream is not None and handle.stream.closed):
+                return Why.CHANGED
+            if handle.batch is not self.batch:
+                if not handle.is_unchanged():
+                    return Why.CHANGED
+                self.admit(handle)
+        except Exception:
+            return Why.DRIVER  # Such as a closed file, of which h5py will tell in its own words.
+        return note
+
+    def describe(self, dataset: Any, note: Note) -> Source | str:
+        if (source := note.handle.known.get(note.path)) is None:
+            try:
+                source = Why.SCATTERED if self.knowledge.is_full else files.describe(dataset, note)
+            except Exception:
+                source = Why.TYPE
+            self.knowledge.learn(note.handle.key, note.path, source)
+            note.new = True
+        note.source = source
+        return source
 
     def read(
         self, dataset: Any, index: Any, dtype: Any = None, into: Array | None = None
     ) -> Array | None:
-        token, handle = dataset.__dict__.get(_NOTE, (None, None))
-        if token is not self._token:
-            handle = self._look(dataset)
-        if type(handle) is Handle:
+        """None leaves the read to h5py."""
+        note = self.note(dataset)
+        source = note if isinstance(note, str) else note.source or self.describe(dataset, note)
+        if isinstance(note, str) or isinstance(source, str):
+            return self._leave(source)
+        if source.offset and dtype is None and into is None and self.trace is None:
             try:
-                return self._read(dataset, handle, index, dtype, into)
-            except UnservedError as error:
-                handle = error.why
-        self._ledger.not_served[handle] += 1
-        return None
-
-    @contextlib.contextmanager
-    def serving(self) -> Iterator[None]:
-        """Offer this thread's reads and opens to this reader."""
-        outer, hooks.thread.server = hooks.thread.server, self
+                if (values := self._read_run(dataset, note, source, index)) is not None:
+                    return values
+            except (OSError, TypeError, ValueError):
+                pass  # The general way meets it again, and knows what to do.
+        if note.cached_in is self.batch:
+            return self._leave(Why.CACHED)
         try:
-            yield
-        finally:
-            hooks.thread.server = outer
-            self.opens.unlock()
+            return self._read(dataset, note, source, index, dtype, into)
+        except UnservedError as error:
+            return self._leave(error.why)
 
     def close(self) -> None:
-        self.foresight.close()
-        self._by_index.close()
-        self.opens.close()
+        self._hang_up()
+        if self._overlap is not None:
+            self._overlap.close()
+        self._copies.close()
 
-    def _look(self, dataset: Any) -> Handle | str:
-        handle: Handle | str
-        try:
-            if dataset.id.get_offset() is not None:
-                raise UnservedError(Why.UNCHUNKED)
-            self._fruitless += 1
-            if self._fruitless > _FRUITLESS_LOOKS and self._fruitless % _LOOK_EVERY:
-                return Why.CHEAP
-            handle = identity.identify(dataset)
-            self.opens.keep_dataset(handle.source)
-        except UnservedError as error:
-            handle = error.why
-        except Exception:
-            return Why.DRIVER  # Such as a closed file, of which h5py will tell in its own words.
-        dataset.__dict__[_NOTE] = self._token, handle
-        return handle
+    def _leave(self, why: Any) -> Array | None:
+        self.ledger.counts["not_served", why] += 1
+        if self.trace is not None:
+            self.trace.append((self._coming.place, None))
+        return None
+
+    def _read_run(self, dataset: Any, note: Note, source: Source, index: Any) -> Array | None:
+        handle, copy = note.handle, self._copy_of(source) if self._copies.places else None
+        if self._gauges[None if copy else source.key[0][0]].quick_in is not self.batch:
+            return None
+        if (values := direct.read_run(source, index, copy or handle.place)) is None:
+            return None
+        self.ledger.counts["not_foreseen", _SAVED if copy else _QUICK] += 1
+        is_plain = not (copy or handle.stream) and handle.number is not None
+        if type(index) is int and note.is_held and is_plain:
+            row = source.offset, source.shape[0], values.shape, source.dtype, values.nbytes
+            dataset.__dict__[hooks.ROWS] = handle.batch, note.gate, handle.place.descriptor, *row
+        note.is_held = True
+        return values
 
     def _read(
-        self, dataset: Any, handle: Handle, index: Any, dtype: Any, into: Array | None
+        self, dataset: Any, note: Note, source: Source, index: Any, dtype: Any, into: Array | None
     ) -> Array:
-        source = handle.source
         picks = selections.parse(index, source.shape)
         if picks is None or (into is not None and into.shape != selections.shape_of(picks)):
             raise UnservedError(Why.INDEX)
         read = Read(source, picks)
         if read.nbytes > _MOST_BYTES:
             raise UnservedError(Why.LARGE)
-        if not (worth := self._judge.is_worth_serving(read, handle)):
-            if worth is False:
-                dataset.__dict__[_NOTE] = self._token, Why.CHEAP
-            raise UnservedError(Why.CHEAP)
-        self._fruitless = 0
         dtype = into.dtype if into is not None else source.dtype if dtype is None else dtype
         if not _converts_exactly(source.dtype, dtype):
             raise UnservedError(Why.TYPE)
-        if self._down:
-            raise UnservedError(Why.NO_DAEMON)
-        if not _is_unchanged(dataset, handle):
-            raise UnservedError(Why.CHANGED)
-        self._ledger.wanted = True
-        self.foresight.start()
-        if into is None:
-            make = np.zeros if dtype.names else np.empty  # A compound's padding is never written.
-            into = make(selections.shape_of(picks), dtype)
-        if dry_run := self.foresight.dry_run:
-            _copy(dry_run.read(read), into)
-        else:
-            self._serve(read, into)
+        wasted = costs.wasted_seconds(read) if source.chunks else 0.0
+        route = self._judge.route(read, note, wasted) if source.chunks else Route.HERE
+        if route is Route.CACHE:
+            note.cached_in = self.batch
+            raise UnservedError(Why.CACHED)
+        step, values = self._step(source), None
+        if route is Route.DAEMON:
+            with self._asking():
+                if (found := self._from_daemon(step, read, wasted)) is not None:
+                    values = _copied(found, dtype, into)
+                del found
+        if values is None:
+            values = self._from_here(dataset, note, step, read, into)
+            if values is not into and (into is not None or dtype is not source.dtype):
+                values = _copied(values, dtype, into)
+        if self.trace is not None:
+            self.trace.append((self._coming.place, read))
+        return values
+
+    def _step(self, source: Source) -> Step:
+        if self._place != self._coming.place:
+            self._place, self._steps = self._coming.place, {}
+        number = self._steps[source.family] = self._steps.get(source.family, 0) + 1
+        return source.family, number
+
+    def _observe(self, step: Step, read: Read) -> str:
+        """Why there is no prefetching such reads. Empty if the rule is promising."""
+        if not self._foresight:
+            return Why.OFF
+        if (index := self._coming.index(self._coming.place)) is None or step[1] > _MOST_WINDOWS:
+            return Why.UNORDERED if index is None else Why.UNPREDICTED
+        self.ledger.counts["predictable"] += 1
+        rule = self.knowledge.rules[step]
+        if part_of(rule.predict(index), read):
+            rule.confirm()
+            return ""
+        self.knowledge.correct(step, index, read)
+        return "" if rule.slope and rule.slope[1] else Why.UNPREDICTED
+
+    def _from_here(
+        self, dataset: Any, note: Note, step: Step, read: Read, into: Array | None
+    ) -> Array:
+        source, counts = read.source, self.ledger.counts
+        chunks = self._chunks(dataset, note, read) if source.chunks else None
+        copy = self._copy_of(source)
+        gauge, why = self._gauges[None if copy else source.version[0]], str(Why.QUICK)
+        if gauge.slow:
+            why = self._observe(step, read) or Why.UNPREDICTED
+            if self._foresight and (values := self._overlapped(step, read)) is not None:
+                counts["foreseen"] += 1
+                return values
+        if into is None or into.dtype != source.dtype or not into.flags.c_contiguous:
+            into = np.empty(selections.shape_of(read.picks), source.dtype)
+        place = (copy or note.handle.place)._replace(slow=gauge.slow)
+        try:
+            if gauge.quick_in is self.batch:
+                direct.read(read, place, chunks, into)
+            else:
+                gauge.time(partial(direct.read, read, place, chunks, into), self.batch)
+        except OSError:
+            if copy:
+                self._copies.places[source.version, source.path] = None
+            raise UnservedError(Why.FAILED) from None
+        if gauge.slow and not (copy or self._down):
+            self._copies.want(source, chunks)
+            if "slow" not in self.knowledge.loader:
+                self.knowledge.learn(None, "slow", True)
+        counts["not_foreseen", Why.SAVED if copy else why] += 1
         return into
 
-    def _serve(self, read: Read, into: Array) -> None:
+    def _chunks(self, dataset: Any, note: Note, read: Read) -> ChunkIndex:
+        source, known = read.source, note.handle.known
+        if source.direct and costs.touched(read) <= direct.MOST_CHUNKS:
+            if source.path not in known and not self.knowledge.is_full:
+                chunks = files.index_chunks(dataset, source)
+                self.knowledge.learn(source.key, source.path, chunks, 16 * len((chunks or [""])[0]))
+            if chunks := known.get(source.path):
+                return chunks  # type: ignore[no-any-return]
+        raise UnservedError(Why.CHUNKS)
+
+    def _copy_of(self, source: Source) -> Place | None:
+        return self._copies.places.get((source.version, source.path))
+
+    def _overlapped(self, step: Step, read: Read) -> Array | None:
         try:
-            self._fill(read, into)
-            self.foresight.review()
+            return self._overlap.take(step, read) if self._overlap else None
+        except RuntimeError:  # No thread can start.
+            assert self._overlap is not None
+            self._overlap.close()
+            self._overlap = None
+            return None
+
+    def _from_daemon(self, step: Step, read: Read, wasted: float) -> Array | None:
+        """None if it is quicker here. Copy the values before the next call."""
+        lane, counts = self._lanes.find(read), self.ledger.counts
+        if lane.failures >= _MOST_FAILURES:
+            raise UnservedError(lane.refusal)
+        try:
+            why, window = self._observe(step, read), self._windows.get((step, lane))
+            saved = self._by_index.saved(lane, read)
+            if not (window or why or saved.is_whole or len(self._windows) >= _MOST_WINDOWS):
+                parts = self._endpoint, self._waiter, self._coming, lane, read
+                window = Window(*parts, self.knowledge.rules[step].predict)
+                self._windows[step, lane] = window
+            if window and (values := window.take(read)) is not None:
+                counts["foreseen"] += 1
+                return values
+            if (values := requests.saved_values(saved, lane, read)) is not None:
+                why = Why.SAVED
+            elif wasted < costs.ASKED_SECONDS:
+                return None
+            else:
+                values, self._misses = self._by_index.read(lane, read), self._misses + bool(why)
+                telling = self._misses == _TELLING_MISSES and why == Why.UNPREDICTED
+                if telling and (advice := self._by_index.disk_advice(lane, read)):
+                    self.ledger.notes.append(("warning", _NO_HELP + advice))
+        except (DaemonError, WaitError):
+            raise
+        except Error as error:
+            lane.failures, lane.refusal = _MOST_FAILURES, refusal(error)
+            self._hang_up()
+            raise UnservedError(lane.refusal) from None
+        counts["not_foreseen", why or Why.UNPREDICTED] += 1
+        return values
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[None]:
+        if self._down:
+            raise UnservedError(Why.NO_DAEMON)
+        self.ledger.counts["daemon"] += 1
+        try:
+            yield
         except UnservedError:
-            self.foresight.review()
             raise
         except BaseException as error:
-            # It may have come in the middle of a message.
-            self.foresight.close()
-            self._by_index.close()
+            self._hang_up()  # It may have come in the middle of a message.
+            self._copies.pending = False
             if not isinstance(error, Exception):
                 raise
-            self._down, self._ledger.fault = True, str(error) or repr(error)
+            self._down = True
+            self.ledger.notes.append(("fault", str(error) or repr(error)))
             raise UnservedError(Why.NO_DAEMON) from None
 
-    def _fill(self, read: Read, into: Array) -> None:
-        if (values := self.foresight.take(read)) is not None:
-            _copy(values, into)
-            self._ledger.foreseen += 1
-        elif costs.is_worth_asking(read):
-            _copy(self._by_index.read(self._lanes.find(read), read), into)
-            self._ledger.not_foreseen[self.foresight.why] += 1
-        else:
-            raise UnservedError(f"{Why.CHEAP} without foresight, and {self.foresight.why}")
-
-
-def _is_unchanged(dataset: Any, handle: Handle) -> bool:
-    try:
-        return dataset.id.valid and version_of(os.fstat(handle.descriptor)) == handle.source.version
-    except OSError:
-        return False
+    def _hang_up(self) -> None:
+        while self._windows:
+            self._windows.popitem()[1].close()
+        self._by_index.close()
 
 
 def _converts_exactly(stored: np.dtype[Any], wanted: Any) -> bool:
     """HDF5 clips and rounds where NumPy does not, so a conversion must lose nothing."""
     if not isinstance(wanted, np.dtype):
         return False
-    if wanted == stored and (wanted is stored or wanted.metadata == stored.metadata):
+    if wanted is stored or (wanted == stored and wanted.metadata == stored.metadata):
         return True
     if wanted.names and stored.names:
         return all(name in stored.names and wanted[name] == stored[name] for name in wanted.names)
@@ -171,9 +342,10 @@ def _converts_exactly(stored: np.dtype[Any], wanted: Any) -> bool:
     return stored.itemsize < wanted.itemsize <= 8 and np.can_cast(stored, wanted)
 
 
-def _copy(values: Array, into: Array) -> None:
-    if into.dtype.names:
-        for name in into.dtype.names:
-            into[name] = values[name]
-    else:
-        into[...] = values
+def _copied(values: Array, dtype: np.dtype[Any], into: Array | None) -> Array:
+    if into is None:
+        # A compound's padding is never written.
+        into = (np.zeros if dtype.names else np.empty)(values.shape, dtype)
+    for name in dtype.names or [...]:
+        into[name] = values[name]
+    return into

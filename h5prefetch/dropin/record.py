@@ -1,25 +1,25 @@
 """What a loader has learned and counted over its epochs, in the process that runs its loop."""
 
+import contextlib
 import functools
 import logging
 import os
-import sys
 from typing import Any
 
 from h5prefetch.client.endpoint import Endpoint
-from h5prefetch.dropin import versions
+from h5prefetch.dropin import insides
 from h5prefetch.dropin.fetcher import Setup
-from h5prefetch.dropin.ledger import Ledger, Why
+from h5prefetch.dropin.knowledge import Knowledge
+from h5prefetch.dropin.ledger import Ledger
 from h5prefetch.errors import Error
 from h5prefetch.model.warning import warn
-from h5prefetch.wire import addresses
+from h5prefetch.wire import addresses, protocol
 from h5prefetch.wire.connection import AbsentError, Connection
 
 _TELLING_BATCHES = 4
-"""After so many in which the daemon could have served nothing, it is not expected to."""
+"""After so many in which nothing was worth prefetching, the sampler is no longer looked at."""
+_TRACED_SAMPLES = 2048
 
-total = Ledger()
-"""Of all the loaders in this process."""
 _anchors: dict[int, Connection] = {}
 """By process."""
 
@@ -27,58 +27,74 @@ _anchors: dict[int, Connection] = {}
 class Record:
     def __init__(self, foresight: bool) -> None:
         self.foresight, self.ledger = foresight, Ledger()
+        self.traces: list[tuple[int | None, list[Any]]] | None = None
+        """If it is a list: the first samples' indices, each with its reads."""
+        self.samples = self.highest_index = self.workers = self.batch_size = 0
+        self.aside = ""
+        self._knowledge = Knowledge()
         self._endpoint: Endpoint | None = None
-        self._batches = 0
-        self._warned = False
+        self._anchored = False
+        self._warned: set[str] = set()
 
     @property
-    def no_foresight(self) -> str:
-        """Why there is none. Empty if there may be."""
-        return (self.ledger.hopeless or "") if self.foresight else Why.OFF
-
-    @property
-    def may_gain(self) -> bool:
-        """Whether it is worth a fork to draw the sampler ahead."""
-        return self._batches < _TELLING_BATCHES or bool(self.ledger.wanted)
+    def looks_ahead(self) -> bool:
+        counts = self.ledger.counts
+        return bool(counts["batches"] < _TELLING_BATCHES or counts["predictable"])
 
     def setup(self, collate: Any) -> Setup:
-        if "h5py" in sys.modules and (fault := versions.fault("h5py")):
+        if fault := insides.hook_h5py():
             self.step_aside(fault)
         if self._endpoint is None:
             try:
                 self._endpoint = Endpoint.find(None)
             except Error as error:
                 self.step_aside(str(error))
-        return Setup(collate, self._endpoint, dict(self.ledger.families))
+        traced = 0 if self.traces is None else max(0, _TRACED_SAMPLES - len(self.traces)) or -1
+        return Setup(collate, self._endpoint, self._knowledge, self.foresight, traced)
 
     def add(self, ledger: Ledger) -> None:
-        self._batches += 1
         self.ledger.add(ledger)
-        total.add(ledger)
-        for level, text in ledger.log:
-            _log_once(level, text)
-        if ledger.fault:
-            _anchors.pop(os.getpid(), None)
-            self.step_aside(ledger.fault)
-        elif os.getpid() not in _anchors and ledger.served:
+        if "daemon" in ledger.counts:
             self._anchor()
+        for kind, value in ledger.notes:
+            if kind == "news":
+                self._knowledge.hear(value[1])
+            elif kind == "log":
+                _log_once(*value)
+            elif kind == "warning":
+                self._warn_once(kind, f"h5prefetch.DataLoader cannot help yet: {value}")
+            elif kind == "fault":
+                self._anchored = False
+                self.step_aside(value)
+            elif self.traces is not None:
+                self.traces += value[0]
+                self.samples, self.batch_size = self.samples + value[1], self.batch_size or value[1]
+                self.highest_index = max(self.highest_index, value[2])
 
     def step_aside(self, why: str) -> None:
-        if not self._warned:
-            self._warned = True
-            warn(f"h5prefetch.DataLoader is reading through plain h5py, since {why}")
+        self.aside = why
+        self._warn_once(
+            "fault", f"h5prefetch.DataLoader is reading through plain h5py, since {why}"
+        )
+
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warn(text)
 
     def _anchor(self) -> None:
-        """A private daemon that only workers know would end with each epoch, and its cache too."""
-        if self._endpoint is None or self._endpoint.path is not None:
+        """What only workers know would end with each epoch: a private daemon, and its copies."""
+        if self._anchored or (endpoint := self._endpoint) is None:
             return
         for launched in (True, False):
-            try:
-                path = addresses.private_socket(self._endpoint.process_job, launched=launched)
-                _anchors[os.getpid()] = Connection(path)
-            except (AbsentError, Error):
-                continue
-            return
+            with contextlib.suppress(AbsentError, Error):
+                private = addresses.private_socket(endpoint.process_job, launched=launched)
+                connection = Connection(endpoint.path or private)
+                connection.request(protocol.CopyStretches([], None), protocol.Copied, None, 30)
+                if before := _anchors.get(os.getpid()):
+                    before.close()
+                _anchors[os.getpid()], self._anchored = connection, True
+                return
 
 
 @functools.cache

@@ -1,8 +1,8 @@
-"""Asks the daemon for reads. h5py can stand in, so nobody waits for one that has gone."""
+"""Asks the daemon for reads. h5py can stand in, so nobody waits for a daemon that has gone."""
 
 import contextlib
+import os
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,20 +10,22 @@ import numpy as np
 from h5prefetch.client.channel import Channel, Plan
 from h5prefetch.client.delivery import Delivery, Slot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
-from h5prefetch.dropin.lanes import Lane, refusal
+from h5prefetch.client.saved_rows import SavedRows
+from h5prefetch.dropin.direct import Place
+from h5prefetch.dropin.lanes import Lane
 from h5prefetch.dropin.ledger import UnservedError, Why
-from h5prefetch.dropin.saved_rows import SavedRows
-from h5prefetch.dropin.sources import Read
+from h5prefetch.dropin.sources import ChunkIndex, Read, Source
 from h5prefetch.errors import DaemonError, Error, WaitError
+from h5prefetch.loader.waits import BatchWait
+from h5prefetch.model import progress
 from h5prefetch.model.arrays import Array
+from h5prefetch.model.versions import Version
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import AbsentError, Connection
 
-_QUIET_SECONDS = 5.0
-"""After so long without news, the daemon is asked whether it is still there."""
 _MOST_CHANNELS = 16
-_MOST_FAILURES = 16
-"""A damaged chunk fails a few reads. A field that fails this often is not worth asking for."""
+_ASK_EVERY = 7
+"""Requests between two questions about what has been saved, once the first few have passed."""
 
 
 @dataclass(frozen=True)
@@ -45,88 +47,134 @@ class Impatient(Endpoint):
         return connection
 
 
-def open_channel(endpoint: Endpoint, reads: Sequence[tuple[Lane, Read]], planned: bool) -> Channel:
-    """For reads like these. Its fields are their lanes, in the order in which they first appear."""
-    sizes: dict[Lane, int] = {}
-    for lane, read in reads:
-        sizes[lane] = sizes.get(lane, 0) + lane.cut.nbytes(read)
-    examples, files = dict(reads), list(dict.fromkeys(lane.files for lane in sizes))
-    fields = [
-        lane.spec(files.index(lane.files), examples[lane], size / len(reads))
-        for lane, size in sizes.items()
-    ]
-    request = protocol.Open(files, b"/", fields, planned=planned, hold=1)
-    return Channel(endpoint, request, Delivery("numpy"))
+class Waiter:
+    """Waits for slots, and says what for once a batch has taken long."""
+
+    def __init__(self) -> None:
+        self._wait = BatchWait()
+
+    def batch(self) -> BatchWait:
+        self._wait = BatchWait()
+        return self._wait
+
+    def next_slot(self, channel: Channel) -> Slot:
+        asked = time.monotonic()
+        while True:
+            self._wait.ask(channel)
+            if channel.wait(progress.TICK_SECONDS):
+                return channel.take()
+            if time.monotonic() > asked + PATIENCE_SECONDS:
+                if channel.stats(PATIENCE_SECONDS) is None:
+                    raise WaitError("the daemon does not answer; see that it is not stopped")
+                asked = time.monotonic()
 
 
-def plan(reads: int, items: Sequence[list[int]], nbytes: int) -> Plan:
-    fields = [protocol.Items(8, np.array(each, np.int64).tobytes()) for each in items]
-    return Plan(reads, 1, fields, nbytes)
+def plan(reads: int, items: list[int], nbytes: int) -> Plan:
+    return Plan(reads, 1, [protocol.Items(8, np.array(items, np.int64).tobytes())], nbytes)
 
 
-def next_slot(channel: Channel) -> Slot:
-    asked = time.monotonic()
-    while not channel.wait(_QUIET_SECONDS):
-        if time.monotonic() > asked + _QUIET_SECONDS:
-            if channel.stats(PATIENCE_SECONDS) is None:
-                raise WaitError("the daemon does not answer; see that it is not stopped")
-            asked = time.monotonic()
-    return channel.take()
-
-
-def values(slot: Slot, field: int, offset: int, lane: Lane, read: Read) -> Array:
+def values(slot: Slot, offset: int, lane: Lane, read: Read) -> Array:
     """It holds the slot, so copy it before asking for another."""
     if slot.failures:
         lane.failures += 1
         raise UnservedError(Why.REFUSED)
-    contents = slot.contents[field]
+    (contents,) = slot.contents
     return lane.cut.values(read, contents.memory, contents.start + offset, lane.dtype)
+
+
+def saved_values(saved: SavedRows, lane: Lane, read: Read) -> Array | None:
+    memory = np.empty(lane.cut.nbytes(read), np.uint8)
+    if lane.cut.boxes or not saved.read(lane.items(read), memory):
+        return None
+    return lane.cut.values(read, memory, 0, lane.dtype)
 
 
 class ByIndex:
     """Reads that come with no plan, each a request of its own unless the disk cache has it."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+    def __init__(self, endpoint: Endpoint, waiter: Waiter) -> None:
+        self._endpoint, self._waiter = endpoint, waiter
         self._channels: dict[Lane, tuple[Channel, SavedRows]] = {}
         """The most recently used last."""
-        self._refused: dict[Lane, str] = {}
+        self._requests = 0
+
+    def saved(self, lane: Lane, read: Read) -> SavedRows:
+        return self._open(lane, read)[1]
+
+    def disk_advice(self, lane: Lane, read: Read) -> str:
+        status = self._open(lane, read)[0].stats(PATIENCE_SECONDS)
+        return status.disk_advice if status else ""
 
     def read(self, lane: Lane, read: Read) -> Array:
-        if lane in self._refused or lane.failures >= _MOST_FAILURES:
-            raise UnservedError(self._refused.get(lane, Why.REFUSED))
-        if lane in self._channels and (saved := self._channels[lane][1].read(read)) is not None:
-            return saved
+        channel, saved = self._open(lane, read)
         try:
-            slot = self._ask(lane, read)
-        except (DaemonError, WaitError):
+            wanted = plan(1, lane.items(read), lane.cut.nbytes(read))
+            channel.push(lambda: wanted)
+            slot = self._waiter.next_slot(channel)
+            self._requests += 1
+            if self._requests < _ASK_EVERY or not self._requests % _ASK_EVERY:
+                saved.refresh(channel)
+        except BaseException:
+            self._channels.pop(lane)[0].close()
             raise
-        except Error as error:
-            self._refused[lane] = refusal(error)
-            raise UnservedError(self._refused[lane]) from None
         # The slot goes back with the next request, which saves a message.
         with contextlib.closing(slot):
-            return values(slot, 0, 0, lane, read)
+            return values(slot, 0, lane, read)
 
     def close(self) -> None:
         while self._channels:
             self._channels.popitem()[1][0].close()
 
-    def _ask(self, lane: Lane, read: Read) -> Slot:
-        opened = self._channels.pop(lane, None)
-        channel, saved = opened or self._open(lane, read)
-        try:
-            wanted = plan(1, [lane.items(read)], lane.cut.nbytes(read))
-            channel.push(lambda: wanted)
-            slot = next_slot(channel)
-            saved.refresh(channel)
-        except BaseException:
-            channel.close()
-            raise
-        self._channels[lane] = channel, saved
-        return slot
-
     def _open(self, lane: Lane, read: Read) -> tuple[Channel, SavedRows]:
+        if opened := self._channels.pop(lane, None):
+            return self._channels.setdefault(lane, opened)
         if len(self._channels) >= _MOST_CHANNELS:
             self._channels.pop(next(iter(self._channels)))[0].close()
-        return open_channel(self._endpoint, [(lane, read)], planned=False), SavedRows(lane)
+        channel = Channel(self._endpoint, lane.request(read, planned=False), Delivery("numpy"))
+        _, saved = self._channels[lane] = channel, SavedRows()
+        saved.refresh(channel)
+        return channel, saved
+
+
+class Copies:
+    """The daemon's copies, on a local disk, of datasets that lie on slow storage."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._connection: Connection | None = None
+        self._descriptor: int | None = None
+        self._asked: set[tuple[Version, bytes]] = set()
+        self._wanted: list[protocol.Stretch] = []
+        self.places: dict[tuple[Version, bytes], Place | None] = {}
+        """None for one that has failed."""
+        self.pending = False
+
+    def want(self, source: Source, chunks: ChunkIndex | None) -> None:
+        if (key := (source.version, source.path)) not in self._asked:
+            self._asked.add(key)
+            start, stop = source.offset, source.offset + source.nbytes
+            if chunks is not None:
+                offsets, sizes = map(np.asarray, chunks)
+                start, stop = int(offsets[sizes > 0].min()), int((offsets + sizes).max())
+            self._wanted.append(protocol.Stretch(source.file, *key, start, stop))
+            self.pending = True
+
+    def refresh(self) -> None:
+        """Ask for what is wanted, and learn what has been finished."""
+        self._connection = self._connection or self._endpoint.connect()
+        request = protocol.CopyStretches(self._wanted, len(self.places))
+        reply = self._connection.request(request, protocol.Copied, None, PATIENCE_SECONDS)
+        self._wanted, self.pending = [], reply.pending
+        if reply.shifts and self._descriptor is None:
+            self._descriptor = self._connection.receive_descriptor()
+        for version, path, shift in reply.shifts:
+            assert self._descriptor is not None
+            self.places[version, path] = Place(self._descriptor, copy=(shift, version[2]))
+
+    def close(self) -> None:
+        self.places, self.pending = {}, False
+        if self._connection is not None:
+            self._connection.close()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._connection = self._descriptor = None

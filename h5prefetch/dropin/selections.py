@@ -12,6 +12,8 @@ Shape = tuple[int, ...]
 
 
 def parse(index: Any, shape: Shape) -> Picks | None:
+    if type(index) is int and shape and 0 <= index < shape[0] and all(shape):
+        return (index, *map(range, shape[1:]))
     items = list(index) if isinstance(index, tuple) else [index]
     gap = next((at for at, item in enumerate(items) if item is Ellipsis), len(items))
     del items[gap : gap + 1]
@@ -27,7 +29,11 @@ def parse(index: Any, shape: Shape) -> Picks | None:
         if pick is None:
             return None
         picks.append(pick)
-    return tuple(picks) if sum(type(pick) is tuple for pick in picks) <= 1 else None
+    lists = [(axis, pick) for axis, pick in enumerate(picks) if isinstance(pick, tuple)]
+    for axis, listed in lists:
+        if len(run := range(*bounds(listed))) == len(listed):
+            picks[axis] = run
+    return tuple(picks) if len(lists) <= 1 else None
 
 
 def shape_of(picks: Picks) -> Shape:
@@ -49,6 +55,21 @@ def as_index(pick: Pick, origin: int) -> slice | list[int]:
         return [position - origin for position in pick]
     start, stop = bounds(pick)
     return slice(start - origin, stop - origin, pick.step if isinstance(pick, range) else 1)
+
+
+def within(outer: Picks, inner: Picks) -> tuple[Any, ...] | None:
+    """The index that takes `inner` from the values of `outer`, if those hold it all."""
+    index: list[Any] = []
+    for have, want in zip(outer, inner, strict=True):
+        if have == want:
+            index += [] if isinstance(have, int) else [slice(None)]
+        elif type(have) is not range or have.step != 1 or isinstance(want, tuple):
+            return None
+        elif have.start <= bounds(want)[0] and bounds(want)[1] <= have.stop:
+            index.append(want - have.start if isinstance(want, int) else as_index(want, have.start))
+        else:
+            return None
+    return (*index, ...)
 
 
 def _pick(item: Any, length: int) -> Pick | None:

@@ -1,30 +1,49 @@
-"""Which dataset of which file an h5py object is, in terms that mean the same to the daemon."""
+"""Our own description of a dataset, which outlasts h5py's objects while its file is unchanged."""
 
-import os
+import array
 import re
 from math import prod
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
-from h5prefetch.dropin.ledger import Family
 from h5prefetch.dropin.selections import Picks, Shape, shape_of
+from h5prefetch.model.versions import Version
 
-Version = tuple[int, ...]
-"""Of a file. Writing to it, replacing it and removing it all change this."""
+FileKey = tuple[Version, Any]
+"""With the manner in which it was opened."""
+Family = tuple[Any, ...]
+"""Names datasets that are alike enough to be the parts of one field."""
+ChunkIndex = tuple["array.array[int]", "array.array[int]"]
+"""Each chunk's offset and size, in the order of the grid. One of size 0 is left to h5py."""
 
 
-class Source(NamedTuple):
-    """A chunked dataset of a file that is open read-only."""
+class Source(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
+    """A contiguous or chunked dataset of a file that is open read-only."""
 
+    key: FileKey
     file: bytes
     path: bytes
-    version: Version
     shape: Shape
     dtype: np.dtype[Any]
-    chunks: Shape
-    filters: tuple[int, ...]
     family: Family
+    offset: int = 0
+    """Where contiguous data starts."""
+    chunks: Shape = ()
+    filters: tuple[int, ...] = ()
+    cache_bytes: int = 0
+    """Of h5py's chunk cache."""
+    direct: bool = True
+    """Whether we can read it in this process."""
+
+    @property
+    def version(self) -> Version:
+        return self.key[0]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
 
 
 class Read(NamedTuple):
@@ -34,17 +53,6 @@ class Read(NamedTuple):
     @property
     def nbytes(self) -> int:
         return prod(shape_of(self.picks)) * self.source.dtype.itemsize
-
-
-def version_of(stat: os.stat_result) -> Version:
-    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_nlink
-
-
-def version_at(path: Any) -> Version | None:
-    try:
-        return version_of(os.stat(path))
-    except (OSError, ValueError):
-        return None
 
 
 def family_of(file: bytes, path: bytes, dtype: np.dtype[Any], rank: int) -> Family:

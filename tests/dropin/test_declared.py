@@ -1,6 +1,5 @@
 """Our own `Dataset` inside the drop-in loader."""
 
-import numpy as np
 import pytest
 from dropin_classes import compare
 from processes import FIELDS, ids, is_epoch
@@ -31,7 +30,8 @@ MAKERS = {
     "alone": (plain, 1),
     "subset": (lambda path: td.Subset(plain(path).subset(range(10, 90)), range(5, 60)), 1),
     "concat": (lambda path: td.ConcatDataset([plain(path), td.Subset(plain(path), [7, 3])]), 1),
-    "boxes and seeds": (drawing, 1),
+    "seeds": (lambda path: Dataset(path, ("y", Seed())), 1),
+    "boxes and seeds": (drawing, 0),
     "those in a concat": (lambda path: td.ConcatDataset([drawing(path)] * 2), 0),
     "local": (lambda path: td.Subset(Dataset(path, ("y", Index(local=True))), range(9, 40)), 0),
     "subclass": (lambda path: Doubled(path, "y"), 0),
@@ -43,13 +43,6 @@ MAKERS = {
 def test_it_gives_torchs_batches(daemon, path, name, workers):
     make, foreseen = MAKERS[name]
     assert compare(lambda: make(path), 16, True, num_workers=workers)["foreseen"] == foreseen
-
-
-def test_boxes_that_turn_out_otherwise_are_read_by_index(daemon, path):
-    def collate(samples):
-        return samples, np.random.rand()
-
-    assert 0 < compare(lambda: drawing(path), 10, collate_fn=collate)["foreseen"] < 0.5
 
 
 @pytest.mark.parametrize("workers", [0, 2])

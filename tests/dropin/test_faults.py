@@ -11,6 +11,7 @@ import torch
 from daemons import write
 from dropin_classes import ROWS, WIDTH, EachCall, InInit, Lazy, compare, make_file, opened
 from processes import children, descriptors
+from torch.utils.data import dataloader
 
 from h5prefetch import DataLoader
 
@@ -28,7 +29,7 @@ def ours(caught):
 def test_a_missing_daemon_gives_one_warning(h5, folder, monkeypatch, recwarn, workers):
     monkeypatch.setenv("H5PREFETCH_SOCKET", str(folder / "none.sock"))
     stats = compare(lambda: Rows(h5), 8, True, num_workers=workers)
-    assert stats["not_served"] == {"there is no daemon": 2 * ROWS}
+    assert stats["not_served"] == {"there is no daemon": pytest.approx(2 * ROWS, abs=2)}
     (warning,) = ours(recwarn)
     assert "plain h5py" in warning
 
@@ -36,7 +37,7 @@ def test_a_missing_daemon_gives_one_warning(h5, folder, monkeypatch, recwarn, wo
 def test_a_daemon_that_cannot_start_gives_one_warning(h5, run_script):
     script = """
         import sys, dropin_classes as classes
-        print(classes.compare(lambda: classes.InInit(sys.argv[1]), 8, num_workers=2)["served"])
+        print(classes.compare(lambda: classes.InInit(sys.argv[1]), 8, num_workers=2)["foreseen"])
         """
     env = {"H5PREFETCH_HOST_CACHE": "nonsense", "PYTHONPATH": os.pathsep.join(sys.path)}
     output, errors = run_script(script, h5, env=env).finish()
@@ -44,7 +45,21 @@ def test_a_daemon_that_cannot_start_gives_one_warning(h5, run_script):
     assert "nonsense" in errors
 
 
-@pytest.mark.parametrize(("workers", "foresight"), [(0, True), (2, True), (0, False)])
+def test_where_no_thread_can_start_reads_go_to_h5py(h5, daemon, run_script, tmp_path):
+    source = "int pthread_create(void *t, void *a, void *f, void *x) { return 11; }"
+    build = ["cc", "-shared", "-fPIC", "-o", tmp_path / "none.so", "-x", "c", "-"]
+    subprocess.run(build, input=source.encode(), check=True)
+    script = """
+        import sys, dropin_classes as classes
+        print(*classes.compare(lambda: classes.InInit(sys.argv[1]), 8, True)["not_served"])
+        """
+    env = {"LD_PRELOAD": str(tmp_path / "none.so"), "PYTHONPATH": os.pathsep.join(sys.path)}
+    env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "H5PREFETCH_SOCKET": daemon.socket}
+    output, errors = run_script(script, h5, env=env).finish()
+    assert (output, errors.count("plain h5py")) == ("there is no daemon", 1)
+
+
+@pytest.mark.parametrize(("workers", "foresight"), [(2, True), (0, False)])
 def test_a_daemon_that_dies_gives_one_warning(h5, start_daemon, recwarn, workers, foresight):
     daemon = start_daemon("2MiB")
     loader, rows = DataLoader(Rows(h5), 2, num_workers=workers, foresight=foresight), []
@@ -57,12 +72,22 @@ def test_a_daemon_that_dies_gives_one_warning(h5, start_daemon, recwarn, workers
     assert len(ours(recwarn)) == 1
 
 
-@pytest.mark.parametrize("library", [h5py, torch])
-def test_it_steps_aside_on_other_versions(h5, daemon, monkeypatch, recwarn, library):
-    monkeypatch.setattr(library, "__version__", "9.0.0")
-    assert compare(lambda: Rows(h5), 8, True)["reads"] == 0
+def test_a_newer_torch_is_served(h5, daemon, monkeypatch):
+    for library in (torch, h5py):
+        monkeypatch.setattr(library, "__version__", "9.0.0")
+    assert compare(lambda: Rows(h5), 8, True, epochs=1)["foreseen"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(dataloader._MultiProcessingDataLoaderIter, "_reset"), (h5py.Dataset, "read_direct")],
+)
+def test_it_steps_aside_where_what_it_hooks_has_changed(h5, monkeypatch, recwarn, kind, name):
+    monkeypatch.setattr(kind, name, lambda self, other: None)
+    stats = compare(lambda: Rows(h5), 8, True, epochs=1)
     (warning,) = ours(recwarn)
-    assert f"supports {library.__name__}" in warning
+    assert name in warning
+    assert (stats["reads"], [name in why for why in stats["not_served"]]) == (0, [True])
 
 
 @pytest.mark.parametrize(
@@ -87,12 +112,14 @@ def test_a_file_that_the_daemon_may_see_otherwise_stays_with_h5py(file, daemon, 
     ],
     ids=["contiguous", "a row a chunk", "in order"],
 )
-def test_reads_that_h5py_makes_quickly_start_nothing(file, daemon, monkeypatch, storage, shuffle):
+def test_the_daemon_is_not_asked_where_it_would_be_no_faster(file, daemon, storage, shuffle):
     write(file, x=(np.ones((ROWS, WIDTH), "f4"), storage))
-    monkeypatch.delattr("os.fork")
+    before = daemon.status()["samples"]
     with h5py.File(file, rdcc_nbytes=ROWS * WIDTH * 3) as handle:
         stats = compare(lambda: handle["x"], 8, shuffle)
-    assert (stats["reads"], stats["served"]) == (2 * ROWS, 0)
+    assert stats["reads"] == 2 * ROWS
+    assert stats["served"] == 1 if shuffle else "chunk cache" in str(stats["not_served"])
+    assert daemon.status()["samples"] == before
 
 
 def test_a_replaced_file_keeps_its_values_until_it_is_opened_again(file, tmp_path, daemon):
@@ -127,20 +154,6 @@ def test_a_closed_file_raises_h5pys_error(h5, daemon):
     next(batches), dataset.file.close()
     with pytest.raises((RuntimeError, ValueError, OSError), match="identifier"):
         next(batches)
-
-
-def test_a_remembered_file_stands_in_no_writers_way(file, daemon):
-    loader = DataLoader(EachCall(make_file(file)), 8)
-    edit = "import h5py, sys; h5py.File(sys.argv[1], 'r+')['x'][:, 0] = 2"
-    for number, (batch, _) in enumerate(loader):
-        if number > 1:
-            assert batch["x"][0, 0] == (1 if number <= 4 else 2)
-        if number == 1:
-            with h5py.File(file, "r+") as handle:
-                handle["x"][:, 0] = 1
-        elif number == 4:
-            subprocess.run([sys.executable, "-c", edit, file], check=True)
-    assert loader.stats()["remembered_opens"] > 0.9 * ROWS
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -186,4 +199,19 @@ def test_unforeseeable_reads_are_decoded_once_through_the_disk(folder, start_dae
     assert first["chunks_decoded"] < 3 * 96
     assert later["chunks_decoded"] <= 8
     assert later["samples"] < 40, "saved rows take no request"
-    assert any("chance" in why for why in stats["not_foreseen"])
+    assert "the disk cache has it" in stats["not_foreseen"]
+
+
+def test_a_table_with_no_disk_cache_is_told_so_and_is_prefetched_later(file, start_daemon, recwarn):
+    start_daemon("2MiB", "--disk-cache", 0)
+    x = np.arange(1024 * WIDTH, dtype="f4").reshape(-1, WIDTH)
+    write(file, x=(x, {"chunks": (128, WIDTH // 4), "compression": 0}))
+
+    class Scattered(Rows):
+        def sample(self, index):
+            return super().sample(pow(7, index, 1021))
+
+    assert 0.45 < compare(lambda: Scattered(file), 8, True)["foreseen"] < 0.6
+    (warning,) = ours(recwarn)
+    assert "disk cache" in warning
+    assert "h5prefetch.Dataset" in warning

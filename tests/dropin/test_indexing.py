@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 import torch
 from dropin_classes import assert_equal, opened
-from hypothesis import given, settings
+from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 from h5prefetch import DataLoader
-
-pytestmark = pytest.mark.usefixtures("daemon")
+from h5prefetch.dropin import costs
 
 SHAPE = (12, 30, 40)
 PADDED = np.dtype({"names": ["a", "b", "c"], "formats": ["u1", ">f8", "S3"], "itemsize": 16})
@@ -25,16 +24,25 @@ TYPES = {
 }
 
 
+STORAGE = {
+    "contiguous": {},
+    "small chunks": {"chunks": (5, 7, 16)},
+    "one large chunk": {"chunks": (12, 30, 400), "maxshape": (None,) * 3},
+    "gzip": {"chunks": (1, 16, 40), "compression": "gzip", "shuffle": True},
+    "lzf": {"chunks": (2, 30, 25), "compression": "lzf"},
+    "for the daemon": {"chunks": (12, 30, 20), "compression": 0},
+}
+
+
 @pytest.fixture(scope="module")
 def typed(tmp_path_factory):
-    """Chunks overhang the data, which makes even the smallest read worth serving."""
     path, rng = tmp_path_factory.mktemp("indexing") / "typed.h5", np.random.default_rng(0)
     with h5py.File(path, "w") as file:
         for name, dtype in TYPES.items():
             values = rng.integers(0, 2 if name in ("bool", "enum") else 200, SHAPE).astype(dtype)
-            chunks = (7, 16, 4096 // np.dtype(dtype).itemsize)
-            options = {"chunks": chunks, "maxshape": (None,) * 3, "compression": 0}
-            file.create_dataset(name, SHAPE, dtype, values, compression_opts=None, **options)
+            for storage, options in STORAGE.items():
+                file.create_dataset(f"{storage}/{name}", SHAPE, dtype, values, **options)
+            file.create_dataset(f"scalar/{name}", (), dtype, values[0, 0, 0])
     return path
 
 
@@ -120,28 +128,26 @@ class Reads:
         return outcome(self.file, *self.cases[number])
 
 
-@pytest.mark.parametrize("foresight", [True, False])
-def test_every_read_gives_what_h5py_gives(typed, foresight):
-    served = []
+@pytest.mark.parametrize("storage", [*STORAGE, "scalar"])
+def test_every_read_gives_what_h5py_gives(typed, daemon, storage, monkeypatch):
+    if storage == "for the daemon":  # So that a small file stands for a large one.
+        monkeypatch.setitem(costs._FILTER_RATES, 1, 1e5)
+    served, before = [], daemon.status()["samples"]
+    names, ways = st.sampled_from(list(TYPES)), st.sampled_from(["index"] * 5 + list(WAYS))
+    index = st.sampled_from([(), ..., (...,), 0]) if storage == "scalar" else indices()
 
-    @settings(max_examples=12)
-    @given(
-        st.lists(
-            st.tuples(
-                st.sampled_from(list(TYPES)),
-                st.sampled_from(["index"] * 5 + list(WAYS)),
-                indices(),
-            ),
-            min_size=25,
-            max_size=25,
-        )
-    )
+    @settings(max_examples=5, phases=[Phase.generate], derandomize=True)
+    @given(st.lists(st.tuples(names, ways, index), min_size=30, max_size=30))
     def check(cases):
         with opened(typed) as file:
-            expected = [outcome(file, *case) for case in cases * 2]
-            loader = DataLoader(Reads(file, cases * 2), 50, collate_fn=list, foresight=foresight)
-            assert_equal([expected], list(loader))
-        served.append(loader.stats()["foreseen" if foresight else "served"])
+            reads = Reads(file[storage], cases)
+            loader = DataLoader(reads, 30, collate_fn=list)
+            for batch in (*loader, *loader):
+                for number, ours in enumerate(batch):
+                    note(cases[number])
+                    assert_equal(reads[number], ours)
+        served.append(loader.stats()["served"])
 
     check()
     assert np.mean(served) > 0.3
+    assert daemon.status()["samples"] > before or storage != "for the daemon"

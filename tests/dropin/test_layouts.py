@@ -1,7 +1,6 @@
-"""Classes in the habits of public projects, over their layouts, give torch's batches.
+"""Classes in the habits of public projects, over their layouts, give torch's batches."""
 
-Each says what share of its reads is foreseen at least. The rest are of small contiguous datasets.
-"""
+import itertools
 
 import fsspec
 import h5py
@@ -11,18 +10,14 @@ import torch
 from dropin_classes import compare, opened
 from torch.utils import data as td
 
-RNG = np.random.default_rng(0)
+RNG, TURNS = np.random.default_rng(0), itertools.count()
 
 
 def put(group, name, shape, dtype="f4", **attributes):
-    """Its chunks overhang it, so that reading it costs h5py what a large dataset would."""
-    chunks = (
-        *shape[:-1],
-        (320 << 10) // (np.prod(shape[:-1], dtype=int) * np.dtype(dtype).itemsize) + 1,
-    )
+    """Layouts take turns: contiguous, in small chunks, and compressed."""
+    storage = [{}, {"chunks": (1, *shape[1:])}, {"compression": "gzip"}][next(TURNS) % 3]
     values = RNG.integers(1, 100, shape).astype(dtype)
-    options = {"chunks": chunks, "maxshape": (None,) * len(shape), "compression": 0}
-    group.create_dataset(name, data=values, **options).attrs.update(attributes)
+    group.create_dataset(name, data=values, **storage).attrs.update(attributes)
 
 
 def created(path):
@@ -31,7 +26,7 @@ def created(path):
 
 
 class Layout(td.Dataset):
-    length, foreseen = 48, 1.0
+    length, served = 48, 1
 
     def __init__(self, folder):
         self.folder, self.handles = folder, {}
@@ -75,8 +70,6 @@ class PCam(Layout):
 
 
 class AudioSet(Layout):
-    foreseen = 2 / 3
-
     def write(self):
         for number in range(6):
             with created(self.folder / f"part{number}.h5") as file:
@@ -97,7 +90,6 @@ class AudioSet(Layout):
 
 
 class FastMRI(Layout):
-    foreseen = 0.5
     slices = tuple((f"file_brain_{'ABCDEF'[n]}X.h5", k) for n in range(6) for k in range(5 + n))
     length = len(slices)
 
@@ -157,8 +149,6 @@ class Aloha(Layout):
 
 
 class FlatEpisodes(Layout):
-    foreseen = 2 / 3
-
     def write(self):
         with created(self.folder / "flat.h5") as file:
             put(file, "pixels", (96, 8, 8), "u1"), put(file, "action", (96, 4))
@@ -189,7 +179,7 @@ class Era5(Layout):
 
 
 class Era5Virtual(Era5):
-    foreseen = 0
+    served = 0
 
     def write(self):
         super().write()
@@ -217,7 +207,7 @@ class TheWell(Layout):
 
 
 class DeepCam(Layout):
-    foreseen, length = 0.5, 24
+    length = 24
 
     def write(self):
         for number in range(24):
@@ -251,8 +241,6 @@ class UNetRandom(UNetGrid):
 
 
 class AnnData(Layout):
-    foreseen = 2 / 3
-
     def write(self):
         with created(self.folder / "cells.h5ad") as file:
             file["X/indptr"] = ends = np.append(0, RNG.integers(1, 300, 48).cumsum())
@@ -314,8 +302,7 @@ def descendants(kind):
 
 
 @pytest.mark.parametrize("kind", descendants(Layout))
-def test_a_public_layout_gives_torchs_batches(daemon, tmp_path, kind):
+def test_a_public_layout_gives_torchs_batches(tmp_path, kind):
     kind(tmp_path).write()
-    stats = compare(lambda: kind(tmp_path), options=kind(tmp_path).options, epochs=1)
-    print(f"{kind.__name__}: {stats['foreseen']:.0%} foreseen")
-    assert stats["foreseen"] >= kind.foreseen, stats
+    stats = compare(lambda: kind(tmp_path), options=kind(tmp_path).options)
+    assert stats["served"] == kind.served, stats

@@ -22,7 +22,7 @@ print(__name__, total, sys.argv[2:], getattr(sys, "customised", False))
 sys.exit(int(os.environ.get("STATUS", 0)))
 """
 TOTAL = float(sum(range(1, ROWS * 1024, 1024)))
-SUMMARY = "192 reads, 100% served by the daemon, {}% foreseen"
+SUMMARY = "192 h5py reads, 100% served, "
 
 
 @pytest.fixture
@@ -39,19 +39,22 @@ def run(tmp_path):
     return run
 
 
-def test_a_script_runs_as_under_python_with_one_private_daemon_for_all_epochs(run, h5):
+def test_a_script_runs_as_under_python_with_one_private_daemon_for_all_epochs(run, h5, request):
     done = run("h5prefetch", "run", "train.py", h5, "-m", "--", "--help", STATUS="3")
     assert done.stdout == f"__main__ {TOTAL} ['-m', '--', '--help'] True\n", done.stderr
     assert done.returncode == 3
     assert done.stderr.count("private daemon") == 1
-    assert done.stderr.splitlines()[1] == f"h5prefetch: {SUMMARY.format(100)}"
+    assert f"h5prefetch: {SUMMARY}9" in done.stderr
+    assert "h5prefetch: the loop waited for data for " in done.stderr
+    pasted = {"daemon": request.getfixturevalue("daemon")}
+    exec(done.stderr.partition("transform:\n")[2], pasted)
+    assert len(pasted["data"]) == ROWS
 
 
 def test_a_module_runs_without_foresight(run, h5, daemon):
     done = run("h5prefetch", "run", "--no-foresight", "-m", "train", h5, "--", "--x")
     assert done.stdout == f"__main__ {TOTAL} ['--', '--x'] True\n", done.stderr
-    assert SUMMARY.format(0) in done.stderr
-    assert "foresight is off" in done.stderr
+    assert f"{SUMMARY}0% prefetched" in done.stderr
 
 
 def test_under_torchrun_the_ranks_share_a_daemon_and_each_reports(run, h5):
@@ -60,7 +63,7 @@ def test_under_torchrun_the_ranks_share_a_daemon_and_each_reports(run, h5):
     done = run(*launcher, "-m", "h5prefetch", "run", "train.py", h5)
     assert done.stdout.count(str(TOTAL)) == 2, done.stderr
     assert done.stderr.count("private daemon") == 1
-    assert all(f"rank {rank}: {SUMMARY.format(100)}" in done.stderr for rank in range(2))
+    assert all(f"rank {rank}: {SUMMARY}" in done.stderr for rank in range(2))
 
 
 def test_it_asks_for_a_program(run):

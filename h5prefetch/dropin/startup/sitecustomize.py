@@ -38,7 +38,7 @@ class _AfterTorch:
 def _begin() -> None:
     # The script may start a Python of another environment.
     if importlib.util.find_spec("h5prefetch") is not None:
-        importlib.import_module("h5prefetch.dropin.whole_program").begin()
+        importlib.import_module("h5prefetch.cli.verdict").begin()
 
 
 def _run_the_hidden_one() -> None:
