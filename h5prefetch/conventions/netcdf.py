@@ -18,8 +18,9 @@ from h5prefetch.model.packing import Clock, Packing
 
 Attributes = Mapping[str, Any]
 
+_CHANGING = ("scale_factor", "add_offset", "_Unsigned")
 OWN = (
-    *("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"),
+    *(*_CHANGING, "_FillValue", "missing_value"),
     *("units", "calendar", "flag_values", "flag_masks", "flag_meanings", "CLASS", "NAME"),
 )
 LINKS = ("DIMENSION_LIST", "DIMENSION_LABELS")
@@ -113,6 +114,8 @@ def coordinate(item: Item) -> Coordinate:
             values = np.array([b"".join(row) for row in values])
         return Coordinate(values.astype(bytes))
     values = values.astype(dtypes.native(values.dtype), copy=False)
+    if not (_SINCE.match(unit) or any(name in item.attributes for name in _CHANGING)):
+        return Coordinate(values, unit)
     try:
         found = packing(item.attributes, values.dtype)
     except ValueError:

@@ -10,7 +10,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5l, h5r
+from h5py import h5a, h5d, h5g, h5l, h5r, h5s
 
 from h5prefetch.conventions import answers
 from h5prefetch.conventions.meaning import Item
@@ -47,6 +47,9 @@ class _Attributes(Mapping[str, Any]):
             self._values[name] = self._read(self._names[name])
         return self._values[name]
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._names else default
+
     def __contains__(self, name: object) -> bool:
         return name in self._names
 
@@ -69,9 +72,11 @@ class _Attributes(Mapping[str, Any]):
 
 
 class OpenItem(Item):
-    def __init__(self, links: Links, node: Node, names: Names | None = None) -> None:
+    def __init__(
+        self, links: Links, node: Node, names: Names | None = None, opened: Id = None
+    ) -> None:
         self._links, self._node, self._names = links, node, {} if names is None else names
-        self._opened = links.files.object(node)
+        self._opened = links.files.object(node) if opened is None else opened
         self.path = os.fsdecode(node.path)
 
     @cached_property
@@ -100,6 +105,10 @@ class OpenItem(Item):
             )
         if not math.prod(shape):
             return np.empty(shape, self.dtype)
+        if self.dtype.kind in "iuf" and self._opened.get_offset() is not None:
+            # Contiguous numbers in this very file, which most coordinates are, need no sources.
+            self._opened.read(h5s.ALL, h5s.ALL, found := np.zeros(shape, self.dtype))
+            return found
         sources = Sources(self._links)
         return read_box(sources, sources.open(self._node), (0,) * len(shape), shape)
 
@@ -124,7 +133,8 @@ class OpenItem(Item):
             return None
         path = self._nearby(address) or h5r.get_name(reference, self._opened) or b"/"
         node = self._node
-        return OpenItem(self._links, Node(node.file, node.opened_as, path, address), self._names)
+        found = Node(node.file, node.opened_as, path, address)
+        return OpenItem(self._links, found, self._names, opened)
 
     def _nearby(self, address: int) -> bytes | None:
         """The path of an object that lies beside this one, or beside a group above it."""
