@@ -74,7 +74,8 @@ class PlainDataset(OpenDataset):
 
     def read(self, sources: "Sources", wanted: Id, places: Id, out: NDArray[Any], as_: Id) -> None:
         if "hdf5plugin" not in sys.modules and not self.creation.all_filters_avail():
-            importlib.import_module("hdf5plugin")
+            with contextlib.suppress(ImportError):  # The chunks may have skipped the filter.
+                importlib.import_module("hdf5plugin")
         try:
             self._dataset.read(places, wanted, out, as_)
         except OSError:
@@ -82,11 +83,14 @@ class PlainDataset(OpenDataset):
             raise
 
     def _check_filters(self) -> None:
+        remedy = "hdf5plugin lacks; install that plugin and set HDF5_PLUGIN_PATH for the daemon"
+        if "hdf5plugin" not in sys.modules:
+            remedy = "h5py lacks; run `pip install hdf5plugin`"
         for stage in library.filters(self.creation):
             if not h5z.filter_avail(stage.id):
                 raise MissingPackageError(
                     f"{self.node} needs HDF5 filter {stage.id} ({stage.name or 'unnamed'}), which "
-                    "hdf5plugin lacks; install that plugin and set HDF5_PLUGIN_PATH for the daemon"
+                    f"{remedy}"
                 )
 
 
