@@ -189,3 +189,14 @@ def test_entries_that_repeat_are_summed_and_those_outside_are_damage(daemon, fil
         assert next(batches).values().tolist() == [2, 5]
         with pytest.raises(OSError, match="outside its 3 columns"):
             next(batches)
+
+
+def test_rows_come_back_from_the_disk_cache(disk_daemon, tmp_path, same):
+    genes = [f"g{n}" for n in range(3000)]
+    path = cells(tmp_path / "a.h5ad", 800, genes, compression="lzf")
+    data = Dataset(path, (Field("X", sparse=True), Index()), socket=disk_daemon.socket)
+    expected = anndata.read_h5ad(path).X
+    with Loader(data, 16, shuffle=True) as loader:
+        for rows, at in (batch for _ in range(2) for batch in loader):
+            same(rows.toarray(), expected[at].toarray())
+        assert loader.stats()["disk_bytes_read"] > 0

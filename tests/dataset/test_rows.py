@@ -210,3 +210,25 @@ def test_an_empty_part_needs_neither_the_type_nor_the_axes_of_the_others(socket,
     assert (names, numbers.tolist(), last.tolist()) == ([b"a", b"bc"] * 2, [1, 2] * 2, [10, 11] * 2)
     each = Dataset(tmp_path / "*.h5", Field("x", axis=None, ragged=True), socket=socket)[:]
     assert (each[empty].shape, each[empty].dtype) == ((0, 3, 2), "i2")
+
+
+@pytest.mark.parametrize("reach", [0, 40])
+def test_runs_of_rows_come_back_from_the_disk_cache(disk_daemon, file, same, reach):
+    values = np.arange(3 * 200_000, dtype="i4").reshape(-1, 3)
+    sizes = {"a": (7001, 2), "b": (200, 3)}
+    write(
+        file, **{f"g/{k}1": (values, {"chunks": c, "compression": "lzf"}) for k, c in sizes.items()}
+    )
+    rng, padded = np.random.default_rng(0), np.pad(values, [(reach, reach), (0, 0)], "edge")
+    starts = np.append(rng.integers(0, len(values), 398), [-reach, len(values) - 1])
+    stops = np.minimum(starts + rng.integers(0, 2000, 400), len(values) + reach)
+
+    def boxes(samples, _):
+        return samples // 2 % 2, starts[samples], stops[samples]
+
+    field = Field("g/*", boxes=boxes, edge="repeat", ragged=True)
+    data = Dataset(file, (field, Index()), length=400, socket=disk_daemon.socket)
+    with Loader(data, 8, shuffle=True) as loader:
+        for rows, at in (batch for _ in range(2) for batch in loader):
+            same(rows, [padded[starts[n] + reach : stops[n] + reach] for n in at])
+        assert loader.stats()["disk_bytes_read"] > 0
