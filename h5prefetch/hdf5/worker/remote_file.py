@@ -23,6 +23,8 @@ class RemoteFile(io.RawIOBase):
     def __init__(self, stamp: Stamp, faults: list[Error]) -> None:
         self._stamp, self._faults = stamp, faults
         self._position = self._base = self._page_start = 0
+        self._nodes: set[int] = set()
+        """Where prefetched nodes start. They are fetched without the pages around them."""
         self._page: Any = b""
 
     def readable(self) -> bool:
@@ -56,7 +58,7 @@ class RemoteFile(io.RawIOBase):
         return count
 
     def _read(self, start: int, stop: int) -> Any:
-        if stop - start > _PAGE_BYTES:
+        if stop - start > _PAGE_BYTES or start in self._nodes:
             return current.get().read_bytes(self._stamp, start, stop)
         if not self._page_start <= start < stop <= self._page_start + len(self._page):
             first, last = start // _PAGE_BYTES * _PAGE_BYTES, -(-stop // _PAGE_BYTES) * _PAGE_BYTES
@@ -77,4 +79,5 @@ class RemoteFile(io.RawIOBase):
             if (signature, kind) == (b"TREE", 1) and level and children <= _NODE_CHILDREN:
                 addresses = struct.unpack_from("<" + f"{key}xQ" * children, data, _NODE.size)
                 starts = [self._base + at for at in addresses if at < self._stamp.size]
+                self._nodes.update(starts)
                 current.get().read_soon(self._stamp, starts, len(data))
