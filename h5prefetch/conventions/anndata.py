@@ -88,8 +88,8 @@ def hint(group: Item, name: str) -> str:
     kinds = {VALUES: "sparse matrix", CODES: "categorical column", UNMASKED: "nullable column"}
     if member := values_member(group):
         return (
-            f"it is a {kinds[member]}, which Field({name!r}) reads where every part is one; "
-            "give other parts a Dataset of their own, and join both with concat"
+            f"it is a {kinds[member]}, which Field({name!r}) reads in a Dataset; where other "
+            "parts are stored otherwise, give those a Dataset of their own, and concat both"
         )
     if all(map(group.member, (VALUES, COLUMNS, OFFSETS))):
         return (

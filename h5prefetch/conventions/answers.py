@@ -50,7 +50,12 @@ def meaning(item: Item, question: Question) -> Meaning:
         dimensions = _dimensions(nwb.axes(item), item.shape, question)
         return Meaning(dimensions, factor=factor, unpack_fault=fault)
     if found := netcdf.axes(item):
-        return Meaning(_dimensions(found, item.shape, question))
+        dimensions = _dimensions(found, item.shape, question)
+        if (scale := netcdf.bounded(item)) is None:
+            return Meaning(dimensions)
+        theirs = packing(scale) or Packing()
+        inherited = netcdf.units(scale.attributes), theirs.clock
+        return Meaning(dimensions, bounds_of=inherited, unpack_fault=theirs.fault)
     return _of_element(item, item.shape, question)
 
 

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from h5prefetch.model.arrays import Array
+from h5prefetch.model.packing import Clock
 
 ASKED = b"\0meaning"
 """As an attribute's name, with a `Question` after it, this gives a `Meaning`."""
@@ -125,6 +126,8 @@ class Meaning(msgspec.Struct, frozen=True, omit_defaults=True):
     """The categories or columns among which the stored values are positions."""
     factor: float = 1.0
     """Multiplies the scale that its own attributes give."""
+    bounds_of: tuple[str, Clock | None] | None = None
+    """The units and the clock of the coordinate whose cells it bounds, if it has no units."""
     stand_ins: str = ""
     """Why some of the stored values are no data."""
     unpack_fault: str = ""

@@ -107,6 +107,14 @@ def axes(item: Item) -> list[Axis]:
     return list(map(_axis, scales, labels))
 
 
+def bounded(item: Item) -> Item | None:
+    """The coordinate whose cells a variable bounds. CF lets that one's units stand for both."""
+    if len(item.shape or ()) != 2 or "units" in item.attributes:
+        return None
+    scale = next(iter(item.scales()), None)
+    return scale if name_of(item) in (said(scale, "bounds"), said(scale, "climatology")) else None
+
+
 def coordinate(item: Item) -> Coordinate:
     values, unit = item.values(), units(item.attributes)
     if values.dtype.kind in "SO":

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import sys
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,7 @@ from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dataset.batches import SlotBatches
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup
-from h5prefetch.dataset.sparse import only_sample
+from h5prefetch.dataset.sparse import Csr
 from h5prefetch.dataset.stored import host_view
 from h5prefetch.errors import BudgetError
 from h5prefetch.model.arrays import Array, offsets
@@ -52,7 +54,7 @@ class IndexReader:
             self._close()
             raise
         self._channel.release()
-        return [list(map(only_sample, batch)) for batch in batches] if each else batches
+        return [list(map(_only_sample, batch)) for batch in batches] if each else batches
 
     def _batches(self, group: BatchGroup) -> list[list[Any]]:
         count = len(group.samples)
@@ -134,6 +136,38 @@ def prepared(binding: Binding, local: Array, samples: Array, each: bool) -> Batc
     if binding.wants_seeds:
         group.seeds = _fresh_rng().integers(1 << 63, size=len(samples))
     return binding.prepare(group, lambda _: _fresh_rng())
+
+
+def _only_sample(batch: Any) -> Any:
+    """Of a batch of one. The first of `(values, offsets)` is that sample too."""
+    if isinstance(batch, np.ndarray):
+        if batch.dtype.kind == "M":
+            _teach_torch(np.datetime64, _collate_times)
+            _teach_torch(np.ndarray, _collate_times)
+    elif hasattr(batch, "indptr"):
+        _teach_torch(type(batch), _collate_sparse)
+        return type(batch)((batch.data, batch.indices, batch.indptr), shape=batch.shape[1:])
+    return batch[0]
+
+
+def _teach_torch(kind: type, collate: Callable[..., Any]) -> None:
+    """Its `default_collate` raises for times and sparse rows, and has a table for such types."""
+    if module := sys.modules.get("torch.utils.data._utils.collate"):
+        known = module.default_collate_fn_map.get(kind)
+        if getattr(known, "func", None) is not collate:
+            module.default_collate_fn_map[kind] = partial(collate, known)
+
+
+def _collate_times(known: Any, samples: list[Any], **options: Any) -> Any:
+    return np.stack(samples) if samples[0].dtype.kind == "M" else known(samples, **options)
+
+
+def _collate_sparse(known: Any, samples: list[Any], **options: Any) -> Any:
+    if known is not None:
+        return known(samples, **options)
+    pieces = [Csr(row.data, row.indices, row.indptr, row.shape[-1]) for row in samples]
+    places = np.arange(sum(len(each.edges) - 1 for each in pieces))
+    return Csr.joined(pieces, places).deliver(sys.modules["torch"].from_numpy)
 
 
 def _fresh_rng() -> np.random.Generator:

@@ -94,7 +94,7 @@ def _check_unpackable(sort: Sort) -> None:
 
 def _check_packing(field: Field, sort: Sort, agreement: Agreement) -> None:
     packing, factor = sort.packing, sort.meaning.factor
-    packed = packing.changes_values or factor != 1 or sort.meaning.unpack_fault
+    packed = packing.changes_values or _by_channel(sort)
     if packed and field.dtype is not None and field.dtype.kind in "fc":
         raise UsageError(
             f"packed data would be cast as it is stored: {sort.name} has {_packed(sort)}. Give "
@@ -111,11 +111,14 @@ def _check_packing(field: Field, sort: Sort, agreement: Agreement) -> None:
         )
 
 
+def _by_channel(sort: Sort) -> bool:
+    meaning = sort.meaning
+    return meaning.factor != 1 or bool(meaning.unpack_fault and not meaning.bounds_of)
+
+
 def _packed(sort: Sort) -> str:
     said = [str(sort.packing), sort.notes.units and f"the units {sort.notes.units!r}"]
-    said.append(
-        "a channel_conversion" * bool(sort.meaning.factor != 1 or sort.meaning.unpack_fault)
-    )
+    said.append("a channel_conversion" * _by_channel(sort))
     return ", ".join(filter(None, said)) or "no packing"
 
 

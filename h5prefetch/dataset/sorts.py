@@ -135,6 +135,10 @@ class Sorts:
     def _sort(self, field: Field, kind: protocol.Kind, meaning: Meaning, name: str) -> Sort:
         if kind.notes and kind.notes.empty and field.unpack is not False:
             kind = protocol.Kind(*kind.notes.empty, None, 0)
+        if meaning.bounds_of:
+            units, clock = meaning.bounds_of
+            packing = msgspec.structs.replace(kind.packing or _PLAIN, clock=clock)
+            kind = msgspec.structs.replace(kind, packing=packing, notes=Notes(units))
         return Sort(kind, meaning, name, (self.is_sparse and meaning.matrix) or kind.shape)
 
     def _like(self, empty: Sort, model: Sort) -> Sort:

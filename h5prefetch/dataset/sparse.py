@@ -98,22 +98,6 @@ def delivered(values: list[Any], convert: Convert) -> list[Any]:
     return [each.deliver(convert) if type(each) is Csr else each for each in values]
 
 
-def only_sample(batch: Any) -> Any:
-    """Of a batch of one. The first of `(values, offsets)` is that sample too."""
-    if not hasattr(batch, "indptr"):
-        return batch[0]
-    if collate := sys.modules.get("torch.utils.data._utils.collate"):
-        collate.default_collate_fn_map.setdefault(type(batch), _collate)
-    return type(batch)((batch.data, batch.indices, batch.indptr), shape=batch.shape[1:])
-
-
-def _collate(rows: list[Any], **_: Any) -> Any:
-    """torch's `DataLoader` knows no SciPy arrays, and is taught to stack them into a CSR tensor."""
-    pieces = [Csr(row.data, row.indices, row.indptr, row.shape[-1]) for row in rows]
-    places = np.arange(sum(len(each.edges) - 1 for each in pieces))
-    return Csr.joined(pieces, places).deliver(sys.modules["torch"].from_numpy)
-
-
 class _Entries(RangeField):
     """One of the two datasets of a matrix. A sample takes a row of it, or a window of rows."""
 

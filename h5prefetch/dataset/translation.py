@@ -87,7 +87,8 @@ def translate(field: Field, found: Found, agreement: Agreement) -> Translation:
             None if select == usual else select,
             decided.tables.get(sort, b""),
             sort.meaning.factor if field.unpack else 1.0,
-            None if sort.kind is stored else (sort.kind.shape, sort.kind.dtype),
+            sort.packing.clock if field.unpack and sort.meaning.bounds_of else None,
+            None if _form(sort.kind) == _form(stored) else _form(sort.kind),
         )
         for sort, select, stored in zip(sorts.all, selects, _stored(sorts), strict=True)
     ]
@@ -104,6 +105,10 @@ def translate(field: Field, found: Found, agreement: Agreement) -> Translation:
         coordinates.row_labels(field, sorts) if found.meanings else None,
         columns,
     )
+
+
+def _form(kind: protocol.Kind) -> tuple[tuple[int, ...], str]:
+    return kind.shape, kind.dtype
 
 
 def _stored(sorts: Sorts) -> list[protocol.Kind]:

@@ -14,7 +14,7 @@ from h5prefetch.model import dtypes, variable
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.members import Members
-from h5prefetch.model.packing import Packing
+from h5prefetch.model.packing import Clock, Packing
 from h5prefetch.model.selection import Cut, Pick, Span, View, resolve
 
 Type = np.dtype[Any]
@@ -91,6 +91,8 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """As in `Packing`."""
     factor: float = 1.0
     """Multiplies the part's scale."""
+    clock: Clock | None = None
+    """For a part whose own attributes name none."""
     empty: tuple[tuple[int, ...], str] | None = None
     """The part has no values, and is taken to have this shape and type."""
 
@@ -104,6 +106,8 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
             if len(self.table) % max(1, dtypes.decode(view.dtype).itemsize):
                 raise UsageError(f"the table for {stored} holds no whole number of values")
             return replace(stored, packing=Packing(table=self.table))
+        if self.clock is not None:
+            return replace(stored, packing=replace(stored.packing or Packing(), clock=self.clock))
         if self.factor != 1:
             packing = stored.packing or Packing()
             scale = self.factor * (1 if packing.scale is None else packing.scale)

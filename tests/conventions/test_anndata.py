@@ -1,5 +1,6 @@
 """AnnData by its own names, with anndata as the reference, on files that it wrote."""
 
+import functools
 import pickle
 
 import anndata
@@ -15,6 +16,8 @@ import h5prefetch
 from h5prefetch import Dataset, Field, Index, Loader, concat
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+
+WITH_A_WORKER = functools.partial(h5prefetch.DataLoader, num_workers=1)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +79,7 @@ def test_rows_and_labels_equal_anndatas(socket, atlas, whole, same):
             same(batch | {"sparse": batch["sparse"].toarray()}, expected)
 
 
-@pytest.mark.parametrize("make", [Loader, h5prefetch.DataLoader, torch.utils.data.DataLoader])
+@pytest.mark.parametrize("make", [Loader, h5prefetch.DataLoader, WITH_A_WORKER])
 def test_torch_gets_sparse_tensors_with_sorted_columns(daemon, atlas, whole, make):
     data = Dataset(atlas, (Field("X", sparse=True), "obs/kind", Index()))
     for x, _, at in make(data, 32, shuffle=True, **{"output": "torch"} if make is Loader else {}):

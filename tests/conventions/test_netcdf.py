@@ -11,6 +11,7 @@ import pytest
 import xarray
 from conventional import HOURS, LATS, LEVELS, netCDF4, steps, weather
 
+import h5prefetch
 from h5prefetch import Dataset, Field, Index, Loader, Mask, concat
 
 pytestmark = pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
@@ -280,3 +281,25 @@ def test_dimensions_in_another_order_are_refused(daemon, tmp_path):
     square.T.to_netcdf(tmp_path / "1.nc")
     with pytest.raises(ValueError, match=r"\(y, x\), but .* \(x, y\)"):
         Dataset(tmp_path / "*.nc", "a")
+
+
+def test_the_bounds_of_a_time_are_in_its_units(daemon, tmp_path, same):
+    units = "days since 2000-01-01", "hours since 2001-01-01"
+    paths = [clock(tmp_path / f"{n}.nc", np.float64([1, 3]), u) for n, u in enumerate(units)]
+    for path in paths:
+        with netCDF4.Dataset(path, "a") as file:
+            file.createDimension("ends", 2)
+            file.createVariable("time_bnds", "f8", ("time", "ends"))[:] = [[0, 2], [2, 4]]
+            file["time"].bounds = "time_bnds"
+    expected = np.concatenate([loaded(path)["time_bnds"].values for path in paths])
+    same(Dataset(paths, Field("time_bnds", unpack=True))[:], expected)
+    with pytest.raises(ValueError, match=r"days since 2000.*hours since 2001"):
+        Dataset(paths, "time_bnds")
+
+
+def test_a_torch_loader_collates_times(daemon, years, series, same):
+    fields = Field("t", unpack=True), Field("time", unpack=True)
+    data = Dataset(years, (*fields, Field("time", unpack=True, window=[0])))
+    values, times, windowed = next(iter(h5prefetch.DataLoader(data, 30, num_workers=1)))
+    expected = series.values[:30].astype("f4"), *[series.time.values[:30]] * 2
+    same((values.numpy(), times, windowed[:, 0]), expected)
