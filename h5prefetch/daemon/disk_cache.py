@@ -91,6 +91,10 @@ class DiskCache:
         opened = self._open.get(disk) if disk else None
         if opened and opened.sharing and opened.sharing.fault:
             return self.warning
+        if disk and disk.crowded and disk.unsaved:
+            return (
+                "The budget has no room for the disk cache's buffers; raise H5PREFETCH_HOST_CACHE."
+            )
         if disk and disk.saved + disk.unsaved == len(disk.states):
             return ""
         if disk and disk.has_bad_chunks:

@@ -6,6 +6,7 @@ need the same chunks, it also takes lots one after another, and has the planner 
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -20,6 +21,8 @@ from h5prefetch.storage.cache_entry import TOUCH_SECONDS, NamedEntry
 from h5prefetch.storage.cache_lots import Lots
 from h5prefetch.storage.cache_segment import Segment
 from h5prefetch.storage.cache_table import SavedTable
+
+log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
 _IDLE_TICK_SECONDS = 1.0
@@ -77,7 +80,7 @@ class Sharing:
     def is_busy(self) -> bool:
         """Whether more of the table is yet to reach the folder."""
         unpublished = self._copying is not None or self._file.has_drafts
-        return self._able and not self._stuck and (self._disk.unsaved > 0 or unpublished)
+        return self._able and ((self._disk.shared and self._disk.unsaved > 0) or unpublished)
 
     def join(self, lane: Lane) -> None:
         """Before the planner gives the lane its first job for the disk."""
@@ -110,8 +113,13 @@ class Sharing:
                 # A file system that hangs must not hold up rows that could be decoded here.
                 async with asyncio.timeout(_STUCK_SECONDS):
                     await self._step()
+            except TimeoutError:
+                return self._give_up("it does not answer")
             except OSError as error:
-                self._give_up(str(error) or "it does not answer")
+                self._give_up(str(error))
+            except Exception as error:
+                log.exception("sharing the disk cache failed")
+                return self._give_up(repr(error))
             eager = self._disk.shared and self._disk.unsaved
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TICK_SECONDS if eager else _IDLE_TICK_SECONDS):

@@ -4,7 +4,7 @@ Bands are kept sample-major, as in the memory cache. With too little room the fi
 and the rest are decoded as if there were no disk. What one node saves at a time is a *strip*: a
 band, or where there are more nodes than bands, the same *slice* of each of a band's rows. A strip
 is cut into *blocks*, which are what is read back and what has a checksum: a single row, unless rows
-are tiny or boxes are wanted.
+are tiny or boxes are wanted. Boxes along the first axis have small blocks, and others whole bands.
 
 A band that one pass decodes whole is written as it is. A larger one may be many times the memory,
 so it takes two rounds, in place. Its rows are cut into *groups* that fit a buffer. Each pass writes
@@ -46,6 +46,10 @@ class DiskLayout:
         kept = self.rows > 0
         self.by_row = not table.boxes and bool((self.block_rows[kept] == 1).all())
         self.block_bytes = int((self.block_rows * self.row_bytes)[kept].max())
+        """What is read back at once. All the blocks of a box have to be there together."""
+        if table.boxes:
+            band_bytes = int((self.band_rows * self.row_bytes)[kept].max())
+            self.block_bytes = max(band_bytes, tuning.TEMPORARY_BYTES)
 
         self.cuts = _cuts(table, slices) if self.by_row else []
         """The columns at which one slice ends and the next begins."""
@@ -184,9 +188,9 @@ class DiskTable:
         for strip, part in zip(strips[large].tolist(), parts[large].tolist(), strict=True):
             geometry, band = table.parts[part].geometry, strip // layout.slices
             rows = prod(geometry.cached_band_shape(band - layout.first_band[part]))
-            starts = range(0, rows, step := self.group_rows(geometry, table.boxes))
-            groups += [(strip, start) for start in starts]
-            sizes += [step * geometry.row_bytes // layout.slices] * len(starts)
+            count = -(-rows // (step := self.group_rows(geometry, table.boxes)))
+            groups += [(strip, number) for number in range(count)]
+            sizes += [step * geometry.row_bytes // layout.slices] * count
         return groups, sizes
 
     def begin(self, table: Table, heads: Array) -> "Saving":
@@ -317,6 +321,8 @@ def can_keep(table: Table) -> bool:
 
 
 def block_rows(geometry: Geometry, boxes: bool) -> int:
+    if boxes and geometry.cut.axes == (0,):  # Such a box is a run of rows, often a short one.
+        return min(geometry.band_rows, -(-2 * tuning.DISK_ROW_BYTES // max(1, geometry.row_bytes)))
     if boxes:
         return geometry.band_rows
     if geometry.row_bytes >= tuning.DISK_ROW_BYTES:

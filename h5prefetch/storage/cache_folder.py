@@ -85,8 +85,8 @@ class CacheFolder:
             entry = self._entries.get(key)
             if not (make or entry or (self.named and os.path.isdir(key.path(self.path)))):
                 return None
-            room = min(wanted.nbytes, self.limit - self._busy_bytes(entry))
-            if room < wanted.least:
+            room = max(0, min(wanted.nbytes, self.limit - self._busy_bytes(entry)))
+            if room < wanted.least and not (entry and entry.users):
                 return None
             if entry is None:
                 kind = NamedEntry if self.named else Entry

@@ -27,7 +27,7 @@ _MOST_WATCHED = 16
 _DONE = 1000
 _LOTS_A_RANK = 2
 """So that a quick node can relieve a slow one without doing anything twice."""
-_LOT_BYTES, _MOST_LOTS = 4 << 30, 2048
+_LOT_BYTES, _MOST_LOTS = 4 << 30, 1024
 
 
 class Lots:

@@ -6,6 +6,7 @@ kill, a lost write or another program does to a file is found out when it is rea
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import struct
@@ -127,19 +128,21 @@ def read_blocks(
     segments: Sequence[Segment], edges: Sequence[int], blocks: Runs, memory: Array
 ) -> None:
     """Each segment has the blocks between two `edges`. One that fails is marked as damaged."""
-    cuts = [slice(a, b) for a, b in itertools.pairwise(edges)]
-    lines = [(s.descriptor, -1, 0, c.stop - c.start) for s, c in zip(segments, cuts, strict=True)]
-    files, sums = np.array(lines, np.int64), np.empty(len(blocks.sizes), np.uint64)
+    counts = [b - a for a, b in itertools.pairwise(edges)]
+    files = np.array([(s.descriptor, -1, 0, n) for s, n in zip(segments, counts, strict=True)])
+    first, stop = edges[0], edges[-1]
+    offsets, sizes, places, marks, seeds = [each[first:stop] for each in blocks]
+    sums = np.empty(MARK_BYTES * (stop - first), np.uint8)
     if (
-        kernel.loops.read(files, blocks.offsets, blocks.sizes, blocks.places, memory)
-        and kernel.loops.read(files, blocks.marks, *_mark_runs(len(sums)), sums.view(np.uint8))
-        and (sums == runs.checksums(memory, blocks.places, blocks.sizes, blocks.seeds)).all()
+        kernel.loops.read(files, offsets, sizes, places, memory)
+        and kernel.loops.read(files, marks, *_mark_runs(stop - first), sums)
+        and sums.tobytes() == runs.checksums(memory, places, sizes, seeds).tobytes()
     ):
         return
     # The memory may be a slot, which its client can change or free at any time.
-    for segment, cut in zip(segments, cuts, strict=True):
+    for segment, (a, b) in zip(segments, itertools.pairwise(edges), strict=True):
         try:
-            for offset, size, place, mark, seed in np.stack(blocks.take(cut), 1).tolist():
+            for offset, size, place, mark, seed in np.stack(blocks.take(slice(a, b)), 1).tolist():
                 data, expected = segment.read_run(offset, size), segment.read_run(mark, MARK_BYTES)
                 if checksum(data, seed) != expected.view(np.uint64)[0]:
                     raise OSError("a checksum is wrong")
@@ -158,5 +161,6 @@ def seed_of(digest: bytes) -> int:
     return int.from_bytes(digest[:8], "little") >> 2
 
 
+@functools.lru_cache(16)
 def _mark_runs(count: int) -> tuple[Array, Array]:
     return np.full(count, MARK_BYTES), np.arange(0, count * MARK_BYTES, MARK_BYTES)

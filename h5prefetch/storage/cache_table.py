@@ -12,12 +12,14 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array, offsets, run_edges
+from h5prefetch.model.arrays import Array, distinct, offsets, run_edges
 from h5prefetch.model.strips import MARK_BYTES, STRIP_SEEDS, Blocks
 from h5prefetch.storage.cache_entry import Entry, NamedEntry
 from h5prefetch.storage.cache_segment import Runs, Segment, read_blocks
@@ -27,6 +29,21 @@ _SEGMENTS, _SEGMENT_BYTES = 16, (8 << 20, 64 << 30)
 _READ_BYTES = 256 << 10
 """What a shared file system could have sent in the time of a round trip."""
 _NO_STRIPS: Array = np.empty(0, np.int64)
+
+
+class Located(NamedTuple):
+    """Blocks to read. Each segment has those between two edges."""
+
+    segments: list[Segment]
+    edges: list[int]
+    runs: Runs
+    nbytes: int
+    foreign_bytes: int
+    """Those that other daemons decoded."""
+
+    def read(self, first: int, stop: int, memory: Array) -> None:
+        a, b = bisect_left(self.edges, first), bisect_left(self.edges, stop)
+        read_blocks(self.segments[a:b], self.edges[a : b + 1], self.runs, memory)
 
 
 @dataclass(eq=False)
@@ -40,7 +57,7 @@ class Unfinished:
     slabs: dict[int, tuple[int, Array]] = field(default_factory=dict)
     """By first column: the column after the last, and each group's checksum."""
     groups: set[int] = field(default_factory=set)
-    """The first rows of those that are in order."""
+    """Those that are in order."""
 
 
 @dataclass(eq=False)
@@ -85,23 +102,23 @@ class SavedTable:
         marks = marks + MARK_BYTES * blocks.numbers
         return Runs(offsets + blocks.starts, blocks.sizes, blocks.places, marks, seeds)
 
-    def read(self, blocks: Blocks, memory: Array) -> int:
-        """Returns how many of the bytes other daemons decoded."""
+    def locate(self, blocks: Blocks, passes: Sequence[int] | None = None) -> Located:
+        """For reading these, all at once or from one of the `passes` up to the next."""
         with self._lock:
             where = self._where.take(blocks.strips, axis=0)
-            runs = self.runs(blocks, where[:, 1], where[:, 2])
-            order = np.lexsort((runs.offsets, where[:, 0]))
-            edges = run_edges(numbers := where[:, 0].take(order))
-            if not numbers[0]:
+            if not where[:, 0].all():
                 raise OSError("its space was given back")
+            runs, numbers = self.runs(blocks, where[:, 1], where[:, 2]), where[:, 0]
+            if passes is None:
+                order = np.lexsort((runs.offsets, numbers))
+                runs, numbers = runs.take(order), numbers.take(order)
+            edges = run_edges(numbers) if passes is None else distinct(run_edges(numbers), passes)
             segments = [self._segments[number][0] for number in numbers[edges[:-1]].tolist()]
-        runs, bounds, foreign = runs.take(order), edges.tolist(), 0
-        read_blocks(segments, bounds, runs, memory)
-        sizes = np.add.reduceat(runs.sizes, edges[:-1]).tolist()
+        sizes, bounds, foreign = np.add.reduceat(runs.sizes, edges[:-1]).tolist(), edges.tolist(), 0
         for segment, a, b, nbytes in zip(segments, bounds, bounds[1:], sizes, strict=False):
             segment.reads, segment.read_bytes = segment.reads + b - a, segment.read_bytes + nbytes
             foreign += 0 if segment.own else nbytes
-        return foreign
+        return Located(segments, bounds, runs, sum(sizes), foreign)
 
     def write(self, strips: Array, counts: Array, blocks: Blocks, memory: Array) -> None:
         """Whole strips, with so many blocks each."""

@@ -5,22 +5,38 @@ of that pass's columns. The slabs' checksums stay in memory, and the second roun
 """
 
 import time
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from h5prefetch.model.arrays import Array, lots, ranges
 from h5prefetch.model.status import Tally
 from h5prefetch.model.strips import Blocks
-from h5prefetch.native import runs
+from h5prefetch.native import kernel, runs
+from h5prefetch.native.records import Link
 from h5prefetch.planner.disk import SAVING, DiskTable
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
-from h5prefetch.storage.cache_table import SavedTable
-from h5prefetch.transfer import placing
+from h5prefetch.storage.cache_table import SavedTable, Unfinished
+
+
+class _Strip(NamedTuple):
+    """One that takes two rounds."""
+
+    place: Unfinished
+    part: int
+    columns: range
+    edges: Array
+    """Of all the part's columns, in a row."""
+    firsts: Array
+    counts: Array
+    offsets: Array
+    """These three are by group: its first row, how many it has, and where it is in the file."""
 
 
 class Saver:
@@ -29,6 +45,7 @@ class Saver:
     def __init__(self, table: Table, disk: DiskTable, tally: Tally) -> None:
         self._table, self._disk, self._layout, self._tally = table, disk, disk.layout, tally
         self._file: SavedTable = disk.file
+        self._strips: dict[int, _Strip] = {}
         self.fault = ""
 
     def save(self, part: int, bands: Array, columns: range, data: Array) -> None:
@@ -38,16 +55,16 @@ class Saver:
         with self._writing():
             bands = bands + self._layout.first_band[part]
             if self._disk.takes_two_rounds(geometry := self._table.parts[part].geometry):
-                self._write_slab(geometry, int(bands[0]), columns, data)
+                self._write_slab(int(bands[0]), columns, data)
             else:
                 self._write_bands(geometry, bands, data)
 
     def arrange(self, groups: list[tuple[int, int]]) -> None:
-        """Each is a strip, and its first row there."""
+        """Each is a strip, and the group's number there."""
         with self._writing():
-            for strip, first_row in groups:
+            for strip, group in groups:
                 if not self._disk.lost:
-                    self._arrange(strip, first_row)
+                    self._arrange(self._strip(strip), group)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -66,84 +83,85 @@ class Saver:
         self._file.write(bands, counts, blocks._replace(places=blocks.places + blocks.starts), data)
         self._count(int(blocks.sizes.sum()))
 
-    def _write_slab(self, geometry: Geometry, band: int, columns: range, data: Array) -> None:
-        layout, edges = self._layout, geometry.column_edges
-        strip = band * layout.slices + sum(cut <= columns.start for cut in layout.cuts)
-        if self._disk.strips[strip] != SAVING:
+    def _write_slab(self, band: int, columns: range, data: Array) -> None:
+        layout = self._layout
+        number = band * layout.slices + bisect_right(layout.cuts, columns.start)
+        if self._disk.strips[number] != SAVING:
             return
-        place, own = self._file.unfinished(strip), layout.columns(strip, geometry)
-        width, before = (
-            edges[columns.stop] - edges[columns.start],
-            edges[columns.start] - edges[own.start],
-        )
-        rows, depth = self._rows(band), self._disk.group_rows(geometry, self._table.boxes)
-        firsts = np.arange(0, rows, depth)
-        counts = np.minimum(depth, rows - firsts)
-        where = place.offset + firsts * (edges[own.stop] - edges[own.start]) + counts * before
-        sizes, places = counts * width, firsts * width
+        strip = self._strip(number)
+        start, stop = strip.edges[columns.start], strip.edges[columns.stop]
+        where = strip.offsets + strip.counts * (start - strip.edges[strip.columns.start])
+        sizes, places = strip.counts * (stop - start), strip.firsts * (stop - start)
+        place = strip.place
         place.groups.clear()
         place.slabs[columns.start] = columns.stop, runs.checksums(data, places, sizes, where)
         place.segment.write(where, sizes, places, data)
-        self._file.count(rows * int(width))
+        self._file.count(int(sizes.sum()))
 
-    def _arrange(self, strip: int, first_row: int) -> None:
-        layout, place = self._layout, self._file.unfinished(strip)
-        part = int(layout.part_of_band(np.array(band := strip // layout.slices)))
-        geometry, step = self._table.parts[part].geometry, int(layout.block_rows[part])
-        depth, total = self._disk.group_rows(geometry, self._table.boxes), self._rows(band)
-        rows, own = min(depth, total - first_row), layout.columns(strip, geometry)
-        cuts, sums = [own.start], []
-        while cuts[-1] < own.stop:
+    def _arrange(self, strip: "_Strip", group: int) -> None:
+        place, first_row, rows = strip.place, strip.firsts[group], int(strip.counts[group])
+        cuts, sums = [strip.columns.start], []
+        while cuts[-1] < strip.columns.stop:
             if (slab := place.slabs.get(cuts[-1])) is None:
                 raise OSError("a part of a band was not written")
             cuts.append(slab[0])
-            sums.append(slab[1][first_row // depth])
-        edges = geometry.column_edges[cuts]
-        width, numbers = int(edges[-1] - edges[0]), np.arange(rows)
-        where = place.offset + first_row * width + rows * (edges - edges[0])
+            sums.append(slab[1][group])
+        edges, row_bytes = strip.edges[cuts], int(strip.edges[-1])
+        where = strip.offsets[group] + rows * (edges - edges[0])
 
-        finished = np.empty(rows * geometry.row_bytes, np.uint8)
-        for a, b in pairwise(lots(where, self._disk.pass_bytes // 2)):
+        finished = np.empty(rows * row_bytes, np.uint8)
+        for a, b in pairwise(lots(where, self._disk.pass_bytes)):
             data = place.segment.read_run(int(where[a]), int(where[b] - where[a]))
-            starts, sizes = where[a:b] - where[a], np.diff(where[a : b + 1])
-            if runs.checksums(data, starts, sizes, where[a:b]).tolist() != sums[a:b]:
+            starts = where[a : b + 1] - where[a]
+            found = runs.checksums(data, starts[:-1], starts[1:] - starts[:-1], where[a:b])
+            if found.tolist() != sums[a:b]:
                 raise OSError("a checksum is wrong")
-            places = numbers * int(edges[b] - edges[a])
-            if b - a > 1:  # As one wide slab, they are put in order by one call.
-                slabs, data, widths = data, np.empty_like(data), sizes // rows
-                sources = starts[:, None] + widths[:, None] * numbers
-                targets = (starts // rows)[:, None] + places
-                runs.copy(slabs, sources.ravel(), data, targets.ravel(), widths.repeat(rows))
-            placing.unpack(
-                self._table,
-                part,
-                range(cuts[a], cuts[b]),
-                data,
-                places,
-                finished,
-                numbers * geometry.row_bytes,
-            )
+            _unpack(self._table, strip.part, np.array(cuts[a : b + 1]), rows, data, finished)
 
-        firsts = numbers[::step]
+        step, width = self._layout.block_rows[strip.part], edges[-1] - edges[0]
+        firsts = np.arange(0, rows, step)
         blocks = Blocks(
-            *(
-                np.full(len(firsts), strip),
-                (first_row + firsts) // step,
-                (first_row + firsts) * width,
-            ),
-            *(np.minimum(step, rows - firsts) * width, firsts * geometry.row_bytes + edges[0]),
+            strips=np.full(len(firsts), place.strip),
+            numbers=(first_row + firsts) // step,
+            starts=(first_row + firsts) * width,
+            sizes=np.minimum(step, rows - firsts) * width,
+            places=firsts * row_bytes + edges[0],
         )
         place.segment.write_blocks(self._file.runs(blocks, place.offset, place.marks), finished)
-        self._count(rows * width)
-        place.groups.add(first_row)
-        if len(place.groups) == -(-total // depth):
+        self._count(rows * int(width))
+        place.groups.add(group)
+        if len(place.groups) == len(strip.firsts):
             self._file.finish(place)
 
-    def _rows(self, band: int) -> int:
-        part = int(self._layout.part_of_band(np.array(band)))
-        geometry = self._table.parts[part].geometry
-        return prod(geometry.cached_band_shape(band - int(self._layout.first_band[part])))
+    def _strip(self, number: int) -> "_Strip":
+        if (strip := self._strips.get(number)) is None:
+            layout, band = self._layout, number // self._layout.slices
+            part = int(layout.part_of_band(np.array(band)))
+            geometry, place = self._table.parts[part].geometry, self._file.unfinished(number)
+            rows = prod(geometry.cached_band_shape(band - int(layout.first_band[part])))
+            firsts = np.arange(0, rows, self._disk.group_rows(geometry, self._table.boxes))
+            columns, edges = layout.columns(number, geometry), geometry.column_edges
+            offsets = place.offset + firsts * (edges[columns.stop] - edges[columns.start])
+            counts = np.diff(firsts, append=rows)
+            strip = self._strips[number] = _Strip(
+                place, part, columns, edges, firsts, counts, offsets
+            )
+        return strip
 
     def _count(self, nbytes: int) -> None:
         self._file.count(nbytes)
         self._tally.disk_bytes_written += nbytes
+
+
+def _unpack(table: Table, part: int, cuts: Array, rows: int, slabs: Array, finished: Array) -> None:
+    """Move the rows of slabs that lie end to end, and are cut at these columns, to their places."""
+    geometry, forms = table.parts[part].geometry, table.forms.of_chunks
+    edges, columns, numbers = geometry.column_edges, slice(cuts[0], cuts[-1]), np.arange(rows)
+    bounds, slab = edges[cuts], np.arange(len(cuts) - 1).repeat(cuts[1:] - cuts[:-1])
+    starts = rows * (bounds[:-1, None] - bounds[0]) + (bounds[1:] - bounds[:-1])[:, None] * numbers
+    links = np.zeros((len(slab), Link.COLUMNS), np.int64)
+    links[:, Link.AT], links[:, Link.MODE] = edges[columns] - bounds[slab], Link.FROM_SLAB
+    links[:, Link.FORM], links[:, Link.NUMBER] = forms.start[part], geometry.column_chunks[columns]
+    links[:, Link.FIRST], links[:, Link.STOP] = slab * rows, (slab + 1) * rows
+    places = np.tile(numbers * geometry.row_bytes, len(starts))
+    kernel.loops.place(forms.numbers, links, starts.ravel(), places, finished, slabs)

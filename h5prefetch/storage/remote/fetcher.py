@@ -16,8 +16,8 @@ from h5prefetch.model.arrays import Array
 from h5prefetch.storage.remote import objects
 from h5prefetch.storage.remote.downloads import Downloads
 from h5prefetch.storage.remote.extents import REQUEST_BYTES, Extent, Extents, Run
-from h5prefetch.storage.remote.pieces import Group, Opened, Piece, groups, stretches
-from h5prefetch.storage.remote.segments import BLOCK_BYTES, HeldSegments
+from h5prefetch.storage.remote.pieces import NEAR_BYTES, Group, Opened, Piece, groups, stretches
+from h5prefetch.storage.remote.segments import HeldSegments
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ _MISSES_A_DOUBLING = 3
 _ENDS = {True: (256 << 10, 64 << 10, 1 << 20), False: (64 << 10, 32 << 10, 128 << 10)}
 """With room on disk and without: the bytes of a file's head and tail, where most of its metadata
 is, and the size up to which a file is fetched whole."""
-_FIRST_AHEAD_BYTES = 128 << 10
+_FIRST_AHEAD_BYTES = {True: 128 << 10, False: 32 << 10}
 _MOST_AHEAD_BYTES = {True: 8 << 20, False: 256 << 10}
 """How far a read of HDF5's runs on, with room on disk and without."""
 _DOWN_SECONDS = 5.0
@@ -68,7 +68,8 @@ class Fetcher:
                     self._start(file, start, stop)
 
     def read_onward(self, file: Opened, start: int, target: memoryview) -> None:
-        ahead = _grown(_FIRST_AHEAD_BYTES, file.misses, _MOST_AHEAD_BYTES[self._has_room])
+        room = self._has_room
+        ahead = _grown(_FIRST_AHEAD_BYTES[room], file.misses, _MOST_AHEAD_BYTES[room])
         for group in groups([(file, start, target)]):
             run = file.blocks(group.start, group.stop)
             found, missed = self._cover(file, run, file.blocks(run[0], max(run[1], run[0] + ahead)))
@@ -114,7 +115,7 @@ class Fetcher:
     def _start(self, file: Opened, start: int, stop: int) -> list[Extent]:
         wide = run = file.blocks(start, stop)
         if file.wanted and self._has_room:
-            wide = file.widened(run, _grown(BLOCK_BYTES, self._misses, REQUEST_BYTES))
+            wide = file.widened(run, _grown(NEAR_BYTES, self._misses, REQUEST_BYTES))
         found, missed = self._cover(file, run, wide)
         self._misses += missed
         return found

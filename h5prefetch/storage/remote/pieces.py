@@ -11,6 +11,8 @@ from h5prefetch.storage.remote.extents import REQUEST_BYTES, Run
 from h5prefetch.storage.remote.objects import RemoteObject, Version
 from h5prefetch.storage.remote.segments import BLOCK_BYTES
 
+NEAR_BYTES = 32 << 10
+"""A gap of this size costs less to fetch than another request does."""
 _GROUP_BYTES = 2 * REQUEST_BYTES
 
 Ranges = Callable[[], tuple[Array, Array]]
@@ -58,7 +60,7 @@ class Group:
 
     @property
     def cost(self) -> int:
-        return self.stop - self.start + BLOCK_BYTES
+        return self.stop - self.start + NEAR_BYTES
 
     def fill(self, start: int, data: memoryview) -> None:
         """Copy what the pieces have of these bytes."""
@@ -73,7 +75,7 @@ def groups(pieces: Iterable[Piece]) -> Iterator[Group]:
     group = None
     for file, start, target in _split(pieces):
         stop = start + len(target)
-        near = group and group.file is file and group.start <= start <= group.stop + BLOCK_BYTES
+        near = group and group.file is file and group.start <= start <= group.stop + NEAR_BYTES
         if group and near and stop - group.start <= _GROUP_BYTES:
             group.stop = max(group.stop, stop)
             group.pieces.append((start, target))
@@ -103,5 +105,5 @@ def stretches(wanted: list[Ranges]) -> tuple[Array, Array]:
     order = offsets.argsort()
     starts = offsets[order] // BLOCK_BYTES * BLOCK_BYTES
     stops = np.maximum.accumulate(-(-(offsets + sizes)[order] // BLOCK_BYTES) * BLOCK_BYTES)
-    breaks = starts[1:] > stops[:-1] + BLOCK_BYTES
+    breaks = starts[1:] > stops[:-1] + NEAR_BYTES
     return starts[np.append(True, breaks)], stops[np.append(breaks, True)]

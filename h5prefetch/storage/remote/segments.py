@@ -24,7 +24,7 @@ from h5prefetch.storage.cache_segment import Runs, Segment, read_blocks, seed_of
 
 log = logging.getLogger(__name__)
 
-BLOCK_BYTES = 32 << 10
+BLOCK_BYTES = 4 << 10
 """The least that is fetched or verified. Changing it changes what a segment holds."""
 _ABOUT = "(bytes fetched from remote files)"
 _VERSION = b"fetched bytes, 1"
