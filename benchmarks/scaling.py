@@ -5,7 +5,6 @@ import multiprocessing
 import resource
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -84,37 +83,6 @@ def many(options: Options) -> Iterator[Row]:
             place = options.folder / f"many-{kind}-{count}{'' if files else '.h5'}"
             make_once(place, functools.partial(write, count=count))
             yield {"kind": kind, "count": count, **_first_batch(str(place / files), path)}
-
-
-def gil(options: Options) -> Iterator[Row]:
-    """The daemon's time under the GIL, with memory for a quarter of the data
-
-    The processor time of whichever thread holds the GIL, over two epochs, divided once by decodes
-    and once by batches. The ceiling is the samples a second at which the GIL would never be free,
-    and the cores are how many the daemon's whole work would keep busy at that rate. Neither counts
-    the time that the GIL takes to pass between threads, so its turns are given too.
-    """
-    for workload in options.workloads("tiles", "rows", "raw", "pairs-gzip"):
-        with tempfile.NamedTemporaryFile() as file:
-            clock = np.memmap(file, np.int64, "w+", shape=2)
-            with running(
-                workload.nbytes // 4, preload="gil_clock.c", GIL_CLOCK=file.name
-            ) as daemon:
-                before, busy = clock.copy(), daemon.cpu_seconds()
-                decodes = run_epochs(daemon, workload).decodes[-1]
-                (nanoseconds, turns), busy = (clock - before).tolist(), daemon.cpu_seconds() - busy
-        if not turns:
-            raise SystemExit("the clock saw no GIL: this Python does not keep it as CPython does")
-        held, batches = nanoseconds / 1e9, 2 * -(-workload.samples // workload.batch)
-        yield {
-            "workload": workload.name,
-            "serial s": held,
-            "us a decode": 1e6 * held / decodes if decodes else None,
-            "us a batch": 1e6 * held / batches,
-            "turns a batch": turns / batches,
-            "ceiling": 2 * workload.samples / held,
-            "cores": busy / held,
-        }
 
 
 def _decodes(workload: Workload, jobs: int, budget: int) -> float:

@@ -49,7 +49,7 @@ class Stack:
         out = np.empty((len(numbers), *block), variable.in_rows(dtype))
         out.reshape(-1).view(np.uint8)[:] = 0xA5
         chunks = [out[i, ...] for i in range(len(out))]
-        errors = self.store.load(layout, block, numbers, out, self.tally)
+        errors = self.store.decode(layout, block, numbers, out, self.tally)
         whole = np.zeros(shape, out.dtype)
         for number, chunk in zip(numbers.tolist(), chunks, strict=True):
             start, extent = chunk_box(shape, block, number)

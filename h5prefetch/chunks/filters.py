@@ -7,6 +7,7 @@ the codecs that it uses.
 import bz2
 import functools
 from collections.abc import Callable
+from itertools import count
 from typing import Any, NamedTuple
 
 import imagecodecs
@@ -14,7 +15,6 @@ import numpy as np
 
 from h5prefetch.chunks import blosc, framed
 from h5prefetch.chunks.codec import Codec, UnusualError, fitted
-from h5prefetch.chunks.inflating import Inflater
 from h5prefetch.chunks.scale_offset import scale_offset
 from h5prefetch.chunks.zfp import zfp
 from h5prefetch.model.layout import Filter
@@ -23,6 +23,9 @@ from h5prefetch.native import kernel
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 
 _CHECKSUM_BYTES = 4
+_WAYS = range(3)
+_OPENING_TURNS = 2 * len(_WAYS)
+_TURNS_BETWEEN_TRIALS = 32
 _CODECS: dict[int, Callable[[tuple[int, ...]], Codec | None]] = {
     DEFLATE: lambda _: imagecodecs.deflate_decode,
     SHUFFLE: lambda parameters: _shuffle(parameters),
@@ -38,6 +41,29 @@ _CODECS: dict[int, Callable[[tuple[int, ...]], Codec | None]] = {
     32026: lambda _: blosc.blosc2,
 }
 """By filter id: the decoder for its parameters, or None where they need HDF5."""
+
+
+class Inflater:
+    """Chooses between libdeflate and the two ways in which `native/_inflate.c` inflates.
+
+    Which is faster depends on the data and on the processor, so the loser still gets a turn now
+    and then. Threads share it with no lock, since a lost update only costs a little speed.
+    """
+
+    def __init__(self) -> None:
+        self._turns = count()
+        self._costs = [float("inf")] * len(_WAYS)
+        """The time for each stored byte."""
+
+    def choose(self) -> int:
+        turn = next(self._turns)
+        if turn < _OPENING_TURNS or not turn % _TURNS_BETWEEN_TRIALS:
+            return turn % len(_WAYS)
+        return min(_WAYS, key=self._costs.__getitem__)
+
+    def record(self, way: int, cost: float) -> None:
+        # Page faults and neighbours only ever add time, so a rise is believed slowly.
+        self._costs[way] = min(cost, 0.9 * self._costs[way] + 0.1 * cost)
 
 
 class Pipeline(NamedTuple):

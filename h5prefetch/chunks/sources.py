@@ -11,7 +11,6 @@ from h5prefetch.chunks import filters
 from h5prefetch.chunks.codec import Codec
 from h5prefetch.chunks.grid import Shape
 from h5prefetch.chunks.index import UNWRITTEN, ChunkIndex
-from h5prefetch.chunks.inflating import Inflater
 from h5prefetch.errors import Error
 from h5prefetch.model.arrays import Array, offsets, run_edges
 from h5prefetch.model.layout import Layout, Stamp
@@ -40,7 +39,7 @@ class Located(NamedTuple):
 class Sources:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.parts = sources
-        self.inflater: Inflater | None = None
+        self.inflater: filters.Inflater | None = None
         self._codecs: list[Codec] = []
         files: dict[Stamp, int] = {}
         kinds: dict[Any, tuple[int, ...]] = {}

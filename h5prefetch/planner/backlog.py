@@ -65,7 +65,7 @@ class LazyPlan:
 
 
 @dataclass(slots=True)
-class Claim:
+class Needs:
     """What some units serve in a run of slots. Any thread may spell it out."""
 
     table: Table
@@ -82,17 +82,17 @@ class Claim:
     def slots(self) -> range:
         return range(max(self.first, int(self.deadlines.min())), self.first + len(self.plans))
 
-    def of(self, chosen: Array | slice) -> "Claim":
+    def of(self, chosen: Array | slice) -> "Needs":
         units, deadlines = self.units[chosen], self.deadlines[chosen]
-        return Claim(self.table, units, deadlines, self.plans, self.first, self.lazy)
+        return Needs(self.table, units, deadlines, self.plans, self.first, self.lazy)
 
-    def cut(self, count: int) -> list["Claim"]:
+    def cut(self, count: int) -> list["Needs"]:
         """Into at most so many runs of slots, of which the first is its first slot alone."""
         low, high = self.slots.start - self.first, len(self.plans)
         step = max(1, -(-(high - low - 1) // max(1, count - 1)))
         edges = [low, *(range(low + 1, high, step) if count > 1 else ()), high]
         return [
-            Claim(
+            Needs(
                 self.table, self.units, self.deadlines, self.plans[a:b], self.first + a, self.lazy
             )
             for a, b in pairwise(edges)
@@ -159,7 +159,7 @@ class Backlog:
             self._deadlines, self._added = np.concatenate([self._deadlines, added]), []
         return self._units, self._deadlines
 
-    def claim(self, units: Array, whole_bands: bool = False) -> Claim | None:
+    def claim(self, units: Array, whole_bands: bool = False) -> Needs | None:
         """Remove those of these units that wait.
 
         With `whole_bands`, the first unit of each band stands for all of them.
@@ -179,7 +179,7 @@ class Backlog:
         order = units.argsort(kind="stable")
         order = order[run_edges(units[order])[:-1]]
         plans, first = tuple(self._plans), self.first_slot
-        claim = Claim(table, units[order], deadlines[taken[order]], plans, first, bool(self._lazy))
+        claim = Needs(table, units[order], deadlines[taken[order]], plans, first, bool(self._lazy))
         self._keep(left)
         return claim
 

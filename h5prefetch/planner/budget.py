@@ -244,7 +244,7 @@ class Budget:
                 self._emit(Free(None, entry.offset, entry.size))
 
     def _regrant(self, window: Window, grant: int) -> None:
-        size = shares.slot_bytes(window, grant, self._pool)
+        size = shares.slot_bytes(window, grant, self._pool, self._machine)
         if (grant, size) != (window.grant, window.slot_bytes):
             samples = max(window.batch_samples, size / window.sample_bytes)
             values_share = max(PAGE, samples * window.sample_bytes) / window.slot_cost(samples)

@@ -95,7 +95,7 @@ class Resized:
 class Finished:
     job: Job
     failures: dict[int, Failure] = field(default_factory=dict)
-    """By unit. For a `Fetch` by position in its rows, and for a `Follow` by place in its field."""
+    """By unit. For `ReadRows` by position in its rows, and for `Follow` by place in its field."""
     broken: Failure | None = None
     """Set when none of the job's work can be trusted."""
     seconds: float = 0.0

@@ -26,7 +26,6 @@ class Columns(NamedTuple):
     """By part, but for `chunks`."""
 
     in_band: Array
-    in_unit: Array
     band_steps: Array
     """In the chunk grid, along each sample axis."""
     first: Array
@@ -58,12 +57,11 @@ class TableForms:
         chunks = [each.column_chunks if each.units else np.empty(0, np.int64) for each in kinds]
         by_kind = (
             [each.columns for each in kinds],
-            [each.unit_columns for each in kinds],
             [[each.grid_steps[axis] for axis in each.cut.axes] for each in kinds],
             offsets([len(each) for each in chunks]),
         )
-        count, in_unit, steps, first = (np.array(each, np.int64)[self._kind] for each in by_kind)
-        return Columns(count, in_unit, steps, first, np.concatenate(chunks))
+        count, steps, first = (np.array(each, np.int64)[self._kind] for each in by_kind)
+        return Columns(count, steps, first, np.concatenate(chunks))
 
     def _join(self, form_of: Callable[[Geometry], list[int]]) -> Forms:
         forms = [form_of(kind) for kind in self._kinds]

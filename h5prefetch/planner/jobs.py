@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from h5prefetch.model.arrays import Array
-from h5prefetch.planner.backlog import Claim, LazyPlan
+from h5prefetch.planner.backlog import LazyPlan, Needs
 from h5prefetch.planner.cache import Entry
 from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
 from h5prefetch.planner.disk import DiskTable, Saving
@@ -36,7 +36,7 @@ class Visit(Job):
     """
 
     units: Array
-    deliveries: list[tuple[Lane, Claim]]
+    deliveries: list[tuple[Lane, Needs]]
     """Both are sorted by unit."""
 
 
@@ -53,13 +53,13 @@ class Fill(Job):
 class Gather(Job):
     """Copy pieces from cached bands, which start at an address for each piece or claimed unit."""
 
-    pieces: Pieces | Claim
+    pieces: Pieces | Needs
     addresses: Array
     pinned: Array
 
 
 @dataclass(slots=True, eq=False)
-class Load(Job):
+class ReadSaved(Job):
     """Read rows from the disk straight into their places."""
 
     pieces: Pieces
@@ -73,7 +73,7 @@ class Arrange(Job):
 
 
 @dataclass(slots=True, eq=False)
-class Fetch(Job):
+class ReadRows(Job):
     """Read uncompressed rows straight into their places."""
 
     rows: RowPlaces

@@ -21,7 +21,7 @@ from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import Cache
 from h5prefetch.planner.disk import SAVED, UNSAVED, DiskTable, Saving
 from h5prefetch.planner.events import Announce, Command, Event, Finished, Forget, Free, Rewind
-from h5prefetch.planner.jobs import Fetch, Fill, Follow, Gather, Job, Pack, Visit
+from h5prefetch.planner.jobs import Fill, Follow, Gather, Job, Pack, ReadRows, Visit
 from h5prefetch.planner.rounds import Rounds
 from h5prefetch.planner.shares import Machine
 from h5prefetch.planner.window import Lane, Slot, Window, Writes
@@ -194,7 +194,7 @@ class Planner:
             for writes, (_, claim) in zip(job.writes, job.deliveries, strict=True):
                 pieces = claim.pieces()
                 _blame(writes, pieces.unit, pieces.place, failures)
-        elif isinstance(job, Fetch) and failures:
+        elif isinstance(job, ReadRows) and failures:
             positions = np.arange(len(job.rows.place))
             _blame(job.writes[0], positions, job.rows.place, failures)
         elif isinstance(job, Follow):

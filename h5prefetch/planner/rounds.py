@@ -14,7 +14,7 @@ import numpy as np
 from h5prefetch.model import limits
 from h5prefetch.model.arrays import Array, offsets, ranges, run_edges
 from h5prefetch.planner import pacing, tuning
-from h5prefetch.planner.backlog import Claim, LazyPlan, pack
+from h5prefetch.planner.backlog import LazyPlan, Needs, pack
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import ABSENT, Cache
 from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
@@ -22,13 +22,13 @@ from h5prefetch.planner.disk import LEFT_OUT, SAVED, SAVING, UNSAVED, DiskTable,
 from h5prefetch.planner.jobs import (
     Arrange,
     Clear,
-    Fetch,
     Fill,
     Follow,
     Gather,
     Job,
-    Load,
     Pack,
+    ReadRows,
+    ReadSaved,
     Visit,
 )
 from h5prefetch.planner.shares import Machine
@@ -43,6 +43,8 @@ class Rounds:
         self._serial = count()
         self.depth = machine.reads
         """How many jobs may be out at once."""
+        self._urgent_bytes = 0
+        """Of the round that is being made. Threads share all of that, not each band of it."""
         self._leaders: Leaders | None = None
         self._led: list[Visit | Fill] = []
         """Both are set while the jobs of a round's siblings are made."""
@@ -57,7 +59,7 @@ class Rounds:
             self._admit_unsplit(lane, slot, LazyPlan(table, demand.rows, base))
             return
         pieces, direct, zero = demand.split()
-        for kind, rows in ((Fetch, direct), (Clear, zero)):
+        for kind, rows in ((ReadRows, direct), (Clear, zero)):
             if rows is not None:
                 nbytes = demand.nbytes * len(rows.part) // demand.count
                 for cut in self._cuts(lane, slot.number, len(rows.part), nbytes):
@@ -74,7 +76,7 @@ class Rounds:
         if disk and disk.saved and by_row:
             saved = ~cached & (disk.states_of(table, pieces.unit) == SAVED)
             for some in self._lots(lane, slot, pieces, saved, each_bytes):
-                self._queue(Load(lane, slot.number, some, writes=writes, disk=disk))
+                self._queue(ReadSaved(lane, slot.number, some, writes=writes, disk=disk))
             at_hand = cached | saved
         if not at_hand.all():
             rest = pieces[~at_hand] if at_hand.any() else pieces
@@ -87,7 +89,7 @@ class Rounds:
         lane.window.rows += int(counts.sum())
         lane.window.hits += int(counts[cached].sum())
         if len(units := heads[cached]):
-            claim = Claim(
+            claim = Needs(
                 lane.table, units, np.full(len(units), slot.number), (plan,), slot.number, True
             )
             self._gather(claim, units, Writes(lane, slot, slot.serial + 1))
@@ -137,7 +139,10 @@ class Rounds:
         lane.changed = size < due
         lane.wake = window.wanted + margin + 1 if margin and size == due else 0
         mark = next(self._serial)
+        urgent = units[: min(size, int(deadlines.searchsorted(window.wanted, "right")))]
+        self._urgent_bytes = int(_costs(lane, urgent).sum()) if len(urgent) else 0
         self._serve(lane, lanes, units[:size], deadlines[:size])
+        self._urgent_bytes = 0
         if size and lane.siblings:
             made = (job for _, serial, job in window.queue if serial > mark)
             self._add_companions([job for job in made if isinstance(job, Visit | Fill)], lanes)
@@ -325,7 +330,7 @@ class Rounds:
         edges = self._job_edges(lane, units, _costs(lane, units), np.array([deadline]))
         return [slice(a, b) for a, b in pairwise(edges.tolist())]
 
-    def _gather(self, pieces: Pieces | Claim, units: Array, writes: Writes) -> None:
+    def _gather(self, pieces: Pieces | Needs, units: Array, writes: Writes) -> None:
         addresses, pinned = (
             self._cache.address.take(units),
             self._cache.pin(writes.lane.table, units),
@@ -337,8 +342,13 @@ class Rounds:
     def _job_bytes(self, lane: Lane, decodes: bool = True) -> int:
         """Every job costs a turn of the event loop, so they are as large as leaves enough."""
         # Past two a thread, jobs are out for slow reads, and a long one would hold up its slot.
-        jobs = self.depth + 1 + 2 * max(0, self.depth - 2 * self._machine.threads)
-        most = tuning.MOST_JOB_BYTES if decodes else tuning.MOST_COPY_BYTES
+        threads = self._machine.threads
+        jobs = threads + min(
+            self.depth + 1 - threads, tuning.WAITING_JOBS + threads // tuning.WAITING_JOBS_SHARE
+        )
+        jobs += 3 * max(0, self.depth - 2 * threads)
+        most = tuning.MOST_JOB_BYTES * (1 + (threads >= tuning.MANY_THREADS))
+        most = most if decodes else tuning.MOST_COPY_BYTES
         return min(most, max(tuning.LEAST_JOB_BYTES, lane.window.grant // jobs))
 
     def _shared_bytes(self, lane: Lane, nbytes: int) -> int:
@@ -353,8 +363,10 @@ class Rounds:
         before = costs.cumsum() - costs
         urgent = np.broadcast_to(deadlines <= lane.window.wanted, len(costs))
         nbytes = int(costs[urgent].sum())
-        later = -1 - (before - nbytes) // self._job_bytes(lane)
-        return run_edges(np.where(urgent, before // self._shared_bytes(lane, nbytes), later))
+        rest = int(before[-1] + costs[-1]) - nbytes
+        even = -(-rest // max(1, round(rest / self._job_bytes(lane))))
+        shared = self._shared_bytes(lane, max(nbytes, self._urgent_bytes))
+        return run_edges(np.where(urgent, before // shared, -1 - (before - nbytes) // max(1, even)))
 
     def _copy_bytes(self, lane: Lane, deadline: int, nbytes: int) -> int:
         # The slot after the wanted one may have a single step to get ready in, as at the start.
@@ -425,11 +437,12 @@ def _units_of(table: Table, heads: Array) -> Array:
 
 def _costs(lane: Lane, units: Array) -> Array:
     table, disk = lane.table, lane.disk_in_use
-    costs: Array = table.unit_bytes[table.part_of_unit(units)]
+    costs: Array = table.unit_bytes[parts := table.part_of_unit(units)]
     if table.contiguous:
         costs //= tuning.READING_SPEEDUP
     elif disk and disk.saved:
         costs[disk.states_of(table, units) == SAVED] //= tuning.READING_SPEEDUP
     pieces = lane.window.grant / lane.window.sample_bytes * lane.sample_items / max(1, table.units)
+    costs += table.unit_chunks[parts] * tuning.CHUNK_OVERHEAD_BYTES
     costs += tuning.UNIT_OVERHEAD_BYTES + int(pieces * tuning.PIECE_OVERHEAD_BYTES)
     return costs

@@ -32,6 +32,11 @@ class Machine:
         )
         return cls(threads, max(reads, threads + 1), pass_bytes)
 
+    @property
+    def slot_factor(self) -> int:
+        """Many threads fill slots faster than the event loop could hand small ones out."""
+        return max(1, min(tuning.MOST_SLOT_FACTOR, self.threads // tuning.MANY_THREADS))
+
     def disk_buffer(self, limit: int) -> int:
         """What one job may use to save bands, while every thread does so."""
         return min(
@@ -106,16 +111,17 @@ def divide(limit: int, windows: Sequence[Window], machine: Machine, slow_storage
     _mark_spills(windows, free, buffers)
     grants = {window: window.floor for window in windows}
     in_flight = max(
-        machine.threads * tuning.SLOT_BYTES, slow_storage * machine.reads * tuning.SLOW_JOB_BYTES
+        machine.threads * tuning.THREAD_WINDOW_BYTES,
+        slow_storage * machine.reads * tuning.SLOW_JOB_BYTES,
     )
-    active = {window: _wish(window, in_flight) for window in windows if not window.idle}
+    active = {window: _wish(window, machine, in_flight) for window in windows if not window.idle}
     free = _fill_evenly(grants, active, free)
     free = _fill_evenly(grants, {window: window.grant for window in windows if window.idle}, free)
     deeper = max(0, min(free, deep - buffers))
     return Shares(buffers + deeper, resident, size, grants, free - deeper + size)
 
 
-def slot_bytes(window: Window, grant: int, pool: int) -> int:
+def slot_bytes(window: Window, grant: int, pool: int, machine: Machine) -> int:
     """Slots large enough to spread the cost of a message, and small enough for a smooth roll.
 
     A slot is reserved for good, so it is also a small part of the `pool` that windows share.
@@ -124,10 +130,10 @@ def slot_bytes(window: Window, grant: int, pool: int) -> int:
         most = min(
             grant / (tuning.FEWEST_SLOTS + 1), pool / tuning.SLOT_POOL_SHARE * _factor(window)
         )
-        return int(min(most, _short_slot_samples(window) * window.sample_bytes))
+        return int(min(most, _short_slot_samples(window, machine) * window.sample_bytes))
     return int(
         min(
-            tuning.SLOT_BYTES,
+            tuning.SLOT_BYTES * machine.slot_factor,
             grant / tuning.LONG_WINDOW_SLOTS,
             max(tuning.SLOT_SAMPLES * window.sample_bytes, grant / tuning.TINY_ROW_SLOTS),
         )
@@ -156,11 +162,12 @@ def _factor(window: Window) -> int:
 
 
 def _is_on_disk(lane: Lane) -> bool:
-    return bool((disk := lane.disk_in_use) and disk.is_whole)
+    """Or will be, so that slots keep their size and their pages."""
+    return lane.spills or bool((disk := lane.disk_in_use) and disk.is_whole)
 
 
-def _short_slot_samples(window: Window) -> float:
-    nbytes = tuning.SHORT_SLOT_BYTES * _factor(window)
+def _short_slot_samples(window: Window, machine: Machine) -> float:
+    nbytes = tuning.SHORT_SLOT_BYTES * _factor(window) * machine.slot_factor
     samples = min(nbytes / window.sample_bytes, tuning.SLOT_SAMPLES, window.epoch_samples)
     return max(1, min(samples // window.batch_samples, tuning.SLOT_BATCHES)) * window.batch_samples
 
@@ -187,11 +194,11 @@ def _choose_resident(windows: Sequence[Window], free: int) -> tuple[set[int], in
     return chosen, total
 
 
-def _wish(window: Window, in_flight: int) -> float:
+def _wish(window: Window, machine: Machine, in_flight: int) -> float:
     """`in_flight` is how many bytes keep all threads at work."""
     if not window.planned:
         return 2 * window.reserved
-    samples = _short_slot_samples(window)
+    samples = _short_slot_samples(window, machine)
     cost = max(window.slot_cost(samples), window.reserved)
     slots = window.hold + tuning.ANNOUNCED_AHEAD
     short = max(slots * cost, in_flight * min(1, cost / tuning.SLOT_BYTES))

@@ -78,7 +78,7 @@ class Table:
         self.band_units, self.unit_bytes = by_part("band_units"), by_part("unit_bytes")
         self.row_bytes, self.direct = by_part("row_bytes"), by_part("direct").astype(bool)
         self.fetched, self.one_run = by_part("fetched") > 0, by_part("one_run") > 0
-        self.band_rows = by_part("band_rows")
+        self.band_rows, self.unit_chunks = by_part("band_rows"), by_part("unit_columns")
         self.chunks = int((by_part("bands") * by_part("columns"))[by_part("contiguous") == 0].sum())
         self.units, self.cached_bytes = (
             int(by_part("units").sum()),

@@ -66,12 +66,20 @@ LEAST_JOB_BYTES = 1 * MIB
 """Every job costs a turn of the event loop."""
 MOST_JOB_BYTES = 12 * MIB
 """A longer job would hold up a slot that comes due meanwhile."""
+MANY_THREADS = 8
+"""With so many, one is soon free for such a slot, and jobs may be twice as long."""
+WAITING_JOBS, WAITING_JOBS_SHARE = 3, 8
+"""A window is cut into a job for each thread, so many more, and one more for each so many."""
+THREAD_WINDOW_BYTES = 24 * MIB
+"""The window that a thread needs, so that jobs do not shrink as threads grow."""
 MOST_COPY_BYTES = 32 * MIB
 """The same, for a job that decodes nothing."""
 READING_SPEEDUP = 8
 """How many bytes can be read from the page cache in the time that decoding one takes."""
 UNIT_OVERHEAD_BYTES = 8 * KIB
 """The fixed cost of a unit, as the bytes that could be decoded in that time."""
+CHUNK_OVERHEAD_BYTES = 256
+"""The same for each chunk. It is also about what a job's records of one take."""
 PIECE_OVERHEAD_BYTES = 32
 """The same for each piece. It also keeps a job's lists of tiny rows in memory that is reused."""
 ROUNDS, FIRST_ROUNDS = 32, 512
@@ -93,6 +101,8 @@ SLOT_BYTES = 8 * MIB
 """Large enough to spread the cost of a message, and small enough for a window to roll smoothly."""
 SHORT_SLOT_BYTES = 16 * MIB
 """For a window that gains nothing from length, where the cost of each slot is what counts."""
+MOST_SLOT_FACTOR = 4
+"""Both grow with the threads, by one for each `MANY_THREADS`, up to so many times."""
 COPIED_FACTOR = 2
 """Where nothing is decoded, that cost is a large part of all, and slots are larger again."""
 SLOT_SAMPLES = 1 << 16

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,18 +20,10 @@ from h5prefetch.model.status import Tally
 from h5prefetch.native.records import Chunk, Link
 from h5prefetch.planner.table import Table, TablePart
 from h5prefetch.transfer.placing import Destination, as_numbers
+from h5prefetch.transfer.saving import Saver
 from h5prefetch.transfer.store import Chunks, InPlace, Store
 
 _NOTHING: Array = np.empty(0, np.int64)
-
-
-class Saver(Protocol):
-    def save(self, part: int, bands: Array, columns: range, data: Array) -> None:
-        """Takes finished bytes, which last for the call.
-
-        With all the columns, these are whole bands, each at its full size. Otherwise they are one
-        band's *slab*: each of its rows in turn, with the shares of these columns end to end.
-        """
 
 
 @dataclass(slots=True)
@@ -45,6 +37,9 @@ class Work:
     cache: InPlace | None = None
     """Takes the whole bands, which start at a place for each unit."""
     saver: Saver | None = None
+    """Is given finished bytes, which last for the call. With all the columns, these are whole
+    bands, each at its full size. Otherwise they are one band's *slab*: each of its rows in turn,
+    with the shares of these columns end to end."""
 
 
 class _Output(NamedTuple):
@@ -101,8 +96,8 @@ class _Share:
             order = part.argsort(kind="stable")
             self._units, part, band = work.units[order], part[order], band[order]
             self._inside = self._inside[order]
-        first = self._inside * columns.in_unit[part]
-        counts = np.minimum(columns.in_unit[part], columns.in_band[part] - first)
+        first = self._inside * table.unit_chunks[part]
+        counts = np.minimum(table.unit_chunks[part], columns.in_band[part] - first)
         self.band, self._edges = band, offsets(counts)
         self.unit = np.arange(len(part)).repeat(counts)
         self.chunk = np.arange(len(self.unit))
@@ -227,8 +222,9 @@ class _Share:
         # Padding is never copied, and must not carry another client's data to the disk.
         memory = (np.zeros if self.work.table.rank > 1 else np.empty)(nbytes, np.uint8)
         bounds = pairwise([*lots, len(links)])
-        flush = lambda: self._save(chunks, memory, *next(bounds))  # noqa: E731
-        return output._replace(memory=memory, flush=flush)
+        return output._replace(
+            memory=memory, flush=lambda: self._save(chunks, memory, *next(bounds))
+        )
 
     def _save(self, chunks: Chunks, memory: Array, first: int, stop: int) -> None:
         assert self.work.saver

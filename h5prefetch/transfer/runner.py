@@ -13,19 +13,19 @@ from h5prefetch.errors import Error, Failure
 from h5prefetch.model.arrays import distinct
 from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
-from h5prefetch.planner.backlog import Claim
+from h5prefetch.planner.backlog import Needs
 from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.jobs import (
     Arrange,
     Clear,
-    Fetch,
     Fill,
     Follow,
     Gather,
     Job,
-    Load,
     Pack,
+    ReadRows,
+    ReadSaved,
     Visit,
 )
 from h5prefetch.transfer import loading, placing, reading
@@ -57,7 +57,7 @@ class Runner:
         match job:
             case Gather():
                 pieces, starts = job.pieces, job.addresses
-                if isinstance(claim := pieces, Claim):
+                if isinstance(claim := pieces, Needs):
                     pieces = claim.pieces()
                     starts = starts.repeat(
                         np.diff(pieces.unit.searchsorted(claim.units, "right"), prepend=0)
@@ -65,11 +65,11 @@ class Runner:
                 assert isinstance(pieces, Pieces)
                 placing.from_bands(table, pieces, starts, self._cache.bytes, memory.bytes, repeat)
                 tally.rows_copied += len(pieces)
-            case Fetch():
+            case ReadRows():
                 return reading.read_rows(self.store.reader, table, job.rows, memory, tally, repeat)
             case Visit(disk=DiskTable() as disk, saving=None):
                 _load(job, disk, _destinations(job), tally)
-            case Load(disk=DiskTable() as disk):
+            case ReadSaved(disk=DiskTable() as disk):
                 _load(job, disk, [Destination(job.pieces, memory)], tally)
             case Visit() | Fill():
                 return self._decode([job, *job.companions], tally)

@@ -52,7 +52,7 @@ class Store:
         if decoders:
             kernel.loops.set_decoders(decoders)
 
-    def load(
+    def decode(
         self, layout: Layout, block: Shape, numbers: Array, out: Array, tally: Tally
     ) -> dict[int, Error]:
         """Write chunks into `out`, one after another, and give the errors by position.
@@ -81,7 +81,7 @@ class Store:
             return {}
         # A reference does not say which source's heap it means, so those are left to h5py.
         if layout.storage == "virtual" and not variable:
-            return VirtualBlocks(self.reader, self.load, layout, tally).fill(block, numbers, outs)
+            return VirtualBlocks(self.reader, self.decode, layout, tally).fill(block, numbers, outs)
         return Fallback(self.workers, layout, block, outs, tally).fill(numbers)
 
     def ranges(self, layout: Layout) -> tuple[Array, Array]:
@@ -94,7 +94,7 @@ class Store:
         return np.array([layout.offset]), np.array([nbytes * (layout.storage == "contiguous")])
 
     def forget(self, layouts: Iterable[Layout]) -> None:
-        """Let these layouts' chunk indexes be dropped. A later load holds its index again."""
+        """Let these layouts' chunk indexes be dropped. A later job holds its index again."""
         for layout in layouts:
             self._indexes.forget([layout, *(box.source for box in layout.boxes)])
 
@@ -141,11 +141,7 @@ class Chunks:
 
     def read(self, first: int, stop: int) -> None:
         if first == 0 and stop < len(self.records):
-            stored = self.records[self.records[:, Chunk.STATUS] == Chunk.SOUND]
-            for number in distinct(stored[:, Chunk.FILE]).tolist():
-                own = stored[stored[:, Chunk.FILE] == number]
-                file = self._sources.files[number]
-                self._store.reader.read_later(file, own[:, Chunk.OFFSET], own[:, Chunk.SIZE])
+            self._announce(self.records[self.records[:, Chunk.STATUS] == Chunk.SOUND])
         records = self.records[first:stop]
         sound, raw = records[:, Chunk.STATUS] == Chunk.SOUND, records[:, Chunk.STAGED] < 0
         self._read(first + (sound & raw).nonzero()[0], Chunk.AT, self.decoded)
@@ -162,7 +158,12 @@ class Chunks:
     def supply(self, first: int, stop: int) -> None:
         positions = first + self.records[first:stop, Chunk.STATUS].nonzero()[0]
         for a, b in pairwise(run_edges(self._part[positions]).tolist()):
-            self._supply(self._sources.parts[self._part[positions[a]]], positions[a:b])
+            self._supply(self._sources.parts[self._part[positions[a]]], positions[a:b].tolist())
+
+    def _announce(self, records: Array) -> None:
+        file, offsets, sizes = records[:, [Chunk.FILE, Chunk.OFFSET, Chunk.SIZE]].T
+        for a, b in pairwise(run_edges(file).tolist()):
+            self._store.reader.read_later(self._sources.files[file[a]], offsets[a:b], sizes[a:b])
 
     def _read(self, positions: Array, column: int, memory: Array) -> None:
         if not len(positions):
@@ -180,16 +181,17 @@ class Chunks:
                 self.records[failed, Chunk.STATUS] = Chunk.FAILED
                 self._causes.update(dict.fromkeys(failed.tolist(), error))
 
-    def _supply(self, source: Source, positions: Array) -> None:
+    def _supply(self, source: Source, positions: list[int]) -> None:
         layout, block, dtype = source
-        statuses, places = self.records[positions][:, [Chunk.STATUS, Chunk.AT]].T
-        if len(indirect := positions[statuses == Chunk.INDIRECT].tolist()):
-            self._ask(source, indirect)
         nbytes = math.prod(block) * dtype.itemsize
-        fill = np.frombuffer(layout.fill * (nbytes // len(layout.fill or b" ")) or b"\0", np.uint8)
-        for position, status, at in zip(
-            *(e.tolist() for e in (positions, statuses, places)), strict=True
-        ):
+        lines = list(zip(positions, self.records[positions].tolist(), strict=True))
+        indirect = {
+            at: line[Chunk.AT] for at, line in lines if line[Chunk.STATUS] == Chunk.INDIRECT
+        }
+        if indirect:
+            self._ask(source, list(indirect), indirect.values())
+        for position, line in lines:
+            status, at = line[Chunk.STATUS], line[Chunk.AT]
             if status == Chunk.IMPLAUSIBLE:
                 offset, size = self.records[position, [Chunk.OFFSET, Chunk.SIZE]].view(np.uint64)
                 self._causes[position] = damage(
@@ -201,10 +203,9 @@ class Chunks:
                 self.errors[position] = chunk_error(layout, block, number, cause)
                 self.decoded[at : at + nbytes] = 0
             elif status == Chunk.UNWRITTEN:
-                self.decoded[at : at + nbytes] = fill
+                self.decoded[at : at + nbytes] = _filled(layout.fill, nbytes)
 
-    def _ask(self, source: Source, positions: list[int]) -> None:
-        places = self.records[positions, Chunk.AT].tolist()
+    def _ask(self, source: Source, positions: list[int], places: Iterable[int]) -> None:
         outs: list[Array] = [
             np.ndarray(source.block, source.dtype, self.decoded, at) for at in places
         ]
@@ -215,6 +216,10 @@ class Chunks:
         self._causes.update({positions[at]: cause for at, cause in causes.items()})
         if source.layout.storage != "virtual":
             self.from_h5py += positions
+
+
+def _filled(fill: bytes, nbytes: int) -> Array | int:
+    return np.frombuffer(fill * (nbytes // len(fill)), np.uint8) if fill else 0
 
 
 def _staging_bytes(most: list[int], pass_bytes: int) -> int:

@@ -23,7 +23,7 @@ from h5prefetch.planner.geometry import steps_of
 from h5prefetch.storage.reader import Reader
 from h5prefetch.transfer.reading import RunReader
 
-Load = Callable[[Layout, Shape, Array, Array, Tally], dict[int, Error]]
+Decode = Callable[[Layout, Shape, Array, Array, Tally], dict[int, Error]]
 
 _LOT_BYTES = 1 << 20
 """Of a source's chunks, decoded together."""
@@ -41,9 +41,9 @@ class _Piece(NamedTuple):
 
 
 class VirtualBlocks:
-    def __init__(self, reader: Reader, load: Load, layout: Layout, tally: Tally) -> None:
+    def __init__(self, reader: Reader, decode: Decode, layout: Layout, tally: Tally) -> None:
         self.errors: dict[int, Error] = {}
-        self._reader, self._load, self._layout, self._tally = reader, load, layout, tally
+        self._reader, self._decode, self._layout, self._tally = reader, decode, layout, tally
         # As bytes, values keep their padding, and no type needs a case of its own.
         self._item = np.dtype((np.void, dtypes.decode(layout.dtype).itemsize))
 
@@ -125,7 +125,7 @@ class VirtualBlocks:
         for first in range(0, len(numbers), step):
             lot = numbers[first : first + step]
             outs = np.empty((len(lot), *chunks), self._item)
-            errors = self._load(source, chunks, np.array(lot), outs, self._tally)
+            errors = self._decode(source, chunks, np.array(lot), outs, self._tally)
             for at, (number, chunk) in enumerate(zip(lot, outs, strict=True)):
                 for position, target, taken in shares[number]:
                     if at in errors:

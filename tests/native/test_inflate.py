@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from h5prefetch.chunks import inflating
+from h5prefetch.chunks import filters
 from h5prefetch.native import kernel
 
 pytestmark = pytest.mark.skipif(
@@ -103,7 +103,7 @@ def test_buffers_are_checked():
 
 
 def test_the_race_follows_the_faster_way():
-    inflater = inflating.Inflater()
+    inflater = filters.Inflater()
 
     def share_of_library(cost):
         ways = []

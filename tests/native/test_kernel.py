@@ -1,6 +1,9 @@
 """The compiled loops on their own. `fuzz/` compares each with an equal in Python."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +23,15 @@ def test_checksums_are_the_published_ones():
     text = np.frombuffer(b"a Nobody inspects the spammish repetition", np.uint8)
     sums = runs.checksums(text, np.array([0, 0, 2]), np.array([0, 1, 39]), np.zeros(3, int))
     assert sums.tolist() == [0xEF46DB3751D8E999, 0xD24EC4F1A98C6E5B, 0xFBCEA83C8A378BF1]
+
+
+def test_a_build_with_no_compiler_names_the_remedy(tmp_path):
+    pytest.importorskip("setuptools", "77")
+    command = [sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path]
+    environment, root = os.environ | {"CC": "no-such-compiler"}, Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert done.returncode
+    assert "apt install gcc python3-dev" in done.stderr
 
 
 def test_only_regular_files_are_opened(tmp_path):

@@ -151,6 +151,20 @@ def test_fields_over_the_same_chunks_decode_them_as_often_as_one(budget, chunks,
     assert decodes((0, None, 3), (1, None, 3), (2, None, 3)) <= 1.2 * decodes((0,))
 
 
+def test_the_first_batch_waits_only_for_its_own_bands_while_the_disk_takes_the_rows(tmp_path):
+    rng, world = np.random.default_rng(0), World(12 << 20, check=False)
+    world.add_disk(tmp_path, named=False, limit=128 << 20)
+    field = add_field(world, rng, 1024, 4096, (8, 4096))
+    client = Client(world, [field], shuffled(rng, 1024, 8, 1))
+    assert world.open(client)
+    assert not client.window.lanes[0].span
+    while not client.act():
+        world.finish()
+    assert world.store.decodes <= 2 * 8
+    run_to_the_end(world, [client])
+    assert world.store.decodes == 1024 // 8
+
+
 def test_a_window_whose_slots_have_shrunk_fills_its_share_again():
     """Slots shrink when another loader joins, and must not go on taking the room of large ones."""
     rng, world = np.random.default_rng(0), World(5 << 20, check=False)

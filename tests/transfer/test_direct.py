@@ -166,7 +166,9 @@ def test_a_huge_sparse_grid_costs_only_its_stored_chunks(stack, file):
     with h5py.File(file, "w") as f:
         f.create_dataset("x", (2**24, 2**24), "i4", chunks=(1, 1), fillvalue=5)[-1, -1] = 9
     out = np.zeros((2, 1, 1), "i4")
-    assert not stack.store.load(stack.layout(file), (1, 1), np.array([2**48 - 1, 3]), out, Tally())
+    assert not stack.store.decode(
+        stack.layout(file), (1, 1), np.array([2**48 - 1, 3]), out, Tally()
+    )
     assert out.ravel().tolist() == [9, 5]
 
 

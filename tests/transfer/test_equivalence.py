@@ -1,4 +1,4 @@
-"""Every fast path, through the real daemon, against plain indexing of what h5py reads."""
+"""Each of the four paths, through the real daemon, against plain indexing of what h5py reads."""
 
 import contextlib
 import itertools
@@ -6,7 +6,7 @@ import itertools
 import h5py
 import numpy as np
 import pytest
-from daemons import Daemon
+from daemons import FALLBACK, Daemon, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -39,10 +39,27 @@ DAEMONS = {"disk": SMALL + ON_DISK, "as is": "", "cache": SMALL, "window": SMALL
 serial = itertools.count()
 
 
-@pytest.fixture(scope="module", params=DAEMONS.values(), ids=DAEMONS)
-def socket(request):
-    with contextlib.closing(Daemon("32MiB", prelude=request.param)) as daemon:
-        yield daemon.socket
+@pytest.fixture(scope="module", params=DAEMONS)
+def daemon(request):
+    with contextlib.closing(Daemon("32MiB", prelude=DAEMONS[request.param])) as daemon:
+        daemon.kind = request.param
+        yield daemon
+
+
+def assert_path(daemon, loader, path, name="x"):
+    """That rows took the path that this daemon is meant to try, and no other."""
+    with h5py.File(path) as file:
+        dataset = file[name]
+        first = "from_h5py" if dataset.compression == "unknown" else "decoded"
+        if not dataset.chunks:
+            allowed = {"read"} if daemon.kind == "window" else {"read", "copied"}
+        else:
+            allowed = {"window": {first}, "disk": {first, "read"}}.get(daemon.kind, {"copied"})
+    stats = loader.stats()
+    taken = {way for way in ("copied", "read", "decoded", "from_h5py") if stats[f"rows_{way}"]}
+    assert taken <= allowed
+    assert taken or not stats["bytes_delivered"]
+    return taken
 
 
 def random_values(rng, shape):
@@ -65,10 +82,18 @@ def random_file(rng, folder):
             "compression": rng.choice([None, "gzip", "lzf"]),
         }
         options["shuffle"] = rng.random() < 0.3
+        if rng.random() < 0.1 and values.dtype != object:
+            options |= FALLBACK
     path = folder / f"{next(serial)}.h5"
     with h5py.File(path, "w") as file:
         dataset = file.create_dataset("x", data=values, dtype=dtype, **options)
         return path, dataset[...]
+
+
+def random_cast(rng, values):
+    """Some are made by the C, and some by NumPy."""
+    casts = values.dtype.kind in "iufb" and rng.random() < 0.4
+    return str(rng.choice(["f2", "f4", "f8", "i2", "i8", "c8"])) if casts else None
 
 
 def random_pick(rng, size):
@@ -109,7 +134,7 @@ def assert_same(found, expected):
 
 @settings(max_examples=100)
 @given(seed=st.integers(0, 1 << 32))
-def test_rows_equal_h5py(socket, tmp_path_factory, seed):
+def test_rows_equal_h5py(daemon, tmp_path_factory, seed):
     rng = np.random.default_rng(seed)
     path, values = random_file(rng, tmp_path_factory.getbasetemp())
     axes, select, values, removed = random_view(rng, values)
@@ -117,10 +142,10 @@ def test_rows_equal_h5py(socket, tmp_path_factory, seed):
     order = [*axes, *(axis for axis in range(values.ndim) if axis not in axes)]
     rows = values.transpose(order).squeeze(tuple(map(order.index, removed)))
     rows = rows.reshape(int(np.prod(lead)), *rows.shape[len(axes) :])
-    dtype = "f4" if values.dtype.kind in "iu" and rng.random() < 0.3 else None
+    dtype = random_cast(rng, values)
 
     field = Field("x", axis=axes or None, select=select, dtype=dtype)
-    data = h5prefetch.Dataset(path, field, socket=socket)
+    data = h5prefetch.Dataset(path, field, socket=daemon.socket)
     sampler = rng.integers(0, len(rows), 40) if rng.random() < 0.5 else rng.permutation(len(rows))
     size = int(rng.integers(1, 10)) * (1 + len(sampler) // 100)
     with h5prefetch.Loader(data, size, sampler=sampler) as loader:
@@ -128,11 +153,12 @@ def test_rows_equal_h5py(socket, tmp_path_factory, seed):
             samples = [sample for batch in loader for sample in batch]
             expected = rows[sampler].astype(dtype or rows.dtype)
             assert_same(np.array(samples, expected.dtype.newbyteorder("=")), expected)
+        assert_path(daemon, loader, path)
 
 
 @settings(max_examples=60)
 @given(seed=st.integers(0, 1 << 32))
-def test_boxes_equal_padded_slices(socket, tmp_path_factory, seed):
+def test_boxes_equal_padded_slices(daemon, tmp_path_factory, seed):
     rng = np.random.default_rng(seed)
     path, values = random_file(rng, tmp_path_factory.getbasetemp())
     axes, select, values, removed = random_view(rng, values, fewest_axes=1)
@@ -146,12 +172,13 @@ def test_boxes_equal_padded_slices(socket, tmp_path_factory, seed):
     def boxes(samples, _):
         return np.zeros_like(samples), start[samples], stop[samples]
 
-    dtype = "f4" if values.dtype.kind in "iu" and rng.random() < 0.3 else None
+    dtype = random_cast(rng, values)
     values = values.astype(dtype or values.dtype)
     field = Field("x", axis=axes, select=select, dtype=dtype, boxes=boxes, edge=edge, ragged=True)
-    data = h5prefetch.Dataset(path, field, length=12, socket=socket)
+    data = h5prefetch.Dataset(path, field, length=12, socket=daemon.socket)
     with h5prefetch.Loader(data, 5) as loader:
         samples = [sample for _ in range(2) for batch in loader for sample in batch]
+        assert_path(daemon, loader, path)
     for found, first, end in zip(samples, [*start, *start], [*stop, *stop], strict=True):
         expected = values
         for axis, wanted in zip(axes, map(np.arange, first, end), strict=True):
@@ -164,7 +191,7 @@ def test_boxes_equal_padded_slices(socket, tmp_path_factory, seed):
 
 @settings(max_examples=12)
 @given(seed=st.integers(0, 1 << 32))
-def test_many_small_parts_equal_h5py(socket, tmp_path_factory, seed):
+def test_many_small_parts_equal_h5py(daemon, tmp_path_factory, seed):
     rng = np.random.default_rng(seed)
     path = tmp_path_factory.getbasetemp() / f"{next(serial)}.h5"
     dtype, by_row = rng.choice([None, "f4"]), rng.random() < 0.5
@@ -184,8 +211,31 @@ def test_many_small_parts_equal_h5py(socket, tmp_path_factory, seed):
     field = Field("*/x", axis=0 if by_row else None, select=select, dtype=dtype, ragged=True)
     sampler = rng.permutation(len(expected))
     with h5prefetch.Loader(
-        h5prefetch.Dataset(path, field, socket=socket), 7, sampler=sampler
+        h5prefetch.Dataset(path, field, socket=daemon.socket), 7, sampler=sampler
     ) as loader:
         found = [sample for _ in range(2) for batch in loader for sample in batch]
+        assert_path(daemon, loader, path, "part0/x")
     for sample, number in zip(found, [*sampler, *sampler], strict=True):
         assert_same(sample, expected[number])
+
+
+def test_rows_that_the_disk_has_are_read_from_there(daemon, tmp_path):
+    values = np.arange(64 * 48, dtype=">i4").reshape(64, 48)
+    path = write(tmp_path / "a.h5", x=(values, {"chunks": (32, 5), "compression": "gzip"}))
+    data = h5prefetch.Dataset(path, Field("x", dtype="f8"), socket=daemon.socket)
+    with h5prefetch.Loader(data, 8, lookahead=0) as loader:
+        assert_same(np.concatenate(list(loader)), values.astype("f8"))
+        assert ("read" in assert_path(daemon, loader, path)) == (daemon.kind == "disk")
+
+
+def test_slots_of_very_many_rows_equal_h5py(daemon, tmp_path):
+    """Jobs pack their plans."""
+    parts = np.split(np.arange(60_000, dtype="i4"), [25_000])
+    options = {"chunks": (999,), "compression": "lzf"}
+    path = write(tmp_path / "a.h5", a=(parts[0], options), b=(parts[1], options))
+    for name, count in (("a", 25_000), ("*", 60_000)):
+        order = np.random.default_rng(0).integers(0, count, 50_000)
+        data = h5prefetch.Dataset(path, name, socket=daemon.socket)
+        with h5prefetch.Loader(data, 10_000, sampler=order) as loader:
+            assert_same(np.concatenate(list(loader)), order.astype("i4"))
+            assert_path(daemon, loader, path, "a")
