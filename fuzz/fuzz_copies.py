@@ -86,8 +86,11 @@ def try_copy(kernel: Any, chance: Random) -> str:
 
 
 def try_checksums(kernel: Any, chance: Random) -> str:
-    data, count = chance.randbytes(200), chance.randint(0, 4)
-    sizes, seeds = chance.choices(range(150), k=count), chance.choices(range(1 << 40), k=count)
+    data, count = chance.randbytes(chance.choice([200, 9000])), chance.randint(0, 4)
+    sizes, seeds = (
+        chance.choices(range(len(data)), k=count),
+        chance.choices(range(1 << 40), k=count),
+    )
     places = [chance.randint(0, len(data) - size) for size in sizes]
     if not (sound := chance.random() < 0.6):
         damage(chance, places, sizes, seeds)
@@ -98,39 +101,51 @@ def try_checksums(kernel: Any, chance: Random) -> str:
         assert not sound, "sound arguments were refused"
         return "refused"
     runs = zip(places, sizes, seeds, strict=True)
-    right = [_xxh64(data[at : at + size], seed & _WORD) for at, size, seed in runs]
+    right = [_checksum(data[at : at + size], seed & _WORD) for at, size, seed in runs]
     assert np.frombuffer(sums.raw, np.uint64).tolist() == right, "the checksums differ"
     return "equal"
 
 
+def _checksum(data: bytes, seed: int) -> int:
+    if len(data) < 4096:
+        return _xxh64(data, seed)
+    words = np.frombuffer(data, "<u8", len(data) // 64 * 8).reshape(-1, 8)
+    firsts = np.array([_mixed(seed, lane + 1) for lane in range(8)], np.uint64)
+    keys = firsts + np.arange(1, len(words) + 1, dtype=np.uint64)[:, None] * np.uint64(_PRIMES[0])
+    low, high = (words ^ keys).view("<u4").reshape(-1, 8, 2).astype(np.uint64).transpose(2, 0, 1)
+    folded = np.array([keys[-1], words.sum(axis=0), (low * high).sum(axis=0)]).tobytes()
+    return _xxh64(data[words.nbytes :], _xxh64(folded, seed + len(data)))
+
+
+def _turned(value: int, bits: int) -> int:
+    return ((value & _WORD) << bits | (value & _WORD) >> 64 - bits) & _WORD
+
+
+def _mixed(total: int, word: int) -> int:
+    return _turned(total + word * _PRIMES[1], 31) * _PRIMES[0] & _WORD
+
+
 def _xxh64(data: bytes, seed: int) -> int:
     p1, p2, p3, p4, p5 = _PRIMES
-
-    def turned(value: int, bits: int) -> int:
-        return (value << bits | (value & _WORD) >> 64 - bits) & _WORD
-
-    def mixed(total: int, word: int) -> int:
-        return turned(total + word * p2, 31) * p1 & _WORD
-
     words = np.frombuffer(data, "<u8", len(data) // 8).tolist()
     total, striped = seed + p5, len(words) // 4 * 4
     if striped:
         lanes = [seed + p1 + p2, seed + p2, seed, seed - p1]
         for at, word in enumerate(words[:striped]):
-            lanes[at % 4] = mixed(lanes[at % 4], word)
-        total = sum(map(turned, lanes, (1, 7, 12, 18)))
+            lanes[at % 4] = _mixed(lanes[at % 4], word)
+        total = sum(map(_turned, lanes, (1, 7, 12, 18)))
         for lane in lanes:
-            total = (total ^ mixed(0, lane)) * p1 + p4
+            total = (total ^ _mixed(0, lane)) * p1 + p4
     total, rest = total + len(data), data[8 * len(words) :]
     for word in words[striped:]:
-        total = turned(total ^ mixed(0, word), 27) * p1 + p4
+        total = _turned(total ^ _mixed(0, word), 27) * p1 + p4
     if len(rest) >= 4:
         total, rest = (
-            turned(total ^ int.from_bytes(rest[:4], "little") * p1, 23) * p2 + p3,
+            _turned(total ^ int.from_bytes(rest[:4], "little") * p1, 23) * p2 + p3,
             rest[4:],
         )
     for byte in rest:
-        total = turned(total ^ byte * p5, 11) * p1
+        total = _turned(total ^ byte * p5, 11) * p1
     for shift, factor in ((33, p2), (29, p3), (32, 1)):
         total = (total ^ (total & _WORD) >> shift) * factor
     return total & _WORD

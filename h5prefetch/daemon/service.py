@@ -153,6 +153,6 @@ def _tune_process() -> None:
     # Decoding buffers come from malloc. They should be reused without page faults, and not pile up
     # in a heap for each thread.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
         mallopt(_M_ARENA_MAX, 1)

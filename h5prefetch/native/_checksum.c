@@ -1,4 +1,4 @@
-/* XXH64, after its specification. It is about as fast as memory, on any processor. */
+/* XXH64, after its specification. That is slower than memory, so long runs are folded first. */
 #include "_checksum.h"
 
 #include <string.h>
@@ -16,7 +16,7 @@ static inline uint64_t word_at(const char *at, int size) {
     return word;
 }
 
-uint64_t checksum(const char *data, int64_t size, uint64_t seed) {
+static uint64_t xxh64(const char *data, int64_t size, uint64_t seed) {
     const char *end = data + size;
     uint64_t sum = seed + P5;
     if (size >= 32) {
@@ -36,4 +36,51 @@ uint64_t checksum(const char *data, int64_t size, uint64_t seed) {
     sum = (sum ^ sum >> 33) * P2;
     sum = (sum ^ sum >> 29) * P3;
     return sum ^ sum >> 32;
+}
+
+/* After the NH hash of UMAC and XXH3: each lane sums its words, and the products of their halves
+ * under a key that differs from word to word. */
+#define LANES 8
+#define ROUND_BYTES (8 * LANES)
+#define LONG_BYTES 4096
+
+typedef struct { uint64_t keys[LANES], sums[LANES], products[LANES]; } Folded;
+
+static void fold(Folded *to, const char *data, const char *end) {
+    for (; data < end; data += ROUND_BYTES)
+        for (int i = 0; i < LANES; i++) {
+            uint64_t word = word_at(data + 8 * i, 8), keyed = word ^ (to->keys[i] += P1);
+            to->sums[i] += word, to->products[i] += (keyed & UINT32_MAX) * (keyed >> 32);
+        }
+}
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+/* The same, since compilers do not find this multiplication. */
+__attribute__((target("avx2"))) static void wide_fold(Folded *to, const char *data, const char *end) {
+    __m256i all[6];
+    memcpy(all, to, sizeof all);
+    for (; data < end; data += ROUND_BYTES)
+        for (int i = 0; i < 2; i++) {
+            __m256i words = _mm256_loadu_si256((const __m256i *)data + i);
+            all[i] = _mm256_add_epi64(all[i], _mm256_set1_epi64x(P1));
+            __m256i keyed = words ^ all[i], high = _mm256_srli_epi64(keyed, 32);
+            all[2 + i] = _mm256_add_epi64(all[2 + i], words);
+            all[4 + i] = _mm256_add_epi64(all[4 + i], _mm256_mul_epu32(keyed, high));
+        }
+    memcpy(to, all, sizeof all);
+}
+#define FOLD (__builtin_cpu_supports("avx2") ? wide_fold : fold)
+#else
+#define FOLD fold
+#endif
+
+uint64_t checksum(const char *data, int64_t size, uint64_t seed) {
+    if (size < LONG_BYTES) return xxh64(data, size, seed);
+    Folded folded = {0};
+    for (int i = 0; i < LANES; i++) folded.keys[i] = mixed(seed, i + 1);
+    int64_t rest = size % ROUND_BYTES;
+    FOLD(&folded, data, data + size - rest);
+    return xxh64(data + size - rest, rest, xxh64((const char *)&folded, sizeof folded, seed + size));
 }

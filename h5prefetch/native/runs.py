@@ -17,7 +17,7 @@ def copy(source: Array, starts: Array, target: Array, places: Array, size: int |
 
 
 def checksums(memory: Array, places: Array, sizes: Array, seeds: Array) -> Array:
-    """The XXH64 of each run, as uint64."""
+    """Of each run, as uint64: its XXH64, or from 4 KiB on, that of its folded words."""
     sums = seeds.astype(np.uint64)
     kernel.loops.checksums(memory, places, sizes, sums)
     return sums

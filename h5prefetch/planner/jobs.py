@@ -67,7 +67,7 @@ class ReadSaved(Job):
 
 @dataclass(slots=True, eq=False)
 class Arrange(Job):
-    """Put groups of rows in order on the disk. Each is a band and its first row there."""
+    """Put groups of rows in order on the disk. Each is a strip, and its number there."""
 
     groups: list[tuple[int, int]]
 

@@ -34,6 +34,19 @@ def test_a_build_with_no_compiler_names_the_remedy(tmp_path):
     assert "apt install gcc python3-dev" in done.stderr
 
 
+def test_a_long_checksum_tells_every_change_of_a_bit_a_word_or_the_seed():
+    data, one = np.random.default_rng(0).integers(0, 2, 4200, np.uint8), np.array([0])
+    flipped = data ^ np.eye(len(data), dtype=np.uint8) * 128
+    moved = [np.roll(data, 8 * step) for step in range(1, 100)]
+    rows = np.concatenate([[data, data * 0], flipped, moved])
+    places, sizes = np.arange(len(rows)) * len(data), np.full(len(rows), len(data))
+    sums = [runs.checksums(rows.ravel(), places, sizes, sizes * 0 + seed) for seed in (0, 1)]
+    assert len(set(np.ravel(sums).tolist())) == 2 * len(rows)
+    assert (
+        runs.checksums(np.ones(4200, np.uint8), one, sizes[:1], one) == 0x5312F6839157EC28
+    )  # With any processor
+
+
 def test_only_regular_files_are_opened(tmp_path):
     paths = [tmp_path / name for name in ("missing", "folder", "fifo", "sound")]
     paths[1].mkdir()
