@@ -34,6 +34,15 @@ class Cut(NamedTuple):
     def nbytes(self, read: Read) -> int:
         return prod(self._extents(read)) * read.source.dtype.itemsize
 
+    def is_exact(self, read: Read) -> bool:
+        """Whether it delivers just the read's values, in their order."""
+        others = [axis for axis in range(len(read.picks)) if axis not in self.axes]
+        in_order = self.boxes or all(
+            count(read.picks[axis]) == 1 or all(axis < other for other in others)
+            for axis in self.axes
+        )
+        return in_order and self.nbytes(read) == read.nbytes
+
     def rows_in(self, shape: Shape) -> int:
         return prod(shape[axis] for axis in self.axes)
 
@@ -42,6 +51,8 @@ class Cut(NamedTuple):
         if self.boxes:
             starts, stops = zip(*(bounds(read.picks[axis]) for axis in self.axes), strict=True)
             return [part, *starts, *stops]
+        if self.axes == (0,) and type(row := read.picks[0]) is int:
+            return [first_row + row]
         rows = [0]
         for axis in self.axes:
             pick, length = read.picks[axis], read.source.shape[axis]

@@ -20,7 +20,7 @@ from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dropin import direct, requests, selections
 from h5prefetch.dropin.direct import Place
 from h5prefetch.dropin.knowledge import Knowledge
-from h5prefetch.dropin.lanes import Lane
+from h5prefetch.dropin.lanes import Fit, Lane
 from h5prefetch.dropin.order import Coming
 from h5prefetch.dropin.requests import Waiter
 from h5prefetch.dropin.rules import Step
@@ -45,6 +45,7 @@ class _Planned(NamedTuple):
     read: Read
     slot: int
     offset: int
+    fit: Fit
 
 
 class Window:
@@ -67,9 +68,11 @@ class Window:
         self._next_place = self._next_slot = self._misses = 0
         self._left_at = time.monotonic()
 
-    def take(self, read: Read) -> Array | None:
+    def take(self, read: Read, replan: bool) -> Array | None:
         """None if it was not predicted. Copy the values before the next call."""
         if (found := self._find(read)) is None:
+            if not replan:
+                return None
             # The rule has learned from each miss, but planning anew throws away what is decoded.
             self._misses += 1
             if self._misses & (self._misses - 1):
@@ -88,8 +91,8 @@ class Window:
             self._slot = self._waiter.next_slot(channel)
             self._left_at = time.monotonic()
         assert self._slot is not None
-        values: Array = requests.values(self._slot, planned.offset, self._lane, planned.read)[index]
-        return values
+        values = requests.values(self._slot, planned.offset, self._lane, planned.read, planned.fit)
+        return values if len(index) == 1 else values[index]
 
     def close(self) -> None:
         self._let_go()
@@ -116,10 +119,10 @@ class Window:
                     break
                 self._next_place = place + 1
                 index = coming.index(place)
-                if index is not None and (read := self._predict(index)) and lane.serves(read):
-                    self._planned.append(_Planned(place, read, self._next_slot, nbytes))
+                if index is not None and (read := self._predict(index)) and (fit := lane.fit(read)):
+                    self._planned.append(_Planned(place, read, self._next_slot, nbytes, fit))
                     items += lane.items(read)
-                    reads, nbytes = reads + 1, nbytes + lane.cut.nbytes(read)
+                    reads, nbytes = reads + 1, nbytes + fit.nbytes
             if reads:
                 plan = requests.plan(reads, items, nbytes)
                 channel.push(lambda plan=plan: plan)  # type: ignore[misc]

@@ -19,7 +19,7 @@ from h5prefetch.dropin import cuts
 from h5prefetch.dropin.cuts import Cut
 from h5prefetch.dropin.knowledge import Knowledge
 from h5prefetch.dropin.ledger import UnservedError, Why
-from h5prefetch.dropin.selections import Shape
+from h5prefetch.dropin.selections import Shape, shape_of
 from h5prefetch.dropin.sources import Family, Read, Source
 from h5prefetch.errors import DaemonError, Error, WaitError
 from h5prefetch.model import dtypes
@@ -76,6 +76,14 @@ class Parts:
         return part is not None and (part.shape, part.version) == (source.shape, source.version)
 
 
+class Fit(NamedTuple):
+    """How a lane delivers a read."""
+
+    nbytes: int
+    shape: Shape | None
+    """The read's own, if those bytes are just its values."""
+
+
 class Lane:
     """Those parts under one cut: a field of the daemon's."""
 
@@ -84,19 +92,25 @@ class Lane:
         self.files = parts.lookup.files
         self.failures, self.refusal = 0, str(Why.REFUSED)
         self._has = parts.has
+        self._last: tuple[object, Fit | None] = None, None
         self._patterns, self._digest = parts.lookup.patterns, parts.digest
         self._members, self._first_rows = parts.members, [0]
         for shape in parts.shapes:
             self._first_rows.append(self._first_rows[-1] + cut.rows_in(shape))
 
-    def serves(self, read: Read) -> bool:
-        return self._has(read.source) and self.cut.suits(read)
-
-    def part(self, read: Read) -> int:
-        return self._members[read.source.file, read.source.path].number
+    def fit(self, read: Read) -> Fit | None:
+        """None if the read is not for this lane. Reads mostly differ only in their place."""
+        key = read.source, [isinstance(p, int) or (len(p), p[-1] - p[0]) for p in read.picks]
+        if key != self._last[0]:
+            fit = None
+            if self._has(read.source) and self.cut.suits(read):
+                shape = shape_of(read.picks) if self.cut.is_exact(read) else None
+                fit = Fit(self.cut.nbytes(read), shape)
+            self._last = key, fit
+        return self._last[1]
 
     def items(self, read: Read) -> list[int]:
-        part = self.part(read)
+        part = self._members[read.source.file, read.source.path].number
         return self.cut.items(read, part, self._first_rows[part])
 
     def request(self, example: Read, planned: bool) -> protocol.Open:
@@ -127,7 +141,7 @@ class Lanes:
     def find(self, read: Read) -> Lane:
         parts = self._parts(read.source)
         for lane in parts.lanes:
-            if lane.cut.suits(read):
+            if lane.fit(read):
                 return lane
         if (cut := cuts.choose(read)) is None:
             raise UnservedError(Why.INDEX)

@@ -56,6 +56,8 @@ class Reader:
         self._by_index, self._copies = ByIndex(self._endpoint, waiter), Copies(self._endpoint)
         self._copies.pending = "slow" in knowledge.loader
         self._windows: dict[tuple[Step, Lane], Window] = {}
+        self._latest: dict[Step, Window] = {}
+        """The one that served it last, which is tried before anything is worked out."""
         self._overlap: Overlap | None = Overlap(knowledge, coming, self._copy_of)
         self._gauges: defaultdict[int | None, Gauge] = defaultdict(Gauge)
         """By device, and None for the copies."""
@@ -73,9 +75,12 @@ class Reader:
     def serving(self) -> Iterator[None]:
         """Offer this thread's opens, lookups and reads to this reader, for one batch."""
         self.batch, self._steps = object(), {}
-        if self._copies.pending:
-            with contextlib.suppress(UnservedError), self._asking():
+        if self._copies.pending and not self._down:
+            self.ledger.counts["daemon"] += 1
+            try:
                 self._copies.refresh()
+            except Exception as error:
+                self._unserved(error)
         outer, hooks.thread.reader, others = hooks.thread.reader, self, hooks.process.other_reads
         try:
             yield
@@ -180,17 +185,21 @@ class Reader:
         dtype = into.dtype if into is not None else source.dtype if dtype is None else dtype
         if not _converts_exactly(source.dtype, dtype):
             raise UnservedError(Why.TYPE)
-        wasted = costs.wasted_seconds(read) if source.chunks else 0.0
-        route = self._judge.route(read, note, wasted) if source.chunks else Route.HERE
-        if route is Route.CACHE:
-            note.cached_in = self.batch
-            raise UnservedError(Why.CACHED)
         step, values = self._step(source), None
-        if route is Route.DAEMON:
-            with self._asking():
-                if (found := self._from_daemon(step, read, wasted)) is not None:
-                    values = _copied(found, dtype, into)
-                del found
+        try:
+            if window := self._latest.get(step):
+                values = self._take(window, step, read, replan=False)
+            if values is None and source.chunks:
+                wasted = costs.wasted_seconds(read)
+                if (route := self._judge.route(read, note, wasted)) is Route.CACHE:
+                    note.cached_in = self.batch
+                    raise UnservedError(Why.CACHED)
+                values = self._from_daemon(step, read, wasted) if route is Route.DAEMON else None
+        except BaseException as error:
+            raise self._unserved(error) from None
+        is_own = values is not None and values.flags.owndata and values.dtype == dtype
+        if values is not None and not (is_own and into is None and not dtype.metadata):
+            values = _copied(values, dtype, into)
         if values is None:
             values = self._from_here(dataset, note, step, read, into)
             if values is not into and (into is not None or dtype is not source.dtype):
@@ -245,7 +254,7 @@ class Reader:
             raise UnservedError(Why.FAILED) from None
         if gauge.slow and not (copy or self._down):
             self._copies.want(source, chunks)
-            if "slow" not in self.knowledge.loader:
+            if self._copies.pending and "slow" not in self.knowledge.loader:
                 self.knowledge.learn(None, "slow", True)
         counts["not_foreseen", Why.SAVED if copy else why] += 1
         return into
@@ -274,8 +283,11 @@ class Reader:
 
     def _from_daemon(self, step: Step, read: Read, wasted: float) -> Array | None:
         """None if it is quicker here. Copy the values before the next call."""
-        lane, counts = self._lanes.find(read), self.ledger.counts
-        if lane.failures >= _MOST_FAILURES:
+        if self._down:
+            raise UnservedError(Why.NO_DAEMON)
+        counts = self.ledger.counts
+        counts["daemon"] += 1
+        if (lane := self._lanes.find(read)).failures >= _MOST_FAILURES:
             raise UnservedError(lane.refusal)
         try:
             why, window = self._observe(step, read), self._windows.get((step, lane))
@@ -284,8 +296,7 @@ class Reader:
                 parts = self._endpoint, self._waiter, self._coming, lane, read
                 window = Window(*parts, self.knowledge.rules[step].predict)
                 self._windows[step, lane] = window
-            if window and (values := window.take(read)) is not None:
-                counts["foreseen"] += 1
+            if window and (values := self._take(window, step, read, replan=True)) is not None:
                 return values
             if (values := requests.saved_values(saved, lane, read)) is not None:
                 why = Why.SAVED
@@ -296,34 +307,34 @@ class Reader:
                 telling = self._misses == _TELLING_MISSES and why == Why.UNPREDICTED
                 if telling and (advice := self._by_index.disk_advice(lane, read)):
                     self.ledger.notes.append(("warning", _NO_HELP + advice))
-        except (DaemonError, WaitError):
-            raise
         except Error as error:
             lane.failures, lane.refusal = _MOST_FAILURES, refusal(error)
-            self._hang_up()
-            raise UnservedError(lane.refusal) from None
+            raise
         counts["not_foreseen", why or Why.UNPREDICTED] += 1
         return values
 
-    @contextlib.contextmanager
-    def _asking(self) -> Iterator[None]:
-        if self._down:
-            raise UnservedError(Why.NO_DAEMON)
-        self.ledger.counts["daemon"] += 1
-        try:
-            yield
-        except UnservedError:
-            raise
-        except BaseException as error:
-            self._hang_up()  # It may have come in the middle of a message.
-            self._copies.pending = False
-            if not isinstance(error, Exception):
-                raise
-            self._down = True
-            self.ledger.notes.append(("fault", str(error) or repr(error)))
-            raise UnservedError(Why.NO_DAEMON) from None
+    def _take(self, window: Window, step: Step, read: Read, replan: bool) -> Array | None:
+        if (values := window.take(read, replan)) is not None:
+            self._latest[step] = window
+            self.ledger.counts["foreseen"] += 1
+            self.knowledge.rules[step].confirm()
+        return values
+
+    def _unserved(self, error: BaseException) -> BaseException:
+        """What to raise for an error that has come from asking the daemon."""
+        if isinstance(error, UnservedError):
+            return error
+        self._hang_up()  # It may have come in the middle of a message.
+        if not isinstance(error, Exception):
+            return error
+        if isinstance(error, Error) and not isinstance(error, DaemonError | WaitError):
+            return UnservedError(refusal(error))
+        self._down, self._copies.pending = True, False
+        self.ledger.notes.append(("fault", str(error) or repr(error)))
+        return UnservedError(Why.NO_DAEMON)
 
     def _hang_up(self) -> None:
+        self._latest.clear()
         while self._windows:
             self._windows.popitem()[1].close()
         self._by_index.close()

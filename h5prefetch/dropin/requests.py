@@ -12,7 +12,7 @@ from h5prefetch.client.delivery import Delivery, Slot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.saved_rows import SavedRows
 from h5prefetch.dropin.direct import Place
-from h5prefetch.dropin.lanes import Lane
+from h5prefetch.dropin.lanes import Fit, Lane
 from h5prefetch.dropin.ledger import UnservedError, Why
 from h5prefetch.dropin.sources import ChunkIndex, Read, Source
 from h5prefetch.errors import DaemonError, Error, WaitError
@@ -24,6 +24,8 @@ from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import AbsentError, Connection
 
 _MOST_CHANNELS = 16
+_TELLING_MISSES = 24
+"""Fewer slow reads than this are those from which prefetching learns."""
 _ASK_EVERY = 7
 """Requests between two questions about what has been saved, once the first few have passed."""
 
@@ -73,20 +75,25 @@ def plan(reads: int, items: list[int], nbytes: int) -> Plan:
     return Plan(reads, 1, [protocol.Items(8, np.array(items, np.int64).tobytes())], nbytes)
 
 
-def values(slot: Slot, offset: int, lane: Lane, read: Read) -> Array:
+def values(slot: Slot, offset: int, lane: Lane, read: Read, fit: Fit) -> Array:
     """It holds the slot, so copy it before asking for another."""
     if slot.failures:
         lane.failures += 1
         raise UnservedError(Why.REFUSED)
     (contents,) = slot.contents
+    if fit.shape is not None:
+        return np.ndarray(fit.shape, lane.dtype, contents.memory, contents.start + offset)
     return lane.cut.values(read, contents.memory, contents.start + offset, lane.dtype)
 
 
 def saved_values(saved: SavedRows, lane: Lane, read: Read) -> Array | None:
-    memory = np.empty(lane.cut.nbytes(read), np.uint8)
-    if lane.cut.boxes or not saved.read(lane.items(read), memory):
+    if lane.cut.boxes or (fit := lane.fit(read)) is None:
         return None
-    return lane.cut.values(read, memory, 0, lane.dtype)
+    exact = fit.shape is not None and not lane.dtype.names
+    into = np.empty(fit.shape or (), lane.dtype) if exact else np.empty(fit.nbytes, np.uint8)
+    if not saved.read(lane.items(read), into.reshape(-1).view(np.uint8)):
+        return None
+    return into if exact else lane.cut.values(read, into, 0, lane.dtype)
 
 
 class ByIndex:
@@ -119,7 +126,7 @@ class ByIndex:
             raise
         # The slot goes back with the next request, which saves a message.
         with contextlib.closing(slot):
-            return values(slot, 0, lane, read)
+            return values(slot, 0, lane, read, Fit(wanted.nbytes, None))
 
     def close(self) -> None:
         while self._channels:
@@ -147,7 +154,7 @@ class Copies:
         self._wanted: list[protocol.Stretch] = []
         self.places: dict[tuple[Version, bytes], Place | None] = {}
         """None for one that has failed."""
-        self.pending = False
+        self.pending, self._misses = False, 0
 
     def want(self, source: Source, chunks: ChunkIndex | None) -> None:
         if (key := (source.version, source.path)) not in self._asked:
@@ -157,7 +164,9 @@ class Copies:
                 offsets, sizes = map(np.asarray, chunks)
                 start, stop = int(offsets[sizes > 0].min()), int((offsets + sizes).max())
             self._wanted.append(protocol.Stretch(source.file, *key, start, stop))
-            self.pending = True
+            self.pending |= self._connection is not None
+        self._misses += 1
+        self.pending |= self._misses == _TELLING_MISSES
 
     def refresh(self) -> None:
         """Ask for what is wanted, and learn what has been finished."""

@@ -1,6 +1,7 @@
 """What stays with h5py, and how training goes on when the daemon or a file lets it down."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from processes import children, descriptors
 from torch.utils.data import dataloader
 
 from h5prefetch import DataLoader
+from h5prefetch.model import progress
 
 
 class Rows(Lazy):
@@ -70,6 +72,35 @@ def test_a_daemon_that_dies_gives_one_warning(h5, start_daemon, recwarn, workers
     assert rows == [*range(ROWS)] * 2
     assert 0 < loader.stats()["served"] <= 0.5
     assert len(ours(recwarn)) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_long_wait_is_told_of_in_the_loops_process(
+    h5, start_daemon, caplog, monkeypatch, workers
+):
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0.1)
+    monkeypatch.setattr(progress, "TICK_SECONDS", 0.05)
+    monkeypatch.setattr(progress, "_lines", {})
+    daemon = start_daemon("2MiB")
+
+    def resume(record):
+        if "a batch" in record.getMessage():
+            os.kill(pid, signal.SIGCONT)
+        return True
+
+    class Stops(Rows):
+        def sample(self, index):
+            if index == 4:
+                os.kill(pid, signal.SIGSTOP)
+            return super().sample(index)
+
+    pid = daemon.status()["pid"]
+    caplog.handler.addFilter(resume)
+    try:
+        list(DataLoader(Stops(h5), 8, sampler=range(8), num_workers=workers, foresight=False))
+    finally:
+        caplog.handler.removeFilter(resume)
+    assert "a batch: " in caplog.text
 
 
 def test_a_newer_torch_is_served(h5, daemon, monkeypatch):
