@@ -160,17 +160,6 @@ class Channel:
         if self._connection is None:  # A new epoch may begin with new values.
             self._request = replace(self._request, resumes=b"")
 
-    def borrow_disk(self) -> tuple[int, protocol.DiskRows] | None:
-        """A descriptor, which is the caller's, and where the saved rows lie in its file."""
-        if (connection := self._connection) is not None:
-            with contextlib.suppress(AbsentError):
-                request = protocol.BorrowDisk()
-                rows = connection.request(
-                    request, protocol.DiskRows, self._handle, PATIENCE_SECONDS
-                )
-                return (connection.receive_descriptor(), rows) if rows.saved else None
-        return None
-
     def borrow_segments(self, known: dict[int, int]) -> tuple[protocol.DiskRows, dict[int, int]]:
         """What the disk cache has, and a descriptor for each new segment, which is the caller's."""
         if (connection := self._connection) is not None:

@@ -311,22 +311,10 @@ class Ready(Message):
 
 
 class DiskRows(Message):
-    """Unless `saved` is empty, a read-only descriptor has been sent on the other socket."""
+    """The segments of the disk cache that a client may read by itself."""
 
-    saved: bytes = b""
-    """A bit for each band, the lowest first."""
-    version: bytes = b""
-    about: str = ""
-    nbytes: int = 0
-    blocks: int = 0
-    """Those four are the file's label."""
-    named: bool = False
-    band_shapes: list[list[int]] = []
-    """By part, as are the rest. A part's bands lie end to end, and each row is a block."""
-    first_bands: list[int] = []
-    first_blocks: list[int] = []
-    starts: list[int] = []
     layout: bytes = b""
+    """A packed `RowLayout`, for a client that knows no segment yet."""
     segments: dict[int, bytes] = {}
     """What is new of each. A descriptor has been sent for each one that was not `known`."""
 
