@@ -150,29 +150,39 @@ class Gpu:
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """Make the primary context current in this thread, for the length of the block."""
-        driver.api()  # Before the lock, which a fork may have copied while it was held.
+        api = self._push()
+        try:
+            yield
+        finally:
+            api.cuCtxPopCurrent()
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        api = self._push()
+        try:
+            return driver.call(name, *arguments)
+        finally:
+            api.cuCtxPopCurrent()
+
+    def try_call(self, name: str, *refusals: int, arguments: tuple[Any, ...] = ()) -> bool:
+        """For a function with no result. False if it gives one of these status codes."""
+        api = self._push()
+        try:
+            code = int(getattr(api, name)(*arguments)[0])
+        finally:
+            api.cuCtxPopCurrent()
+        if code not in refusals:
+            driver.check(name, code)
+        return not code
+
+    def _push(self) -> Any:
+        api = driver.api()  # Before the lock, which a fork may have copied while it was held.
         if self._context is None:
             with self._lock:
                 if self._context is None:
                     # Never released: arrays that were handed out may live until the process ends.
                     self._context = driver.call("cuDevicePrimaryCtxRetain", self._device)
-        driver.call("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        finally:
-            driver.api().cuCtxPopCurrent()
-
-    def call(self, name: str, *arguments: Any) -> Any:
-        with self.current():
-            return driver.call(name, *arguments)
-
-    def try_call(self, name: str, *refusals: int, arguments: tuple[Any, ...] = ()) -> bool:
-        """For a function with no result. False if it gives one of these status codes."""
-        with self.current():
-            (code,) = getattr(driver.api(), name)(*arguments)
-        if int(code) not in refusals:
-            driver.check(name, int(code))
-        return not int(code)
+        driver.check("cuCtxPushCurrent", int(api.cuCtxPushCurrent(self._context)[0]))
+        return api
 
     def free_memory(self) -> int:
         return int(self.call("cuMemGetInfo")[0])

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ from standin import on_standin, until
 from standin.loops import GZIP, WIDTH, ids, on_device, serve
 
 from h5prefetch import Dataset, Index, Loader, concat
+from h5prefetch.gpu import driver
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, Stream
 from h5prefetch.gpu.device_array import DeviceArray
 
@@ -141,3 +143,18 @@ def test_a_slot_waits_out_a_graph_capture(card, tmp_path):
             side.read(batch)
     assert card.broken_captures()
     assert side.ids() == list(range(ROWS))
+
+
+@on_standin
+def test_transforms_run_on_the_loops_gpu(tmp_path):
+    serve(tmp_path)
+
+    def where(batch):
+        return int(driver.call("cuCtxGetDevice")), threading.current_thread().name[:10]
+
+    data = numbered(tmp_path)
+    for make in (on_device, pinned):
+        with Gpu.at(1).current():
+            found = set(make(data, 100, transform=where, num_workers=2))
+        assert found == {(1, "h5prefetch")}
+    assert not Gpu.at(0).active

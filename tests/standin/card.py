@@ -35,7 +35,7 @@ def library_directory() -> str:
     directory = tempfile.mkdtemp(prefix="standin-")
     atexit.register(shutil.rmtree, directory, ignore_errors=True)
     source = Path(__file__).with_name("libcuda.c")
-    flags = ["-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic"]
+    flags = ["-O1", "-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic"]
     subprocess.run(["cc", *flags, "-o", f"{directory}/libcuda.so.1", source, "-ldl"], check=True)
     return directory
 
