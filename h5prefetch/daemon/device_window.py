@@ -14,6 +14,7 @@ from h5prefetch.daemon.engine import Engine, Notice
 from h5prefetch.daemon.listener import Peer
 from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.errors import Failure
+from h5prefetch.gpu import driver
 from h5prefetch.gpu.daemon.memory import GpuMemory
 from h5prefetch.gpu.daemon.uploads import DirectReads, RoutedSlot, Upload, Uploader
 from h5prefetch.model.outputs import is_numeric
@@ -107,10 +108,13 @@ class DeviceWindow(ServedWindow):
             Uploader, gpu_memory, direct, self.window, user, done, stuck
         )
         try:
-            self._uploader = await asyncio.wrap_future(self._started)
-        except BaseException:
+            started = asyncio.wrap_future(self._started)
+            self._uploader = await asyncio.wait_for(started, driver.START_SECONDS)
+        except BaseException as error:
             self._stop()
             self.segment.close()
+            if isinstance(error, TimeoutError):
+                raise driver.never_started() from None
             raise
 
     def open(self) -> None:

@@ -15,6 +15,7 @@ from h5prefetch.errors import ArgumentTypeError, DeviceError, UnsupportedError, 
 from h5prefetch.gpu import frameworks
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, Stream
 from h5prefetch.gpu.device_array import DeviceArray, check_dtype
+from h5prefetch.model.outputs import check_fits_jax
 
 ALIGNMENT = 256
 """JAX refuses a pointer that is less aligned than its own allocations."""
@@ -45,6 +46,7 @@ def adopt(array: DeviceArray, output: str) -> Any:
 
 def _to_jax(jax: Any, array: DeviceArray) -> Any:
     gpu, dtype = array.gpu, array.dtype
+    # JAX would cut such integers down in silence, and only the host can look at them.
     narrowed = dtype.kind in "iu" and jax.dtypes.canonicalize_dtype(dtype) != dtype
     if narrowed or not array.nbytes:
         return upload(array.to_host(), "jax", gpu)
@@ -79,6 +81,7 @@ def upload(array: npt.NDArray[Any], output: str, gpu: Gpu) -> Any:
     private = np.array(array, array.dtype.newbyteorder("="), order="C")
     check_dtype(private.dtype)
     if output == "jax":
+        check_fits_jax(private)
         return frameworks.load(output).device_put(private, frameworks.jax_device(gpu.index))
     return adopt(DeviceArray.from_host(gpu, private), output)
 

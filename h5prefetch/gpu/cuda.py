@@ -163,14 +163,14 @@ class Gpu:
         finally:
             api.cuCtxPopCurrent()
 
-    def try_call(self, name: str, *refusals: int, arguments: tuple[Any, ...] = ()) -> bool:
-        """For a function with no result. False if it gives one of these status codes."""
+    def try_call(self, name: str, refusal: int, *arguments: Any) -> bool:
+        """For a function with no result. False if it gives that status code."""
         api = self._push()
         try:
             code = int(getattr(api, name)(*arguments)[0])
         finally:
             api.cuCtxPopCurrent()
-        if code not in refusals:
+        if code != refusal:
             driver.check(name, code)
         return not code
 
@@ -260,20 +260,15 @@ class Event:
 
     def record_context(self) -> bool:
         """Record it behind every stream. False before CUDA 12.5, and during a graph capture."""
-        refusals, arguments = (
-            (driver.NOT_SUPPORTED, driver.CAPTURING),
-            (self.gpu._context, self.handle),
-        )
         try:
-            return self.gpu.try_call("cuCtxRecordEvent", *refusals, arguments=arguments)
-        except DeviceError:
-            raise
-        except RuntimeError:  # How cuda-bindings says that the driver lacks a function.
+            self.gpu.call("cuCtxRecordEvent", self.gpu._context, self.handle)
+        except RuntimeError:  # Also how cuda-bindings says that the driver lacks a function.
             return False
+        return True
 
     def query(self) -> bool:
         """Whether all the work before the latest record has ended."""
-        return self.gpu.try_call("cuEventQuery", driver.NOT_READY, arguments=(self.handle,))
+        return self.gpu.try_call("cuEventQuery", driver.NOT_READY, self.handle)
 
     def synchronize(self) -> None:
         self.gpu.call("cuEventSynchronize", self.handle)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 INSTALL = "pip install '.[cuda13]' in h5prefetch's checkout (or [cuda12], for a CUDA 12 driver)"
 """For kvikio and CuPy."""
 NO_DRIVER = "the NVIDIA driver (libcuda.so.1) is not installed or not visible"
-NOT_READY, NOT_SUPPORTED, CAPTURING = 600, 801, 900
+NOT_READY, CAPTURING = 600, 900
 START_SECONDS = 120.0
 """Many GPUs without the persistence daemon take most of a minute."""
 

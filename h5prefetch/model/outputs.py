@@ -54,11 +54,7 @@ def narrows(output: str | None) -> bool:
     return output == "jax" and not importlib.import_module("jax").config.jax_enable_x64
 
 
-def _to_jax(jax: Any, array: Array) -> Any:
-    """An array on the host that is not committed to it, and so moves to wherever it is used.
-
-    DLPack, or naming the device, would commit it, and a jitted step would follow it to the CPU.
-    """
+def check_fits_jax(array: Array) -> None:
     if array.dtype.kind in "iu" and array.itemsize == 8 and array.size and narrows("jax"):
         bounds = np.iinfo(f"{array.dtype.kind}4")
         for value in array.min(), array.max():
@@ -67,6 +63,14 @@ def _to_jax(jax: Any, array: Array) -> Any:
                     f"JAX would turn {value} into another number, since its integers have 32 bits; "
                     'call jax.config.update("jax_enable_x64", True), or use output="numpy"'
                 )
+
+
+def _to_jax(jax: Any, array: Array) -> Any:
+    """An array on the host that is not committed to it, and so moves to wherever it is used.
+
+    DLPack, or naming the device, would commit it, and a jitted step would follow it to the CPU.
+    """
+    check_fits_jax(array)
     with jax.default_device(_jax_host(jax)):
         return jax.device_put(array, may_alias=True)
 

@@ -35,3 +35,25 @@ def test_every_kind_of_field_arrives_on_the_card(tmp_path):
             for found, expected in zip(arrays, whole, strict=True):
                 assert np.array_equal(found.to_host(), expected[at])
             assert entries.to_host().tolist() == [n for i in at for n in range(*edges[i : i + 2])]
+
+
+@on_both
+def test_translated_fields_arrive_on_the_card_and_times_on_the_host(tmp_path):
+    serve(tmp_path)
+    for n, order in enumerate([[0, 1], [1, 0]]):
+        matrix = {"X/data": [1.0, 2.0], "X/indices": order, "X/indptr": [0, 1, 2]}
+        names = {
+            "var/names": np.array([b"a", b"b"])[order],
+            "k/categories": [n],
+            "k/codes": [0, -1],
+        }
+        with h5py.File(write(tmp_path / f"{n}.h5", **matrix, **names, when=[0, 1]), "a") as file:
+            file["X"].attrs.update({"encoding-type": "csr_matrix", "shape": (2, 2)})
+            file["var"].attrs["_index"], file["when"].attrs["units"] = "names", f"days since 200{n}"
+    for extra in (), ("X",):
+        with on_device(
+            Dataset(tmp_path / "*.h5", (Field("when", unpack=True), "k", *extra))
+        ) as loader:
+            times, codes, *rows = next(iter(loader))
+            assert (times[2], codes.to_host().tolist()) == (np.datetime64("2001"), [0, -1, 1, -1])
+            assert [each.to_host().tolist() for each in rows] == [[[1, 0], [0, 2]] * 2] * len(extra)

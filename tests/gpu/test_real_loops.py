@@ -53,7 +53,7 @@ def test_small_rows_that_fit_are_gathered_on_the_card(tmp_path):
     serve(tmp_path, "2MiB", "256MiB")
     data = Dataset(id_file(tmp_path / "a.h5", 1 << 20, 3, compression="gzip"), ("x", "y"))
     for _ in range(2):
-        with Loader(data, 4096, True, device="cuda") as loader:
+        with Loader(data, 8192, True, device="cuda") as loader:
             assert all((x == y[:, None]).all() for x, y in loader)
             decoded = loader.stats()["chunks_decoded"]
     assert decoded == 0

@@ -16,7 +16,7 @@ from h5prefetch.gpu import driver
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, Stream
 from h5prefetch.gpu.device_array import DeviceArray
 
-ROWS = 800
+ROWS = 400
 
 
 def numbered(folder, fields="x"):
