@@ -122,6 +122,7 @@ def check(options: argparse.Namespace, folder: Path) -> list[str]:
     site, given = folder / "site", standin(folder) if options.rehearse else dict(os.environ)
     paths = os.pathsep.join(map(str, filter(None, [ROOT, given.get("PYTHONPATH"), site])))
     ours = {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    ours["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     report, rehearsal = Report(options.report, given | ours), "CUDA_STANDIN" in given
     report.say("# h5prefetch on " + ("the stand-in: no figure counts" if rehearsal else "a GPU"))
     report.say(f"\nFrom {options.wheels}: {', '.join(unpack(options.wheels, site)) or 'nothing'}")
@@ -130,7 +131,7 @@ def check(options: argparse.Namespace, folder: Path) -> list[str]:
     if report.step("Build", 120, *build) and report.step("Machine", 130, "-c", DESCRIBE):
         workers = min(6, len(os.sched_getaffinity(0)) // 2)
         tests = ["-m", "pytest", "-m", "gpu", "-q", "-rsP", "--tb=short", "--show-capture=stdout"]
-        tests += ["-p", "xdist", "-p", "pytest_timeout", "--disable-plugin-autoload"]
+        tests += ["-p", "xdist", "-p", "pytest_timeout"]
         tests += ["-p", "no:cacheprovider", f"--basetemp={folder / 'tests'}", f"-n={workers}"]
         report.step("Tests", TEST_SECONDS, *tests, *TESTS)
         shutil.rmtree(folder / "tests", ignore_errors=True)

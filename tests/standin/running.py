@@ -117,7 +117,9 @@ def _run(test: Test, arguments: list[Any], env: Mapping[str, str] | None) -> Non
             process.kill()
             process.wait()
             log.seek(0)
-            print(output := log.read(), end="")
+            output = log.read()
+            if process.returncode != 1:  # Otherwise it is in the failure below.
+                print(output, end="")
     if code == _SKIPPED:
         pytest.skip(output.strip())
     if code:
