@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from daemons import id_file, write
 from standin import on_both, on_standin, spawn, until
-from standin.loops import GZIP, WIDTH, check_epoch, ids, on_device, serve
+from standin.loops import GZIP, NO_HOLES, WIDTH, check_epoch, ids, on_device, serve
 from web import WebServer
 
 import h5prefetch
@@ -176,9 +176,11 @@ def test_a_loader_gets_the_room_that_a_closed_one_has_yet_to_give_back(card, tmp
         epoch.result()
 
 
+@pytest.mark.parametrize("holes", [True, False])
 @on_standin
-def test_leaving_a_loop_and_closing_give_everything_back(card, tmp_path):
-    daemon = serve(tmp_path, "4MiB", "2MiB")
+def test_leaving_a_loop_and_closing_give_everything_back(card, tmp_path, holes):
+    exec(prelude := "" if holes else NO_HOLES, {})
+    daemon = serve(tmp_path, "4MiB", "2MiB", prelude=prelude)
     data = numbered(id_file(tmp_path / "a.h5", 400, WIDTH, **GZIP))
     with on_device(data, 50, shuffle=True) as loader:
         for count in (1, 3, 2, 1):

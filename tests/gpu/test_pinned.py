@@ -8,22 +8,13 @@ import numpy as np
 import pytest
 from daemons import id_file
 from standin import on_both, on_standin, until
-from standin.loops import GZIP, WIDTH, check_epoch, ids, serve
+from standin.loops import GZIP, NO_HOLES, WIDTH, check_epoch, ids, serve
 
 import h5prefetch
 from h5prefetch import Dataset, Index, Loader
 from h5prefetch.gpu import driver
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu
 from h5prefetch.gpu.device_array import DeviceArray
-
-NO_HOLES = """
-from h5prefetch.model import memory
-def refuse(*_):
-    raise OSError("as gVisor does")
-memory.HostSegment.free, free = refuse, memory.HostSegment.free
-memory.shared_segment_type()
-memory.HostSegment.free = free
-"""
 
 
 def is_pinned(card, array):

@@ -14,6 +14,15 @@ from standin.running import cleanup
 WIDTH = 4096
 """Of int32: rows that are read directly when contiguous, and cached on a card without CuPy."""
 GZIP = {"chunks": (4, WIDTH), "compression": "gzip"}
+NO_HOLES = """
+from h5prefetch.model import memory
+def refuse(*_):
+    raise OSError("as gVisor does")
+memory.HostSegment.free, free = refuse, memory.HostSegment.free
+memory.shared_segment_type()
+memory.HostSegment.free = free
+"""
+"""Gives a process the windows that it would have under gVisor."""
 
 
 def serve(
