@@ -129,8 +129,11 @@ class OnThreads(InLoop):
             self._submit(batch)
 
     def _submit(self, batch: Batch) -> None:
+        # Imported only here, so that a plain loop loads nothing of the GPU layer.
+        from h5prefetch.gpu.threads import as_on_this_thread
+
         try:
-            self._futures.append(self._pool.submit(self._finish, batch))
+            self._futures.append(self._pool.submit(as_on_this_thread(self._finish), batch))
         except BaseException:
             # The pool may have lost track of a thread, which would then block the exit.
             self._pool.shutdown(wait=False)
