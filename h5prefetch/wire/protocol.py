@@ -234,11 +234,6 @@ class Described(Message):
     name: list[bytes]
     inodes: list[tuple[int, int]]
     """The device and inode of each file that the values come from, through links too."""
-    warning: str = ""
-    packed: tuple[int, Packing] | None = None
-    """The first part whose values do not mean what they say."""
-    unusable: tuple[int, Packing] | None = None
-    """The first whose attributes make no sense as a packing."""
 
 
 class Attributes(Message):
@@ -303,8 +298,6 @@ class Ready(Message):
     """A field, its first item that could not be read, and why."""
     values: dict[int, Values] = {}
     """By field, for those of variable length."""
-    freed: list[tuple[int, int]] = []
-    """Ranges whose pages were replaced, so that a client that pinned them must let go."""
     device: DevicePlace | None = None
     retired: list[int] = []
     """Device segments that the daemon will not use again."""
