@@ -65,7 +65,7 @@ def size(options: Options) -> Iterator[Row]:
         floor, rows = bounds.floor(workload), []
         for budget in (psutil.virtual_memory().total // 4, 512 * MIB):
             timing.warm(workload)
-            with running(int(budget * min(1, options.scale)), disk=_DISK) as daemon:
+            with running(max(64 * MIB, int(budget * min(1, options.scale))), disk=_DISK) as daemon:
                 start = time.perf_counter()
                 with loader(workload, daemon.socket) as batches:
                     epoch = iter(batches)

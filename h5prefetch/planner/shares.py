@@ -142,7 +142,8 @@ def slot_bytes(window: Window, grant: int, pool: int, machine: Machine) -> int:
 
 def _mark_spills(windows: Sequence[Window], free: int, buffers: int) -> None:
     """A long window would only fill fresh pages with rows that the disk is getting anyway."""
-    room = free / max(1, sum(window.planned and not window.idle for window in windows))
+    active = sum(window.planned and not window.idle for window in windows)
+    room = tuning.SPILL_SHARE * free / max(1, active)
     for window in windows:
         for lane in window.lanes:
             disk = lane.disk_in_use

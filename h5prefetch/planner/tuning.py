@@ -155,6 +155,8 @@ DISK_BLOCK_BYTES = 1 * MIB
 DISK_BUFFER_BYTES = 12 * MIB
 """A band is put in order through a buffer. Its writes grow with the square of that buffer's size,
 and with this much they are long enough for any disk."""
+SPILL_SHARE = 0.85
+"""Of the room for a window. A field that only just fails to be resident must not get a long one."""
 WAITING_SHARE = 0.25
 """A client that waits for so many of its slots gains even from saving a single decode an epoch."""
 WRITE_MEMORY = 0.98
