@@ -6,7 +6,6 @@ serves every slot that has come by then, so all that waits for a unit follows fr
 grow with the window. A job looks its own pieces up in the plans, with `native/_claims.c`.
 """
 
-import threading
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -39,7 +38,7 @@ class LazyPlan:
 
     def __init__(self, table: Table, rows: Array, base: int) -> None:
         self._table, self._rows, self._base = table, rows, base
-        self._lock, self._packed = threading.Lock(), b""
+        self._packed = b""
 
     def bands(self) -> tuple[Array, Array]:
         """Their first units in order, and how many rows each has."""
@@ -53,14 +52,14 @@ class LazyPlan:
         return low + counts.nonzero()[0], counts[counts > 0]
 
     def packed(self) -> bytes:
-        with self._lock:
-            if not self._packed:
-                table, rows = self._table, self._rows.astype(np.int64)
-                places = np.arange(
-                    0, nbytes := len(rows) * table.uniform_bytes, table.uniform_bytes
-                )
-                pieces = Pieces(*table.locate(table.part_of_row(rows), rows), places)
-                self._packed, self._rows = pack(table, pieces, self._base, nbytes)[0], _NOTHING
+        """Two threads may both do the work. The rows go only once the plan is there."""
+        table, rows = self._table, self._rows
+        if not self._packed:
+            rows, nbytes = rows.astype(np.int64), len(rows) * table.uniform_bytes
+            places = np.arange(0, nbytes, table.uniform_bytes)
+            pieces = Pieces(*table.locate(table.part_of_row(rows), rows), places)
+            self._packed = pack(table, pieces, self._base, nbytes)[0]
+            self._rows = _NOTHING
         return self._packed
 
 

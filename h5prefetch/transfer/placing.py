@@ -57,28 +57,6 @@ def from_bands(
     kernel.loops.place(forms.numbers, links, as_numbers(pieces.position), places, target, source)
 
 
-def unpack(
-    table: Table,
-    part: int,
-    columns: range,
-    source: Array,
-    starts: Array,
-    target: Array,
-    places: Array,
-) -> None:
-    """Move the rows of a slab, which begin at `starts`, into finished rows at `places`."""
-    geometry, forms, cut = (
-        table.parts[part].geometry,
-        table.forms.of_chunks,
-        slice(columns.start, columns.stop),
-    )
-    links = np.zeros((len(columns), Link.COLUMNS), np.int64)
-    links[:, Link.AT] = geometry.column_edges[cut] - geometry.column_edges[columns.start]
-    links[:, Link.FORM], links[:, Link.NUMBER] = forms.start[part], geometry.column_chunks[cut]
-    links[:, Link.MODE], links[:, Link.STOP] = Link.FROM_SLAB, len(starts)
-    kernel.loops.place(forms.numbers, links, as_numbers(starts), as_numbers(places), target, source)
-
-
 def clear(table: Table, rows: RowPlaces, memory: Region) -> None:
     size = table.uniform_bytes
     if 0 < size <= tuning.TEMPORARY_BYTES:

@@ -1,10 +1,11 @@
 """How many jobs run at once, and which."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
 
-from h5prefetch.daemon.job_threads import JobThreads, decoders
+from h5prefetch.daemon.job_threads import JobThreads, Pool, decoders
 from h5prefetch.model.status import Tally
 from h5prefetch.planner.jobs import Clear, Gather
 
@@ -57,3 +58,16 @@ def test_closed_threads_start_nothing():
     threads.close()
     threads.submit([Clear(SimpleNamespace(window="any"), 0, None)])
     assert not started
+
+
+def test_work_waits_for_a_thread_where_no_more_can_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    free = threading.Event()
+    with Pool(4) as pool:
+        pool.submit(free.wait, 60)
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        second = pool.submit(int, "7")
+        free.set()
+        assert second.result(60) == 7
