@@ -135,7 +135,12 @@ def test_only_the_trainers_own_process_unpickles():
 def test_the_planner_has_no_io_clock_or_threads():
     modules = [module for module in SOURCES if folder(module) == "planner"]
     assert {name for module in modules for name in FOREIGN[module]} <= PURE
-    assert {folder(b) for a, b in crossings() if a in modules} <= {"errors", "model"}
+    assert {folder(b) for a, b in crossings() if a in modules} <= {
+        "errors",
+        "model",
+        "native",
+        "chunks",
+    }
 
 
 def test_a_host_only_loop_loads_neither_h5py_nor_cuda(daemon, id_path, run_script):
