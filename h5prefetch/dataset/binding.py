@@ -158,7 +158,7 @@ class Binding:
         for parts in self.parts.values():
             fields.append(b"\0".join(name.lstrip(b"/") for name in parts.names))
             fields.append(np.asarray(parts.starts, "<i8").tobytes())
-            fields += [msgspec.json.encode(parts.stored_shapes), *parts.span_numbering()]
+            fields += [msgspec.json.encode(parts.shapes), *parts.span_numbering()]
             if (windows := self._windows.get(parts.field)) and len(windows.gaps):
                 fields.append(windows.gaps.astype("<i8").tobytes())
             files.append(b"\0".join(map(os.path.basename, parts.lookup.files)))

@@ -35,7 +35,11 @@ class Parts:
         self.field, self.lookup, self.digest = field, found.lookup, described.digest
         self._found = Found(found.lookup, described, member=found.member)
         self.names, self.inodes = described.name, described.inodes
-        self.stored_shapes = sorted({kind.shape for kind in described.kinds})
+        shapes = {kind.shape for kind in described.kinds}
+        if how.columns is not None:
+            shapes = set(map(tuple, how.columns.shapes.tolist()))
+        self.shapes = sorted(shapes)
+        """Of the arrays that the field names, as their files have them."""
         self.kinds, self.kind, self.file = how.kinds, how.sort, np.array(described.file)
         self.examples, self.readings = how.examples, how.readings
         self.categories, self.columns = how.decoding.categories, how.columns
