@@ -1,7 +1,10 @@
 """What fields learn from a file beside its rows reaches them from remote files too."""
 
+import anndata
 import h5py
 import numpy as np
+import xarray
+from conventional import GENES, cells, steps, weather
 from daemons import write
 
 from h5prefetch import Dataset, Field, Loader
@@ -19,3 +22,16 @@ def test_offsets_packing_and_members(daemon, store, bucket, same):
     [(rows, members)] = Loader(data, 4)
     assert [row.tolist() for row in rows] == [[0], [1, 2, 3, 4], [0, 2], [4, 6, 8]]
     same(members, np.tile(table["f1"], 2))
+
+
+def test_labels_genes_and_categories(daemon, store, bucket, same):
+    url, options = store
+    paths = [cells(bucket / f"{n}.h5ad", 3, GENES[::n], kinds=[f"k{n}"]) for n in (1, -1)]
+    data = Dataset([f"{url}/{p.name}" for p in paths], ("X", "obs/kind"), storage_options=options)
+    [(rows, codes)] = Loader(data, 6)
+    same(rows, np.concatenate([anndata.read_h5ad(p)[:, GENES].X.toarray() for p in paths]))
+    assert codes.tolist() == [-1, 1, -1, -1, 0, -1]
+    path = weather(bucket / "a.nc", steps("2000", 8))
+    field = Field("t", select={"level": 500}, span=slice("2000-01-02", None), unpack=True)
+    expected = xarray.load_dataset(path).t.sel(level=500)[4:].values.astype("f4")
+    same(Dataset(f"{url}/a.nc", field, storage_options=options)[:], expected)
