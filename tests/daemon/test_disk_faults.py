@@ -1,5 +1,6 @@
 """A fault of the disk cache costs speed and at most one warning, and never a wrong row."""
 
+import contextlib
 import os
 import shutil
 
@@ -149,12 +150,15 @@ def test_a_temporary_file_that_is_cut_short_gives_no_zeros(start_daemon, images)
 
     def cut():
         for path in open_cache_files(daemon):
-            size = path.stat().st_size
-            os.truncate(path, 100)
-            os.truncate(path, size)
+            with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
+                size = os.fstat(file.fileno()).st_size
+                file.truncate(100)
+                file.truncate(size)
 
     with shuffled(images) as loader:
-        for _ in range(4):
+        for _ in range(3):
+            # A cut between the two rounds would count as a failed write, which ends the saving.
+            until(lambda: epoch(loader) or loader.stats()["disk_share"] == 1, "all to be saved")
             epoch(loader, midway=cut)
     assert warnings(daemon) == 1
     assert "keeps failing" in daemon.status()["disk_off"]
