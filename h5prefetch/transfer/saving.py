@@ -49,7 +49,7 @@ class Saver:
         self.fault = ""
 
     def save(self, part: int, bands: Array, columns: range, data: Array) -> None:
-        """As `decoding.Saver` describes."""
+        """As `decoding.Work.saver` describes."""
         if self.fault or self._disk.lost:
             return
         with self._writing():
