@@ -31,6 +31,8 @@ class Program:
         """The same samples, through each daemon."""
         if service.neighbour:
             self.nodes.append(Samples(twin, self.files, address, service.neighbour.socket))
+            # Until it has been used, a dataset's first loader takes it as it was when it was made.
+            self.nodes[1].data[[]]
         self.loops, self.kept, self.errors = [], [], []
 
     def choose(self):
