@@ -93,7 +93,8 @@ def dropin_chunks(options: Options) -> Iterator[Row]:
 
     for workload in options.workloads("tiles", "volumes"):
         assert isinstance(workload, Single)
-        sizes, batch = (workload.nbytes // 16, 2 * workload.nbytes), workload.batch
+        small, quarter = (max(workload.nbytes // n, _LEAST_BUDGET // 2) for n in (16, 4))
+        sizes, batch = (small, 2 * workload.nbytes), workload.batch
         with running(sizes[0], disk=sizes[1]) as served:
             declared = run_epochs(served, workload, 1).rate()
         ours = _measure(classes.ByTable(workload), batch, *sizes, peer=False)["ours"]
@@ -103,9 +104,9 @@ def dropin_chunks(options: Options) -> Iterator[Row]:
             converted = _later(_measure(copy, batch, *sizes, epochs=0)["torch"])
         yield _compared(workload, "table, later", _later(ours), "torch, converted", converted)
         timing.warm(workload)
-        with running(workload.nbytes // 4) as served:
+        with running(quarter) as served:
             declared = run_epochs(served, workload, 2).rate()
-        rates = _measure(classes.ByIndex(workload), batch, workload.nbytes // 4, 0, 2, peer=False)
+        rates = _measure(classes.ByIndex(workload), batch, quarter, 0, 2, peer=False)
         both = statistics.harmonic_mean(rates["ours"])
         yield _compared(workload, "index, no disk", both, "Loader", declared)
 
