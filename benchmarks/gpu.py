@@ -26,8 +26,8 @@ import h5prefetch
 from benchmarks import daemon
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu
 from h5prefetch.gpu.device_array import DeviceArray
-from h5prefetch.model import machine
 from h5prefetch.model.sizes import parse_size
+from h5prefetch.system import machine
 
 _KINDS = 251
 """Rows repeat after so many, and every row begins and ends with its label."""

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from benchmarks.workloads import SEED, Array, Workload
-from h5prefetch.model import machine
+from h5prefetch.system import machine
 
 CORES = machine.cores()
 _PAGE = 4096

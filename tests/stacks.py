@@ -19,8 +19,8 @@ from h5prefetch.model import dtypes, variable
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.status import Tally
 from h5prefetch.storage.posix_reader import PosixReader
+from h5prefetch.transfer.references import VariableValues
 from h5prefetch.transfer.store import Store
-from h5prefetch.transfer.variable import VariableValues
 
 
 class Stack:

@@ -15,6 +15,7 @@ PACKAGE = Path(h5prefetch.__file__).parent
 LAYERS = [
     ["errors"],
     ["model"],
+    ["system", "user"],
     ["native", "wire", "conventions"],
     ["gpu"],
     ["storage"],

@@ -15,8 +15,8 @@ from typing import Any
 from h5prefetch import __version__
 from h5prefetch.cli.table import printable
 from h5prefetch.errors import DamagedError, DeviceError, Error, MissingPackageError
-from h5prefetch.model import machine
 from h5prefetch.model.sizes import format_size
+from h5prefetch.system import machine
 
 _PACKAGES = (
     *("h5py", "hdf5plugin", "imagecodecs", "numpy", "pyzmq", "obstore", "torch", "jax"),

@@ -21,8 +21,8 @@ from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.local import LocalWorker
 from h5prefetch.model import dtypes
 from h5prefetch.model.layout import Layout
-from h5prefetch.model.progress import ProgressBar
 from h5prefetch.model.sizes import format_size
+from h5prefetch.user.progress import ProgressBar
 
 _HEADER = ("dataset", "shape", "type", "size", "chunks", "filters", "path", "decodes")
 _NAMES_SHOWN = 3

@@ -14,10 +14,10 @@ from h5prefetch.daemon.disk_choice import choose
 from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.dataset.fields import Field
 from h5prefetch.errors import ConfigError, DaemonError, WriteError
-from h5prefetch.model.progress import ProgressBar
 from h5prefetch.model.sizes import format_size
 from h5prefetch.model.status import ClientStatus
 from h5prefetch.storage.remote.names import Given
+from h5prefetch.user.progress import ProgressBar
 
 _POLL_SECONDS = 0.1
 

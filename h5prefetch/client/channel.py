@@ -20,9 +20,9 @@ from h5prefetch.client.delivery import Delivery, Slot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.leases import Leases
 from h5prefetch.errors import AccessError, WaitError
-from h5prefetch.model.memory import PatchedSegment, shared_segment_type
 from h5prefetch.model.status import ClientStatus
 from h5prefetch.storage.remote.credentials import renewed
+from h5prefetch.system.memory import PatchedSegment, shared_segment_type
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import AbsentError, Connection
 

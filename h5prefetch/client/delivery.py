@@ -8,8 +8,8 @@ import numpy as np
 
 from h5prefetch.client.leases import Leases
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.memory import HostSegment
-from h5prefetch.model.outputs import host_converter
+from h5prefetch.system.memory import HostSegment
+from h5prefetch.user.outputs import host_converter
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import Connection
 

@@ -14,8 +14,8 @@ from typing import TypeVar
 from h5prefetch.client import ranks
 from h5prefetch.client.spawn import Spawned
 from h5prefetch.errors import AccessError, DaemonError, WaitError
-from h5prefetch.model.progress import ProgressBar
 from h5prefetch.model.status import Status
+from h5prefetch.user.progress import ProgressBar
 from h5prefetch.wire import addresses, protocol
 from h5prefetch.wire.connection import AbsentError, Connection, VersionError, start_threads
 

@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from h5prefetch.model import libc
 from h5prefetch.model.arrays import Array
+from h5prefetch.system import libc
 
 pid = os.getpid()
 """This process's, where a system call would cost too much. A fork from C leaves it stale."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from h5prefetch.client import forks
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.memory import HostSegment
+from h5prefetch.system.memory import HostSegment
 from h5prefetch.wire import protocol
 
 _alive: set["_Reference"] = set()

@@ -10,7 +10,7 @@ import threading
 
 from h5prefetch.client import confinement
 from h5prefetch.errors import MORE_THREADS, ConfigError, DaemonError
-from h5prefetch.model import libc
+from h5prefetch.system import libc
 from h5prefetch.wire import addresses
 
 log = logging.getLogger("h5prefetch")

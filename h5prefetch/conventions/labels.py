@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.errors import ArgumentTypeError, MissingLabelError, UsageError
-from h5prefetch.model import containers
+from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array, find
 
 Label = str | int | float | np.datetime64
@@ -26,7 +26,7 @@ def parse(given: Any, argument: str) -> Wanted:
         return parse_slice(given, argument)
     if hasattr(given, "__array__") and not isinstance(given, np.generic):
         given = np.asarray(given)[()]
-    if not containers.is_list(given):
+    if not arguments.is_list(given):
         return _label(given, argument)
     return tuple(_label(each, argument) for each in given)
 

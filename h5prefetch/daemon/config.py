@@ -11,8 +11,8 @@ import msgspec
 
 from h5prefetch.daemon import settings
 from h5prefetch.errors import ConfigError
-from h5prefetch.model import machine
 from h5prefetch.model.sizes import format_size, parse_size
+from h5prefetch.system import machine
 
 DEFAULT_HOST_CACHE = "25%"
 DEFAULT_DEVICE_CACHE = "10%"

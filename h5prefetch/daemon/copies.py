@@ -19,11 +19,11 @@ from h5prefetch.daemon.disk_cache import DiskCache
 from h5prefetch.daemon.listener import Peer
 from h5prefetch.errors import Error
 from h5prefetch.model.arrays import round_up
-from h5prefetch.model.versions import Version, version_of
 from h5prefetch.storage import copied
 from h5prefetch.storage.cache_entry import Entry, Key
 from h5prefetch.storage.cache_folder import CacheFolder, Wanted
 from h5prefetch.storage.cache_segment import Segment
+from h5prefetch.system.versions import Version, version_of
 from h5prefetch.wire import protocol
 
 _THREADS = 8

@@ -17,10 +17,10 @@ from h5prefetch.errors import Failure
 from h5prefetch.gpu import driver
 from h5prefetch.gpu.daemon.memory import GpuMemory
 from h5prefetch.gpu.daemon.uploads import DirectReads, RoutedSlot, Upload, Uploader
-from h5prefetch.model.outputs import is_numeric
 from h5prefetch.planner import events
 from h5prefetch.planner.demand import Demand
 from h5prefetch.planner.window import Lane, Slot
+from h5prefetch.user.outputs import is_numeric
 from h5prefetch.wire import protocol
 
 log = logging.getLogger(__name__)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from h5prefetch.daemon.claims import Claim
 from h5prefetch.daemon.config import Config
-from h5prefetch.model import machine
 from h5prefetch.model.sizes import parse_size
 from h5prefetch.storage.cache_entry import LOCAL_DISKS, is_local, make_folder
 from h5prefetch.storage.cache_folder import CacheFolder
+from h5prefetch.system import machine
 
 TURN_ON = (
     "name a folder on a local disk with H5PREFETCH_CACHE_DIR, --cache-dir or [cache] directory"

@@ -19,13 +19,14 @@ import msgspec
 from msgspec.structs import replace
 
 from h5prefetch import __version__
-from h5prefetch.model import dtypes, machine
+from h5prefetch.model import dtypes
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.urls import is_url
 from h5prefetch.planner.disk import block_rows
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
 from h5prefetch.storage.cache_entry import LOCAL_DISKS
+from h5prefetch.system import machine
 
 _FORMAT = f"segments-1 {__version__}".encode()
 _ONE_MACHINE = {*LOCAL_DISKS, "tmpfs"} - {"overlay"}

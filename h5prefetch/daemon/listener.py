@@ -13,7 +13,7 @@ from typing import Protocol
 
 from h5prefetch.daemon.access import Access, Credentials
 from h5prefetch.errors import ConfigError, DaemonError, Error, Failure
-from h5prefetch.model import libc
+from h5prefetch.system import libc
 from h5prefetch.wire import addresses, protocol
 from h5prefetch.wire.router import Receive, RouterConnection
 

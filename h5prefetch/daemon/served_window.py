@@ -13,13 +13,13 @@ from h5prefetch.daemon.listener import Peer
 from h5prefetch.errors import DaemonError, Failure, TouchedError, UsageError
 from h5prefetch.model.arrays import distinct, round_up
 from h5prefetch.model.layout import Stamp
-from h5prefetch.model.memory import PatchedSegment, shared_segment_type
 from h5prefetch.model.status import Bottleneck, Tally
 from h5prefetch.planner import events
 from h5prefetch.planner.demand import Demand
 from h5prefetch.planner.extents import PAGE
 from h5prefetch.planner.window import Lane, Slot, Window
 from h5prefetch.storage.remote.files import RemoteFiles
+from h5prefetch.system.memory import PatchedSegment, shared_segment_type
 from h5prefetch.wire import protocol
 
 _IDLE_SECONDS = 2.0

@@ -23,7 +23,6 @@ from h5prefetch.daemon.served_window import ServedWindow
 from h5prefetch.daemon.session import Session
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.pool import WorkerPool
-from h5prefetch.model import machine
 from h5prefetch.model.status import ClientStatus, Status
 from h5prefetch.planner.events import Resized
 from h5prefetch.storage import backend
@@ -31,6 +30,7 @@ from h5prefetch.storage.remote.extents import Extents
 from h5prefetch.storage.remote.files import RemoteFiles, WithRemote
 from h5prefetch.storage.remote.policy import Policy
 from h5prefetch.storage.rights import User
+from h5prefetch.system import machine
 from h5prefetch.transfer.store import Store
 
 _MOST_OPEN_FILES = 8192

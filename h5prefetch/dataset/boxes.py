@@ -10,7 +10,7 @@ from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.dataset.stored import Shape, StoredField, common_shape
 from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
-from h5prefetch.model import arguments, containers
+from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array
 from h5prefetch.wire import protocol
 
@@ -47,7 +47,7 @@ class BoxField(StoredField):
     def call(self, samples: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
         assert self.field.boxes is not None
         result = self.field.boxes(samples, rng)
-        if not containers.is_list(result) or len(result) != 3:
+        if not arguments.is_list(result) or len(result) != 3:
             raise ArgumentTypeError(f"boxes of {self.field} must return (part, start, stop)")
         count, rank = len(samples), len(self.field.axes)
         arrays = []

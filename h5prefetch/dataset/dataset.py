@@ -23,8 +23,9 @@ from h5prefetch.dataset.findings import Recipe
 from h5prefetch.dataset.locating import Locator, Part
 from h5prefetch.dataset.sorts import Agreement
 from h5prefetch.errors import ArgumentTypeError, ChangedError, UsageError
-from h5prefetch.model import arguments, in_use
+from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array
+from h5prefetch.system import in_use
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import Connection
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from h5prefetch.conventions import labels
 from h5prefetch.dataset.files import Files, as_paths
 from h5prefetch.errors import ArgumentTypeError, UsageError
-from h5prefetch.model import arguments, containers, dtypes
+from h5prefetch.model import arguments, dtypes
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.selection import Span, parse_select
 
@@ -217,20 +217,20 @@ def encode_name(name: str | bytes) -> bytes:
 
 def _listed(path: Any) -> Any:
     """A copy, since a configuration's list may change, or refuse to be pickled."""
-    if isinstance(path, tuple) or not (containers.is_list(path) or isinstance(path, Iterator)):
+    if isinstance(path, tuple) or not (arguments.is_list(path) or isinstance(path, Iterator)):
         return path
     return list(path)
 
 
 def _shown(path: Any) -> str:
     """A list can name thousands of episodes, which would drown a message."""
-    if containers.is_list(path) and len(path) > 3:
+    if arguments.is_list(path) and len(path) > 3:
         return f"[{path[0]!r}, and {len(path) - 1} more]"
     return repr(path)
 
 
 def _patterns(path: Any) -> tuple[bytes, ...]:
-    paths = path if containers.is_list(path) else [path]
+    paths = path if arguments.is_list(path) else [path]
     paths = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in paths]
     if not paths or not all(isinstance(each, str | bytes) and each for each in paths):
         raise ArgumentTypeError(
@@ -243,7 +243,7 @@ def _axes(axis: Any) -> tuple[Any, ...]:
     """Numbers, or names."""
     if axis is None:
         return ()
-    axes = axis if containers.is_list(axis) else [axis]
+    axes = axis if arguments.is_list(axis) else [axis]
     return tuple(str(a) if isinstance(a, str) else arguments.integer(a, "axis") for a in axes)
 
 
@@ -264,7 +264,7 @@ def _member(member: Any) -> str | tuple[str, ...] | None:
         return None
     if isinstance(member, str):
         return str(member)
-    names = tuple(member) if containers.is_list(member) else ()
+    names = tuple(member) if arguments.is_list(member) else ()
     if not names or not all(isinstance(each, str) for each in names):
         raise ArgumentTypeError(f"member must be a name or a list of names, not {member!r:.200}")
     return tuple(map(str, names))
@@ -316,7 +316,7 @@ def _window(window: Any) -> Array | None:
 
 def _dtype(dtype: Any) -> np.dtype[Any] | None:
     try:
-        return None if dtype is None else dtypes.native(np.dtype(containers.plain(dtype)))
+        return None if dtype is None else dtypes.native(np.dtype(arguments.plain(dtype)))
     except (TypeError, ValueError):
         raise ArgumentTypeError(
             f'dtype must be a NumPy type such as "float32", not {dtype!r}'

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from h5prefetch.errors import ArgumentTypeError, MissingFileError, UsageError
-from h5prefetch.model import absences
 from h5prefetch.model.names import natural_key
 from h5prefetch.model.urls import StorageOptions, is_url
 from h5prefetch.storage.remote.names import Given, conceal, matching
+from h5prefetch.user import absences
 
 Path = str | bytes | os.PathLike[str]
 Files = Path | Iterable[Path]

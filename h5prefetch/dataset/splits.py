@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.errors import ArgumentTypeError, UsageError
-from h5prefetch.model import containers
+from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array, offsets
 from h5prefetch.order.permutation import Permutation, key_of
 
@@ -63,7 +63,7 @@ def check_apart(numbers: Array, reach: Reach) -> None:
 
 
 def _numbers(sizes: Any) -> Array:
-    listed = list(sizes) if containers.is_list(sizes) else []
+    listed = list(sizes) if arguments.is_list(sizes) else []
     numeric = (int, float, np.integer, np.floating)
     if not listed or not all(isinstance(each, numeric) for each in listed):
         raise ArgumentTypeError(

@@ -19,9 +19,9 @@ from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.stored import Spec
 from h5prefetch.dataset.structure import Build
 from h5prefetch.errors import BudgetError, UsageError
-from h5prefetch.model import arguments, containers, variable
+from h5prefetch.model import arguments, variable
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.progress import ProgressBar
+from h5prefetch.user.progress import ProgressBar
 
 _BATCH_BYTES = 2 << 20
 _MOST_BATCH_SAMPLES = 1 << 16
@@ -146,7 +146,7 @@ def _kept_axes(keep: Any, node: Any, specs: list[Spec]) -> Iterator[tuple[int, l
                 raise UsageError(f"keep names {key!r}, but the fields are {known}")
             yield from _kept_axes(each, node[key], specs)
         return
-    listed = keep if containers.is_list(keep) else [keep]
+    listed = keep if arguments.is_list(keep) else [keep]
     axes = [arguments.integer(axis, "an axis in keep") for axis in listed]
     ranks = {field: len(specs[field].shape) for field in _fields(node) if _is_real(specs[field])}
     most = max(ranks.values(), default=0)

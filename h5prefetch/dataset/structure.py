@@ -7,7 +7,7 @@ from typing import Any
 
 from h5prefetch.dataset.fields import Field, Leaf
 from h5prefetch.errors import ArgumentTypeError, UsageError
-from h5prefetch.model import containers
+from h5prefetch.model import arguments
 
 Build = Callable[[Sequence[Any]], Any]
 
@@ -27,7 +27,7 @@ def _flatten(node: Any, leaves: list[Leaf]) -> Build:
         return itemgetter(len(leaves) - 1)
     if isinstance(node, Mapping):
         return partial(_dict, [(key, _flatten(child, leaves)) for key, child in node.items()])
-    if containers.is_list(node):
+    if arguments.is_list(node):
         kind = getattr(type(node), "_make", tuple if isinstance(node, tuple) else list)
         return partial(_sequence, kind, [_flatten(child, leaves) for child in node])
     raise ArgumentTypeError(

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from math import prod
 
-from h5prefetch.dropin import direct, selections
+from h5prefetch.dropin import decoding, selections
 from h5prefetch.dropin.files import Note
 from h5prefetch.dropin.knowledge import Knowledge
 from h5prefetch.dropin.sources import Family, Read
@@ -49,7 +49,9 @@ def wasted_seconds(read: Read) -> float:
     if decoded < 2 * read.nbytes:
         return 0.0
     each = sum(1 / _FILTER_RATES.get(number, _OTHER_FILTER_RATE) for number in source.filters)
-    return (decoded - read.nbytes) * each + chunks * _CHUNK_SECONDS * (chunks > direct.MOST_CHUNKS)
+    return (decoded - read.nbytes) * each + chunks * _CHUNK_SECONDS * (
+        chunks > decoding.MOST_CHUNKS
+    )
 
 
 class Judge:

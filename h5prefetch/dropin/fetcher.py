@@ -22,7 +22,7 @@ from h5prefetch.dropin.knowledge import Knowledge
 from h5prefetch.dropin.ledger import Ledger
 from h5prefetch.dropin.order import Coming
 from h5prefetch.dropin.requests import Waiter
-from h5prefetch.model import progress
+from h5prefetch.user import progress
 
 if TYPE_CHECKING:
     from h5prefetch.dropin.reader import Reader

@@ -18,10 +18,10 @@ from typing import Any
 import h5py
 from h5py import h5, h5d, h5f, h5fd, h5g, h5i, h5t, h5z
 
-from h5prefetch.dropin import direct
+from h5prefetch.dropin import decoding
 from h5prefetch.dropin.ledger import Why
 from h5prefetch.dropin.sources import ChunkIndex, FileKey, Source, family_of
-from h5prefetch.model.versions import is_settled, version_at, version_of
+from h5prefetch.system.versions import is_settled, version_at, version_of
 
 NOTE = "_h5prefetch"
 """An attribute of h5py's objects: a `Note`, or why there is none."""
@@ -35,7 +35,7 @@ class Handle:
     """A file that is open read-only."""
 
     def __init__(self, key: FileKey, descriptor: int, stream: Any = None) -> None:
-        self.key, self.place = key, direct.Place(descriptor)
+        self.key, self.place = key, decoding.Place(descriptor)
         self.stream = stream
         """The local file under a file object, which may be closed before h5py's is."""
         self.known: dict[Any, Any] = {}
@@ -81,7 +81,7 @@ class LazyHandle(Handle):
                 self.file = self._reopen(self._name)
                 self.close()
                 if self.stream is None:
-                    self.place = direct.Place(self.file.id.get_vfd_handle())
+                    self.place = decoding.Place(self.file.id.get_vfd_handle())
                 self.number = self.file.id.fileno
                 _handles.setdefault(self.number, self)
         return self.file
@@ -204,7 +204,9 @@ def describe(dataset: Any, note: Note) -> Source | str:
     if not all(map(h5z.filter_avail, filters)):
         return Why.TYPE
     chunks, cache_bytes = creation.get_chunk(), identifier.get_access_plist().get_chunk_cache()[1]
-    known = filters[:-1] in ((), (direct.SHUFFLE,)) and set(filters[-1:]) <= direct.DECODERS.keys()
+    known = (
+        filters[:-1] in ((), (decoding.SHUFFLE,)) and set(filters[-1:]) <= decoding.DECODERS.keys()
+    )
     return Source(*common, 0, chunks, filters, cache_bytes, as_stored and known)
 
 

@@ -17,8 +17,8 @@ import numpy as np
 from h5prefetch.client.channel import Channel
 from h5prefetch.client.delivery import Delivery, Slot
 from h5prefetch.client.endpoint import Endpoint
-from h5prefetch.dropin import direct, requests, selections
-from h5prefetch.dropin.direct import Place
+from h5prefetch.dropin import decoding, requests, selections
+from h5prefetch.dropin.decoding import Place
 from h5prefetch.dropin.knowledge import Knowledge
 from h5prefetch.dropin.lanes import Fit, Lane
 from h5prefetch.dropin.order import Coming
@@ -26,7 +26,7 @@ from h5prefetch.dropin.requests import Waiter
 from h5prefetch.dropin.rules import Step
 from h5prefetch.dropin.sources import Read, Source
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.versions import version_of
+from h5prefetch.system.versions import version_of
 
 _SLOT_READS = 2048
 _THREADS = 16
@@ -190,10 +190,10 @@ class Overlap:
         chunks = self._knowledge.files[source.key][source.path] if source.chunks else None
         into = np.empty(selections.shape_of(read.picks), source.dtype)
         if copy := self._copy_of(source):
-            return direct.read(read, copy._replace(slow=True), chunks, into)
+            return decoding.read(read, copy._replace(slow=True), chunks, into)
         descriptor = os.open(source.file, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            direct.read(read, Place(descriptor, slow=True), chunks, into)
+            decoding.read(read, Place(descriptor, slow=True), chunks, into)
             if version_of(os.fstat(descriptor)) != source.version:
                 raise OSError("the file has changed")
         finally:

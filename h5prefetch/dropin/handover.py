@@ -24,8 +24,8 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from h5prefetch.model import libc
 from h5prefetch.model.arrays import Array
+from h5prefetch.system import libc
 
 _FREE, _LENT, _FORKED = range(3)
 """A block that a forked child may see is never written again."""

@@ -25,7 +25,7 @@ from h5prefetch.dropin.knowledge import Knowledge
 from h5prefetch.dropin.ledger import Ledger, Why
 from h5prefetch.dropin.sources import Source
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.versions import version_at, version_of
+from h5prefetch.system.versions import version_at, version_of
 
 ROWS = "_h5prefetch_rows"
 """Where a dataset's rows lie, for one batch. It halves the cost of reading a tiny one."""

@@ -14,7 +14,7 @@ from torch.utils.data import dataloader
 from h5prefetch.dropin import handover, order
 from h5prefetch.dropin.fetcher import Fetcher, Setup, Ticket
 from h5prefetch.dropin.record import Record
-from h5prefetch.model import progress
+from h5prefetch.user import progress
 
 _AHEAD_SAMPLES = 1 << 16
 """How far each process knows its coming indices."""

@@ -15,16 +15,16 @@ from typing import NamedTuple
 
 from h5prefetch.client import ranks
 from h5prefetch.client.endpoint import Endpoint
-from h5prefetch.dropin import cuts
-from h5prefetch.dropin.cuts import Cut
+from h5prefetch.dropin import views
 from h5prefetch.dropin.knowledge import Knowledge
 from h5prefetch.dropin.ledger import UnservedError, Why
 from h5prefetch.dropin.selections import Shape, shape_of
 from h5prefetch.dropin.sources import Family, Read, Source
+from h5prefetch.dropin.views import Cut
 from h5prefetch.errors import DaemonError, Error, WaitError
 from h5prefetch.model import dtypes
 from h5prefetch.model.selection import View
-from h5prefetch.model.versions import Version, version_at
+from h5prefetch.system.versions import Version, version_at
 from h5prefetch.wire import protocol
 
 Member = tuple[bytes, bytes]
@@ -143,7 +143,7 @@ class Lanes:
         for lane in parts.lanes:
             if lane.fit(read):
                 return lane
-        if (cut := cuts.choose(read)) is None:
+        if (cut := views.choose(read)) is None:
             raise UnservedError(Why.INDEX)
         parts.lanes.append(Lane(parts, cut, read.source))
         return parts.lanes[-1]

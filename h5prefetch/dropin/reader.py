@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.client.endpoint import Endpoint
-from h5prefetch.dropin import costs, direct, files, hooks, requests, selections
+from h5prefetch.dropin import costs, decoding, files, hooks, requests, selections
 from h5prefetch.dropin.costs import Gauge, Judge, Route
-from h5prefetch.dropin.direct import Place
+from h5prefetch.dropin.decoding import Place
 from h5prefetch.dropin.files import NOTE, Handle, Note
 from h5prefetch.dropin.foresight import Overlap, Window, part_of
 from h5prefetch.dropin.knowledge import Knowledge
@@ -163,7 +163,7 @@ class Reader:
         handle, copy = note.handle, self._copy_of(source) if self._copies.places else None
         if self._gauges[None if copy else source.key[0][0]].quick_in is not self.batch:
             return None
-        if (values := direct.read_run(source, index, copy or handle.place)) is None:
+        if (values := decoding.read_run(source, index, copy or handle.place)) is None:
             return None
         self.ledger.counts["not_foreseen", _SAVED if copy else _QUICK] += 1
         is_plain = not (copy or handle.stream) and handle.number is not None
@@ -245,9 +245,9 @@ class Reader:
         place = (copy or note.handle.place)._replace(slow=gauge.slow)
         try:
             if gauge.quick_in is self.batch:
-                direct.read(read, place, chunks, into)
+                decoding.read(read, place, chunks, into)
             else:
-                gauge.time(partial(direct.read, read, place, chunks, into), self.batch)
+                gauge.time(partial(decoding.read, read, place, chunks, into), self.batch)
         except OSError:
             if copy:
                 self._copies.places[source.version, source.path] = None
@@ -261,7 +261,7 @@ class Reader:
 
     def _chunks(self, dataset: Any, note: Note, read: Read) -> ChunkIndex:
         source, known = read.source, note.handle.known
-        if source.direct and costs.touched(read) <= direct.MOST_CHUNKS:
+        if source.direct and costs.touched(read) <= decoding.MOST_CHUNKS:
             if source.path not in known and not self.knowledge.is_full:
                 chunks = files.index_chunks(dataset, source)
                 self.knowledge.learn(source.key, source.path, chunks, 16 * len((chunks or [""])[0]))

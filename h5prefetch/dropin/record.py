@@ -12,7 +12,7 @@ from h5prefetch.dropin.fetcher import Setup
 from h5prefetch.dropin.knowledge import Knowledge
 from h5prefetch.dropin.ledger import Ledger
 from h5prefetch.errors import Error
-from h5prefetch.model.warning import warn
+from h5prefetch.user.progress import warn
 from h5prefetch.wire import addresses, protocol
 from h5prefetch.wire.connection import AbsentError, Connection
 

@@ -11,15 +11,15 @@ from h5prefetch.client.channel import Channel, Plan
 from h5prefetch.client.delivery import Delivery, Slot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.saved_rows import SavedRows
-from h5prefetch.dropin.direct import Place
+from h5prefetch.dropin.decoding import Place
 from h5prefetch.dropin.lanes import Fit, Lane
 from h5prefetch.dropin.ledger import UnservedError, Why
 from h5prefetch.dropin.sources import ChunkIndex, Read, Source
 from h5prefetch.errors import DaemonError, Error, WaitError
 from h5prefetch.loader.waits import BatchWait
-from h5prefetch.model import progress
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.versions import Version
+from h5prefetch.system.versions import Version
+from h5prefetch.user import progress
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import AbsentError, Connection
 

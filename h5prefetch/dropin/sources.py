@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from h5prefetch.dropin.selections import Picks, Shape
-from h5prefetch.model.versions import Version
+from h5prefetch.system.versions import Version
 
 FileKey = tuple[Version, Any]
 """With the manner in which it was opened."""

@@ -15,7 +15,7 @@ from h5prefetch.errors import ArgumentTypeError, DeviceError, UnsupportedError, 
 from h5prefetch.gpu import frameworks
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, Stream
 from h5prefetch.gpu.device_array import DeviceArray, check_dtype
-from h5prefetch.model.outputs import check_fits_jax
+from h5prefetch.user.outputs import check_fits_jax
 
 ALIGNMENT = 256
 """JAX refuses a pointer that is less aligned than its own allocations."""

@@ -4,7 +4,7 @@ import contextlib
 
 from h5prefetch.errors import DeviceError
 from h5prefetch.gpu.cuda import Gpu
-from h5prefetch.model.memory import HostSegment
+from h5prefetch.system.memory import HostSegment
 
 
 class Pins:

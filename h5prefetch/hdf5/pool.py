@@ -31,7 +31,8 @@ from h5prefetch.hdf5.requests import (
     Use,
     subject,
 )
-from h5prefetch.model import libc, limits
+from h5prefetch.model import limits
+from h5prefetch.system import libc
 
 _ATTEMPTS = 3
 

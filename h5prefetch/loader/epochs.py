@@ -18,9 +18,9 @@ from h5prefetch.errors import ChangedError, UsageError
 from h5prefetch.loader.lookahead import EpochQueue
 from h5prefetch.loader.prefetch import Batch, Prefetcher
 from h5prefetch.loader.transforms import InLoop, OnThreads, Transform
-from h5prefetch.model import in_use
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.state import Position
+from h5prefetch.system import in_use
 
 
 class LoopError(UsageError, RuntimeError):

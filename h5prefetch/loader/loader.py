@@ -19,11 +19,11 @@ from h5prefetch.loader.epochs import Epoch, Loops
 from h5prefetch.loader.prefetch import Prefetcher
 from h5prefetch.loader.waits import Timing
 from h5prefetch.model import arguments
-from h5prefetch.model.outputs import resolve
 from h5prefetch.model.status import ClientStatus
 from h5prefetch.order import seeds
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.ordering import Ordering
+from h5prefetch.user.outputs import resolve
 
 if TYPE_CHECKING:
     from torch.utils.data import ConcatDataset, Subset

@@ -14,11 +14,11 @@ from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.loader.waits import Timing
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.outputs import narrows
 from h5prefetch.order.batching import Batches
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.seeds import EpochSeeds
 from h5prefetch.order.state import Position
+from h5prefetch.user.outputs import narrows
 
 
 class EpochQueue:

@@ -19,10 +19,10 @@ from h5prefetch.errors import WaitError
 from h5prefetch.loader.lookahead import EpochQueue
 from h5prefetch.loader.waits import BatchWait, Timing
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.progress import TICK_SECONDS
 from h5prefetch.model.status import ClientStatus
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.state import Position
+from h5prefetch.user.progress import TICK_SECONDS
 
 _FIRST_PLANNING_SECONDS = 0.05
 """How long to plan before the daemon starts, so that its first decodes serve many batches."""

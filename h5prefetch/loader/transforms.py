@@ -12,7 +12,7 @@ from h5prefetch.errors import WaitError
 from h5prefetch.loader.lookahead import EpochQueue
 from h5prefetch.loader.prefetch import Batch, Prefetcher
 from h5prefetch.loader.waits import EVERY_EPOCH
-from h5prefetch.model.progress import TICK_SECONDS, ProgressBar
+from h5prefetch.user.progress import TICK_SECONDS, ProgressBar
 
 Transform = Callable[[Any], Any]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from h5prefetch.client.channel import Channel
-from h5prefetch.model.progress import TICK_SECONDS, ProgressBar
 from h5prefetch.model.status import NOTICEABLE_WAIT, REMEDIES, OwnCode
+from h5prefetch.user.progress import TICK_SECONDS, ProgressBar
 
 EVERY_EPOCH = "in every epoch"
 _ANSWER_SECONDS = 0.5

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from h5prefetch.errors import ArgumentTypeError, AxisError, OutOfRangeError, UsageError
-from h5prefetch.model import containers
+from h5prefetch.model import arguments
 
 Member = str | tuple[str, ...] | None
 
@@ -71,9 +71,9 @@ def parse_select(select: Any) -> tuple[Pick, ...]:
 
 def _is_nested(select: Any) -> bool:
     """A configuration file has no tuples, so a list that holds lists has an entry for each axis."""
-    if isinstance(select, np.ndarray | range) or not containers.is_list(select):
+    if isinstance(select, np.ndarray | range) or not arguments.is_list(select):
         return False
-    lists = [containers.is_list(each) for each in select if not isinstance(each, int | np.integer)]
+    lists = [arguments.is_list(each) for each in select if not isinstance(each, int | np.integer)]
     return bool(lists) and all(lists)
 
 
@@ -85,7 +85,7 @@ def _parse_pick(item: Any) -> Pick:
         if item.step == 0 or not all(b is None or hasattr(b, "__index__") for b in bounds):
             raise UsageError(f"select has {item!r}; a slice takes integers and a nonzero step")
         return Span(*(None if b is None else operator.index(b) for b in bounds))
-    item = containers.for_numpy(item)
+    item = arguments.for_numpy(item)
     try:
         array = np.asarray(item)
     except ValueError:

@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from h5prefetch.client import ranks
-from h5prefetch.model.progress import ProgressBar
+from h5prefetch.user.progress import ProgressBar
 
 _PATIENCE_SECONDS, _LOOK_SECONDS = 10.0, 0.005
 _turns: Counter[Hashable] = Counter()

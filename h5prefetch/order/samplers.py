@@ -16,7 +16,6 @@ import numpy as np
 
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.progress import ProgressBar
 from h5prefetch.order import agreement
 from h5prefetch.order.batching import (
     Batcher,
@@ -29,6 +28,7 @@ from h5prefetch.order.ordering import SAME_BATCHES, Ordering
 from h5prefetch.order.orders import Earlier, Shard
 from h5prefetch.order.permutation import key_of
 from h5prefetch.order.state import Position
+from h5prefetch.user.progress import ProgressBar
 
 GLOBAL, OWN = "torch", "sampler"
 """The names of the generators in a state."""

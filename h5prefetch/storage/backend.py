@@ -6,13 +6,13 @@ from typing import Literal
 
 from h5prefetch.errors import ConfigError, DamagedError
 from h5prefetch.gpu import driver
-from h5prefetch.model import libc
 from h5prefetch.native import runs
 from h5prefetch.storage import kvikio_library, standby
 from h5prefetch.storage.kvikio_reader import KvikioReader
 from h5prefetch.storage.posix_reader import PosixReader
 from h5prefetch.storage.reader import Reader
 from h5prefetch.storage.stamps import stamp_of
+from h5prefetch.system import libc
 
 _DIRECT_ROW_BYTES = 256 << 10
 """A future takes some 25 µs of one thread, so smaller rows come faster by way of the host."""

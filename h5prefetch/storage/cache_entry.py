@@ -24,9 +24,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from h5prefetch.model import machine
 from h5prefetch.model.arrays import Array
 from h5prefetch.storage.cache_segment import Label, Segment, seed_of
+from h5prefetch.system import machine
 
 LOCAL_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay"}
 TOUCH_SECONDS = 60

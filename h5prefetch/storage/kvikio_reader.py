@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 
 from h5prefetch.errors import DamagedError, DeviceError, Error
 from h5prefetch.model.layout import Stamp
-from h5prefetch.model.running_work import RunningWork
 from h5prefetch.storage import kvikio_library
 from h5prefetch.storage.open_files import OpenFiles
 from h5prefetch.storage.reader import Reader
 from h5prefetch.storage.stamps import changed, is_current, matches
+from h5prefetch.system.running_work import RunningWork
 
 T = TypeVar("T")
 FileReads = tuple[Stamp, Sequence[int], Sequence[Any]]

@@ -9,9 +9,9 @@ import numpy as np
 from h5prefetch.chunks.grid import damage
 from h5prefetch.errors import Error
 from h5prefetch.model.arrays import Array, offsets
-from h5prefetch.model.memory import Region
 from h5prefetch.native import kernel
 from h5prefetch.planner import tuning
+from h5prefetch.system.memory import Region
 from h5prefetch.transfer.reading import RunReader
 
 HEADER_BYTES = 16

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.memory import Region
 from h5prefetch.native import kernel, runs
 from h5prefetch.native.records import Link
 from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import Pieces, RowPlaces
 from h5prefetch.planner.table import Table
+from h5prefetch.system.memory import Region
 
 
 @dataclass(slots=True)

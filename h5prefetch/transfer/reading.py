@@ -11,13 +11,13 @@ import numpy as np
 from h5prefetch.errors import Error
 from h5prefetch.model.arrays import Array, distinct, offsets, run_edges
 from h5prefetch.model.layout import Stamp
-from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.native import kernel, runs
 from h5prefetch.planner import tuning
 from h5prefetch.planner.demand import RowPlaces
 from h5prefetch.planner.table import Table, TablePart
 from h5prefetch.storage.reader import Reader
+from h5prefetch.system.memory import Region
 from h5prefetch.transfer.placing import Destination, as_numbers, box_links
 
 Reads = Sequence[Array]

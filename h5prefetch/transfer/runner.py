@@ -11,7 +11,6 @@ import numpy as np
 
 from h5prefetch.errors import Error, Failure
 from h5prefetch.model.arrays import distinct
-from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.planner.backlog import Needs
 from h5prefetch.planner.demand import Pieces
@@ -28,12 +27,13 @@ from h5prefetch.planner.jobs import (
     ReadSaved,
     Visit,
 )
+from h5prefetch.system.memory import Region
 from h5prefetch.transfer import loading, placing, reading
 from h5prefetch.transfer.decoding import Work, decode
 from h5prefetch.transfer.placing import Destination
+from h5prefetch.transfer.references import VariableValues
 from h5prefetch.transfer.saving import Saver
 from h5prefetch.transfer.store import InPlace, Store
-from h5prefetch.transfer.variable import VariableValues
 
 
 class Runner:

@@ -9,12 +9,9 @@ import numpy as np
 
 from h5prefetch.errors import UsageError
 from h5prefetch.hdf5.local import LocalWorker
-from h5prefetch.model import dtypes, machine, variable
+from h5prefetch.model import dtypes, variable
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout
-from h5prefetch.model.memory import Region
-from h5prefetch.model.progress import ProgressBar
-from h5prefetch.model.running_work import RunningWork
 from h5prefetch.model.selection import Pick, Span, View
 from h5prefetch.model.status import Tally
 from h5prefetch.model.urls import is_url
@@ -24,11 +21,15 @@ from h5prefetch.planner.table import Table
 from h5prefetch.storage.posix_reader import PosixReader
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.remote.files import WithRemote
+from h5prefetch.system import machine
+from h5prefetch.system.memory import Region
+from h5prefetch.system.running_work import RunningWork
 from h5prefetch.transfer.decoding import Work, decode
 from h5prefetch.transfer.placing import Destination
 from h5prefetch.transfer.reading import read_rows
+from h5prefetch.transfer.references import VariableValues
 from h5prefetch.transfer.store import Store
-from h5prefetch.transfer.variable import VariableValues
+from h5prefetch.user.progress import ProgressBar
 
 _PASS_BYTES = 1 << 20
 _READ_BYTES = 4 << 20

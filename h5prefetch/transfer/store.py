@@ -21,13 +21,13 @@ from h5prefetch.hdf5.requests import Workers
 from h5prefetch.model import dtypes
 from h5prefetch.model.arrays import Array, distinct, run_edges
 from h5prefetch.model.layout import Layout
-from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.model.variable import REFERENCE
 from h5prefetch.native import kernel
 from h5prefetch.native.records import Chunk
 from h5prefetch.planner import tuning
 from h5prefetch.storage.reader import Reader
+from h5prefetch.system.memory import Region
 from h5prefetch.transfer.fallback import Fallback, number_references
 from h5prefetch.transfer.reading import RunReader
 from h5prefetch.transfer.virtual import VirtualBlocks

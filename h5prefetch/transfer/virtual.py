@@ -16,11 +16,11 @@ from h5prefetch.errors import Error
 from h5prefetch.model import dtypes
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout, MappedBox
-from h5prefetch.model.memory import Region
 from h5prefetch.model.status import Tally
 from h5prefetch.model.virtual import BoxFinder
 from h5prefetch.planner.geometry import steps_of
 from h5prefetch.storage.reader import Reader
+from h5prefetch.system.memory import Region
 from h5prefetch.transfer.reading import RunReader
 
 Decode = Callable[[Layout, Shape, Array, Array, Tally], dict[int, Error]]

@@ -17,8 +17,8 @@ import msgspec
 import zmq
 
 from h5prefetch.errors import MORE_THREADS, AccessError, DaemonError, UsageError, WaitError
-from h5prefetch.model.progress import TICK_SECONDS, ProgressBar
 from h5prefetch.model.sizes import format_size
+from h5prefetch.user.progress import TICK_SECONDS, ProgressBar
 from h5prefetch.wire import addresses, protocol
 
 T = TypeVar("T", bound=protocol.Message)

@@ -18,7 +18,7 @@ from h5prefetch.model.packing import Packing
 from h5prefetch.model.selection import View
 from h5prefetch.model.status import ClientStatus, Status
 from h5prefetch.model.urls import StorageOptions
-from h5prefetch.model.versions import Version
+from h5prefetch.system.versions import Version
 
 VERSION = 3
 MAX_MESSAGE_BYTES = 128 << 20

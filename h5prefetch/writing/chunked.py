@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from h5prefetch.model import machine
+from h5prefetch.system import machine
 from h5prefetch.writing.bands import OpenBands
 from h5prefetch.writing.batches import Rows, flat_bytes, runs
 from h5prefetch.writing.output_file import OutputFile

@@ -21,8 +21,8 @@ from h5prefetch.errors import (
     UsageError,
     WriteError,
 )
-from h5prefetch.model import in_use
 from h5prefetch.storage import journal
+from h5prefetch.system import in_use
 from h5prefetch.writing.disk import Disk, write_all
 from h5prefetch.writing.draft import Draft
 from h5prefetch.writing.keys import is_within

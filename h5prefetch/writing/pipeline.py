@@ -21,9 +21,9 @@ import numpy.typing as npt
 from h5prefetch.errors import Error
 from h5prefetch.gpu.cuda import Event
 from h5prefetch.gpu.device_array import DeviceArray
-from h5prefetch.model import in_use
 from h5prefetch.model.arrays import run_edges
-from h5prefetch.writing import variable
+from h5prefetch.system import in_use
+from h5prefetch.writing import ragged
 from h5prefetch.writing.batches import Batch, Rows
 from h5prefetch.writing.chunked import ChunkedSink
 from h5prefetch.writing.contiguous import ContiguousSink
@@ -133,7 +133,7 @@ class Pipeline:
         """These are copies already, and take room in staging only so that their memory is bound."""
         if not len(rows):
             return
-        sizes = variable.row_bytes(values)
+        sizes = ragged.row_bytes(values)
         edges = run_edges(sizes.cumsum() // PIECE_BYTES).tolist()
         for start, stop in itertools.pairwise(edges):
             self.check()

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, TypeAlias, TypeVar
 import numpy.typing as npt
 
 from h5prefetch.errors import ArgumentTypeError, Error, UsageError
-from h5prefetch.writing import keys, variable
+from h5prefetch.writing import keys, ragged
 from h5prefetch.writing.batches import Batch, Rows, TooManyRowsError, as_rows, fitted
 from h5prefetch.writing.codecs import Compression
 from h5prefetch.writing.keys import ONE_ARRAY
@@ -156,7 +156,7 @@ class Writer:
         request, spec = self._requests.of(key), self._specs.get(key)
         stored, chosen = spec.dtype if spec else request.dtype, request.dtype is not None
         try:
-            batch = variable.to_batch(value, stored, request.ragged, chosen)
+            batch = ragged.to_batch(value, stored, request.ragged, chosen)
             spec = spec or request.spec(batch.shape[1:], batch.dtype)
             return spec, fitted(batch, spec, chosen)
         except Error as error:

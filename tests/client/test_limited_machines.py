@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from processes import descriptors
 
-from h5prefetch.model import machine
+from h5prefetch.system import machine
 
 TWO_LOADERS = """
 import sys, h5prefetch

@@ -9,7 +9,7 @@ import pytest
 
 from h5prefetch.daemon.config import describe, load
 from h5prefetch.errors import ConfigError
-from h5prefetch.model import machine
+from h5prefetch.system import machine
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 UUID = "GPU-5f3c1b0e-7a52-4d19-9c86-2e4b8d7a6f10"

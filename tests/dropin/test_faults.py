@@ -15,7 +15,7 @@ from processes import children, descriptors
 from torch.utils.data import dataloader
 
 from h5prefetch import DataLoader
-from h5prefetch.model import progress
+from h5prefetch.user import progress
 
 
 class Rows(Lazy):

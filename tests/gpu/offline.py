@@ -30,7 +30,8 @@ DESCRIBE = """
 import importlib.metadata, os, platform
 from h5prefetch.gpu import driver
 from h5prefetch.gpu.cuda import Gpu
-from h5prefetch.model import machine, memory
+from h5prefetch.system import memory
+from h5prefetch.system import machine
 from h5prefetch.storage import kvikio_library
 import h5prefetch.cli.daemon, h5py, imagecodecs
 print(platform.platform(), "Python", platform.python_version(), machine.cores(), "cores")

@@ -18,12 +18,12 @@ from h5prefetch.gpu import driver
 from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.gpu.segment import DeviceSegment
-from h5prefetch.model import machine
 from h5prefetch.model.layout import Stamp
 from h5prefetch.storage import kvikio_library
 from h5prefetch.storage.backend import choose
 from h5prefetch.storage.kvikio_reader import KvikioReader
 from h5prefetch.storage.stamps import stamp_of
+from h5prefetch.system import machine
 
 pytestmark = pytest.mark.skipif(
     not any(Path(folder, "kvikio").is_dir() for folder in sys.path), reason="needs kvikio"

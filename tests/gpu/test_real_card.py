@@ -22,8 +22,8 @@ from h5prefetch.gpu.cuda import Event, Gpu, Stream
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.gpu.fences import Fence
 from h5prefetch.gpu.segment import DeviceSegment
-from h5prefetch.model.memory import HostSegment
 from h5prefetch.storage.backend import choose
+from h5prefetch.system.memory import HostSegment
 from h5prefetch.writing.writer import Writer
 
 each_framework = pytest.mark.parametrize("output", ["torch", "cupy", "jax"])

@@ -16,7 +16,7 @@ from standin import Card, on_both, on_standin, spawn, until
 from h5prefetch.errors import DeviceError, OutOfRangeError
 from h5prefetch.gpu.cuda import Gpu, Stream
 from h5prefetch.gpu.segment import DeviceSegment
-from h5prefetch.model.memory import HostSegment
+from h5prefetch.system.memory import HostSegment
 
 SIZE = 3 << 20
 either = pytest.mark.parametrize("kind", ["host", "device"])

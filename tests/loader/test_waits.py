@@ -8,7 +8,7 @@ from daemons import id_file
 
 from h5prefetch import Dataset, Loader
 from h5prefetch.loader import prefetch, waits
-from h5prefetch.model import progress
+from h5prefetch.user import progress
 
 
 @pytest.fixture

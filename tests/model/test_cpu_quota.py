@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import h5prefetch
-from h5prefetch.model import machine
+from h5prefetch.system import machine
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from daemons import id_file
 
 from h5prefetch import Dataset, read
-from h5prefetch.model import progress
+from h5prefetch.user import progress
 
 
 class Terminal(io.StringIO):

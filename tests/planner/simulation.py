@@ -13,7 +13,6 @@ from h5prefetch.daemon.disk_keys import digests
 from h5prefetch.errors import BudgetError, DamagedError
 from h5prefetch.model import dtypes
 from h5prefetch.model.layout import Layout, Stamp
-from h5prefetch.model.memory import HostSegment
 from h5prefetch.model.selection import View
 from h5prefetch.model.status import Tally
 from h5prefetch.planner import events
@@ -25,6 +24,7 @@ from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane, Slot, Window
 from h5prefetch.storage.cache_folder import CacheFolder
 from h5prefetch.storage.reader import Reader
+from h5prefetch.system.memory import HostSegment
 from h5prefetch.transfer.runner import Runner
 from h5prefetch.transfer.store import Store
 

@@ -15,7 +15,7 @@ WIDTH = 4096
 """Of int32: rows that are read directly when contiguous, and cached on a card without CuPy."""
 GZIP = {"chunks": (4, WIDTH), "compression": "gzip"}
 NO_HOLES = """
-from h5prefetch.model import memory
+from h5prefetch.system import memory
 def refuse(*_):
     raise OSError("as gVisor does")
 memory.HostSegment.free, free = refuse, memory.HostSegment.free

@@ -19,8 +19,8 @@ from h5prefetch.gpu.client.leases import DeviceLeases, PinnedLeases
 from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.memory import HostSegment
-from h5prefetch.model.outputs import is_numeric
+from h5prefetch.system.memory import HostSegment
+from h5prefetch.user.outputs import is_numeric
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import Connection
 

@@ -27,8 +27,8 @@ from h5prefetch.gpu.fences import Fence, free_when_unused
 from h5prefetch.gpu.pins import Pins
 from h5prefetch.gpu.segment import DeviceSegment
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.memory import HostSegment
-from h5prefetch.model.progress import TICK_SECONDS
+from h5prefetch.system.memory import HostSegment
+from h5prefetch.user.progress import TICK_SECONDS
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import Connection
 

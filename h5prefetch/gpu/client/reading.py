@@ -13,13 +13,13 @@ from h5prefetch.gpu import arrays, frameworks
 from h5prefetch.gpu.cuda import Gpu, Stream
 from h5prefetch.gpu.device_array import DeviceArray, check_dtype
 from h5prefetch.gpu.pins import Pins
-from h5prefetch.model.memory import HostSegment
 from h5prefetch.model.selection import Pick, Span
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.storage.kvikio_library import GUEST_THREADS
 from h5prefetch.storage.kvikio_reader import KvikioReader
 from h5prefetch.storage.posix_reader import PosixReader
 from h5prefetch.storage.standby import WithStandby
+from h5prefetch.system.memory import HostSegment
 from h5prefetch.transfer.selection import Selection
 
 STAGING_BYTES = 64 << 20

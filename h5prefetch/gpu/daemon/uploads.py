@@ -23,13 +23,13 @@ from h5prefetch.gpu.daemon.memory import Cached, GpuMemory, Ring
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.gpu.pins import Pins
 from h5prefetch.model.arrays import Array, round_up, run_edges
-from h5prefetch.model.memory import HostSegment
-from h5prefetch.model.outputs import is_numeric
 from h5prefetch.model.status import Tally
 from h5prefetch.planner.demand import Demand
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Slot, Window
 from h5prefetch.storage.standby import WithStandby
+from h5prefetch.system.memory import HostSegment
+from h5prefetch.user.outputs import is_numeric
 from h5prefetch.wire import protocol
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from h5prefetch.chunks import filters
 from h5prefetch.conventions import answers
 from h5prefetch.errors import UnsupportedError
 from h5prefetch.hdf5.requests import Node
-from h5prefetch.hdf5.worker import library, stored_types, variable
+from h5prefetch.hdf5.worker import library, stored_types, variable_reads
 from h5prefetch.hdf5.worker.conventions import OpenItem
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
@@ -37,7 +37,9 @@ def describe(links: Links, node: Node) -> Layout | None:
         return None
     if dtypes.decode(layout.dtype).hasobject:
         sources = Sources(Links(links.files, links.scope.fresh()))
-        layout = _replace(layout, element_bytes=variable.mean_bytes(sources, node, layout.shape))
+        layout = _replace(
+            layout, element_bytes=variable_reads.mean_bytes(sources, node, layout.shape)
+        )
     try:
         if (item := OpenItem(links, node)).attributes:
             layout = _replace(layout, packing=answers.packing(item), notes=answers.notes(item))
@@ -56,7 +58,7 @@ def _describe(links: Links, node: Node) -> Layout | None:
         stored, user_block = stored_types.analyse(dataset), 0
         if stored.dtype.hasobject:
             file = links.files.file(node.file).get_create_plist()
-            stored = stored._replace(reason=stored.reason or variable.obstacle(file, dataset))
+            stored = stored._replace(reason=stored.reason or variable_reads.obstacle(file, dataset))
             user_block = file.get_userblock()
         if stored.reason or (layout := _contiguous(node, dataset, stored)) is None:
             creation = dataset.get_create_plist()

@@ -15,12 +15,12 @@ from h5prefetch.hdf5.worker.headers import Headers
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.remote_file import RemoteFile
 from h5prefetch.hdf5.worker.scope import Scope
-from h5prefetch.model import absences
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.urls import is_url
 from h5prefetch.storage import journal, local
 from h5prefetch.storage.stamps import are_versions, changed, is_current, is_open_as
 from h5prefetch.storage.writers import being_written
+from h5prefetch.user import absences
 
 ROOT = 0
 """Stands for the address of a root group. The superblock is there, so no object can be."""

@@ -22,7 +22,7 @@ from h5prefetch.hdf5.requests import (
     Request,
     Rules,
 )
-from h5prefetch.hdf5.worker import blocks, library, matching, variable
+from h5prefetch.hdf5.worker import blocks, library, matching, variable_reads
 from h5prefetch.hdf5.worker.alike import describe_quickly
 from h5prefetch.hdf5.worker.chunk_list import list_chunks
 from h5prefetch.hdf5.worker.files import OPENED_AHEAD, Files, flush_writers
@@ -69,7 +69,7 @@ class Service:
                     blocks.read_chunks(request, Sources(links, request.version), self._buffer, emit)
                 case ReadValues():
                     links = Links(self._files, Scope(request.cwd))
-                    variable.read_values(request, Sources(links, request.version), emit)
+                    variable_reads.read_values(request, Sources(links, request.version), emit)
         except Exception as error:
             return Failure.of(error)
         return None

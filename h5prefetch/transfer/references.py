@@ -10,11 +10,11 @@ from h5prefetch.errors import BudgetError, Error
 from h5prefetch.model import dtypes, variable
 from h5prefetch.model.arrays import Array, offsets, run_edges
 from h5prefetch.model.layout import Layout, Stamp
-from h5prefetch.model.memory import Region
 from h5prefetch.model.selection import Member
 from h5prefetch.model.sizes import format_size
 from h5prefetch.model.status import Tally
 from h5prefetch.native import runs
+from h5prefetch.system.memory import Region
 from h5prefetch.transfer import fallback
 from h5prefetch.transfer.heaps import HeapSearch
 from h5prefetch.transfer.reading import RunReader

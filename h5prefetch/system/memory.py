@@ -14,9 +14,9 @@ from typing import Any, Self
 import numpy as np
 
 from h5prefetch.errors import BudgetError
-from h5prefetch.model import libc
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.sizes import format_size
+from h5prefetch.system import libc
 
 _PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_NORESERVE
 _NOTHING = np.empty(0, np.uint8)

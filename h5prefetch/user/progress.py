@@ -4,9 +4,11 @@ Nothing shows before `DELAY_SECONDS`, or while the logger "h5prefetch" is set ab
 is no thread, so whoever waits calls `update` or `tick` about every `TICK_SECONDS`.
 """
 
+import inspect
 import logging
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -156,3 +158,11 @@ def _is_watched() -> bool:
     """Whether a line can be drawn again: on a terminal, or in the output of a notebook's cell."""
     stream = sys.stderr
     return stream is not None and (stream.isatty() or type(stream).__name__ == "OutStream")
+
+
+def warn(message: str) -> None:
+    """At the user's line, however deep in this package the fields were bound."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("h5prefetch."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

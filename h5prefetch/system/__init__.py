@@ -1,0 +1,1 @@
+"""What Linux gives this process: memory, limits, and the state of files and threads."""

@@ -1,0 +1,1 @@
+"""What users are shown and handed: progress, reasons for missing files, and their arrays."""
