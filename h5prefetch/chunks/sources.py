@@ -20,7 +20,7 @@ _CONTIGUOUS, _LISTED, _INDEXED, _INDIRECT = range(4)
 """How a dataset's chunks are found. Those of a small one are listed in its layout."""
 
 
-class Source(NamedTuple):
+class ChunkSource(NamedTuple):
     layout: Layout
     block: Shape
     """`layout.chunks` if there are any, and otherwise one run of elements: `(1, ..., 1, k, whole,
@@ -29,15 +29,15 @@ class Source(NamedTuple):
     """In the stored byte order. For a variable-length type: references, or its fixed members."""
 
 
-class Located(NamedTuple):
+class LocatedChunks(NamedTuple):
     records: Array
     codecs: list[Codec]
     errors: dict[int, Error]
     """By position."""
 
 
-class Sources:
-    def __init__(self, sources: Sequence[Source]) -> None:
+class ChunkSources:
+    def __init__(self, sources: Sequence[ChunkSource]) -> None:
         self.parts = sources
         self.inflater: filters.Inflater | None = None
         self._codecs: list[Codec] = []
@@ -63,9 +63,9 @@ class Sources:
 
     def locate(
         self, part: Array, numbers: Array, index_of: Callable[[Layout], ChunkIndex | None]
-    ) -> Located:
+    ) -> LocatedChunks:
         """For chunks by their row-major numbers. Those of one part follow each other."""
-        located = Located(self._records.take(part, axis=0), self._codecs.copy(), {})
+        located = LocatedChunks(self._records.take(part, axis=0), self._codecs.copy(), {})
         records = located.records
         for way in self._used_ways:
             at = (self._ways.take(part) == way).nonzero()[0]
@@ -99,11 +99,11 @@ class Sources:
 
     def _look_up(
         self,
-        source: Source,
+        source: ChunkSource,
         numbers: Array,
         cut: slice,
         index_of: Callable[[Layout], ChunkIndex | None],
-        located: Located,
+        located: LocatedChunks,
     ) -> None:
         records = located.records[cut]
         try:

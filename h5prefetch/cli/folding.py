@@ -16,18 +16,18 @@ _MANY_NAMED = 32
 _NUMBER = re.compile(rb"\d+")
 
 
-class Found(NamedTuple):
+class FoundDataset(NamedTuple):
     file: int
     listed: Listed
     linked: bool = False
     """Whether it lies in another file, as a detector's frames lie beside its master file."""
 
 
-class Entry(NamedTuple):
+class Family(NamedTuple):
     """The datasets that one pattern stands for, in the order in which a field has them."""
 
     pattern: bytes
-    found: list[Found]
+    found: list[FoundDataset]
 
     @property
     def layouts(self) -> list[Layout]:
@@ -35,8 +35,10 @@ class Entry(NamedTuple):
         return [each.listed.layout for each in self.found if each.listed.layout is not None]
 
 
-def fold(found: list[Found]) -> list[Entry]:
-    entries = [Entry(b"/".join(levels), sorted(own, key=_order)) for levels, own in _fold(found, 0)]
+def fold(found: list[FoundDataset]) -> list[Family]:
+    entries = [
+        Family(b"/".join(levels), sorted(own, key=_order)) for levels, own in _fold(found, 0)
+    ]
     return sorted(entries, key=lambda entry: natural_key(entry.pattern))
 
 
@@ -48,14 +50,16 @@ def matcher(pattern: bytes) -> re.Pattern[bytes]:
     return re.compile(b"[^/]*".join(map(re.escape, pattern.split(b"*"))))
 
 
-def _order(found: Found) -> tuple[object, ...]:
+def _order(found: FoundDataset) -> tuple[object, ...]:
     return found.file, natural_key(found.listed.name)
 
 
-def _fold(found: list[Found], depth: int) -> Iterator[tuple[tuple[bytes, ...], list[Found]]]:
+def _fold(
+    found: list[FoundDataset], depth: int
+) -> Iterator[tuple[tuple[bytes, ...], list[FoundDataset]]]:
     """The levels from `depth` on, of datasets whose earlier levels have been folded alike."""
-    members: dict[bytes, list[Found]] = defaultdict(list)
-    ended: list[Found] = []
+    members: dict[bytes, list[FoundDataset]] = defaultdict(list)
+    ended: list[FoundDataset] = []
     for each in found:
         levels = each.listed.name.split(b"/")
         (members[levels[depth]] if depth < len(levels) else ended).append(each)
@@ -68,7 +72,7 @@ def _fold(found: list[Found], depth: int) -> Iterator[tuple[tuple[bytes, ...], l
             yield (pattern, *inner), own
 
 
-def _form(found: list[Found], depth: int) -> object:
+def _form(found: list[FoundDataset], depth: int) -> object:
     """What repeats have in common: the names within a group, or the rank of a dataset."""
     inner = {tuple(each.listed.name.split(b"/")[depth + 1 :]) for each in found}
     if inner != {()}:

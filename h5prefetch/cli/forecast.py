@@ -77,7 +77,7 @@ class Forecast:
             advice.append(
                 f"its chunks are too large; raise the budget above {format_size(needed)}."
             )
-        elif not (self._fits or geometry.fetched) and (said := self._epochs()):
+        elif not (self._fits or geometry.as_runs) and (said := self._epochs()):
             advice.append(f"it does not fit the budget. {said}")
         if layout.chunks and geometry.chunk_bytes < 4096 and prod(geometry.grid) > 100_000:
             advice.append("its chunks are tiny and many, so the fixed cost of each sets the speed.")

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from h5prefetch.cli import folding, meanings, suggestion
-from h5prefetch.cli.folding import Entry, Found
+from h5prefetch.cli.folding import Family, FoundDataset
 from h5prefetch.cli.forecast import Caches, Forecast
 from h5prefetch.cli.suggestion import Suggestion
 from h5prefetch.cli.table import printable, render
@@ -63,20 +63,22 @@ def show(
         print("\n" + _code(given, suggested, options))
 
 
-def _list(catalog: Catalog, files: tuple[bytes, ...], path: str | None, cwd: bytes) -> list[Found]:
-    found: list[Found] = []
+def _list(
+    catalog: Catalog, files: tuple[bytes, ...], path: str | None, cwd: bytes
+) -> list[FoundDataset]:
+    found: list[FoundDataset] = []
     with contextlib.closing(ProgressBar("h5prefetch: opening")) as bar:
         for number, file in enumerate(files):
             listing = catalog.listing(file, os.fsencode(path) if path else None, cwd)
             for each in listing:
                 others = each.layout.depends if each.layout and not each.layout.boxes else ()
-                found.append(Found(number, each, bool(others)))
+                found.append(FoundDataset(number, each, bool(others)))
             bar.update(number + 1, len(files))
     return found
 
 
 def _table(
-    entries: list[Entry], names: dict[bytes, list[str]], files: int, axis: int, caches: Caches
+    entries: list[Family], names: dict[bytes, list[str]], files: int, axis: int, caches: Caches
 ) -> dict[str, list[str]]:
     """Print it. Gives the notes, each with the datasets that it is about."""
     rows, counted = [], any(len(entry.found) > 1 for entry in entries)
@@ -99,7 +101,7 @@ def _table(
 
 
 def _report(
-    entry: Entry, names: list[str], axis: int, caches: Caches
+    entry: Family, names: list[str], axis: int, caches: Caches
 ) -> tuple[list[str], list[str]]:
     """An entry's cells and its notes, which do not name it so that they can be shared."""
     failures = (each.listed.failure for each in entry.found)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
-from h5prefetch.cli.folding import Entry, matcher
+from h5prefetch.cli.folding import Family, matcher
 from h5prefetch.conventions import anndata
 from h5prefetch.daemon import lookups
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.fields import Field
 from h5prefetch.dataset.findings import Findings, Recipe
-from h5prefetch.dataset.sorts import Found, Sorts
+from h5prefetch.dataset.sorts import Description, Sorts
 from h5prefetch.errors import Error
 from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.model import values
@@ -24,7 +24,7 @@ from h5prefetch.wire.connection import Connection
 class Variable:
     """What one field would name: datasets, or groups that stand for arrays."""
 
-    entry: Entry
+    entry: Family
     """Of the datasets with its values."""
     path: bytes
     sorts: Sorts | None
@@ -74,7 +74,7 @@ class Trials:
             return values.unpack(found[0][2])
         return None
 
-    def variables(self, entries: list[Entry]) -> list[Variable]:
+    def variables(self, entries: list[Family]) -> list[Variable]:
         """Those that every file has, without the other members of groups that stand for arrays."""
         names = [found.listed.name for entry in entries for found in entry.found]
         usable = (entry for entry in entries if self._is_usable(entry, names))
@@ -82,7 +82,7 @@ class Trials:
         groups = {each.path for each in found if each.path != each.entry.pattern}
         return [v for v in found if v.path in groups or os.path.dirname(v.path) not in groups]
 
-    def _is_usable(self, entry: Entry, names: list[bytes]) -> bool:
+    def _is_usable(self, entry: Family, names: list[bytes]) -> bool:
         """Whether its pattern gives exactly these datasets, and some in each file."""
         files = {each.file for each in entry.found}
         if len(entry.layouts) < len(entry.found) or len(files) < len(self.files):
@@ -90,7 +90,7 @@ class Trials:
         matches = matcher(entry.pattern).fullmatch
         return b"*" not in entry.pattern or sum(map(bool, map(matches, names))) == len(entry.found)
 
-    def _variable(self, entry: Entry) -> Variable:
+    def _variable(self, entry: Family) -> Variable:
         for path in self._paths(entry):
             with contextlib.suppress(Error):
                 field = Field(path, axis=None, by_position=True)
@@ -99,7 +99,7 @@ class Trials:
                     return Variable(entry, path, Sorts(field, found))
         return Variable(entry, entry.pattern, None)
 
-    def _paths(self, entry: Entry) -> Iterator[bytes]:
+    def _paths(self, entry: Family) -> Iterator[bytes]:
         group, name = os.path.split(entry.pattern)
         if name.decode(errors="replace") in anndata.VALUE_MEMBERS and group.strip(b"/"):
             yield group
@@ -108,11 +108,11 @@ class Trials:
         ):
             yield entry.pattern
 
-    def _is_group(self, entry: Entry, found: Found) -> bool:
+    def _is_group(self, entry: Family, found: Description) -> bool:
         said = (each.matrix or each.member != anndata.VALUES for each in found.meanings or ())
         return os.fsencode(found.member) == os.path.basename(entry.pattern) and all(said)
 
-    def _find(self, field: Field) -> Found:
+    def _find(self, field: Field) -> Description:
         return self._findings.find(field, self._lookup(field))
 
     def _lookup(self, field: Field) -> protocol.Lookup:

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from h5prefetch.client.delivery import Delivery, Slot
+from h5prefetch.client.delivery import Delivery, ReadySlot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.leases import Leases
 from h5prefetch.errors import AccessError, WaitError
@@ -67,7 +67,7 @@ class Channel:
         """How many of `_planned` the daemon has, and their size."""
         self._plans: dict[int, Plan] = {}
         """New ones, until they are sent."""
-        self._ready: dict[int, Slot] = {}
+        self._ready: dict[int, ReadySlot] = {}
         self._unwanted: list[int] = []
         self._told: tuple[int, int | None] | None = None
         self._connection: Connection | None = None
@@ -126,7 +126,7 @@ class Channel:
                 raise
         return False
 
-    def take(self) -> Slot:
+    def take(self) -> ReadySlot:
         """The wanted slot, which is ready."""
         slot, planned = self._ready.pop(self.wanted), self._planned.popleft()
         self.wanted += 1

@@ -67,8 +67,8 @@ class Delivery:
     def leases(self, segment: HostSegment) -> Leases:
         return Leases(segment)
 
-    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> "Slot":
-        return Slot(self, ready, leases)
+    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> "ReadySlot":
+        return ReadySlot(self, ready, leases)
 
     def array(
         self, memory: Any, offset: int, shape: Shape, dtype: np.dtype[Any], copy: bool
@@ -78,7 +78,7 @@ class Delivery:
         return self.convert(array.copy() if copy or small or self._always_copy else array)
 
 
-class Slot:
+class ReadySlot:
     """A ready slot. It holds its lease from `open` to `close`."""
 
     def __init__(self, delivery: Delivery, ready: protocol.Ready, leases: Leases) -> None:

@@ -20,7 +20,7 @@ from h5prefetch.daemon.listener import Peer
 from h5prefetch.errors import Error
 from h5prefetch.model.arrays import round_up
 from h5prefetch.storage import copied
-from h5prefetch.storage.cache_entry import Entry, Key
+from h5prefetch.storage.cache_entry import DiskEntry, Key
 from h5prefetch.storage.cache_folder import CacheFolder, Wanted
 from h5prefetch.storage.cache_segment import Segment
 from h5prefetch.system.versions import Version, version_of
@@ -34,7 +34,7 @@ Opener = Callable[[bytes], int]
 """Opens a file with the client's rights."""
 
 
-class Copies:
+class DiskCopies:
     """It lives on the event loop."""
 
     def __init__(self, cache: DiskCache, pool: Executor) -> None:
@@ -63,7 +63,7 @@ class CopyFile:
         self._folder, self._lock = folder, threading.Lock()
         self._pool = ThreadPoolExecutor(_THREADS, "h5prefetch-copy")
         self._key = Key(os.urandom(16), os.urandom(16))
-        self._taken: tuple[Entry, Segment] | None = None
+        self._taken: tuple[DiskEntry, Segment] | None = None
         self._shifts: dict[Version, int] = {}
         self._end = 0
         self._helps: dict[int, bool] = {}

@@ -31,7 +31,9 @@ from h5prefetch.wire import protocol
 
 log = logging.getLogger(__name__)
 
-Notice = events.Announce | events.Grant | events.Rewind | events.Claim | events.Free | events.Forget
+Notice = (
+    events.Announce | events.Grant | events.Rewind | events.Allocate | events.Free | events.Forget
+)
 
 _DISK_SECONDS = 10.0
 """A loader starts without a disk that takes longer than this to answer."""

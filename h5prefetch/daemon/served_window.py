@@ -26,7 +26,7 @@ _IDLE_SECONDS = 2.0
 
 
 @dataclass(slots=True)
-class Epoch:
+class EpochFigures:
     """The one in hand or just ended. Earlier ones say little of it, as they filled the caches."""
 
     before: Tally
@@ -47,7 +47,7 @@ class ServedWindow:
         self.batches = self.samples = self.bytes_delivered = 0
         self.began: float | None = None
         self.wait_seconds = 0.0
-        self.epoch = Epoch(Tally())
+        self.epoch = EpochFigures(Tally())
         self._active = time.monotonic()
         self._idle_timer: asyncio.TimerHandle | None = None
         self.device = "cpu"
@@ -138,7 +138,7 @@ class ServedWindow:
         self.epoch.busy_seconds += busy_seconds
 
     def begin_epoch(self) -> None:
-        self.epoch = Epoch(copy(self.tally))
+        self.epoch = EpochFigures(copy(self.tally))
 
     def restart(self, number: int) -> None:
         self._engine.handle(events.Restarted(self.window, number))
@@ -165,7 +165,9 @@ class ServedWindow:
                 self._watch_for_idleness()
                 if self._share(slot):
                     self._announce(slot)
-            case events.Claim(offset=offset, size=size) if isinstance(self.segment, PatchedSegment):
+            case events.Allocate(offset=offset, size=size) if isinstance(
+                self.segment, PatchedSegment
+            ):
                 self._unshared.add(offset)
                 with contextlib.suppress(OSError):  # `_share` reports it, at the slot's turn.
                     self.segment.claim(offset, size, self._peer.credentials.uid == os.geteuid())

@@ -11,7 +11,7 @@ from h5prefetch.daemon import figures
 from h5prefetch.daemon.access import Access
 from h5prefetch.daemon.claims import Claim
 from h5prefetch.daemon.config import Config
-from h5prefetch.daemon.copies import Copies
+from h5prefetch.daemon.copies import DiskCopies
 from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.editions import Editions
 from h5prefetch.daemon.engine import Engine
@@ -26,7 +26,7 @@ from h5prefetch.hdf5.pool import WorkerPool
 from h5prefetch.model.status import ClientStatus, Status
 from h5prefetch.planner.events import Resized
 from h5prefetch.storage import backend
-from h5prefetch.storage.remote.extents import Extents
+from h5prefetch.storage.remote.extents import ByteRanges
 from h5prefetch.storage.remote.files import RemoteFiles, WithRemote
 from h5prefetch.storage.remote.policy import Policy
 from h5prefetch.storage.rights import User
@@ -59,8 +59,8 @@ class Server:
         self.backend = backend.choose(config.backend, open_files, config.reads)
         self.store = Store(workers, WithRemote(self.backend.host), decoders(config))
         self.engine = Engine(config, self.store, lifetime.private)
-        self._extents = Extents(config.host_cache, self.engine.disk_cache.folder)
-        self.copies = Copies(self.engine.disk_cache, self.engine.pool)
+        self._extents = ByteRanges(config.host_cache, self.engine.disk_cache.folder)
+        self.copies = DiskCopies(self.engine.disk_cache, self.engine.pool)
         self._policy = Policy(lifetime.private, config.roots)
         self.devices = Devices(config, self.backend, self.engine)
         self._catalog = Catalog(workers, config.roots)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import aiofiles.ospath
 
 from h5prefetch.daemon import checks, figures, lending, lookups
-from h5prefetch.daemon.copies import Copies, CopyFile
+from h5prefetch.daemon.copies import CopyFile, DiskCopies
 from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.editions import Edition, Editions
 from h5prefetch.daemon.engine import Engine
@@ -40,7 +40,7 @@ class Services(Protocol):
     engine: Engine
     editions: Editions
     devices: Devices
-    copies: Copies
+    copies: DiskCopies
     store: Store
 
     def status(self, viewer: User | None) -> Status: ...

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from h5prefetch.client.delivery import Contents, Slot
+from h5prefetch.client.delivery import Contents, ReadySlot
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.errors import Error
@@ -11,7 +11,7 @@ from h5prefetch.errors import Error
 class SlotBatches:
     """It holds the slot's lease until its last batch has been made."""
 
-    def __init__(self, binding: Binding, group: BatchGroup, slot: Slot) -> None:
+    def __init__(self, binding: Binding, group: BatchGroup, slot: ReadySlot) -> None:
         self._binding, self._group, self._slot = binding, group, slot
         self._made = 0
         self._failure: tuple[int, Error] | None = None

@@ -13,7 +13,7 @@ from h5prefetch.dataset import alignment, blocks, pairing, sparse
 from h5prefetch.dataset.alignment import RowMap, RowWindows, Samples
 from h5prefetch.dataset.boxes import BoxField, same_function
 from h5prefetch.dataset.derived import (
-    Attributes,
+    AttributeField,
     DerivedField,
     LocalNumbers,
     Numbers,
@@ -300,7 +300,9 @@ class Binding:
             case Mask(field=field):
                 return RealRows(self.row_maps[field], self._windows[field])
             case Attr():
-                return Attributes(self.row_maps[leaf], list(map(values.unpack, found[leaf].packed)))
+                return AttributeField(
+                    self.row_maps[leaf], list(map(values.unpack, found[leaf].packed))
+                )
             case Field() if self.parts[leaf].columns is not None:
                 return SparseField(self.parts[leaf], self.row_maps[leaf], self._windows.get(leaf))
             case Field(offsets=tuple()):

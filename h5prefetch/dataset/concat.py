@@ -19,7 +19,7 @@ from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask, Seed
 from h5prefetch.dataset.findings import Recipe
 from h5prefetch.dataset.groups import BatchGroup
-from h5prefetch.dataset.joined import Joined, Source
+from h5prefetch.dataset.joined import Joined, JoinedPart
 from h5prefetch.dataset.locating import Part
 from h5prefetch.dataset.sorts import Agreement
 from h5prefetch.dataset.sparse import Csr
@@ -150,7 +150,7 @@ class Concatenated(Dataset):
                     "a subset that was joined; make the datasets anew"
                 )
         self._wholes = wholes
-        each = [Source(whole._binding, own) for whole, own in zip(wholes, fields, strict=True)]
+        each = [JoinedPart(whole._binding, own) for whole, own in zip(wholes, fields, strict=True)]
         specs = self._common_specs(each)
         sources, starts = _merged(wholes, each, connection, shared)
         table = None if self._renumber else self._table([0] * len(wholes), always=True)
@@ -183,7 +183,7 @@ class Concatenated(Dataset):
             )
         return places
 
-    def _common_specs(self, sources: list[Source]) -> list[Any]:
+    def _common_specs(self, sources: list[JoinedPart]) -> list[Any]:
         leaves, specs = [], []
         for whole, source in zip(self._wholes, sources, strict=True):
             own = source.binding.specs
@@ -210,10 +210,10 @@ def _numbers(table: Array | None, group: BatchGroup) -> Array:
 
 def _merged(
     wholes: list[Dataset],
-    sources: list[Source],
+    sources: list[JoinedPart],
     connection: Connection,
     shared: list[list[Agreement]],
-) -> tuple[list[Source], list[int]]:
+) -> tuple[list[JoinedPart], list[int]]:
     """Datasets that differ only in their files are read as one over all of those, with no copy.
 
     Also gives where each whole's samples begin among those of the result.
@@ -232,7 +232,7 @@ def _merged(
                 binding = Binding(recipe, connection, shared[members[0]])
                 if binding.count != sum(len(wholes[at]) for at in members):
                     raise ChangedError("the files changed while they were being opened; try again")
-                each = [(Source(binding, sources[members[0]].fields), members)]
+                each = [(JoinedPart(binding, sources[members[0]].fields), members)]
         for source, own in each:
             merged.append(source)
             for at in own:

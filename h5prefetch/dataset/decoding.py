@@ -9,7 +9,7 @@ from h5prefetch.conventions import labels
 from h5prefetch.dataset.casts import Type, cast
 from h5prefetch.dataset.coordinates import same_units
 from h5prefetch.dataset.fields import Field
-from h5prefetch.dataset.sorts import Agreement, Found, Sort, Sorts
+from h5prefetch.dataset.sorts import Agreement, Description, Sort, Sorts
 from h5prefetch.errors import UnsupportedError, UsageError
 from h5prefetch.model import dtypes
 from h5prefetch.model.arrays import Array
@@ -172,7 +172,9 @@ def _stored(field: Field, sort: Sort) -> Type:
     return Conversion.of(stored, field.member, False, None, sort.name).dtype
 
 
-def _categories(field: Field, found: Found, sorts: list[Sort], agreement: Agreement) -> Decoding:
+def _categories(
+    field: Field, found: Description, sorts: list[Sort], agreement: Agreement
+) -> Decoding:
     own: dict[Sort, Array] = {}
     for sort in sorts:
         if (codes := sort.meaning.codes) is None or not codes.digest:
@@ -206,7 +208,7 @@ def _categories(field: Field, found: Found, sorts: list[Sort], agreement: Agreem
     )
 
 
-def _code_type(field: Field, found: Found, sorts: list[Sort], count: int) -> Type:
+def _code_type(field: Field, found: Description, sorts: list[Sort], count: int) -> Type:
     least = np.min_scalar_type(-max(1, count))
     if field.dtype is None:
         stored = (_stored(field, sort) for sort in sorts)

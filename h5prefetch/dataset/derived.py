@@ -46,7 +46,7 @@ class RealRows(DerivedField):
         return self._windows.spread(self._row_map(common))[1]
 
 
-class Attributes(DerivedField):
+class AttributeField(DerivedField):
     """Numbers of one shape are stacked. Text and unequal shapes come as a list."""
 
     def __init__(self, row_map: RowMap, found: list[Any]) -> None:

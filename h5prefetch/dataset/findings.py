@@ -14,7 +14,7 @@ from h5prefetch.dataset import casts
 from h5prefetch.dataset.fields import Attr, Field, Leaf, encode_name
 from h5prefetch.dataset.offsets import Offsets
 from h5prefetch.dataset.parts import Parts
-from h5prefetch.dataset.sorts import Agreement, Found
+from h5prefetch.dataset.sorts import Agreement, Description
 from h5prefetch.dataset.translation import Translation, translate
 from h5prefetch.errors import (
     ChangedError,
@@ -73,12 +73,12 @@ class Findings:
         return parts
 
     def _matrix(
-        self, field: Field, lookup: protocol.Lookup, found: Found, how: Translation
+        self, field: Field, lookup: protocol.Lookup, found: Description, how: Translation
     ) -> Parts:
         assert how.columns is not None
         offsets = self._offsets_at(_within(lookup, anndata.OFFSETS))
         parts, own = Parts(field, found, how, offsets), _within(lookup, anndata.COLUMNS)
-        columns = Found(own, self._describe(own))
+        columns = Description(own, self._describe(own))
         parts.column_parts = Parts(field, columns, how.of_columns(columns), offsets)
         shapes = how.columns.shapes[parts.kind]
         for part in np.flatnonzero(offsets.rows != shapes[:, 0])[:1].tolist():
@@ -88,7 +88,7 @@ class Findings:
             )
         return parts
 
-    def find(self, field: Field, lookup: protocol.Lookup, joined: bool = False) -> Found:
+    def find(self, field: Field, lookup: protocol.Lookup, joined: bool = False) -> Description:
         """What the files say of a field's parts, before any of it is judged."""
         member = ""
         try:
@@ -106,7 +106,7 @@ class Findings:
         )
         wanted = member or named or field.labels or field.period
         if not (wanted or self._says_more(field, lookup, described)):
-            return Found(lookup, described, member=member)
+            return Description(lookup, described, member=member)
         meanings = self._meanings(lookup, described, question, range(len(described.kind)))
 
         @functools.cache
@@ -124,7 +124,7 @@ class Findings:
                 raise _changed()
             return found
 
-        return Found(lookup, described, meanings, member, long_labels)
+        return Description(lookup, described, meanings, member, long_labels)
 
     def _describe(self, lookup: protocol.Lookup) -> protocol.Described:
         if lookup not in self._described:

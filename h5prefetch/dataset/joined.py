@@ -26,7 +26,7 @@ from h5prefetch.wire import protocol
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class JoinedPart:
     """A binding, and which of its fields stands for each of the joined ones."""
 
     binding: Binding
@@ -49,7 +49,7 @@ class Source:
 class Joined:
     def __init__(
         self,
-        sources: list[Source],
+        sources: list[JoinedPart],
         table: Array | None,
         specs: list[Spec],
         indices: Mapping[int, Callable[[BatchGroup], Array]],

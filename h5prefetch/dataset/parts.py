@@ -8,7 +8,7 @@ import numpy as np
 from h5prefetch.dataset import casts
 from h5prefetch.dataset.fields import Field
 from h5prefetch.dataset.offsets import Offsets
-from h5prefetch.dataset.sorts import Found
+from h5prefetch.dataset.sorts import Description
 from h5prefetch.dataset.spans import Spans
 from h5prefetch.dataset.translation import Translation
 from h5prefetch.errors import UsageError
@@ -29,11 +29,11 @@ class Parts:
     """A *kind* is a number that parts share if they are stored and read alike."""
 
     def __init__(
-        self, field: Field, found: Found, how: Translation, offsets: Offsets | None = None
+        self, field: Field, found: Description, how: Translation, offsets: Offsets | None = None
     ) -> None:
         described, wanted = found.described, how.decoding.dtype
         self.field, self.lookup, self.digest = field, found.lookup, described.digest
-        self._found = Found(found.lookup, described, member=found.member)
+        self._found = Description(found.lookup, described, member=found.member)
         self.names, self.inodes = described.name, described.inodes
         shapes = {kind.shape for kind in described.kinds}
         if how.columns is not None:

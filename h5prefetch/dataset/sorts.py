@@ -27,7 +27,7 @@ BY_POSITION = "if they are to be joined as they lie, give the field by_position=
 
 
 @dataclass(frozen=True)
-class Found:
+class Description:
     """What the daemon has said of a field's parts."""
 
     lookup: protocol.Lookup
@@ -112,7 +112,7 @@ class Agreement:
 
 
 class Sorts:
-    def __init__(self, field: Field, found: Found) -> None:
+    def __init__(self, field: Field, found: Description) -> None:
         described, self.found = found.described, found
         self.of_part = np.array(described.kind)
         keys = [(kind, _NO_MEANING) for kind in described.kinds]

@@ -8,7 +8,7 @@ from h5prefetch.dataset import coordinates, decoding
 from h5prefetch.dataset.coordinates import Select
 from h5prefetch.dataset.decoding import Decoding
 from h5prefetch.dataset.fields import Field
-from h5prefetch.dataset.sorts import Agreement, Found, Sort, Sorts
+from h5prefetch.dataset.sorts import Agreement, Description, Sort, Sorts
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.conversion import Reading
@@ -50,7 +50,7 @@ class Translation:
     row_labels: Array | None = None
     columns: Columns | None = None
 
-    def of_columns(self, found: Found) -> "Translation":
+    def of_columns(self, found: Description) -> "Translation":
         """For the dataset that has the column of each of a sparse matrix's values."""
         kinds, sort = found.described.kinds, np.array(found.described.kind)
         examples = np.unique(sort, return_index=True)[1].tolist()
@@ -60,7 +60,7 @@ class Translation:
         )
 
 
-def translate(field: Field, found: Found, agreement: Agreement) -> Translation:
+def translate(field: Field, found: Description, agreement: Agreement) -> Translation:
     sorts = Sorts(field, found)
     _check_matrix(field, sorts)
     bounds = coordinates.span_bounds(field, sorts)

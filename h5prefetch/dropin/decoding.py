@@ -33,7 +33,7 @@ _QUICK_GAP_BYTES, _SLOW_GAP_BYTES = 16 << 10, 2 << 20
 """What could be read in the time that starting a read takes."""
 
 
-class Place(NamedTuple):
+class ByteSource(NamedTuple):
     """Where a file's bytes are: in the file, or in a copy."""
 
     descriptor: int
@@ -53,7 +53,7 @@ class Place(NamedTuple):
         return into  # type: ignore[no-any-return]
 
 
-def read_run(source: Source, index: Any, place: Place) -> Array | None:
+def read_run(source: Source, index: Any, place: ByteSource) -> Array | None:
     """The quick way, for integers and then a slice, which take one run of contiguous data."""
     shape, first, axis = source.shape, 0, 0
     rows: Shape = ()
@@ -80,7 +80,7 @@ def read_run(source: Source, index: Any, place: Place) -> Array | None:
     return place.fill(np.empty(rows + rest, source.dtype), offset)
 
 
-def read(wanted: Read, place: Place, chunks: ChunkIndex | None, into: Array) -> Array:
+def read(wanted: Read, place: ByteSource, chunks: ChunkIndex | None, into: Array) -> Array:
     """`into` is contiguous, and has the stored type."""
     source, picks = wanted
     box = into.reshape([count(pick) for pick in picks])
@@ -91,7 +91,7 @@ def read(wanted: Read, place: Place, chunks: ChunkIndex | None, into: Array) -> 
     return into
 
 
-def _read_box(place: Place, offset: int, shape: Shape, picks: Picks, box: Array) -> None:
+def _read_box(place: ByteSource, offset: int, shape: Shape, picks: Picks, box: Array) -> None:
     """One read for each position on the outer axes, of as few axes as is quickest."""
     strides = [prod(shape[axis + 1 :]) * box.itemsize for axis in range(len(shape))]
     edges = [bounds(pick) for pick in picks]
@@ -118,7 +118,7 @@ def _read_box(place: Place, offset: int, shape: Shape, picks: Picks, box: Array)
         box[position] = block[index]
 
 
-def _read_chunks(wanted: Read, place: Place, chunks: ChunkIndex, box: Array) -> None:
+def _read_chunks(wanted: Read, place: ByteSource, chunks: ChunkIndex, box: Array) -> None:
     (source, picks), (offsets, sizes) = wanted, chunks
     grid = [-(-length // size) for length, size in zip(source.shape, source.chunks, strict=True)]
     axes = [

@@ -25,7 +25,7 @@ from h5prefetch.dropin.requests import Waiter
 from h5prefetch.user import progress
 
 if TYPE_CHECKING:
-    from h5prefetch.dropin.reader import Reader
+    from h5prefetch.dropin.reader import Dispatcher
 
 
 @dataclass
@@ -68,11 +68,11 @@ class Ticket(NamedTuple):
     news: Sequence[bytes] = ()
 
 
-class Fetcher:
+class BatchFetcher:
     def __init__(self, plain: Any, setup: Setup) -> None:
         """`plain` is torch's fetcher, made not to collate."""
         self._plain, self._setup = plain, setup
-        self._reader: Reader | None = None
+        self._reader: Dispatcher | None = None
         self._waiter = Waiter()
         self._open = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._open.close)
@@ -118,18 +118,18 @@ class Fetcher:
         dataset = plain.dataset
         return [dataset[index] for coming.place, index in enumerate(indices, coming.first)]
 
-    def _new_reader(self) -> "Reader | None":
+    def _new_reader(self) -> "Dispatcher | None":
         """h5py is never imported for a program that does not use it."""
         if "h5py" in sys.modules and not insides.fault("h5py"):
-            from h5prefetch.dropin.reader import Reader
+            from h5prefetch.dropin.reader import Dispatcher
 
             setup = self._setup
             parts = setup.knowledge, setup.ledger, self._coming, self._waiter, setup.foresight
-            self._reader = Reader(setup.endpoint, *parts)
+            self._reader = Dispatcher(setup.endpoint, *parts)
             self._open.callback(self._reader.close)
         return self._reader
 
-    def _trace(self, reader: "Reader", samples: int, began: float, fetched: float) -> None:
+    def _trace(self, reader: "Dispatcher", samples: int, began: float, fetched: float) -> None:
         setup, coming, by_place = self._setup, self._coming, defaultdict(list)
         if reader.trace is not None:
             setup.traced = max(0, setup.traced - max(1, samples)) or -1

@@ -35,7 +35,7 @@ class Handle:
     """A file that is open read-only."""
 
     def __init__(self, key: FileKey, descriptor: int, stream: Any = None) -> None:
-        self.key, self.place = key, decoding.Place(descriptor)
+        self.key, self.place = key, decoding.ByteSource(descriptor)
         self.stream = stream
         """The local file under a file object, which may be closed before h5py's is."""
         self.known: dict[Any, Any] = {}
@@ -81,7 +81,7 @@ class LazyHandle(Handle):
                 self.file = self._reopen(self._name)
                 self.close()
                 if self.stream is None:
-                    self.place = decoding.Place(self.file.id.get_vfd_handle())
+                    self.place = decoding.ByteSource(self.file.id.get_vfd_handle())
                 self.number = self.file.id.fileno
                 _handles.setdefault(self.number, self)
         return self.file

@@ -1,6 +1,6 @@
 """Prefetches the reads that the rules predict for the coming samples.
 
-Where much would be decoded in vain, a `Window` has the daemon serve many reads from each chunk.
+Where much would be decoded in vain, a `ReadAhead` has the daemon serve many reads from each chunk.
 Where storage is slow, `Overlap` makes many reads at once on threads. Values are handed out only for
 the very dataset, version and positions that were read, so a wrong guess costs time alone.
 """
@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5prefetch.client.channel import Channel
-from h5prefetch.client.delivery import Delivery, Slot
+from h5prefetch.client.delivery import Delivery, ReadySlot
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dropin import decoding, requests, selections
-from h5prefetch.dropin.decoding import Place
+from h5prefetch.dropin.decoding import ByteSource
 from h5prefetch.dropin.knowledge import Knowledge
-from h5prefetch.dropin.lanes import Fit, Lane
+from h5prefetch.dropin.lanes import Fit, InferredField
 from h5prefetch.dropin.order import Coming
 from h5prefetch.dropin.requests import Waiter
 from h5prefetch.dropin.rules import Step
@@ -48,7 +48,7 @@ class _Planned(NamedTuple):
     fit: Fit
 
 
-class Window:
+class ReadAhead:
     """One of each sample's reads, where it is of one lane."""
 
     def __init__(
@@ -56,14 +56,14 @@ class Window:
         endpoint: Endpoint,
         waiter: Waiter,
         coming: Coming,
-        lane: Lane,
+        lane: InferredField,
         example: Read,
         predict: Callable[[int], Read | None],
     ) -> None:
         self._waiter, self._coming, self._lane, self._predict = waiter, coming, lane, predict
         self._channel = Channel(endpoint, lane.request(example, planned=True), Delivery("numpy"))
         self._planned: deque[_Planned] = deque()
-        self._slot: Slot | None = None
+        self._slot: ReadySlot | None = None
         """The one before the channel's wanted one."""
         self._next_place = self._next_slot = self._misses = 0
         self._left_at = time.monotonic()
@@ -136,7 +136,7 @@ class Window:
 
 class Overlap:
     def __init__(
-        self, knowledge: Knowledge, coming: Coming, copy_of: Callable[[Source], Place | None]
+        self, knowledge: Knowledge, coming: Coming, copy_of: Callable[[Source], ByteSource | None]
     ) -> None:
         self._knowledge, self._coming, self._copy_of = knowledge, coming, copy_of
         self._pool = ThreadPoolExecutor(_THREADS, "h5prefetch-read")
@@ -193,7 +193,7 @@ class Overlap:
             return decoding.read(read, copy._replace(slow=True), chunks, into)
         descriptor = os.open(source.file, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            decoding.read(read, Place(descriptor, slow=True), chunks, into)
+            decoding.read(read, ByteSource(descriptor, slow=True), chunks, into)
             if version_of(os.fstat(descriptor)) != source.version:
                 raise OSError("the file has changed")
         finally:

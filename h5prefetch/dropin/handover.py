@@ -167,7 +167,7 @@ class Sender:
         return key
 
 
-class Receiver:
+class BlockReceiver:
     """The blocks of one iterator's workers. A batch outlasts it, and then holds only its own."""
 
     def __init__(self) -> None:
@@ -175,7 +175,7 @@ class Receiver:
         _receivers[id(self)] = self
 
 
-_receivers: "weakref.WeakValueDictionary[int, Receiver]" = weakref.WeakValueDictionary()
+_receivers: "weakref.WeakValueDictionary[int, BlockReceiver]" = weakref.WeakValueDictionary()
 _lent: dict[int, Array] = {}
 
 

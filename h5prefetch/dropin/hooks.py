@@ -35,7 +35,7 @@ _OWNER = "_h5prefetch_owner"
 _real_open, _real_lookup = h5py.File.__init__, h5py.Group.__getitem__
 
 
-class Reader(Protocol):
+class ServesReads(Protocol):
     knowledge: Knowledge
     ledger: Ledger
     batch: object
@@ -50,7 +50,7 @@ class Reader(Protocol):
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.reader: Reader | None = None
+        self.reader: ServesReads | None = None
         self.lazy: list[weakref.ref[LazyHandle]] = []
 
 
@@ -168,7 +168,7 @@ def _manner(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     return given if plain and modes in ((), ("r",)) else None
 
 
-def _open_lazily(reader: Reader, file: Any, name: Any, is_path: bool, manner: Any) -> bool:
+def _open_lazily(reader: ServesReads, file: Any, name: Any, is_path: bool, manner: Any) -> bool:
     stream = None if is_path else files.stream_of(name)
     version = version_at(name) if is_path else stream and version_of(os.fstat(stream.fileno()))
     if version is None or (key := (version, manner)) not in reader.knowledge.files:

@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import dataloader
 
 from h5prefetch.dropin import handover, order
-from h5prefetch.dropin.fetcher import Fetcher, Setup, Ticket
+from h5prefetch.dropin.fetcher import BatchFetcher, Setup, Ticket
 from h5prefetch.dropin.record import Record
 from h5prefetch.user import progress
 
@@ -120,7 +120,7 @@ class _Post:
 class InWorkers(_Loop, dataloader._MultiProcessingDataLoaderIter):  # type: ignore[misc]
     def __init__(self, loader: Any, setup: Setup, record: Record) -> None:
         self._shutdown = True  # Until torch has anything to shut down.
-        self._receiver = handover.Receiver()
+        self._receiver = handover.BlockReceiver()
         self._waits, theirs = multiprocessing.Pipe(duplex=False)
         with theirs:
             for end in (self._waits, theirs):
@@ -167,7 +167,9 @@ def _patch(real: Any) -> None:
         if collate.worker and collate.setup.sender is None:
             receiver, in_flight, pipe = collate.worker
             collate.setup.enter_worker(handover.Sender(receiver, in_flight), pipe)
-        return Fetcher(real(kind, dataset, batched, lambda samples: samples, drop), collate.setup)
+        return BatchFetcher(
+            real(kind, dataset, batched, lambda samples: samples, drop), collate.setup
+        )
 
     dataloader._DatasetKind.create_fetcher = staticmethod(create_fetcher)
 

@@ -20,7 +20,7 @@ from h5prefetch.dropin.knowledge import Knowledge
 from h5prefetch.dropin.ledger import UnservedError, Why
 from h5prefetch.dropin.selections import Shape, shape_of
 from h5prefetch.dropin.sources import Family, Read, Source
-from h5prefetch.dropin.views import Cut
+from h5prefetch.dropin.views import ReadView
 from h5prefetch.errors import DaemonError, Error, WaitError
 from h5prefetch.model import dtypes
 from h5prefetch.model.selection import View
@@ -43,7 +43,7 @@ class _Part(NamedTuple):
     version: Version | None
 
 
-class Parts:
+class InferredParts:
     """What the daemon finds for a lookup."""
 
     def __init__(self, endpoint: Endpoint, lookup: protocol.Lookup, example: Source) -> None:
@@ -69,7 +69,7 @@ class Parts:
                 self.members[member] = _Part(number, self.shapes[number], versions[file])
             else:
                 self.strangers.add(member)
-        self.lanes: list[Lane] = []
+        self.lanes: list[InferredField] = []
 
     def has(self, source: Source) -> bool:
         part = self.members.get((source.file, source.path))
@@ -84,10 +84,10 @@ class Fit(NamedTuple):
     """The read's own, if those bytes are just its values."""
 
 
-class Lane:
+class InferredField:
     """Those parts under one cut: a field of the daemon's."""
 
-    def __init__(self, parts: Parts, cut: Cut, example: Source) -> None:
+    def __init__(self, parts: InferredParts, cut: ReadView, example: Source) -> None:
         self.cut, self.dtype = cut, dtypes.native(example.dtype)
         self.files = parts.lookup.files
         self.failures, self.refusal = 0, str(Why.REFUSED)
@@ -133,22 +133,22 @@ class Lanes:
     def __init__(self, endpoint: Endpoint, knowledge: Knowledge) -> None:
         self._endpoint, self._knowledge = endpoint, knowledge
         self._seen: defaultdict[Family, dict[Member, None]] = defaultdict(dict)
-        self._wide: dict[Family, Parts | None] = {}
+        self._wide: dict[Family, InferredParts | None] = {}
         """None where the family cannot be one field."""
-        self._single: dict[Member, Parts | str] = {}
+        self._single: dict[Member, InferredParts | str] = {}
         self._made = 0
 
-    def find(self, read: Read) -> Lane:
+    def find(self, read: Read) -> InferredField:
         parts = self._parts(read.source)
         for lane in parts.lanes:
             if lane.fit(read):
                 return lane
         if (cut := views.choose(read)) is None:
             raise UnservedError(Why.INDEX)
-        parts.lanes.append(Lane(parts, cut, read.source))
+        parts.lanes.append(InferredField(parts, cut, read.source))
         return parts.lanes[-1]
 
-    def _parts(self, source: Source) -> Parts:
+    def _parts(self, source: Source) -> InferredParts:
         family, member = source.family, (source.file, source.path)
         if len(members := self._seen[family]) <= _FEW_MEMBERS:
             members |= dict.fromkeys(self._knowledge.loader.get(("members", family), [member]))
@@ -159,13 +159,13 @@ class Lanes:
             if wide:
                 return wide
         single = self._single.get(member)
-        if single is None or (isinstance(single, Parts) and not single.has(source)):
+        if single is None or (isinstance(single, InferredParts) and not single.has(source)):
             single = self._single[member] = self._look_up((source.file,), (source.path,), source)
         if isinstance(single, str):
             raise UnservedError(single)
         return single
 
-    def _widen(self, source: Source) -> Parts | None:
+    def _widen(self, source: Source) -> InferredParts | None:
         members = self._seen[source.family]
         members[source.file, source.path] = None
         pattern = common_pattern(glob.escape(file) for file, _ in members)
@@ -174,7 +174,7 @@ class Lanes:
             return None
         paths: tuple[bytes, ...] = (common_pattern(path for _, path in members),)
         parts = self._look_up(files, paths, source)
-        if isinstance(parts, Parts) and parts.strangers:
+        if isinstance(parts, InferredParts) and parts.strangers:
             if len(files) == 1:
                 paths = tuple(path for _, path in parts.members)
             else:
@@ -187,13 +187,13 @@ class Lanes:
 
     def _look_up(
         self, files: tuple[bytes, ...], paths: tuple[bytes, ...], source: Source
-    ) -> Parts | str:
+    ) -> InferredParts | str:
         """Or why the source cannot be served."""
         self._made += 1
         if self._made > _MOST_FIELDS:
             return Why.SCATTERED
         try:
-            parts = Parts(self._endpoint, protocol.Lookup(files, paths, b"/"), source)
+            parts = InferredParts(self._endpoint, protocol.Lookup(files, paths, b"/"), source)
         except (DaemonError, WaitError):
             raise
         except Error as error:

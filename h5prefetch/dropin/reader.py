@@ -11,14 +11,14 @@ import numpy as np
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dropin import costs, decoding, files, hooks, requests, selections
 from h5prefetch.dropin.costs import Gauge, Judge, Route
-from h5prefetch.dropin.decoding import Place
+from h5prefetch.dropin.decoding import ByteSource
 from h5prefetch.dropin.files import NOTE, Handle, Note
-from h5prefetch.dropin.foresight import Overlap, Window, part_of
+from h5prefetch.dropin.foresight import Overlap, ReadAhead, part_of
 from h5prefetch.dropin.knowledge import Knowledge
-from h5prefetch.dropin.lanes import Lane, Lanes, refusal
+from h5prefetch.dropin.lanes import InferredField, Lanes, refusal
 from h5prefetch.dropin.ledger import Ledger, UnservedError, Why
 from h5prefetch.dropin.order import Coming
-from h5prefetch.dropin.requests import ByIndex, Copies, Impatient, Waiter
+from h5prefetch.dropin.requests import BorrowedCopies, ByIndex, Impatient, Waiter
 from h5prefetch.dropin.rules import Step
 from h5prefetch.dropin.sources import ChunkIndex, Family, Read, Source
 from h5prefetch.errors import DaemonError, Error, WaitError
@@ -38,7 +38,7 @@ _NO_HELP = (
 )
 
 
-class Reader:
+class Dispatcher:
     def __init__(
         self,
         endpoint: Endpoint | None,
@@ -53,10 +53,13 @@ class Reader:
         self._down, found = endpoint is None, endpoint or Endpoint(None)
         self._endpoint = Impatient(found.path, found.process_job, found.named)
         self._judge, self._lanes = Judge(knowledge), Lanes(self._endpoint, knowledge)
-        self._by_index, self._copies = ByIndex(self._endpoint, waiter), Copies(self._endpoint)
+        self._by_index, self._copies = (
+            ByIndex(self._endpoint, waiter),
+            BorrowedCopies(self._endpoint),
+        )
         self._copies.pending = "slow" in knowledge.loader
-        self._windows: dict[tuple[Step, Lane], Window] = {}
-        self._latest: dict[Step, Window] = {}
+        self._windows: dict[tuple[Step, InferredField], ReadAhead] = {}
+        self._latest: dict[Step, ReadAhead] = {}
         """The one that served it last, which is tried before anything is worked out."""
         self._overlap: Overlap | None = Overlap(knowledge, coming, self._copy_of)
         self._gauges: defaultdict[int | None, Gauge] = defaultdict(Gauge)
@@ -269,7 +272,7 @@ class Reader:
                 return chunks  # type: ignore[no-any-return]
         raise UnservedError(Why.CHUNKS)
 
-    def _copy_of(self, source: Source) -> Place | None:
+    def _copy_of(self, source: Source) -> ByteSource | None:
         return self._copies.places.get((source.version, source.path))
 
     def _overlapped(self, step: Step, read: Read) -> Array | None:
@@ -294,7 +297,7 @@ class Reader:
             saved = self._by_index.saved(lane, read)
             if not (window or why or saved.is_whole or len(self._windows) >= _MOST_WINDOWS):
                 parts = self._endpoint, self._waiter, self._coming, lane, read
-                window = Window(*parts, self.knowledge.rules[step].predict)
+                window = ReadAhead(*parts, self.knowledge.rules[step].predict)
                 self._windows[step, lane] = window
             if window and (values := self._take(window, step, read, replan=True)) is not None:
                 return values
@@ -313,7 +316,7 @@ class Reader:
         counts["not_foreseen", why or Why.UNPREDICTED] += 1
         return values
 
-    def _take(self, window: Window, step: Step, read: Read, replan: bool) -> Array | None:
+    def _take(self, window: ReadAhead, step: Step, read: Read, replan: bool) -> Array | None:
         if (values := window.take(read, replan)) is not None:
             self._latest[step] = window
             self.ledger.counts["foreseen"] += 1

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from h5prefetch.client.channel import Channel, Plan
-from h5prefetch.client.delivery import Delivery, Slot
+from h5prefetch.client.delivery import Delivery, ReadySlot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.saved_rows import SavedRows
-from h5prefetch.dropin.decoding import Place
-from h5prefetch.dropin.lanes import Fit, Lane
+from h5prefetch.dropin.decoding import ByteSource
+from h5prefetch.dropin.lanes import Fit, InferredField
 from h5prefetch.dropin.ledger import UnservedError, Why
 from h5prefetch.dropin.sources import ChunkIndex, Read, Source
 from h5prefetch.errors import DaemonError, Error, WaitError
@@ -59,7 +59,7 @@ class Waiter:
         self._wait = BatchWait()
         return self._wait
 
-    def next_slot(self, channel: Channel) -> Slot:
+    def next_slot(self, channel: Channel) -> ReadySlot:
         asked = time.monotonic()
         while True:
             self._wait.ask(channel)
@@ -75,7 +75,7 @@ def plan(reads: int, items: list[int], nbytes: int) -> Plan:
     return Plan(reads, 1, [protocol.Items(8, np.array(items, np.int64).tobytes())], nbytes)
 
 
-def values(slot: Slot, offset: int, lane: Lane, read: Read, fit: Fit) -> Array:
+def values(slot: ReadySlot, offset: int, lane: InferredField, read: Read, fit: Fit) -> Array:
     """It holds the slot, so copy it before asking for another."""
     if slot.failures:
         lane.failures += 1
@@ -86,7 +86,7 @@ def values(slot: Slot, offset: int, lane: Lane, read: Read, fit: Fit) -> Array:
     return lane.cut.values(read, contents.memory, contents.start + offset, lane.dtype)
 
 
-def saved_values(saved: SavedRows, lane: Lane, read: Read) -> Array | None:
+def saved_values(saved: SavedRows, lane: InferredField, read: Read) -> Array | None:
     if lane.cut.boxes or (fit := lane.fit(read)) is None:
         return None
     exact = fit.shape is not None and not lane.dtype.names
@@ -101,18 +101,18 @@ class ByIndex:
 
     def __init__(self, endpoint: Endpoint, waiter: Waiter) -> None:
         self._endpoint, self._waiter = endpoint, waiter
-        self._channels: dict[Lane, tuple[Channel, SavedRows]] = {}
+        self._channels: dict[InferredField, tuple[Channel, SavedRows]] = {}
         """The most recently used last."""
         self._requests = 0
 
-    def saved(self, lane: Lane, read: Read) -> SavedRows:
+    def saved(self, lane: InferredField, read: Read) -> SavedRows:
         return self._open(lane, read)[1]
 
-    def disk_advice(self, lane: Lane, read: Read) -> str:
+    def disk_advice(self, lane: InferredField, read: Read) -> str:
         status = self._open(lane, read)[0].stats(PATIENCE_SECONDS)
         return status.disk_advice if status else ""
 
-    def read(self, lane: Lane, read: Read) -> Array:
+    def read(self, lane: InferredField, read: Read) -> Array:
         channel, saved = self._open(lane, read)
         try:
             wanted = plan(1, lane.items(read), lane.cut.nbytes(read))
@@ -132,7 +132,7 @@ class ByIndex:
         while self._channels:
             self._channels.popitem()[1][0].close()
 
-    def _open(self, lane: Lane, read: Read) -> tuple[Channel, SavedRows]:
+    def _open(self, lane: InferredField, read: Read) -> tuple[Channel, SavedRows]:
         if opened := self._channels.pop(lane, None):
             return self._channels.setdefault(lane, opened)
         if len(self._channels) >= _MOST_CHANNELS:
@@ -143,7 +143,7 @@ class ByIndex:
         return channel, saved
 
 
-class Copies:
+class BorrowedCopies:
     """The daemon's copies, on a local disk, of datasets that lie on slow storage."""
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -152,7 +152,7 @@ class Copies:
         self._descriptor: int | None = None
         self._asked: set[tuple[Version, bytes]] = set()
         self._wanted: list[protocol.Stretch] = []
-        self.places: dict[tuple[Version, bytes], Place | None] = {}
+        self.places: dict[tuple[Version, bytes], ByteSource | None] = {}
         """None for one that has failed."""
         self.pending, self._misses = False, 0
 
@@ -178,7 +178,7 @@ class Copies:
             self._descriptor = self._connection.receive_descriptor()
         for version, path, shift in reply.shifts:
             assert self._descriptor is not None
-            self.places[version, path] = Place(self._descriptor, copy=(shift, version[2]))
+            self.places[version, path] = ByteSource(self._descriptor, copy=(shift, version[2]))
 
     def close(self) -> None:
         self.places, self.pending = {}, False

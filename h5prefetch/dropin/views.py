@@ -22,7 +22,7 @@ _SMALL_ROW_BYTES = 2 << 10
 _MOST_ROWS = 1 << 16
 
 
-class Cut(NamedTuple):
+class ReadView(NamedTuple):
     axes: tuple[int, ...]
     boxes: bool
 
@@ -85,7 +85,7 @@ class Cut(NamedTuple):
         return extents
 
 
-def choose(read: Read) -> Cut | None:
+def choose(read: Read) -> ReadView | None:
     shape, picks = read.source.shape, read.picks
     shares = {axis: count(pick) / shape[axis] for axis, pick in enumerate(picks)}
     rest = {a: share for a, share in shares.items() if share == 1 or type(picks[a]) is not int}
@@ -94,5 +94,5 @@ def choose(read: Read) -> Cut | None:
     axes = tuple(axis for axis in shares if axis not in rest)
     row_bytes = prod(shape[axis] for axis in rest) * read.source.dtype.itemsize
     runs = row_bytes < _SMALL_ROW_BYTES and any(isinstance(picks[axis], range) for axis in axes)
-    cuts = [Cut(axes, boxes=True)] * runs + [Cut(axes, boxes=False)]
+    cuts = [ReadView(axes, boxes=True)] * runs + [ReadView(axes, boxes=False)]
     return next((cut for cut in cuts if cut.suits(read)), None)

@@ -13,7 +13,7 @@ import msgspec
 from h5prefetch.errors import TouchedError
 from h5prefetch.hdf5.gate import Gate
 from h5prefetch.hdf5.requests import List, Listed, Rules, Workers
-from h5prefetch.hdf5.search import Findings, Progress, Query, Search
+from h5prefetch.hdf5.search import FileMatches, Progress, Query, Search
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.urls import is_url
 from h5prefetch.storage import writers
@@ -38,7 +38,7 @@ class _Flight:
     """A call in progress, which identical calls join."""
 
     def __init__(self) -> None:
-        self.result: Future[list[Findings]] = Future()
+        self.result: Future[list[FileMatches]] = Future()
         self.watchers: list[Progress] = []
 
     def report(self, done: int, total: int) -> None:
@@ -59,7 +59,7 @@ class Catalog:
         # A URL among them admits no folder, but stays, since an empty list would admit all.
         self._roots = [r if is_url(r) else os.path.realpath(r) for r in map(os.fsencode, roots)]
         self._lock = threading.Lock()
-        self._known: OrderedDict[tuple[bytes, Query], Findings] = OrderedDict()
+        self._known: OrderedDict[tuple[bytes, Query], FileMatches] = OrderedDict()
         self._known_bytes = 0
         self._flights: dict[object, _Flight] = {}
 
@@ -125,7 +125,7 @@ class Catalog:
 
     def _find(
         self, files: tuple[bytes, ...], query: Query, cwd: bytes, progress: Progress | None
-    ) -> list[Findings]:
+    ) -> list[FileMatches]:
         # What a URL leads to depends on who asks.
         key, mine = (files, query, cwd, any(map(is_url, files)) and current.get()), _Flight()
         with self._lock:
@@ -150,7 +150,7 @@ class Catalog:
 
     def _recall_or_search(
         self, files: tuple[bytes, ...], query: Query, cwd: bytes, progress: Progress
-    ) -> list[Findings]:
+    ) -> list[FileMatches]:
         current.look_ahead(files)
         found = {
             file: findings
@@ -167,7 +167,7 @@ class Catalog:
                 self._remember(file, query, findings)
         return [found[file] for file in files]
 
-    def _recall(self, file: bytes, query: Query, cwd: bytes) -> Findings | None:
+    def _recall(self, file: bytes, query: Query, cwd: bytes) -> FileMatches | None:
         with self._lock:
             findings = self._known.get((file, query))
             if findings is None:
@@ -182,7 +182,7 @@ class Catalog:
             return None
         return findings if all(leads_to(each.path, each) for each in findings.stamps) else None
 
-    def _remember(self, file: bytes, query: Query, findings: Findings) -> None:
+    def _remember(self, file: bytes, query: Query, findings: FileMatches) -> None:
         with self._lock:
             if (old := self._known.pop((file, query), None)) is not None:
                 self._known_bytes -= old.nbytes
@@ -193,7 +193,7 @@ class Catalog:
                 self._known_bytes -= self._known.popitem(last=False)[1].nbytes
 
 
-def _reaches(rights: Rights, file: bytes, findings: Findings) -> bool:
+def _reaches(rights: Rights, file: bytes, findings: FileMatches) -> bool:
     """A folder may have been closed to the user since, which changes no stamp."""
     return is_url(file) or (
         rights.reaches(file) and all(rights.reaches(stamp.path) for stamp in findings.stamps)

@@ -11,7 +11,7 @@ import numpy as np
 from h5prefetch.chunks.grid import chunk_counts
 from h5prefetch.chunks.index import ChunkIndex
 from h5prefetch.errors import DamagedError
-from h5prefetch.hdf5.requests import Index, Node, Workers
+from h5prefetch.hdf5.requests import ListChunks, Node, Workers
 from h5prefetch.model.layout import Layout
 
 IDLE_BYTES = 16 << 20
@@ -77,6 +77,6 @@ class ChunkIndexes:
             columns = np.arange(chunks), extents[::2], extents[1::2]
             return ChunkIndex([*(column.tobytes() for column in columns), masks], chunks)
         try:
-            return ChunkIndex(self._workers.call(Index(Node.of(layout))), chunks)
+            return ChunkIndex(self._workers.call(ListChunks(Node.of(layout))), chunks)
         except DamagedError:
             return None

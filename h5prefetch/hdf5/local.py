@@ -2,7 +2,7 @@
 
 from h5py._objects import phil
 
-from h5prefetch.hdf5.requests import Read, Request, Use
+from h5prefetch.hdf5.requests import ReadChunks, Request, Use
 from h5prefetch.hdf5.worker.service import Service
 
 
@@ -27,7 +27,7 @@ class LocalWorker:
             raise failure.error()
         return frames
 
-    def read(self, request: Read, use: Use) -> None:
+    def read(self, request: ReadChunks, use: Use) -> None:
         use(self.call(request), b"")
 
     def close(self) -> None:

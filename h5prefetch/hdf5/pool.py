@@ -26,7 +26,7 @@ from h5prefetch.hdf5.requests import (
     HEADER,
     TOO_LARGE,
     Frame,
-    Read,
+    ReadChunks,
     Request,
     Use,
     subject,
@@ -137,7 +137,7 @@ class WorkerPool:
             while not self._closed and len(self._keepers) < min(n, self.processes):
                 self._start()
 
-    def read(self, request: Read, use: Use) -> None:
+    def read(self, request: ReadChunks, use: Use) -> None:
         self.call(request, use)
 
     def call(self, request: Request, use: Use | None = None) -> list[bytes]:

@@ -64,7 +64,7 @@ class Node(msgspec.Struct, frozen=True, gc=False, array_like=True):
         return f"{os.fsdecode(self.path)!r} of {os.fsdecode(self.file.path)}"
 
 
-class Link(msgspec.Struct, frozen=True, gc=False, array_like=True):
+class GroupLink(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """A member of a group."""
 
     name: bytes
@@ -79,7 +79,7 @@ class Branch(msgspec.Struct, gc=False):
     pattern: int
     group: Node
     prefix: bytes
-    links: list[Link]
+    links: list[GroupLink]
     rest: list[bytes]
 
 
@@ -145,7 +145,7 @@ class Listed(msgspec.Struct, frozen=True):
     failure: Failure | None = None
 
 
-class Index(msgspec.Struct, tag=True):
+class ListChunks(msgspec.Struct, tag=True):
     """List a dataset's stored chunks.
 
     Frames come in fours: chunk numbers as int64, then offsets, sizes and filter masks, each in the
@@ -155,7 +155,7 @@ class Index(msgspec.Struct, tag=True):
     dataset: Node
 
 
-class Read(msgspec.Struct, tag=True):
+class ReadChunks(msgspec.Struct, tag=True):
     """Read chunks through h5py.
 
     Frames: the raw bytes of each chunk, cropped to the dataset, and then an `Outcome`. A compound
@@ -173,7 +173,7 @@ class Read(msgspec.Struct, tag=True):
 
 
 class ReadValues(msgspec.Struct, tag=True):
-    """Read variable-length values through h5py. The first four fields are those of `Read`.
+    """Read variable-length values through h5py. The first four fields are those of `ReadChunks`.
 
     Frames come in pairs, the sizes of some values as int64 and their bytes. An `Outcome` ends them.
     """
@@ -196,7 +196,7 @@ class Outcome(msgspec.Struct):
     """Whether the extents of sources, read or not, decided where values went."""
 
 
-Request = Find | Explain | List | Index | Read | ReadValues
+Request = Find | Explain | List | ListChunks | ReadChunks | ReadValues
 
 
 class Workers(Protocol):
@@ -207,7 +207,7 @@ class Workers(Protocol):
     def call(self, request: Request) -> list[bytes]:
         """The frames of the answer. Raises the `Error` that the request met, if any."""
 
-    def read(self, request: Read, use: Use) -> None:
+    def read(self, request: ReadChunks, use: Use) -> None:
         """As `call`, but `use` is given the frames and the shared buffer, while that is valid."""
 
     def close(self) -> None: ...
@@ -215,7 +215,7 @@ class Workers(Protocol):
 
 def subject(request: Request) -> str:
     """What a request works on, for messages."""
-    if isinstance(request, Index | Read | ReadValues):
+    if isinstance(request, ListChunks | ReadChunks | ReadValues):
         return f"dataset {request.dataset}"
     if isinstance(request, Find):
         more = len(request.files) - 1

@@ -30,7 +30,7 @@ class Query(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     """What is found for one user is never reused for another."""
 
 
-class Findings(msgspec.Struct, gc=False):
+class FileMatches(msgspec.Struct, gc=False):
     """Everything that a query matched in one file. See `Found`."""
 
     cwd: bytes
@@ -68,10 +68,10 @@ class Search:
         self._workers = workers
         self._files = files
         self._template = Find([], list(query.patterns), cwd, rules, query.attribute)
-        self._findings = [Findings(cwd) for _ in files]
+        self._findings = [FileMatches(cwd) for _ in files]
         self._shared: dict[Any, Any] = {}
 
-    def run(self, progress: Progress) -> list[Findings]:
+    def run(self, progress: Progress) -> list[FileMatches]:
         """Findings for each file. Errors come in the order of the files."""
         count, step = len(self._files), _FILES_A_CALL
         if is_url(self._files[0]):  # Even a few take long enough to be worth every worker.
@@ -139,7 +139,7 @@ class Search:
             if value := getattr(layout, name):
                 msgspec.structs.force_setattr(layout, name, self._shared.setdefault(value, value))
 
-    def _finish(self, file: bytes, findings: Findings) -> None:
+    def _finish(self, file: bytes, findings: FileMatches) -> None:
         if len(findings.stamps) > 1:
             findings.stamps = list(dict.fromkeys(findings.stamps))
         matches: list[Any] = findings.layouts or findings.values

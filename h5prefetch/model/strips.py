@@ -19,7 +19,7 @@ STRIP_SEEDS = 1 << 28
 """A block's seed is its table's, plus this for each strip before its own, plus its number there."""
 
 
-class Blocks(NamedTuple):
+class StripBlocks(NamedTuple):
     strips: Array
     numbers: Array
     starts: Array

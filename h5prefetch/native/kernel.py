@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from h5prefetch.model.arrays import Array
 
 
-class Loops(Protocol):
+class Kernel(Protocol):
     """Each holds no GIL while it runs. Offsets are in bytes, as C-contiguous int64 arrays."""
 
     def open(self, paths: bytes, descriptors: Array, /) -> None:
@@ -148,4 +148,4 @@ class Loops(Protocol):
         """
 
 
-loops: Loops = importlib.import_module("h5prefetch.native._kernel")
+loops: Kernel = importlib.import_module("h5prefetch.native._kernel")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from h5prefetch.model.arrays import Array, distinct, offsets, run_edges
-from h5prefetch.order.orders import Earlier, Order, Samples, Shard
+from h5prefetch.order.orders import Earlier, Order, Orderable, Shard
 from h5prefetch.order.permutation import Permutation, hashes, key_of
 
 _CONTIGUOUS_BYTES = 256 << 10
@@ -27,7 +27,7 @@ class Blocks:
     """The samples in stored order, where their numbers are not."""
 
 
-def find_blocks(data: Samples, indices: Array | None, buffer_bytes: int, world: int) -> Blocks:
+def find_blocks(data: Orderable, indices: Array | None, buffer_bytes: int, world: int) -> Blocks:
     """`indices` are those of a subset."""
     sample_bytes = int(data.sample_bytes) + _PLAN_BYTES
     buffer = max(1, buffer_bytes // sample_bytes)
@@ -77,7 +77,7 @@ class Mixed:
         return samples if self._blocks.members is None else self._blocks.members[samples]
 
 
-class Joined:
+class JoinedOrder:
     """Stretches of other orders, end to end."""
 
     def __init__(self, pieces: Sequence[tuple[Order, int, int]]) -> None:
@@ -99,16 +99,16 @@ def by_blocks(blocks: Blocks, key: int, shard: Shard, earlier: Earlier = ()) -> 
     worlds = [*(world for world, _ in earlier), shard.world_size]
     shares: list[Order] = [*_deal(blocks, key, worlds[0])]
     for (_, taken), world in zip(earlier, worlds[1:], strict=True):
-        left = Joined([(share, min(taken, share.length), share.length) for share in shares])
+        left = JoinedOrder([(share, min(taken, share.length), share.length) for share in shares])
         cuts = [left.length * rank // world for rank in range(world + 1)]
-        shares = [Joined([(left, cuts[rank], cuts[rank + 1])]) for rank in range(world)]
+        shares = [JoinedOrder([(left, cuts[rank], cuts[rank + 1])]) for rank in range(world)]
 
     own, lengths = shares[shard.rank], [share.length for share in shares]
     length = shard.evened(own.length, min(lengths), max(lengths))
     if length and not own.length:
         own = max(shares, key=lambda share: share.length)
     repeats, rest = divmod(length, max(1, own.length))
-    return Joined([*[(own, 0, own.length)] * repeats, (own, 0, rest)])
+    return JoinedOrder([*[(own, 0, own.length)] * repeats, (own, 0, rest)])
 
 
 def _deal(blocks: Blocks, key: int, world: int) -> list[Mixed]:

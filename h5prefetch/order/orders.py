@@ -13,7 +13,7 @@ Earlier = Sequence[tuple[int, int]]
 """For each earlier stretch of an epoch: its world size, and the samples that each rank took."""
 
 
-class Samples(Protocol):
+class Orderable(Protocol):
     """All that an order knows of a dataset: its samples, numbered from 0."""
 
     @property
@@ -39,7 +39,7 @@ class Samples(Protocol):
         """
 
 
-Data = TypeVar("Data", bound=Samples)
+Data = TypeVar("Data", bound=Orderable)
 
 
 class Order(Protocol):

@@ -40,7 +40,7 @@ class Sampled(Batcher):
 
     def __init__(self, ordering: Ordering[Any], position: Position) -> None:
         self._ordering, self._position = ordering, position
-        self._shares: Shares | None = None
+        self._shares: Dealer | None = None
         self._key: object = None
         sampler, is_resumed = ordering.sampler, position.batches > 0
         before = generator_states(sampler)
@@ -84,7 +84,7 @@ class Sampled(Batcher):
                 sampler = map(batch_indices, sampler)
             elif hasattr(sampler, "__array__"):
                 sampler = np.asarray(sampler).copy()
-            self._shares = Shares(iter(sampler), shard, ordering.batch_size)
+            self._shares = Dealer(iter(sampler), shard, ordering.batch_size)
             sampler = self._shares.own(self._position.earlier)
         if has_batches:
             return FromBatchSampler(sampler, ordering.samples)
@@ -163,7 +163,7 @@ class Sampled(Batcher):
             )
 
 
-class Shares:
+class Dealer:
     """Deals a sampler's items to the ranks, a round at a time."""
 
     def __init__(self, items: Iterator[Any], shard: Shard, batch_size: int) -> None:

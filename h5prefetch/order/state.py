@@ -10,7 +10,7 @@ import numpy as np
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
 from h5prefetch.order.blocks import Blocks
-from h5prefetch.order.orders import Samples
+from h5prefetch.order.orders import Orderable
 
 FORMAT = 2
 """The newest. A state that needs nothing of it is saved as format 1."""
@@ -57,7 +57,7 @@ class Identity(msgspec.Struct, frozen=True):
     subset: str
 
     @classmethod
-    def of(cls, data: Samples, indices: Array | None) -> "Identity":
+    def of(cls, data: Orderable, indices: Array | None) -> "Identity":
         fields, files = data.numbering()
         if indices is None:
             return cls(data.count, _digest(fields), _digest(files), "")

@@ -6,7 +6,7 @@ from h5prefetch.errors import BudgetError
 from h5prefetch.model.sizes import format_size
 from h5prefetch.planner import disk, shares, tuning
 from h5prefetch.planner.cache import Cache, Worth
-from h5prefetch.planner.events import Claim, Command, Free, Grant, Rewind, WantDisk
+from h5prefetch.planner.events import Allocate, Command, Free, Grant, Rewind, WantDisk
 from h5prefetch.planner.extents import PAGE
 from h5prefetch.planner.jobs import Job
 from h5prefetch.planner.shares import Machine
@@ -155,7 +155,7 @@ class Budget:
                 return False
             self._free_spare(window)
         if spare is None:
-            self._emit(Claim(window, slot.offset, slot.size))
+            self._emit(Allocate(window, slot.offset, slot.size))
         self._note_overdraft()
         return True
 

@@ -136,18 +136,18 @@ class Demand:
     def is_plain(self) -> bool:
         """Whether it is rows of one size, all of which come from bands."""
         table = self.table
-        unusual = self.zero is not None or self.skip is not None or table.has_fetched
+        unusual = self.zero is not None or self.skip is not None or table.any_as_runs
         return bool(table.uniform_bytes) and not unusual
 
     def split(self) -> tuple[Pieces, RowPlaces | None, RowPlaces | None]:
-        """The pieces that come from bands, the rows read directly, and the rows of zeros."""
+        """The pieces that come from bands, the rows read as runs, and the rows of zeros."""
         table, places = self.table, self.places
         if table.boxes:
             return *self._split_boxes(places), None
         rows = self.rows.astype(np.int64, copy=False)
         part = table.part_of_row(rows)
         alike = self.zero is None and self.skip is None and not table.has_empty
-        if alike and not table.has_fetched:
+        if alike and not table.any_as_runs:
             return Pieces(*table.locate(part, rows), places), None, None
         parts = np.zeros(self.count, np.int64) if isinstance(part, int) else part
         if alike and self.count and not table.units:
@@ -157,8 +157,8 @@ class Demand:
         if self.skip is not None:
             wanted &= ~self.skip
         zero = wanted & (False if self.zero is None else self.zero)
-        direct = wanted & ~zero & table.fetched[parts]
-        banded = wanted & ~zero & ~direct
+        as_runs = wanted & ~zero & table.as_runs[parts]
+        banded = wanted & ~zero & ~as_runs
 
         def whole(mask: Array) -> RowPlaces | None:
             chosen = parts[mask]
@@ -167,18 +167,18 @@ class Demand:
             return RowPlaces(chosen, rows[mask] - table.starts[chosen], places[mask])
 
         pieces = Pieces(*table.locate(parts[banded], rows[banded]), places[banded])
-        return pieces, whole(direct), whole(zero)
+        return pieces, whole(as_runs), whole(zero)
 
     def _split_boxes(self, places: Array) -> tuple[Pieces, RowPlaces | None]:
         assert self._edges is not None
-        items, fetched = (self.part, self.boxes, places), self.table.fetched[self.part]
-        filled = fetched & (self._edges[1:] > places)
-        direct = RowPlaces(*(each[filled] for each in items)) if filled.any() else None
-        if fetched.all():
-            return _NO_PIECES, direct
-        part, boxes, places = (each[~fetched] for each in items)
+        items, as_runs = (self.part, self.boxes, places), self.table.as_runs[self.part]
+        filled = as_runs & (self._edges[1:] > places)
+        rows = RowPlaces(*(each[filled] for each in items)) if filled.any() else None
+        if as_runs.all():
+            return _NO_PIECES, rows
+        part, boxes, places = (each[~as_runs] for each in items)
         unit, box = self.table.locate_boxes(part, boxes)
-        return Pieces(unit, boxes[box], places[box]), direct
+        return Pieces(unit, boxes[box], places[box]), rows
 
 
 def plan_bytes(table: Table, pieces: int) -> int:

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.model.arrays import Array, distinct, offsets, ranges
-from h5prefetch.model.strips import LINE_BYTES, MARK_BYTES, Blocks
+from h5prefetch.model.strips import LINE_BYTES, MARK_BYTES, StripBlocks
 from h5prefetch.planner import tuning
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
@@ -93,14 +93,14 @@ class DiskLayout:
             return size, np.full(len(bands), size)
         return step * size, np.minimum(step, self._rows(part, bands) - numbers * step) * size
 
-    def blocks(self, bands: Array, numbers: Array, places: Array) -> Blocks:
+    def blocks(self, bands: Array, numbers: Array, places: Array) -> StripBlocks:
         """For these blocks of these bands, with all their slices."""
         if not self.cuts:
             step, sizes = self.block_sizes(bands, numbers)
-            return Blocks(bands, numbers, numbers * step, sizes, places)
+            return StripBlocks(bands, numbers, numbers * step, sizes, places)
         sizes, numbers = np.tile(np.diff(self.edges), len(bands)), numbers.repeat(self.slices)
         places = (places[:, None] + self.edges[:-1]).ravel()
-        return Blocks(self.strips_of(bands), numbers, numbers * sizes, sizes, places)
+        return StripBlocks(self.strips_of(bands), numbers, numbers * sizes, sizes, places)
 
     def _rows(self, part: Array | int, bands: Array) -> Array:
         depth = self.band_rows[part]

@@ -131,7 +131,7 @@ class Rewind:
 
 
 @dataclass(slots=True)
-class Claim:
+class Allocate:
     """An extent of a window comes into use, until a `Free` of the same range."""
 
     window: Window
@@ -177,4 +177,4 @@ Event = (
     | Resized
     | Finished
 )
-Command = Job | Announce | Grant | Rewind | Claim | Free | WantDisk | Forget
+Command = Job | Announce | Grant | Rewind | Allocate | Free | WantDisk | Forget

@@ -22,7 +22,7 @@ class Forms(NamedTuple):
     """By part."""
 
 
-class Columns(NamedTuple):
+class FormColumns(NamedTuple):
     """By part, but for `chunks`."""
 
     in_band: Array
@@ -52,7 +52,7 @@ class TableForms:
         return self._join(_of_file)
 
     @cached_property
-    def columns(self) -> Columns:
+    def columns(self) -> FormColumns:
         kinds = self._kinds
         chunks = [each.column_chunks if each.units else np.empty(0, np.int64) for each in kinds]
         by_kind = (
@@ -61,7 +61,7 @@ class TableForms:
             offsets([len(each) for each in chunks]),
         )
         count, steps, first = (np.array(each, np.int64)[self._kind] for each in by_kind)
-        return Columns(count, steps, first, np.concatenate(chunks))
+        return FormColumns(count, steps, first, np.concatenate(chunks))
 
     def _join(self, form_of: Callable[[Geometry], list[int]]) -> Forms:
         forms = [form_of(kind) for kind in self._kinds]

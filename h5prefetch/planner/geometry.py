@@ -84,9 +84,9 @@ class Geometry:
         large = self.row_bytes >= tuning.OWN_READ_BYTES
         narrowed = self.row_elements < prod(shape[axis] for axis in cut.rest)
         rows = self.by_row and large and (narrowed or self.cast is not None)
-        self.fetched = strided if boxes else rows
+        self.as_runs = strided if boxes else rows
         """Whether samples are read straight into slots. The page cache already holds them."""
-        self.direct = self.fetched and self.one_run and not boxes
+        self.to_device = self.as_runs and self.one_run and not boxes
         """Whether they can be read straight into a GPU too."""
 
     def _is_strided(self) -> bool:
@@ -115,7 +115,7 @@ class Geometry:
 
     @property
     def units(self) -> int:
-        return 0 if self.fetched else self.bands * self.band_units
+        return 0 if self.as_runs else self.bands * self.band_units
 
     @property
     def spread(self) -> int:
@@ -125,7 +125,7 @@ class Geometry:
     @property
     def cached_bytes(self) -> int:
         rows = self.rows if len(self.band_shape) == 1 else self.bands * self.band_rows
-        return 0 if self.fetched else rows * self.row_bytes
+        return 0 if self.as_runs else rows * self.row_bytes
 
     def cached_band_shape(self, band: int) -> tuple[int, ...]:
         """A band's extent in the cache. The last along a single sample axis is not padded."""

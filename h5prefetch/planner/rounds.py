@@ -58,8 +58,8 @@ class Rounds:
         if many and demand.is_plain and not (lane.resident or by_row):
             self._admit_unsplit(lane, slot, LazyPlan(table, demand.rows, base))
             return
-        pieces, direct, zero = demand.split()
-        for kind, rows in ((ReadRows, direct), (Clear, zero)):
+        pieces, as_runs, zero = demand.split()
+        for kind, rows in ((ReadRows, as_runs), (Clear, zero)):
             if rows is not None:
                 nbytes = demand.nbytes * len(rows.part) // demand.count
                 for cut in self._cuts(lane, slot.number, len(rows.part), nbytes):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.chunks.sources import Source, Sources
+from h5prefetch.chunks.sources import ChunkSource, ChunkSources
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array, offsets, ranges
 from h5prefetch.model.layout import Layout, Stamp
@@ -76,8 +76,8 @@ class Table:
         self.band_shape = by_part("band_shape").reshape(len(grids), self.rank)
         self.band_grid = by_part("band_grid").reshape(len(grids), self.rank)
         self.band_units, self.unit_bytes = by_part("band_units"), by_part("unit_bytes")
-        self.row_bytes, self.direct = by_part("row_bytes"), by_part("direct").astype(bool)
-        self.fetched, self.one_run = by_part("fetched") > 0, by_part("one_run") > 0
+        self.row_bytes, self.to_device = by_part("row_bytes"), by_part("to_device").astype(bool)
+        self.as_runs, self.one_run = by_part("as_runs") > 0, by_part("one_run") > 0
         self.band_rows, self.unit_chunks = by_part("band_rows"), by_part("unit_columns")
         self.chunks = int((by_part("bands") * by_part("columns"))[by_part("contiguous") == 0].sum())
         self.units, self.cached_bytes = (
@@ -96,8 +96,8 @@ class Table:
         if boxes or any(kind.row_bytes != self.uniform_bytes for kind in kinds):
             self.uniform_bytes = 0
         planned = [kind for kind in kinds if kind.units]
-        self.has_direct = any(kind.direct for kind in kinds)
-        self.has_fetched = any(kind.fetched for kind in kinds)
+        self.any_to_device = any(kind.to_device for kind in kinds)
+        self.any_as_runs = any(kind.as_runs for kind in kinds)
         self.has_empty = not all(kind.row_bytes for kind in kinds)
         self.contiguous = all(kind.contiguous for kind in kinds)
         self.most_band_rows = max((kind.band_rows for kind in planned), default=0)
@@ -115,9 +115,11 @@ class Table:
         """About what its descriptions and chunk indexes take."""
 
     @cached_property
-    def sources(self) -> Sources:
+    def sources(self) -> ChunkSources:
         parts = ((part.layout, part.geometry) for part in self.parts)
-        return Sources([Source(it, kind.chunk_shape, kind.conversion.loaded) for it, kind in parts])
+        return ChunkSources(
+            [ChunkSource(it, kind.chunk_shape, kind.conversion.loaded) for it, kind in parts]
+        )
 
     @cached_property
     def converter(self) -> Array:
@@ -238,6 +240,6 @@ def _parts(
             kind = (layout.shape, layout.dtype, layout.storage, layout.chunks, len(layout.filters))
             if (geometry := geometries.get((kind, id(view)))) is None:
                 geometry = geometries[kind, id(view)] = Geometry(layout, view, boxes, block_bytes)
-            key = (layout, geometry.cut.axes, values, geometry.block, geometry.fetched)
+            key = (layout, geometry.cut.axes, values, geometry.block, geometry.as_runs)
             parts.append(TablePart(layout, geometry, key))
     return parts

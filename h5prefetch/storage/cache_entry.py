@@ -56,7 +56,7 @@ class Key(NamedTuple):
         )
 
 
-class Entry:
+class DiskEntry:
     """In temporary files, which go with the daemon however it ends. Its methods block."""
 
     def __init__(self, key: Key, about: str, folder: str, may_write: Callable[[], bool]) -> None:
@@ -113,7 +113,7 @@ class Entry:
             return Segment(os.dup(file.fileno()), None)
 
 
-class NamedEntry(Entry):
+class NamedEntry(DiskEntry):
     def __init__(self, key: Key, about: str, folder: str, may_write: Callable[[], bool]) -> None:
         super().__init__(key, about, folder, may_write)
         self.path, self.is_local = key.path(folder), is_local(folder)

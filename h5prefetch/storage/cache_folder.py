@@ -8,7 +8,7 @@ import os
 import threading
 from typing import NamedTuple
 
-from h5prefetch.storage.cache_entry import Entry, Kept, Key, NamedEntry, is_local, survey
+from h5prefetch.storage.cache_entry import DiskEntry, Kept, Key, NamedEntry, is_local, survey
 
 _SPARE_SHARE = 16
 """An entry that has to shrink gives up one part in so many more, so that it seldom has to."""
@@ -33,7 +33,7 @@ class CacheFolder:
         """Writing stops before the disk has less than this left for other programs."""
         self.is_local = is_local(path)
         self._lock = threading.Lock()
-        self._entries: dict[Key, Entry] = {}
+        self._entries: dict[Key, DiskEntry] = {}
         """Least recently used first. In a named folder, only those in use."""
         self._others: list[Kept] = []
         self._survey()
@@ -77,7 +77,7 @@ class CacheFolder:
         keys = [key for key in sizes if key[:2] == (name, version)]
         return max(keys, key=lambda key: (sizes[key], key), default=None)
 
-    def take(self, wanted: Wanted, make: bool = True) -> Entry | None:
+    def take(self, wanted: Wanted, make: bool = True) -> DiskEntry | None:
         """The entry, until `leave`. None means that there is no room. Raises OSError."""
         key = wanted.key
         with self._lock:
@@ -89,7 +89,7 @@ class CacheFolder:
             if room < wanted.least and not (entry and entry.users):
                 return None
             if entry is None:
-                kind = NamedEntry if self.named else Entry
+                kind = NamedEntry if self.named else DiskEntry
                 entry = kind(key, wanted.about, self.path, self._may_write)
             entry.reserve(room)
             entry.users += 1
@@ -99,7 +99,7 @@ class CacheFolder:
                 entry.shrink()
             return entry
 
-    def leave(self, entry: Entry, keep: bool = True) -> None:
+    def leave(self, entry: DiskEntry, keep: bool = True) -> None:
         """Temporary files stay for the next user, if they are to be kept."""
         with self._lock:
             entry.users -= 1
@@ -118,7 +118,7 @@ class CacheFolder:
                     entry.reserve(max(0, entry.room - excess - entry.room // _SPARE_SHARE))
                     entry.shrink()
 
-    def _busy_bytes(self, apart: Entry | None) -> int:
+    def _busy_bytes(self, apart: DiskEntry | None) -> int:
         own = sum(each.room for each in self._entries.values() if each.users and each is not apart)
         return own + sum(max(kept.stored, kept.reserved) for kept in self._others if kept.reserved)
 

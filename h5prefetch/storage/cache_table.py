@@ -20,8 +20,8 @@ from typing import NamedTuple
 import numpy as np
 
 from h5prefetch.model.arrays import Array, distinct, offsets, run_edges
-from h5prefetch.model.strips import MARK_BYTES, STRIP_SEEDS, Blocks
-from h5prefetch.storage.cache_entry import Entry, NamedEntry
+from h5prefetch.model.strips import MARK_BYTES, STRIP_SEEDS, StripBlocks
+from h5prefetch.storage.cache_entry import DiskEntry, NamedEntry
 from h5prefetch.storage.cache_segment import Runs, Segment, read_blocks
 
 _SEGMENTS, _SEGMENT_BYTES = 16, (8 << 20, 64 << 30)
@@ -31,7 +31,7 @@ _READ_BYTES = 256 << 10
 _NO_STRIPS: Array = np.empty(0, np.int64)
 
 
-class Located(NamedTuple):
+class LocatedBlocks(NamedTuple):
     """Blocks to read. Each segment has those between two edges."""
 
     segments: list[Segment]
@@ -72,11 +72,11 @@ class SavedTable:
     """Safe to call from many threads. Methods that touch the disk block, and raise OSError."""
 
     def __init__(
-        self, entry: Entry, count: int, measure: Callable[[Array], tuple[Array, Array]]
+        self, entry: DiskEntry, count: int, measure: Callable[[Array], tuple[Array, Array]]
     ) -> None:
         """`measure` gives the bytes and the number of blocks of each of the `count` strips."""
         self.entry, self._measure, self.seed = entry, measure, entry.key.seed
-        self.local: Entry | None = None
+        self.local: DiskEntry | None = None
         self.was_damaged = False
         """Whether the disk is to blame for a loss. Eviction by another daemon is no damage."""
         self.moved_bytes = 0
@@ -96,13 +96,13 @@ class SavedTable:
         self._open: _Draft | None = None
         self._unfinished: dict[int, Unfinished] = {}
 
-    def runs(self, blocks: Blocks, offsets: Array | int, marks: Array | int) -> Runs:
+    def runs(self, blocks: StripBlocks, offsets: Array | int, marks: Array | int) -> Runs:
         """Given where each one's strip is, and its checksums."""
         seeds = blocks.strips * STRIP_SEEDS + blocks.numbers + self.seed
         marks = marks + MARK_BYTES * blocks.numbers
         return Runs(offsets + blocks.starts, blocks.sizes, blocks.places, marks, seeds)
 
-    def locate(self, blocks: Blocks, passes: Sequence[int] | None = None) -> Located:
+    def locate(self, blocks: StripBlocks, passes: Sequence[int] | None = None) -> LocatedBlocks:
         """For reading these, all at once or from one of the `passes` up to the next."""
         with self._lock:
             where = self._where.take(blocks.strips, axis=0)
@@ -118,9 +118,9 @@ class SavedTable:
         for segment, a, b, nbytes in zip(segments, bounds, bounds[1:], sizes, strict=False):
             segment.reads, segment.read_bytes = segment.reads + b - a, segment.read_bytes + nbytes
             foreign += 0 if segment.own else nbytes
-        return Located(segments, bounds, runs, sum(sizes), foreign)
+        return LocatedBlocks(segments, bounds, runs, sum(sizes), foreign)
 
-    def write(self, strips: Array, counts: Array, blocks: Blocks, memory: Array) -> None:
+    def write(self, strips: Array, counts: Array, blocks: StripBlocks, memory: Array) -> None:
         """Whole strips, with so many blocks each."""
         draft, starts, marks = self._place(strips)
         try:
@@ -351,7 +351,7 @@ class SavedTable:
                 self._open = draft
                 self._drafts.append(draft)
 
-    def _copy(self, source: Segment, lines: Array, owner: Entry) -> tuple[Segment, Array]:
+    def _copy(self, source: Segment, lines: Array, owner: DiskEntry) -> tuple[Segment, Array]:
         """A new draft with these strips alone, and its index."""
         lines = lines[lines[:, 1].argsort()]
         sizes, blocks = self._measure(lines[:, 0])
@@ -404,5 +404,5 @@ class SavedTable:
                 if gone.all():
                     del self._segments[segment.number]
 
-    def _owner(self, segment: Segment) -> Entry:
+    def _owner(self, segment: Segment) -> DiskEntry:
         return self.local if self.local and segment.path is None else self.entry

@@ -14,7 +14,7 @@ Inode = tuple[int, int]
 """A file under any of its names: its device and its inode."""
 
 
-class Loop(Protocol):
+class RunningLoop(Protocol):
     def reads(self, inode: Inode) -> bool:
         """Whether it is under way, and its values come from that file."""
 
@@ -40,7 +40,7 @@ class _Roll(Generic[T]):
         return (member for member in members if member is not None)
 
 
-loops: _Roll[Loop] = _Roll()
+loops: _Roll[RunningLoop] = _Roll()
 writers: _Roll[Writing] = _Roll()
 
 

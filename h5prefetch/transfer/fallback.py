@@ -10,7 +10,7 @@ import numpy as np
 
 from h5prefetch.chunks.grid import Shape, as_bytes, chunk_box
 from h5prefetch.errors import ChangedError, DamagedError, Error
-from h5prefetch.hdf5.requests import Node, Outcome, Read, ReadValues, Workers
+from h5prefetch.hdf5.requests import Node, Outcome, ReadChunks, ReadValues, Workers
 from h5prefetch.model import variable
 from h5prefetch.model.arrays import Array, offsets
 from h5prefetch.model.layout import Layout
@@ -69,7 +69,9 @@ class Fallback:
     def _load(self, numbers: list[int], first: int) -> None:
         layout = self._layout
         which = Node.of(layout), layout.cwd, hash(layout), layout.shape
-        self._workers.read(Read(*which, self._block, numbers), partial(self._place, numbers, first))
+        self._workers.read(
+            ReadChunks(*which, self._block, numbers), partial(self._place, numbers, first)
+        )
 
     def _place(self, numbers: list[int], first: int, frames: list[bytes], buffer: Any) -> None:
         *sent, last = frames

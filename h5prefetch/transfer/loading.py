@@ -8,12 +8,12 @@ import numpy as np
 
 from h5prefetch.model.arrays import Array, distinct, group_order, lots, offsets, ranges, run_edges
 from h5prefetch.model.status import Tally
-from h5prefetch.model.strips import Blocks
+from h5prefetch.model.strips import StripBlocks
 from h5prefetch.native import runs
 from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.disk import DiskTable
 from h5prefetch.planner.table import Table
-from h5prefetch.storage.cache_table import Located
+from h5prefetch.storage.cache_table import LocatedBlocks
 from h5prefetch.transfer import placing
 from h5prefetch.transfer.placing import Destination
 
@@ -51,15 +51,17 @@ def _load_blocks(
             copy(first, stop)
 
 
-def _locate(disk: DiskTable, blocks: Blocks, passes: list[int] | None, tally: Tally) -> Located:
-    located: Located = disk.file.locate(blocks, passes)
+def _locate(
+    disk: DiskTable, blocks: StripBlocks, passes: list[int] | None, tally: Tally
+) -> LocatedBlocks:
+    located: LocatedBlocks = disk.file.locate(blocks, passes)
     tally.reads += len(blocks.sizes)
     tally.disk_bytes_read += located.nbytes
     tally.disk_bytes_from_others += located.foreign_bytes
     return located
 
 
-def _read(located: Located, first: int, stop: int, memory: Array, tally: Tally) -> None:
+def _read(located: LocatedBlocks, first: int, stop: int, memory: Array, tally: Tally) -> None:
     began = time.perf_counter()
     located.read(first, stop, memory)
     tally.read_seconds += time.perf_counter() - began

@@ -16,7 +16,7 @@ import numpy as np
 
 from h5prefetch.model.arrays import Array, lots, ranges
 from h5prefetch.model.status import Tally
-from h5prefetch.model.strips import Blocks
+from h5prefetch.model.strips import StripBlocks
 from h5prefetch.native import kernel, runs
 from h5prefetch.native.records import Link
 from h5prefetch.planner.disk import SAVING, DiskTable
@@ -120,7 +120,7 @@ class Saver:
 
         step, width = self._layout.block_rows[strip.part], edges[-1] - edges[0]
         firsts = np.arange(0, rows, step)
-        blocks = Blocks(
+        blocks = StripBlocks(
             strips=np.full(len(firsts), place.strip),
             numbers=(first_row + firsts) // step,
             starts=(first_row + firsts) * width,

@@ -71,7 +71,7 @@ class Selection:
             for error in decode(self._store, [work], Tally()).values():
                 raise error
 
-        if offset is None and geometry.fetched:
+        if offset is None and geometry.as_runs:
             self._fetch(geometry, memory)
         elif offset is None:
             self._in_parallel(decode_unit, range(geometry.units), nbytes)

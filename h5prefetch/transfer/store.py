@@ -14,7 +14,7 @@ import numpy as np
 from h5prefetch.chunks import codec
 from h5prefetch.chunks.grid import Shape, as_bytes, chunk_error, damage
 from h5prefetch.chunks.index import ChunkIndex
-from h5prefetch.chunks.sources import Source, Sources
+from h5prefetch.chunks.sources import ChunkSource, ChunkSources
 from h5prefetch.errors import DamagedError, Error
 from h5prefetch.hdf5.indexes import ChunkIndexes
 from h5prefetch.hdf5.requests import Workers
@@ -57,11 +57,14 @@ class Store:
     ) -> dict[int, Error]:
         """Write chunks into `out`, one after another, and give the errors by position.
 
-        Parts outside the dataset hold anything. `Source` explains `block` and the type of `out`.
+        Parts outside the dataset hold anything. `ChunkSource` explains `block` and `out`'s type.
         """
         if not out.nbytes:
             return {}
-        sources, part = Sources([Source(layout, block, out.dtype)]), np.zeros_like(numbers)
+        sources, part = (
+            ChunkSources([ChunkSource(layout, block, out.dtype)]),
+            np.zeros_like(numbers),
+        )
         target = InPlace(as_bytes(out), np.arange(0, out.nbytes, out.nbytes // len(numbers)))
         chunks = Chunks(self, sources, part, numbers, tally)
         chunks.decode(tuning.UNIT_BYTES, (), target)
@@ -71,7 +74,7 @@ class Store:
         return self._indexes.get(layout)
 
     def ask(
-        self, source: Source, numbers: list[int], outs: list[Array], tally: Tally
+        self, source: ChunkSource, numbers: list[int], outs: list[Array], tally: Tally
     ) -> dict[int, Error]:
         """For chunks that are not read from their own bytes. Gives the causes by position."""
         layout, block, dtype = source
@@ -103,7 +106,7 @@ class Chunks:
     """One job's chunks, by part and number. `read`, `refused` and `supply` are the C's hooks."""
 
     def __init__(
-        self, store: Store, sources: Sources, part: Array, numbers: Array, tally: Tally
+        self, store: Store, sources: ChunkSources, part: Array, numbers: Array, tally: Tally
     ) -> None:
         self._store, self._sources, self._tally = store, sources, tally
         self._part, self._numbers = part, numbers
@@ -181,7 +184,7 @@ class Chunks:
                 self.records[failed, Chunk.STATUS] = Chunk.FAILED
                 self._causes.update(dict.fromkeys(failed.tolist(), error))
 
-    def _supply(self, source: Source, positions: list[int]) -> None:
+    def _supply(self, source: ChunkSource, positions: list[int]) -> None:
         layout, block, dtype = source
         nbytes = math.prod(block) * dtype.itemsize
         lines = list(zip(positions, self.records[positions].tolist(), strict=True))
@@ -205,7 +208,7 @@ class Chunks:
             elif status == Chunk.UNWRITTEN:
                 self.decoded[at : at + nbytes] = _filled(layout.fill, nbytes)
 
-    def _ask(self, source: Source, positions: list[int], places: Iterable[int]) -> None:
+    def _ask(self, source: ChunkSource, positions: list[int], places: Iterable[int]) -> None:
         outs: list[Array] = [
             np.ndarray(source.block, source.dtype, self.decoded, at) for at in places
         ]

@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from h5prefetch.writing.batches import flat_bytes
 from h5prefetch.writing.disk import read_all, write_all
-from h5prefetch.writing.spec import Spec
+from h5prefetch.writing.spec import OutputSpec
 
 _MEMORY_BYTES = 16 << 20
 
@@ -31,7 +31,7 @@ class _Band:
 class OpenBands:
     """The unfinished bands of one dataset, by number."""
 
-    def __init__(self, spec: Spec, height: int, directory: str) -> None:
+    def __init__(self, spec: OutputSpec, height: int, directory: str) -> None:
         self._spec = spec
         self._shape = (height, *spec.sample_shape)
         self._band_bytes = height * spec.row_bytes

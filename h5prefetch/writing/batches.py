@@ -9,7 +9,7 @@ import numpy.typing as npt
 from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
 from h5prefetch.gpu.arrays import device_view, is_instance, on_device
 from h5prefetch.gpu.device_array import DeviceArray
-from h5prefetch.writing.spec import Spec
+from h5prefetch.writing.spec import OutputSpec
 
 Batch = npt.NDArray[Any] | DeviceArray
 Rows = range | npt.NDArray[np.int64]
@@ -40,7 +40,7 @@ def as_rows(rows: Any, count: int, length: int) -> Rows:
     return result
 
 
-def fitted(batch: Batch, spec: Spec, chosen_dtype: bool) -> Batch:
+def fitted(batch: Batch, spec: OutputSpec, chosen_dtype: bool) -> Batch:
     """The batch, once it is known to suit the dataset."""
     if batch.shape[1:] != spec.sample_shape:
         raise UsageError(

@@ -13,7 +13,7 @@ from h5prefetch.system import machine
 from h5prefetch.writing.bands import OpenBands
 from h5prefetch.writing.batches import Rows, flat_bytes, runs
 from h5prefetch.writing.output_file import OutputFile
-from h5prefetch.writing.spec import Spec
+from h5prefetch.writing.spec import OutputSpec
 
 _MOST_THREADS = 16
 _TASK_BYTES = 256 << 10
@@ -27,7 +27,9 @@ _Encoded = list[tuple[_Corner, Any, int]]
 class ChunkedSink:
     """Used by one thread, which stores the chunks in the order in which their bands filled."""
 
-    def __init__(self, file: OutputFile, path: str, spec: Spec, chunks: tuple[int, ...]) -> None:
+    def __init__(
+        self, file: OutputFile, path: str, spec: OutputSpec, chunks: tuple[int, ...]
+    ) -> None:
         self._file, self._path, self._spec, self._chunks = file, path, spec, chunks
         self._height = chunks[0]
         self._bands = OpenBands(spec, self._height, os.path.dirname(file.name))

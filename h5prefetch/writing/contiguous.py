@@ -12,7 +12,7 @@ from h5prefetch.storage import kvikio_library
 from h5prefetch.writing.batches import Rows, flat_bytes, runs
 from h5prefetch.writing.disk import write_all
 from h5prefetch.writing.output_file import OutputFile
-from h5prefetch.writing.spec import Spec
+from h5prefetch.writing.spec import OutputSpec
 
 _KVIKIO_THREADS = 2
 
@@ -22,7 +22,7 @@ _log = logging.getLogger("h5prefetch")
 class ContiguousSink:
     """Rows go straight to their place in the file, and HDF5 takes no part."""
 
-    def __init__(self, file: OutputFile, path: str, spec: Spec) -> None:
+    def __init__(self, file: OutputFile, path: str, spec: OutputSpec) -> None:
         self._file = file
         self._row_bytes = spec.row_bytes
         self._cufile: Any = None

@@ -8,13 +8,13 @@ from h5py import h5s
 
 from h5prefetch.writing.batches import Rows
 from h5prefetch.writing.output_file import OutputFile
-from h5prefetch.writing.spec import Spec
+from h5prefetch.writing.spec import OutputSpec
 
 
 class HeapSink:
     """Like all of HDF5's own structures, the heap changes on disk only at a commit."""
 
-    def __init__(self, file: OutputFile, path: str, spec: Spec) -> None:
+    def __init__(self, file: OutputFile, path: str, spec: OutputSpec) -> None:
         self._file, self._path = file, path
         file.replace(path, **spec.options())
 

@@ -29,7 +29,7 @@ from h5prefetch.writing.chunked import ChunkedSink
 from h5prefetch.writing.contiguous import ContiguousSink
 from h5prefetch.writing.heap import HeapSink
 from h5prefetch.writing.output_file import OutputFile
-from h5prefetch.writing.spec import Spec
+from h5prefetch.writing.spec import OutputSpec
 from h5prefetch.writing.staging import PIECE_BYTES, Staging
 
 _DROP_SECONDS = 10.0
@@ -38,16 +38,16 @@ _LOOK_SECONDS = 0.05
 _Sink = ContiguousSink | ChunkedSink | HeapSink
 
 _log = logging.getLogger("h5prefetch")
-_running: set["Pipeline"] = set()
+_running: set["WriteQueue"] = set()
 
 
-class Pipeline:
+class WriteQueue:
     """Owns a claim on one dataset, and gives it back when it is closed."""
 
     def __init__(self, file: OutputFile, path: str) -> None:
         self.pid, self.inode = os.getpid(), file.inode
         self._file, self._path = file, path
-        self._spec: Spec
+        self._spec: OutputSpec
         self._staging: Staging
         self._sink: _Sink | None = None
         self._failure: Error | None = None
@@ -63,7 +63,7 @@ class Pipeline:
     def ended(self) -> bool:
         return not self._thread.is_alive()
 
-    def create(self, specs: dict["Pipeline", Spec]) -> None:
+    def create(self, specs: dict["WriteQueue", OutputSpec]) -> None:
         """Make this pipeline's dataset, or those of its group's keys, all in one commit."""
         self._file.check_unread()
         self._call(functools.partial(self._create, specs))
@@ -216,7 +216,7 @@ class Pipeline:
         failure.__cause__ = error
         return failure
 
-    def _create(self, specs: dict["Pipeline", Spec]) -> None:
+    def _create(self, specs: dict["WriteQueue", OutputSpec]) -> None:
         with self._file.transaction():
             self._file.remove_dataset(self._path)
             made = [
@@ -260,7 +260,7 @@ class Pipeline:
             self._file.release(self._path)
 
 
-def _sink(file: OutputFile, path: str, spec: Spec) -> _Sink:
+def _sink(file: OutputFile, path: str, spec: OutputSpec) -> _Sink:
     if spec.dtype.hasobject:
         return HeapSink(file, path, spec)
     if spec.chunks is None:

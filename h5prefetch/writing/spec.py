@@ -24,7 +24,7 @@ _MOST_AXES = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class OutputSpec:
     """A dataset of `length` samples, or a growing one. It is contiguous if `chunks` is None."""
 
     sample_shape: tuple[int, ...]
@@ -77,7 +77,7 @@ class Request:
             ragged,
         )
 
-    def spec(self, sample_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Spec:
+    def spec(self, sample_shape: tuple[int, ...], dtype: np.dtype[Any]) -> OutputSpec:
         shape = sample_shape if self.sample_shape is None else self.sample_shape
         if self.dtype is None:
             dtype = storable(dtype)
@@ -90,7 +90,7 @@ class Request:
         # HDF5 would compress only the references to variable-length values.
         codec = Codec() if dtype.hasobject else self.codec
         if self.chunks is False and self.length is not None and codec.name is None:
-            return Spec(shape, dtype, self.length, None, codec)
+            return OutputSpec(shape, dtype, self.length, None, codec)
         if not isinstance(self.chunks, bool):
             chunks = self.chunks
         else:
@@ -99,7 +99,7 @@ class Request:
                 chunks = (max(1, _REFERENCES_A_CHUNK // math.prod(chunks[1:])), *chunks[1:])
         chunks = (min(chunks[0], self.length or chunks[0]), *chunks[1:]) if chunks else ()
         _check_chunks(chunks, shape, dtype.itemsize)
-        return Spec(shape, dtype, self.length, chunks, codec)
+        return OutputSpec(shape, dtype, self.length, chunks, codec)
 
 
 def storable(dtype: npt.DTypeLike) -> np.dtype[Any]:

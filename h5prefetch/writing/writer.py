@@ -15,12 +15,12 @@ from h5prefetch.writing.batches import Batch, Rows, TooManyRowsError, as_rows, f
 from h5prefetch.writing.codecs import Compression
 from h5prefetch.writing.keys import ONE_ARRAY
 from h5prefetch.writing.output_file import OutputFile
-from h5prefetch.writing.pipeline import Pipeline
-from h5prefetch.writing.spec import Spec
+from h5prefetch.writing.pipeline import WriteQueue
+from h5prefetch.writing.spec import OutputSpec
 
 T = TypeVar("T")
 ByKey: TypeAlias = T | Mapping[str, Any]
-Fitted = dict[str, tuple[Spec, Batch]]
+Fitted = dict[str, tuple[OutputSpec, Batch]]
 
 
 class Writer:
@@ -63,13 +63,13 @@ class Writer:
         if request.sample_shape is not None and request.dtype is not None:
             known = request.spec(request.sample_shape, request.dtype)
         self._overwrite = overwrite
-        self._specs: dict[str, Spec] = {}
+        self._specs: dict[str, OutputSpec] = {}
         """By key, for the datasets that have been made."""
         self._appended = 0
         self._closed = False
         self._lock = threading.Lock()
         self._file, self._path = OutputFile.claim(_file_name(file), _checked(path), overwrite)
-        self._first = Pipeline(self._file, self._path)
+        self._first = WriteQueue(self._file, self._path)
         """It holds `path`. For dicts it does no more, and each key has one of its own."""
         self._pipelines = {ONE_ARRAY: self._first}
         self._finalizer = weakref.finalize(self, _drop, self._pipelines)
@@ -152,7 +152,7 @@ class Writer:
             raise UsageError(f"every key of a batch needs the same number of rows, but {each}")
         return arrays, next(iter(counts))
 
-    def _fit_one(self, key: str, value: Any) -> tuple[Spec, Batch]:
+    def _fit_one(self, key: str, value: Any) -> tuple[OutputSpec, Batch]:
         request, spec = self._requests.of(key), self._specs.get(key)
         stored, chosen = spec.dtype if spec else request.dtype, request.dtype is not None
         try:
@@ -171,13 +171,13 @@ class Writer:
         for key, (_, batch) in arrays.items():
             self._pipelines[key].send(rows, batch)
 
-    def _create(self, specs: dict[str, Spec]) -> None:
+    def _create(self, specs: dict[str, OutputSpec]) -> None:
         if ONE_ARRAY in specs:
             self._file.check_no_group(self._path)
         elif len(self._pipelines) == 1:
             paths = self._file.claim_keys(self._path, list(specs), self._overwrite)
             for key, path in zip(specs, paths, strict=True):
-                self._pipelines[key] = Pipeline(self._file, path)
+                self._pipelines[key] = WriteQueue(self._file, path)
         self._first.create({self._pipelines[key]: spec for key, spec in specs.items()})
         self._specs |= specs
 
@@ -192,7 +192,7 @@ class Writer:
             pipeline.check()
 
 
-def _drop(pipelines: dict[str, Pipeline]) -> None:
+def _drop(pipelines: dict[str, WriteQueue]) -> None:
     for pipeline in pipelines.values():
         pipeline.drop()
 

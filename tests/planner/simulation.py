@@ -210,7 +210,7 @@ class World:
                     self.jobs.append(command)
                 case events.WantDisk(lane=lane):
                     wanting.append(lane)
-                case events.Claim(window, offset, size):
+                case events.Allocate(window, offset, size):
                     window.memory.view(offset, size)[:] = 0xEE
                 case events.Free(memory, offset, size):
                     (memory or self.cache).view(offset, size)[:] = 0xEE

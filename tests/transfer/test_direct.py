@@ -12,7 +12,7 @@ import pytest
 from h5py import h5d, h5p, h5s, h5t, h5z
 
 from h5prefetch.hdf5.indexes import ChunkIndexes
-from h5prefetch.hdf5.requests import Index
+from h5prefetch.hdf5.requests import ListChunks
 from h5prefetch.model.status import Tally
 
 RNG = np.random.default_rng(0)
@@ -182,7 +182,7 @@ class Counting:
         self.workers, self.indexes = workers, 0
 
     def call(self, request):
-        self.indexes += isinstance(request, Index)
+        self.indexes += isinstance(request, ListChunks)
         return self.workers.call(request)
 
 

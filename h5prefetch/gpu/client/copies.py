@@ -33,7 +33,7 @@ class _Idle:
     """Made at the next copy, since a finalizer may run inside a graph capture."""
 
 
-class Copies:
+class DeviceCopies:
     """For one thread at a time. Blocks come back from any."""
 
     def __init__(self, gpu: Gpu) -> None:

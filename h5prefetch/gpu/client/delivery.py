@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5prefetch.client.delivery import SMALL_BYTES, Contents, Delivery, Shape, Slot
+from h5prefetch.client.delivery import SMALL_BYTES, Contents, Delivery, ReadySlot, Shape
 from h5prefetch.client.leases import Leases
 from h5prefetch.errors import DeviceError
 from h5prefetch.gpu import arrays, driver, frameworks
-from h5prefetch.gpu.client.copies import Copies
+from h5prefetch.gpu.client.copies import DeviceCopies
 from h5prefetch.gpu.client.leases import DeviceLeases, PinnedLeases
 from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.device_array import DeviceArray
@@ -46,7 +46,7 @@ class Pinned(Delivery):
     def leases(self, segment: HostSegment) -> Leases:
         return PinnedLeases(segment, Gpu.find("cuda", self._framework))
 
-    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> Slot:
+    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> ReadySlot:
         assert isinstance(leases, PinnedLeases)
         leases.listen(connection)
         return super().accept(ready, leases, connection)
@@ -85,8 +85,8 @@ class Uploaded(Delivery):
         return gpu
 
     @functools.cached_property
-    def _copies(self) -> Copies:
-        return Copies(self._gpu)
+    def _copies(self) -> DeviceCopies:
+        return DeviceCopies(self._gpu)
 
     def leases(self, segment: HostSegment) -> Leases:
         return _HostLeases(segment, self._copies)
@@ -112,7 +112,7 @@ class Uploaded(Delivery):
 
 
 class _HostLeases(Leases):
-    def __init__(self, segment: HostSegment, copies: Copies) -> None:
+    def __init__(self, segment: HostSegment, copies: DeviceCopies) -> None:
         super().__init__(segment)
         self._copies = copies
 
@@ -133,7 +133,7 @@ class OnDevice(Uploaded):
     def leases(self, segment: HostSegment) -> Leases:
         return DeviceLeases(segment, self._output, self._gpu, self._copies.clear)
 
-    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> Slot:
+    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> ReadySlot:
         assert isinstance(leases, DeviceLeases)
         return _DeviceSlot(self, ready, leases, leases.map(ready, connection))
 
@@ -169,7 +169,7 @@ class _Lease(NamedTuple):
     """Host-only fields are copied out, so that a kept batch keeps nothing of the window."""
 
 
-class _DeviceSlot(Slot):
+class _DeviceSlot(ReadySlot):
     def __init__(
         self, delivery: OnDevice, ready: protocol.Ready, leases: Leases, memory: DeviceArray | None
     ) -> None:

@@ -129,7 +129,7 @@ class GpuMemory:
             self._tables.pop(key).memory = None
 
 
-class Place(NamedTuple):
+class RingPlace(NamedTuple):
     segment: int
     offset: int
 
@@ -141,8 +141,8 @@ class Ring:
         self._gpu_memory, self.depth = gpu_memory, depth
         self.segments: dict[int, DeviceSegment] = {}
         self.slot_bytes = self.slots = 0
-        self.free: deque[Place] = deque()
-        self.taken: dict[int, Place] = {}
+        self.free: deque[RingPlace] = deque()
+        self.taken: dict[int, RingPlace] = {}
         """By slot number."""
         self.retired: list[int] = []
         """Segments that the client has yet to be told to let go of."""
@@ -154,7 +154,7 @@ class Ring:
             self._live.append(number := next(self._numbers))
             self.segments[number] = segment
             offsets = range(0, segment.size - slot_bytes + 1, slot_bytes)[: self.depth]
-            self.free.extend(Place(number, offset) for offset in offsets)
+            self.free.extend(RingPlace(number, offset) for offset in offsets)
         self.slot_bytes, self.slots = slot_bytes, len(self.free)
 
     def widen(self, slot_bytes: int) -> None:
@@ -169,7 +169,7 @@ class Ring:
             slot_bytes = roomy
         self.adopt(slot_bytes, self._gpu_memory.admit(slot_bytes, self.depth, {})[0])
 
-    def take(self, number: int) -> Place:
+    def take(self, number: int) -> RingPlace:
         place = self.taken[number] = self.free.popleft()
         return place
 

@@ -48,7 +48,7 @@ class DirectReads(NamedTuple):
 
 
 @dataclass(slots=True)
-class Route:
+class FieldRows:
     """A field's rows in one slot, which the planner forgets."""
 
     rows: Array
@@ -60,7 +60,7 @@ class Route:
 
 @dataclass(slots=True, eq=False)
 class RoutedSlot(Slot):
-    routes: dict[int, Route] = field(default_factory=dict)
+    routes: dict[int, FieldRows] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -111,10 +111,10 @@ class Uploader:
         self._keys = list(kept)
         self._cached = {index: kept[key] for index, key in keys.items() if key in kept}
 
-    def route(self, index: int, demand: Demand) -> Route | None:
+    def route(self, index: int, demand: Demand) -> FieldRows | None:
         """Keep the planner from the rows that do not go by way of the host."""
         table, cached = demand.table, self._cached.get(index)
-        direct = self._direct if index in self._lanes and table.has_direct else None
+        direct = self._direct if index in self._lanes and table.any_to_device else None
         if not (demand.count and (direct or cached)):
             return None
         rows = demand.rows
@@ -122,10 +122,10 @@ class Uploader:
         skip = cached.valid[rows] if cached else np.zeros(len(rows), bool)
         if direct:
             parts = table.part_of_row(rows)
-            skip |= table.direct[parts] & (table.row_bytes[parts] >= direct.least_row_bytes)
+            skip |= table.to_device[parts] & (table.row_bytes[parts] >= direct.least_row_bytes)
         skip &= real
         demand.skip = skip if skip.any() else None
-        return Route(rows, real, skip)
+        return FieldRows(rows, real, skip)
 
     def add(self, slot: RoutedSlot) -> None:
         self._queue.append(slot)

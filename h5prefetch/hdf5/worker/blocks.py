@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from h5prefetch.chunks.grid import Shape, as_bytes, chunk_box
 from h5prefetch.errors import Error
-from h5prefetch.hdf5.requests import Emit, Node, Outcome, Read
+from h5prefetch.hdf5.requests import Emit, Node, Outcome, ReadChunks
 from h5prefetch.hdf5.worker import library
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.sources import OpenDataset, Sources
@@ -36,7 +36,7 @@ def read_box(sources: Sources, source: OpenDataset, start: Shape, extent: Shape)
     return _BoxReader(sources, source, source.type.dtype, source.type.memory).read(start, extent)
 
 
-def read_chunks(request: Read, sources: Sources, buffer: Any, emit: Emit) -> None:
+def read_chunks(request: ReadChunks, sources: Sources, buffer: Any, emit: Emit) -> None:
     source = open_unchanged(sources, request.dataset, request.shape)
     dtype, memory = source.type.dtype, source.type.memory
     if dtype.hasobject:

@@ -15,7 +15,7 @@ from h5prefetch.chunks.grid import chunk_box
 from h5prefetch.conventions import answers, nwb
 from h5prefetch.conventions.meaning import ASKED, Question
 from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError
-from h5prefetch.hdf5.requests import Branch, Emit, Find, Found, Link, Node
+from h5prefetch.hdf5.requests import Branch, Emit, Find, Found, GroupLink, Node
 from h5prefetch.hdf5.worker import matching
 from h5prefetch.hdf5.worker.alike import describe_quickly
 from h5prefetch.hdf5.worker.blocks import read_box
@@ -88,7 +88,7 @@ class Finder:
         return recorded
 
     def _defer(
-        self, pattern: int, group: Node, name: bytes, hits: list[Link], rest: list[bytes]
+        self, pattern: int, group: Node, name: bytes, hits: list[GroupLink], rest: list[bytes]
     ) -> bool:
         if len(hits) < _LARGE_GROUP:
             return False

@@ -11,7 +11,7 @@ from collections import Counter
 
 from h5py import h5, h5g, h5l
 
-from h5prefetch.hdf5.requests import Link, Node
+from h5prefetch.hdf5.requests import GroupLink, Node
 from h5prefetch.hdf5.worker.files import ROOT, Files
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.scope import Scope
@@ -47,27 +47,27 @@ class Links:
         self.files = files
         self.scope = scope
         self._lookups: Counter[Node] = Counter()
-        self._listings: dict[Node, dict[bytes, Link]] = {}
+        self._listings: dict[Node, dict[bytes, GroupLink]] = {}
         self._hops = 0
 
-    def members(self, group: Node) -> list[Link]:
+    def members(self, group: Node) -> list[GroupLink]:
         """Nothing, for what is not a group."""
         if (small := self._small(group)) is not None:
-            return [Link(name, h5l.TYPE_HARD, address) for name, address in small.items()]
-        links: list[Link] = []
+            return [GroupLink(name, h5l.TYPE_HARD, address) for name, address in small.items()]
+        links: list[GroupLink] = []
         if (opened := self._group(group)) is not None:
             opened.links.iterate(
-                lambda name, info: links.append(Link(name, info.type, info.u)),
+                lambda name, info: links.append(GroupLink(name, info.type, info.u)),
                 info=True,
                 order=h5.ITER_NATIVE,
             )
         return links
 
-    def member(self, group: Node, name: bytes) -> Link | None:
+    def member(self, group: Node, name: bytes) -> GroupLink | None:
         if (small := self._small(group)) is not None:
             for spelling in spellings(name):
                 if spelling in small:
-                    return Link(spelling, h5l.TYPE_HARD, small[spelling])
+                    return GroupLink(spelling, h5l.TYPE_HARD, small[spelling])
             return None
         listing = self._listing(group)
         opened = self._group(group) if listing is None else None
@@ -76,10 +76,10 @@ class Links:
                 return listing[spelling]
             if opened is not None and b"\0" not in spelling and opened.links.exists(spelling):
                 info = opened.links.get_info(spelling)
-                return Link(spelling, info.type, info.u)
+                return GroupLink(spelling, info.type, info.u)
         return None
 
-    def follow(self, group: Node, link: Link) -> Node | None:
+    def follow(self, group: Node, link: GroupLink) -> Node | None:
         """What a link leads to. None if it dangles or loops; a missing file is an error."""
         self._hops = 0
         return self._follow(group, link)
@@ -88,7 +88,7 @@ class Links:
         self._hops = 0
         return self._resolve(start, path)
 
-    def _follow(self, group: Node, link: Link) -> Node | None:
+    def _follow(self, group: Node, link: GroupLink) -> Node | None:
         if link.kind == h5l.TYPE_HARD:
             path = group.path.rstrip(b"/") + b"/" + link.name
             return Node(group.file, group.opened_as, path, link.address, group.links)
@@ -124,7 +124,7 @@ class Links:
         opened = self.files.file(node.file) if node.address == ROOT else self.files.object(node)
         return opened if isinstance(opened, h5g.GroupID) else None
 
-    def _listing(self, group: Node) -> dict[bytes, Link] | None:
+    def _listing(self, group: Node) -> dict[bytes, GroupLink] | None:
         """The members of a group that is asked often.
 
         Each lookup by name loads all of an old-style group's names, which would be quadratic.

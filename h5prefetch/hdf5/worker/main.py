@@ -14,7 +14,7 @@ import msgspec
 
 from h5prefetch.errors import Failure
 from h5prefetch.hdf5.relay import Relay
-from h5prefetch.hdf5.requests import HEADER, Frame, Read, Request
+from h5prefetch.hdf5.requests import HEADER, Frame, ReadChunks, Request
 from h5prefetch.storage.remote.current import working_with
 
 _PR_SET_PDEATHSIG = 1
@@ -92,7 +92,7 @@ def _die_if_stuck(request: Request) -> None:
     One timer kills the process, and another puts that off whenever Python code gets to run. Both
     count processor time, so neither ticks while the worker is idle or waits for storage.
     """
-    elements = math.prod(request.block) if isinstance(request, Read) else 0
+    elements = math.prod(request.block) if isinstance(request, ReadChunks) else 0
     seconds = min(_STUCK_SECONDS + elements / _SLOWEST_ELEMENTS_A_SECOND, 3600)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.signal(signal.SIGVTALRM, lambda *_: signal.setitimer(signal.ITIMER_PROF, seconds))

@@ -10,12 +10,12 @@ from itertools import islice
 from h5py import h5d, h5g, h5l, h5o
 
 from h5prefetch.errors import Error, MissingDatasetError
-from h5prefetch.hdf5.requests import Link, Node
+from h5prefetch.hdf5.requests import GroupLink, Node
 from h5prefetch.hdf5.worker import conventions, library
 from h5prefetch.hdf5.worker.links import Links, spellings, split
 from h5prefetch.model.names import ANY_DEPTH, natural_key
 
-Defer = Callable[[Node, bytes, list[Link], list[bytes]], bool]
+Defer = Callable[[Node, bytes, list[GroupLink], list[bytes]], bool]
 """Offered the members that a `*` matched, with the group, its name and the rest of the pattern.
 Says whether it has taken them over."""
 
@@ -42,7 +42,12 @@ def matches(
 
 
 def through(
-    links: Links, group: Node, name: bytes, hits: list[Link], rest: list[bytes], defer: Defer | None
+    links: Links,
+    group: Node,
+    name: bytes,
+    hits: list[GroupLink],
+    rest: list[bytes],
+    defer: Defer | None,
 ) -> Iterator[tuple[bytes, Node]]:
     for link in hits:
         if (child := links.follow(group, link)) is not None:
@@ -83,7 +88,7 @@ def _walk(
 ) -> Iterator[tuple[bytes, Node | Exception, type | None]]:
     """All that is at or under `top`, with its class. A group comes once, whatever links to it."""
     # Hard links go first, so that a group is listed under its own name.
-    pending: deque[tuple[bytes, Node, Link | None]] = deque([(name, top, None)])
+    pending: deque[tuple[bytes, Node, GroupLink | None]] = deque([(name, top, None)])
     entered = set()
     while pending:
         name, parent, link = pending.popleft()

@@ -13,11 +13,11 @@ from h5prefetch.hdf5.requests import (
     Emit,
     Explain,
     Find,
-    Index,
     List,
+    ListChunks,
     Listed,
     Node,
-    Read,
+    ReadChunks,
     ReadValues,
     Request,
     Rules,
@@ -62,9 +62,9 @@ class Service:
                 case List():
                     with self._gate(request.rules) as gate:
                         self._list(request, gate, emit)
-                case Index():
+                case ListChunks():
                     self._index(request, emit)
-                case Read():
+                case ReadChunks():
                     links = Links(self._files, Scope(request.cwd))
                     blocks.read_chunks(request, Sources(links, request.version), self._buffer, emit)
                 case ReadValues():
@@ -103,7 +103,7 @@ class Service:
                 for name, found in matching.datasets(links, node, top):
                     emit(msgspec.msgpack.encode(_listed(links, request.file, name, found)))
 
-    def _index(self, request: Index, emit: Emit) -> None:
+    def _index(self, request: ListChunks, emit: Emit) -> None:
         file = request.dataset.file
         with self._exploring(file.path, Scope(b"")) as links:
             links.scope.use(file)

@@ -17,7 +17,7 @@ from h5prefetch.storage.remote.policy import Policy
 
 if TYPE_CHECKING:
     from h5prefetch.storage.remote.cloud import Bucket
-    from h5prefetch.storage.remote.session import Session
+    from h5prefetch.storage.remote.session import WebSession
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Connections:
         self._urls = dict(options.urls)
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._buckets: dict[tuple[str, str], Bucket] = {}
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, WebSession] = {}
 
     def options(self, name: bytes) -> Options:
         return credentials.of_scheme(self.storage.values, name.partition(b":")[0].decode())
@@ -84,14 +84,14 @@ class Connections:
             for session in self._sessions.values():
                 session.close()
 
-    def _session(self, name: str) -> "Session":
-        from h5prefetch.storage.remote.session import Session
+    def _session(self, name: str) -> "WebSession":
+        from h5prefetch.storage.remote.session import WebSession
 
         scheme = name.partition(":")[0]
         with self._lock:
             if scheme not in self._sessions:
                 options = self._policy.usable(name, scheme, self.options(name.encode()))
-                self._sessions[scheme] = Session(options, self._policy, self._closed)
+                self._sessions[scheme] = WebSession(options, self._policy, self._closed)
             return self._sessions[scheme]
 
     def _web_object(self, name: str, url: str) -> RemoteObject:

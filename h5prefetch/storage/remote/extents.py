@@ -14,7 +14,7 @@ from typing import Any
 from h5prefetch.errors import Error
 from h5prefetch.storage.cache_folder import CacheFolder
 from h5prefetch.storage.remote.downloads import Allowance
-from h5prefetch.storage.remote.segments import Place, Segments
+from h5prefetch.storage.remote.segments import SegmentPlace, Segments
 
 REQUEST_BYTES = 2 << 20
 """About what one connection carries in the time of a round trip. Longer runs go in parallel."""
@@ -26,7 +26,7 @@ Run = tuple[int, int]
 """A start and a stop in an object."""
 
 
-class Extent:
+class ByteRange:
     """Once it has arrived it has `data`, a `place` or an `error`."""
 
     __slots__ = ("_arrival", "data", "error", "key", "owner", "place", "start", "stop")
@@ -35,7 +35,7 @@ class Extent:
         """`owner` is whoever fetches it."""
         self.key, self.start, self.stop, self.owner = key, start, stop, owner
         self.data: Any = None
-        self.place: Place | None = None
+        self.place: SegmentPlace | None = None
         self.error: Error | None = None
         self._arrival = threading.Event() if owner else None
 
@@ -49,23 +49,23 @@ class Extent:
         self._arrival = None
 
 
-class Extents:
+class ByteRanges:
     """Safe to call from many threads."""
 
     def __init__(self, budget: int = 1 << 29, folder: CacheFolder | None = None) -> None:
         self.allowance = Allowance(min(max(_LEAST_BYTES, budget // _BUDGET_SHARE), _MOST_BYTES))
         self.segments = Segments(folder) if folder else None
         self._lock = threading.Lock()
-        self._objects: dict[bytes, list[Extent]] = {}
+        self._objects: dict[bytes, list[ByteRange]] = {}
         """By key. They are in order, and do not overlap."""
-        self._in_memory: OrderedDict[Extent, None] = OrderedDict()
+        self._in_memory: OrderedDict[ByteRange, None] = OrderedDict()
         self._room = self.allowance.limit
-        self._on_disk: deque[Extent] = deque()
+        self._on_disk: deque[ByteRange] = deque()
         self._disk_room = 2 * folder.limit if folder else 0
 
     def cover(
         self, key: bytes, run: Run, wide: Run, owner: object
-    ) -> tuple[list[Extent], list[Extent]]:
+    ) -> tuple[list[ByteRange], list[ByteRange]]:
         """The extents that hold `run`, and the new ones, which `owner` must fetch and `settle`.
 
         A gap in `run` is filled as far as it goes on within `wide`.
@@ -81,7 +81,7 @@ class Extents:
                 if at < ceiling:
                     floor = max(wide[0], extents[number - 1].stop if number else 0)
                     gap = _cut(floor, min(ceiling, wide[1]))
-                    extents[number:number] = made = [Extent(key, *each, owner) for each in gap]
+                    extents[number:number] = made = [ByteRange(key, *each, owner) for each in gap]
                     new += made
                 at, number = extents[number].stop, number + 1
             found = [each for each in extents[first:number] if each.stop > run[0]]
@@ -90,13 +90,13 @@ class Extents:
                     self._in_memory.move_to_end(extent)
         return found, new
 
-    def settle(self, extent: Extent, outcome: Any) -> None:
-        """With its bytes, their `Place` or an `Error`."""
+    def settle(self, extent: ByteRange, outcome: Any) -> None:
+        """With its bytes, their `SegmentPlace` or an `Error`."""
         with self._lock:
             if isinstance(outcome, Error):
                 extent.error = outcome
                 self._remove(extent)
-            elif isinstance(outcome, Place):
+            elif isinstance(outcome, SegmentPlace):
                 extent.place, extent.owner = outcome, None
                 self._keep_on_disk(extent)
             else:
@@ -104,12 +104,12 @@ class Extents:
                 self._keep_in_memory(extent)
         extent.arrive()
 
-    def forget(self, extent: Extent) -> None:
+    def forget(self, extent: ByteRange) -> None:
         """For one whose place no longer holds it."""
         with self._lock:
             self._remove(extent)
 
-    def _keep_in_memory(self, extent: Extent) -> None:
+    def _keep_in_memory(self, extent: ByteRange) -> None:
         self._in_memory[extent] = None
         self._room -= _cost(extent)
         while self._room < 0:
@@ -117,7 +117,7 @@ class Extents:
             self._room += _cost(oldest)
             self._remove(oldest)
 
-    def _keep_on_disk(self, extent: Extent) -> None:
+    def _keep_on_disk(self, extent: ByteRange) -> None:
         """Nobody says when a segment is evicted, so forget what has long been written over."""
         self._on_disk.append(extent)
         self._disk_room -= _cost(extent)
@@ -126,7 +126,7 @@ class Extents:
             self._disk_room += _cost(oldest)
             self._remove(oldest)
 
-    def _remove(self, extent: Extent) -> None:
+    def _remove(self, extent: ByteRange) -> None:
         extents = self._objects.get(extent.key, [])
         at = bisect.bisect_left(extents, extent.start, key=_START)
         if extents[at : at + 1] == [extent]:
@@ -135,7 +135,7 @@ class Extents:
                 del self._objects[extent.key]
 
 
-def _cost(extent: Extent) -> int:
+def _cost(extent: ByteRange) -> int:
     return extent.stop - extent.start + 512
 
 
@@ -143,9 +143,9 @@ def _cut(start: int, stop: int) -> list[Run]:
     return [(at, min(at + REQUEST_BYTES, stop)) for at in range(start, stop, REQUEST_BYTES)]
 
 
-def _adopt(extents: list[Extent], key: bytes, places: Iterable[Place]) -> None:
+def _adopt(extents: list[ByteRange], key: bytes, places: Iterable[SegmentPlace]) -> None:
     for place in places:
         at = bisect.bisect_right(extents, place.start, key=_STOP)
         if at == len(extents) or place.stop <= extents[at].start:
-            extents.insert(at, Extent(key, place.start, place.stop, None))
+            extents.insert(at, ByteRange(key, place.start, place.stop, None))
             extents[at].place = place

@@ -15,8 +15,8 @@ from h5prefetch.errors import Failure, RemoteError
 from h5prefetch.model.arrays import Array
 from h5prefetch.storage.remote import objects
 from h5prefetch.storage.remote.downloads import Downloads
-from h5prefetch.storage.remote.extents import REQUEST_BYTES, Extent, Extents, Run
-from h5prefetch.storage.remote.pieces import NEAR_BYTES, Group, Opened, Piece, groups, stretches
+from h5prefetch.storage.remote.extents import REQUEST_BYTES, ByteRange, ByteRanges, Run
+from h5prefetch.storage.remote.pieces import NEAR_BYTES, Group, OpenObject, Piece, groups, stretches
 from h5prefetch.storage.remote.segments import HeldSegments
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ _READS_IN_FLIGHT = 4
 class Fetcher:
     """Blocking, and safe to call from many threads."""
 
-    def __init__(self, extents: Extents) -> None:
+    def __init__(self, extents: ByteRanges) -> None:
         self.downloads = Downloads(extents.allowance)
         self._extents = extents
         self._held = HeldSegments(extents.segments) if extents.segments else None
@@ -50,16 +50,16 @@ class Fetcher:
         if self._held:
             self._held.close()
 
-    def open_soon(self, file: Opened) -> None:
+    def open_soon(self, file: OpenObject) -> None:
         size, (head, tail, whole) = file.version.size, _ENDS[self._has_room]
         for run in [(0, size)] if size <= whole else [(0, head), (size - tail, size)]:
             self.read_soon(file, *run)
 
-    def read_soon(self, file: Opened, start: int, stop: int) -> None:
+    def read_soon(self, file: OpenObject, start: int, stop: int) -> None:
         if 0 <= start < min(stop, file.version.size):
             self._cover(file, run := file.blocks(start, stop), run)
 
-    def read_later(self, file: Opened, offsets: Array, sizes: Array) -> None:
+    def read_later(self, file: OpenObject, offsets: Array, sizes: Array) -> None:
         """Start on values that are sure to be read, if they can wait on disk."""
         if self._has_room:
             starts, stops = stretches([lambda: (offsets, sizes)])
@@ -67,7 +67,7 @@ class Fetcher:
                 if start < min(stop, file.version.size):
                     self._start(file, start, stop)
 
-    def read_onward(self, file: Opened, start: int, target: memoryview) -> None:
+    def read_onward(self, file: OpenObject, start: int, target: memoryview) -> None:
         room = self._has_room
         ahead = _grown(_FIRST_AHEAD_BYTES[room], file.misses, _MOST_AHEAD_BYTES[room])
         for group in groups([(file, start, target)]):
@@ -77,7 +77,7 @@ class Fetcher:
             self._copy(group, group.start, group.stop, found)
 
     def read(self, pieces: Iterable[Piece]) -> None:
-        started: deque[tuple[Group, list[Extent]]] = deque()
+        started: deque[tuple[Group, list[ByteRange]]] = deque()
         room = self._extents.allowance.limit // _READS_IN_FLIGHT
         for group in groups(pieces):
             started.append((group, self._start(group.file, group.start, group.stop)))
@@ -112,7 +112,7 @@ class Fetcher:
     def _has_room(self) -> bool:
         return bool(self._held and self._held.has_room)
 
-    def _start(self, file: Opened, start: int, stop: int) -> list[Extent]:
+    def _start(self, file: OpenObject, start: int, stop: int) -> list[ByteRange]:
         wide = run = file.blocks(start, stop)
         if file.wanted and self._has_room:
             wide = file.widened(run, _grown(NEAR_BYTES, self._misses, REQUEST_BYTES))
@@ -120,14 +120,14 @@ class Fetcher:
         self._misses += missed
         return found
 
-    def _cover(self, file: Opened, run: Run, wide: Run) -> tuple[list[Extent], bool]:
+    def _cover(self, file: OpenObject, run: Run, wide: Run) -> tuple[list[ByteRange], bool]:
         found, new = self._extents.cover(file.key, run, wide, self)
         for extent in new:
             work = functools.partial(self._fetch, file, extent)
             self.downloads.submit(extent.stop - extent.start, work)
         return found, bool(new)
 
-    def _fetch(self, file: Opened, extent: Extent) -> None:
+    def _fetch(self, file: OpenObject, extent: ByteRange) -> None:
         try:
             fetch = functools.partial(file.object.fetch, file.version, extent.start, extent.stop)
             data = self.request(file.name, fetch)
@@ -136,7 +136,7 @@ class Fetcher:
             outcome = Failure.of(error).error()
         self._extents.settle(extent, outcome)
 
-    def _copy(self, group: Group, first: int, last: int, found: Sequence[Extent]) -> None:
+    def _copy(self, group: Group, first: int, last: int, found: Sequence[ByteRange]) -> None:
         """Fill the group's memory for the bytes from `first` to `last`, which `found` cover."""
         for extent in found:
             start, stop = max(first, extent.start), min(last, extent.stop)
@@ -146,7 +146,7 @@ class Fetcher:
                 run = group.file.blocks(start, stop)
                 self._copy(group, start, stop, self._cover(group.file, run, run)[0])
 
-    def _bytes(self, extent: Extent, start: int, stop: int) -> Any:
+    def _bytes(self, extent: ByteRange, start: int, stop: int) -> Any:
         """None if they have to be fetched again."""
         extent.wait()
         if extent.data is not None:

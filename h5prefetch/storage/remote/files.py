@@ -22,9 +22,9 @@ from h5prefetch.model.urls import StorageOptions, is_url
 from h5prefetch.storage.reader import Reader
 from h5prefetch.storage.remote import current, objects
 from h5prefetch.storage.remote.connections import Connections, Renewing
-from h5prefetch.storage.remote.extents import Extents
+from h5prefetch.storage.remote.extents import ByteRanges
 from h5prefetch.storage.remote.fetcher import Fetcher
-from h5prefetch.storage.remote.pieces import Opened
+from h5prefetch.storage.remote.pieces import OpenObject
 from h5prefetch.storage.remote.policy import Policy
 
 
@@ -33,7 +33,7 @@ class RemoteFiles(Reader):
 
     name = "remote"
 
-    def __init__(self, extents: Extents, policy: Policy, *, in_client: bool = False) -> None:
+    def __init__(self, extents: ByteRanges, policy: Policy, *, in_client: bool = False) -> None:
         self._extents, self._policy = extents, policy
         self._object = Renewing if in_client else Connections.object
         self._lock = threading.Lock()
@@ -42,7 +42,7 @@ class RemoteFiles(Reader):
         self._options: StorageOptions | None = None
         self._connections: dict[StorageOptions, Connections] = {}
         self._looks: dict[tuple[Connections, bytes], Stamp] = {}
-        self._opened: dict[Stamp, tuple[Connections, Opened]] = {}
+        self._opened: dict[Stamp, tuple[Connections, OpenObject]] = {}
 
     @property
     def in_use(self) -> bool:
@@ -134,7 +134,7 @@ class RemoteFiles(Reader):
         assert self._started is not None
         return self._started
 
-    def _file(self, stamp: Stamp) -> Opened:
+    def _file(self, stamp: Stamp) -> OpenObject:
         if stamp not in self._opened:
             raise objects.replaced(os.fsdecode(stamp.path))
         return self._opened[stamp][1]
@@ -165,14 +165,14 @@ class RemoteFiles(Reader):
             key = hashlib.blake2b(identity, digest_size=16).digest()
             stamp, opened = (
                 Stamp(name, version.size, key),
-                Opened(name.decode(), key, found, version),
+                OpenObject(name.decode(), key, found, version),
             )
             self._opened.setdefault(stamp, (connections, opened))
             stamp = self._looks.setdefault((connections, name), stamp)
         return stamp
 
 
-def _verify(file: Opened) -> None:
+def _verify(file: OpenObject) -> None:
     with contextlib.suppress(MissingFileError):
         if file.version.agrees(file.object.look()):
             return
@@ -188,13 +188,13 @@ def active() -> RemoteFiles:
 
 @contextlib.contextmanager
 def in_this_process(
-    options: StorageOptions | None, extents: Extents | None = None
+    options: StorageOptions | None, extents: ByteRanges | None = None
 ) -> Iterator[None]:
     """Lets this thread read URLs with no daemon."""
     if options is None:
         yield
         return
-    files = RemoteFiles(extents or Extents(), Policy(), in_client=True)
+    files = RemoteFiles(extents or ByteRanges(), Policy(), in_client=True)
     with contextlib.closing(files):
         files.use(options)
         with current.working_with(files):

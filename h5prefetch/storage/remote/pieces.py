@@ -20,7 +20,7 @@ Ranges = Callable[[], tuple[Array, Array]]
 
 
 @dataclass(eq=False)
-class Opened:
+class OpenObject:
     """One version of an object, as one client reaches it."""
 
     name: str
@@ -45,7 +45,7 @@ class Opened:
         return self.blocks(min(first, run[0]), max(last, run[1]))
 
 
-Piece = tuple[Opened, int, memoryview]
+Piece = tuple[OpenObject, int, memoryview]
 """A place in an object, and the memory to fill from there."""
 
 
@@ -53,7 +53,7 @@ Piece = tuple[Opened, int, memoryview]
 class Group:
     """Pieces that lie so close together that they share their requests."""
 
-    file: Opened
+    file: OpenObject
     start: int
     stop: int
     pieces: list[tuple[int, memoryview]]

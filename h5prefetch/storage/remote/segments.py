@@ -18,7 +18,7 @@ import numpy as np
 
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.strips import MARK_BYTES
-from h5prefetch.storage.cache_entry import Entry, Key, NamedEntry, survey
+from h5prefetch.storage.cache_entry import DiskEntry, Key, NamedEntry, survey
 from h5prefetch.storage.cache_folder import CacheFolder, Wanted
 from h5prefetch.storage.cache_segment import Runs, Segment, read_blocks, seed_of
 
@@ -38,7 +38,7 @@ _MOST_LOSSES = 3
 
 
 @dataclass(eq=False)
-class Batch:
+class KeptRanges:
     """What one entry holds."""
 
     key: Key
@@ -47,12 +47,12 @@ class Batch:
     writers: int = 0
 
 
-class Place(NamedTuple):
+class SegmentPlace(NamedTuple):
     """Where the bytes from `start` to `stop` of an object are kept."""
 
     start: int
     stop: int
-    batch: Batch
+    batch: KeptRanges
     offset: int
 
 
@@ -61,11 +61,11 @@ class Segments:
 
     def __init__(self, folder: CacheFolder) -> None:
         self.folder, self.lock = folder, threading.Lock()
-        self.last: Batch | None = None
+        self.last: KeptRanges | None = None
         """The one that is being filled."""
         self.made_bytes = self.losses = 0
         self._seen: set[Key] = set()
-        self._found: defaultdict[bytes, list[Place]] = defaultdict(list)
+        self._found: defaultdict[bytes, list[SegmentPlace]] = defaultdict(list)
 
     def look_around(self) -> None:
         """Learn what other daemons have published in a named folder."""
@@ -79,15 +79,15 @@ class Segments:
                     and (label := kept.label)
                 ):
                     self._seen.add(key)
-                    batch = Batch(key, kept.stored)
+                    batch = KeptRanges(key, kept.stored)
                     for name, start, stop, offset in np.frombuffer(label.index, _LINE).tolist():
-                        self._found[name].append(Place(start, stop, batch, offset))
+                        self._found[name].append(SegmentPlace(start, stop, batch, offset))
 
-    def inherited(self, key: bytes) -> list[Place]:
+    def inherited(self, key: bytes) -> list[SegmentPlace]:
         """What `look_around` has found of an object, since the last call."""
         return self._found.pop(key, [])
 
-    def make(self, least: int) -> Entry | None:
+    def make(self, least: int) -> DiskEntry | None:
         """A new `last`, taken from the folder. The caller holds the lock."""
         size = min(max(_FIRST_SEGMENT_BYTES, self.made_bytes), self.folder.limit // _MOST_SHARE)
         key = Key(os.urandom(16), _VERSION)
@@ -97,12 +97,12 @@ class Segments:
             except OSError:
                 self.folder.leave(entry, keep=False)
                 raise
-            self.last = Batch(key, entry.room)
+            self.last = KeptRanges(key, entry.room)
             self.made_bytes += entry.room
             self._seen.add(key)
         return entry
 
-    def publish(self, batch: Batch, entry: Entry) -> None:
+    def publish(self, batch: KeptRanges, entry: DiskEntry) -> None:
         """If it is neither `last` nor being written to. The caller holds the lock."""
         finished = batch is not self.last and not batch.writers and batch.lines
         if finished and isinstance(entry, NamedEntry) and entry.contents in entry.drafts:
@@ -119,7 +119,7 @@ class HeldSegments:
 
     def __init__(self, segments: Segments) -> None:
         self._segments, self._folder = segments, segments.folder
-        self._entries: dict[Batch, Entry] = {}
+        self._entries: dict[KeptRanges, DiskEntry] = {}
         self._full = self._closed = False
         segments.look_around()
 
@@ -128,14 +128,14 @@ class HeldSegments:
         """Not while nodes divide the decoding: each then needs only its own bytes, and once."""
         return not (self._full or self._folder.is_divided) and self._segments.losses < _MOST_LOSSES
 
-    def save(self, key: bytes, start: int, data: Any) -> Place | None:
+    def save(self, key: bytes, start: int, data: Any) -> SegmentPlace | None:
         values, place = np.frombuffer(data, np.uint8), None
         try:
             if (room := self._reserve(len(values) + MARK_BYTES * _blocks(len(values)))) is None:
                 return None
             batch, entry, segment, offset = room
             try:
-                new = Place(start, start + len(values), batch, offset)
+                new = SegmentPlace(start, start + len(values), batch, offset)
                 segment.write_blocks(_runs(key, new, new.start, new.stop), values)
                 place = new
             finally:
@@ -150,7 +150,7 @@ class HeldSegments:
             self._full = True
         return place
 
-    def load(self, key: bytes, place: Place, start: int, stop: int) -> Array | None:
+    def load(self, key: bytes, place: SegmentPlace, start: int, stop: int) -> Array | None:
         entry = None
         try:
             if (entry := self._entries.get(place.batch)) is None:
@@ -177,7 +177,7 @@ class HeldSegments:
                 self._segments.publish(batch, entry)
                 self._folder.leave(entry)
 
-    def _reserve(self, nbytes: int) -> tuple[Batch, Entry, Segment, int] | None:
+    def _reserve(self, nbytes: int) -> tuple[KeptRanges, DiskEntry, Segment, int] | None:
         with self._segments.lock:
             if not self.has_room:
                 return None
@@ -196,7 +196,7 @@ class HeldSegments:
             last.writers, segment.size = last.writers + 1, segment.size + nbytes
             return last, entry, segment, segment.size - nbytes
 
-    def _hold(self, batch: Batch) -> Entry | None:
+    def _hold(self, batch: KeptRanges) -> DiskEntry | None:
         """None if it has been evicted."""
         if batch not in self._entries and not self._closed:
             wanted = Wanted(batch.key, _ABOUT, batch.room, batch.room)
@@ -207,7 +207,7 @@ class HeldSegments:
                 self._entries[batch] = entry
         return self._entries.get(batch)
 
-    def _lose(self, batch: Batch, entry: Entry | None) -> None:
+    def _lose(self, batch: KeptRanges, entry: DiskEntry | None) -> None:
         with self._segments.lock:
             if self._segments.last is batch:
                 self._segments.last = None
@@ -217,7 +217,7 @@ class HeldSegments:
                 entry.drop(segment)
 
 
-def _runs(key: bytes, place: Place, first: int, stop: int) -> Runs:
+def _runs(key: bytes, place: SegmentPlace, first: int, stop: int) -> Runs:
     """The blocks from the one that starts at `first`, for memory that starts there too."""
     starts = np.arange(first, stop, BLOCK_BYTES)
     inside, nbytes = starts - place.start, place.stop - place.start

@@ -39,7 +39,7 @@ _SPENT_QUOTA = re.compile(r"\br=0 *; *t=(\d+)|\bt=(\d+) *; *r=0\b|\breset=(\d+)"
 """In a `RateLimit` header, which may list quotas that are not spent too."""
 
 
-class Session:
+class WebSession:
     """Safe to call from many threads."""
 
     def __init__(self, options: Options, policy: Policy, closed: threading.Event) -> None:

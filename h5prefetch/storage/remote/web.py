@@ -10,7 +10,7 @@ from urllib3 import BaseHTTPResponse
 from h5prefetch.errors import Error, MissingFileError, RemoteError
 from h5prefetch.storage.remote import objects, session
 from h5prefetch.storage.remote.objects import Version
-from h5prefetch.storage.remote.session import Headers, Session
+from h5prefetch.storage.remote.session import Headers, WebSession
 
 _WHOLE_BYTES = 4 << 20
 """From a server that ignores Range, an object this small is fetched whole for each read."""
@@ -21,7 +21,7 @@ class WebObject:
     """A `RemoteObject`. `url` gives the URL for a method, since a signature is for just one."""
 
     def __init__(
-        self, web: Session, name: str, address: str, url: Callable[[str], str], sent: Headers
+        self, web: WebSession, name: str, address: str, url: Callable[[str], str], sent: Headers
     ) -> None:
         self.address = address
         self._web, self._name, self._url, self._sent = web, name, url, sent
@@ -30,7 +30,7 @@ class WebObject:
         self._head_tells = True
 
     @classmethod
-    def at(cls, web: Session, name: str, address: str, url: str) -> "WebObject":
+    def at(cls, web: WebSession, name: str, address: str, url: str) -> "WebObject":
         url, login = session.without_login(url)
         return cls(web, name, address, lambda _: url, session.basic(login) if login else {})
 
