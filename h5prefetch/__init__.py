@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from h5prefetch.read import read
     from h5prefetch.writing.writer import Writer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Attr",
     "Dataset",
