@@ -16,7 +16,7 @@ from daemons import id_file, until
 from h5prefetch import Dataset, Field, Loader
 
 RANK = Path(__file__).with_name("rank.py")
-EXAMPLE = Path(__file__).parents[2] / "examples" / "train.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "images.py"
 
 
 def torchrun(folder, *arguments, nodes=({},)):

@@ -14,7 +14,7 @@ from torch.utils import data as td
 
 from h5prefetch import Dataset, Index, Loader
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "train.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "images.py"
 ROWS = range(100)
 SAMPLERS = {
     "random": lambda: td.RandomSampler(ROWS),

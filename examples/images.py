@@ -1,7 +1,7 @@
 """Train a small classifier from a compressed HDF5 file, alone or on several ranks.
 
-    python examples/train.py bars.h5
-    torchrun --standalone --nproc-per-node 2 examples/train.py bars.h5
+    python examples/images.py bars.h5
+    torchrun --standalone --nproc-per-node 2 examples/images.py bars.h5
 
 The file is made if it does not exist. With `--checkpoint FILE`, a second run goes on from there.
 """
