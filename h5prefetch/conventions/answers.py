@@ -1,10 +1,21 @@
 """Puts each question about a dataset to the convention that its file follows."""
 
+import contextlib
 import hashlib
+from collections.abc import Callable, Iterator
 
 from h5prefetch.conventions import anndata, matlab, netcdf, nwb, pandas
-from h5prefetch.conventions.meaning import Axis, Dimension, Item, Meaning, Question, name_of, said
-from h5prefetch.errors import UnsupportedError
+from h5prefetch.conventions.meaning import (
+    Axis,
+    Condition,
+    Dimension,
+    Item,
+    Meaning,
+    Question,
+    name_of,
+    said,
+)
+from h5prefetch.errors import Error, UnsupportedError
 from h5prefetch.model import dtypes, values
 from h5prefetch.model.layout import Notes
 from h5prefetch.model.packing import Packing
@@ -48,11 +59,17 @@ def meaning(item: Item, question: Question) -> Meaning:
     if nwb.is_series(item.attributes):
         factor, fault = nwb.channel_factor(item)
         dimensions = _dimensions(nwb.axes(item), item.shape, question)
-        return Meaning(dimensions, factor=factor, unpack_fault=fault)
+        compared = _conditions(nwb.conditions, item, dimensions, question)
+        return Meaning(
+            dimensions, factor=factor, unpack_fault=fault, conditions=compared, rate=nwb.rate(item)
+        )
     if found := netcdf.axes(item):
         dimensions = _dimensions(found, item.shape, question)
         if (scale := netcdf.bounded(item)) is None:
-            return Meaning(dimensions)
+            compared = _conditions(netcdf.conditions, item, dimensions, question)
+            return Meaning(
+                dimensions, is_coordinate=netcdf.is_scale(item.attributes), conditions=compared
+            )
         theirs = packing(scale) or Packing()
         inherited = netcdf.units(scale.attributes), theirs.clock
         return Meaning(dimensions, bounds_of=inherited, unpack_fault=theirs.fault)
@@ -75,6 +92,24 @@ def _of_element(item: Item, shape: tuple[int, ...], question: Question) -> Meani
         codes=categories and _dimension(categories, None, question.long),
         stand_ins=f"{masked:,} are missing, as '{element.path[1:]}/mask' says" if masked else "",
     )
+
+
+def _conditions(
+    find: Callable[[Item, set[int]], Iterator[Condition]],
+    item: Item,
+    dimensions: tuple[Dimension, ...],
+    question: Question,
+) -> tuple[Condition, ...]:
+    rows = {
+        axis
+        for axis, each in enumerate(dimensions)
+        if {axis, axis - len(dimensions), *each.names}.intersection(question.axes)
+    }
+    found: list[Condition] = []
+    # What cannot be read is no evidence: a link may lead nowhere, and an object be no text.
+    with contextlib.suppress(Error, TypeError, ValueError):
+        found.extend(find(item, rows) if question.rest else ())
+    return tuple(found)
 
 
 def _dimensions(

@@ -106,6 +106,15 @@ def are_same(one: Array, other: Array) -> bool:
     )
 
 
+def are_tiles(one: Array, other: Array) -> bool:
+    """Whether two pieces of one grid. All longitudes, from another meridian on, are no piece."""
+    if len(one) != len(other) or len(one) < 2 or not {one.dtype.kind, other.dtype.kind} <= {*"iuf"}:
+        return False
+    steps = np.diff(np.array([one, other], float))
+    globe = np.isclose(abs(steps[0].mean()) * len(one), 360)
+    return np.allclose(steps[0], steps[1], rtol=0.01) and not globe
+
+
 def between(labels: Array, wanted: slice, where: str) -> tuple[int, int]:
     """The first position, and the one after the last. Both ends count."""
     ends = [wanted.start, wanted.stop]

@@ -1,5 +1,7 @@
 """How a convention sees a file, and the form in which it says what a dataset means."""
 
+import enum
+import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from h5prefetch.conventions import labels
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.packing import Clock
 
@@ -39,7 +42,8 @@ class Item(ABC):
         """A path that starts with a slash counts from the root."""
 
     @abstractmethod
-    def values(self) -> Array: ...
+    def values(self, most: int | None = None) -> Array:
+        """Of a dataset with more than `most`, only the start of its first line."""
 
     @abstractmethod
     def referent(self, attribute: str) -> "Item | None":
@@ -113,6 +117,39 @@ class Dimension(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True
         return self.names[0] if self.names else ""
 
 
+class Matters(enum.IntEnum):
+    """In which fields parts have to share a condition."""
+
+    ALWAYS = 0
+    JOINED = 1
+    """Unless each part is a sample of its own."""
+    SERIES = 2
+    """Where the rows of one part go on in the next."""
+
+
+class Condition(msgspec.Struct, frozen=True, array_like=True):
+    """Something under which all of a dataset's values were taken: a level, a grid, a probe."""
+
+    name: str
+    shown: str
+    units: str
+    digest: bytes
+    matters: Matters
+    axes: tuple[int, ...]
+    """Those of the dataset that it lies along."""
+
+    @classmethod
+    def of(
+        cls, name: str, found: Coordinate, matters: Matters, axes: tuple[int, ...] = ()
+    ) -> "Condition":
+        """It is the same in any precision, and with any width of text."""
+        flat = found.labels.ravel()
+        with np.errstate(over="ignore"):
+            plain = b"\0".join(flat) if flat.dtype.kind == "S" else (flat.astype("f4") + 0).data
+        digest = hashlib.blake2b(plain, digest_size=16).digest()
+        return cls(name, labels.listed(flat, 3), found.units, digest, matters, axes)
+
+
 class Meaning(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the rest of its file says of a dataset, or of a group that stands for an array."""
 
@@ -131,3 +168,8 @@ class Meaning(msgspec.Struct, frozen=True, omit_defaults=True):
     stand_ins: str = ""
     """Why some of the stored values are no data."""
     unpack_fault: str = ""
+    is_coordinate: bool = False
+    """Whether its values are the labels of its own dimension."""
+    conditions: tuple[Condition, ...] = ()
+    rate: float = 0.0
+    """The rows a second along its first axis, where they have no times of their own."""

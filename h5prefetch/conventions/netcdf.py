@@ -4,14 +4,24 @@ Dimensions are HDF5's scales and labels, so those of any file are found in the s
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from msgspec.structs import replace
 
-from h5prefetch.conventions.meaning import Axis, Coordinate, Item, name_of, said, text
+from h5prefetch.conventions.meaning import (
+    Axis,
+    Condition,
+    Coordinate,
+    Item,
+    Matters,
+    name_of,
+    parent,
+    said,
+    text,
+)
 from h5prefetch.model import dtypes
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.packing import Clock, Packing
@@ -47,6 +57,26 @@ _TICKS = {
     }.items()
     for name in names.split()
 }
+_SPELLINGS = {
+    spelling: names.split()[0]
+    for names in (
+        *("hPa hectopascal mb mbar millibar", "Pa pascal", "K kelvin degk", "% percent"),
+        *("degC celsius degree_celsius degree_c degrees_celsius degrees_c", "V volt"),
+        *("m meter metre", "km kilometer kilometre", "s sec second", "h hr hour", "d day"),
+        "degree deg degree_north degrees_north degree_n degrees_n degreen degreesn",
+        "degree degree_east degrees_east degree_e degrees_e degreee degreese",
+    )
+    for spelling in names.lower().split()[1:] + names.split()[:1]
+}
+_MOST_COMPARED = 1 << 14
+"""Values of an auxiliary coordinate. Two larger grids differ in their first lines too."""
+TIMES = re.compile(r"time|date|step|year|month|day|hour|^t$|expver", re.IGNORECASE)
+PLACES = re.compile(r"[xy]|r?(?:lat|lon)|latitude|longitude|easting|northing", re.IGNORECASE)
+_QUANTITIES = re.compile(
+    r"lev|height|depth|altitude|pressure|isobaric|^z$|band|channel|wave|freq|thresh|ntile|variable",
+    re.IGNORECASE,
+)
+"""Coordinates that say what was measured, as others say where, when or in which run."""
 _PROLEPTIC, _MIXED = "proleptic_gregorian", ("standard", "gregorian")
 _FIRST_GREGORIAN = (1582, 10, 15)
 
@@ -88,6 +118,21 @@ def units(attributes: Attributes) -> str:
     return found
 
 
+def same_units(one: str, other: str) -> bool:
+    """A part that names none is no evidence, and neither is another way of writing a unit."""
+    return not (one and other) or one == other or _spelled(one) == _spelled(other)
+
+
+def _spelled(unit: str) -> str:
+    def word(found: re.Match[str]) -> str:
+        own = found[0].lower().removesuffix("s") if len(found[0]) > 3 else found[0]
+        return _SPELLINGS.get(own, found[0])
+
+    unit = re.sub(r"[A-Za-z_]+", word, re.sub(r"\*\*|\^", "", unit))
+    unit = re.sub(r"/ ?([A-Za-z]+)(\d?)", lambda per: f"{per[1]}-{per[2] or 1}", unit)
+    return unit.replace(" ", "")
+
+
 def is_scale(attributes: Attributes) -> bool:
     return text(attributes.get("CLASS", "")) == "DIMENSION_SCALE"
 
@@ -115,10 +160,34 @@ def bounded(item: Item) -> Item | None:
     return scale if name_of(item) in (said(scale, "bounds"), said(scale, "climatology")) else None
 
 
-def coordinate(item: Item) -> Coordinate:
-    values, unit = item.values(), units(item.attributes)
+def conditions(item: Item, rows: set[int]) -> Iterator[Condition]:
+    """Its scalar and auxiliary coordinates, but for times and those along the axes of `rows`."""
+    names = said(item, "coordinates").split()
+    if not names or (group := parent(item)) is None:
+        return
+    own = [scale and scale.path for scale in item.scales()]
+    for name in names:
+        other = None if TIMES.search(name) else group.member(name) or group.member(f"/{name}")
+        if other is None or other.dtype.kind not in "iufSO" or is_scale(other.attributes):
+            continue
+        theirs = [scale.path for scale in other.scales() if scale]
+        along = tuple(axis for axis, path in enumerate(own) if path in theirs)
+        if not rows.isdisjoint(along) or (found := coordinate(other, _MOST_COMPARED)).is_time:
+            continue
+        if along:
+            matters = Matters.ALWAYS if found.labels.dtype.kind == "S" else Matters.JOINED
+        else:
+            vertical = "positive" in other.attributes or said(other, "axis") == "Z"
+            named = any(map(_QUANTITIES.search, (name, said(other, "standard_name"))))
+            measured = vertical or named or _spelled(found.units) in ("Pa", "hPa")
+            matters = Matters.ALWAYS if measured else Matters.SERIES
+        yield Condition.of(name, found, matters, along)
+
+
+def coordinate(item: Item, most: int | None = None) -> Coordinate:
+    values, unit = np.atleast_1d(item.values(most)), units(item.attributes)
     if values.dtype.kind in "SO":
-        if values.ndim == 2:  # Text as an array of characters.
+        if values.ndim == 2 and values.dtype == "S1":  # Text as an array of characters.
             values = np.array([b"".join(row) for row in values])
         return Coordinate(values.astype(bytes))
     values = values.astype(dtypes.native(values.dtype), copy=False)

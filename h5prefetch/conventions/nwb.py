@@ -1,11 +1,21 @@
 """NWB: series in physical units, and the indexes of ragged columns."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
 from h5prefetch.conventions import netcdf
-from h5prefetch.conventions.meaning import Axis, Coordinate, Item, name_of, parent, said
+from h5prefetch.conventions.meaning import (
+    Axis,
+    Condition,
+    Coordinate,
+    Item,
+    Matters,
+    name_of,
+    parent,
+    said,
+)
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.packing import Packing
 
@@ -25,7 +35,34 @@ def packing(attributes: netcdf.Attributes) -> Packing:
 
 def axes(data: Item) -> list[Axis]:
     times = _beside(data, "timestamps")
-    return [Axis(("time",), partial(_seconds, times) if times else None)]
+    found = [Axis(("time",), partial(_seconds, times) if times else None)]
+    if ids := _of_electrodes(data, "id"):
+        found.append(Axis(("electrode",), ids))
+    return found
+
+
+def conditions(data: Item, rows: set[int]) -> Iterator[Condition]:
+    if 1 not in rows and (locations := _of_electrodes(data, "location")):
+        yield Condition.of("electrodes/location", locations(), Matters.JOINED, (1,))
+
+
+def rate(data: Item) -> float:
+    group = parent(data)
+    start = group and group.member("starting_time")
+    found = np.ravel(start.attributes.get("rate", ()) if start else ())
+    return float(found[0]) if len(found) and found.dtype.kind in "iuf" else 0.0
+
+
+def _of_electrodes(data: Item, name: str) -> Callable[[], Coordinate] | None:
+    """A column of the table of electrodes, for each of a series' channels."""
+    region = _beside(data, "electrodes")
+    if region is None or region.shape != (data.shape or ())[1:2]:
+        return None
+    table = region.referent("table")
+    column = table and table.member(name)
+    if column is None or len(column.shape or ()) != 1 or column.shape == (0,):
+        return None
+    return lambda: Coordinate(netcdf.coordinate(column).labels.take(region.values(), mode="clip"))
 
 
 def channel_factor(data: Item) -> tuple[float, str]:

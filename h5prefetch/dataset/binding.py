@@ -26,6 +26,7 @@ from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.dataset.sorts import Agreement
 from h5prefetch.dataset.sparse import SparseField
+from h5prefetch.dataset.splits import Reach
 from h5prefetch.dataset.stored import RangeField, RowField, Spec, StoredField
 from h5prefetch.errors import UsageError
 from h5prefetch.model import values
@@ -168,14 +169,16 @@ class Binding:
         """The first sample of each stretch that shares chunks."""
         return blocks.starts(self.stored, self.samples, buffer, unchunked)
 
-    def reach(self, samples: Array) -> Iterator[tuple[Array, Array, Array]]:
-        """For each series with windows: places in `samples`, and their first and last rows."""
+    def reach(self, samples: Array, if_continuous: bool) -> Reach:
+        """With `if_continuous`, nothing unless some window may cross into another part."""
+        if if_continuous and not any(field.continuous for field in self._windows):
+            return
         places, common = np.arange(len(samples)), self.samples.rows(samples)
         shared = []
         for field, windows in self._windows.items():
             if self.row_maps[field].is_identity:
                 shared.append(windows.ends(common))
-            else:
+            elif field.continuous or not if_continuous:
                 yield places, *windows.ends(self.row_maps[field](common))
         if shared:
             plain = (f for f in self.parts if f.window is None and _has_rows(f) and f.rows is None)

@@ -320,7 +320,7 @@ def _mismatch(leaves: tuple[Leaf, Leaf], a: Spec, b: Spec, form: type, other_for
             f"the same {'sparse' if Csr in (form, other_form) else 'ragged'}="
         )
     if a.categories != b.categories and a.dtype.kind != "U":
-        return "only one is a categorical column; give both dtype=str for the names"
+        return "their categories differ; give both the same categories=, or dtype=str for the names"
     if a.dtype != b.dtype and not (a.dtype.kind == b.dtype.kind and a.dtype.kind in "SU"):
         return (
             f"one is {casts.type_name(a.dtype)}, and the other {casts.type_name(b.dtype)}; give "

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from h5prefetch.conventions import labels
-from h5prefetch.conventions.meaning import Dimension
+from h5prefetch.conventions import labels, netcdf
+from h5prefetch.conventions.meaning import Dimension, Matters
+from h5prefetch.conventions.netcdf import same_units
 from h5prefetch.dataset.fields import Field
 from h5prefetch.dataset.sorts import BY_POSITION, Agreement, Sort, Sorts
 from h5prefetch.errors import AxisError, Error, MissingLabelError, UsageError
@@ -17,6 +18,8 @@ from h5prefetch.model.selection import Pick, Span, parse_select, resolve
 Select = tuple[Pick, ...]
 
 _ENDLESS = 1 << 60
+_RATE_TOLERANCE = 0.01
+"""A recorder's calibrated rate differs a little from day to day."""
 
 
 class _Taken(NamedTuple):
@@ -39,7 +42,40 @@ def selects(
             trial = _Selector(field, sorts, Agreement())
             for each, sort in (trial, first), (trial, read[0]), (selector, first):
                 each.select(sort)
-    return {sort: selector.select(sort) for sort in read}
+    found = {sort: selector.select(sort) for sort in read}
+    for sort in () if field.by_position else read:
+        _check_conditions(field, sort, agreement)
+        _check_rate(field, sort, sorts.axes, agreement)
+    return found
+
+
+def _check_conditions(field: Field, sort: Sort, agreement: Agreement) -> None:
+    binding = Matters(bool(field.axes) + field.continuous)
+    for own in sort.meaning.conditions:
+        if own.matters > binding or (own.axes and field.ragged):
+            continue
+        # Where the labels of its axes differ, those have been matched or refused already.
+        matter = "condition", own.name, *(sort.dimension(axis).digest for axis in own.axes)
+        name, first = agreement.first(matter, (sort.name, own))
+        if first.digest != own.digest or not same_units(first.units, own.units):
+            theirs, ours = (f"{each.shown} {each.units}".strip() for each in (first, own))
+            raise UsageError(
+                f"coordinates differ: {own.name!r} is {theirs} for {name}, but {ours} for "
+                f"{sort.name}. Give each its own Field, with files=; {BY_POSITION}"
+            )
+
+
+def _check_rate(field: Field, sort: Sort, axes: tuple[int, ...], agreement: Agreement) -> None:
+    """It matters where a sample takes a number of steps."""
+    in_rows = any(axis in (0, -len(sort.shape)) for axis in axes)
+    steps = field.window is not None or field.boxes or not (in_rows or field.ragged)
+    if steps and (rate := sort.meaning.rate) > 0:
+        name, first = agreement.first("rate", (sort.name, rate))
+        if abs(rate / first - 1) > _RATE_TOLERANCE:
+            raise UsageError(
+                f"rates differ: {name} has {first:g} rows a second, and {sort.name} {rate:g}, so "
+                f"their samples would last unequally long. Resample one of them; {BY_POSITION}"
+            )
 
 
 class _Selector:
@@ -83,6 +119,15 @@ class _Selector:
         def coordinate() -> Array:
             return self._sorts.found.labels(dimension)
 
+        compared = not (field.by_position or self._is_its_own(dimension, sort.shape[axis]))
+        if compared and dimension.units:
+            other, units = self._agreement.first(
+                ("units", dimension.name), (where, dimension.units)
+            )
+            if not same_units(units, dimension.units):
+                raise UsageError(
+                    f"{other} is in {units!r}, but {where} in {dimension.units!r}; {BY_POSITION}"
+                )
         at = None if wanted is None else labels.select(coordinate(), wanted, where)
         if isinstance(at, int):
             return at
@@ -90,8 +135,7 @@ class _Selector:
         def taken() -> Array:
             return coordinate().take(np.asarray(pick, int) if at is None else at)
 
-        # Each part has its own times, as it has its own rows.
-        if not (field.by_position or dimension.is_time):
+        if compared:
             whole = resolve(self._sorts.axes, field.select, (_ENDLESS,) * len(sort.shape), where)
             by_position = whole.picks[place] != range(_ENDLESS)
             matter = place, repr(field.select if by_position else wanted)
@@ -101,13 +145,14 @@ class _Selector:
                 at = order if at is None else at[order]
         return None if at is None else _as_pick(at)
 
+    def _is_its_own(self, dimension: Dimension, length: int) -> bool:
+        """Each part has its own times, as it has its own rows, and a station has its own place."""
+        place = netcdf.PLACES.fullmatch(dimension.name) and not self._field.continuous
+        single = length == 1 and (place or netcdf.TIMES.search(dimension.name))
+        return dimension.is_time or bool(single)
+
     def _order(self, first: _Taken, own: _Taken, by_position: bool) -> Array | None:
         """Of a part's labels, to make them the first's. None if they are those already."""
-        units = first.dimension.units, own.dimension.units
-        if not same_units(*units) and first.dimension.digest == own.dimension.digest:
-            raise UsageError(
-                f"{first.where} is in {units[0]!r}, but {own.where} in {units[1]!r}; {BY_POSITION}"
-            )
         if first.dimension.digest == own.dimension.digest:
             return None
         wanted, has = first.labels(), own.labels()
@@ -117,6 +162,9 @@ class _Selector:
         names = wanted.dtype.kind == has.dtype.kind == "S"
         turned = len(wanted) == len(has) and labels.are_same(np.sort(wanted), np.sort(has))
         if self._field.ragged and not (turned or names):
+            return None
+        apart = not (self._field.axes or self._field.continuous)
+        if apart and netcdf.PLACES.fullmatch(own.dimension.name) and labels.are_tiles(wanted, has):
             return None
         if not by_position and (turned or names):
             remedy = f". {first.where} has it: select= those that all parts share; {BY_POSITION}"
@@ -130,12 +178,6 @@ class _Selector:
             f"{labels.listed(has[at:])}. Take labels that all parts share, as "
             f"select={{{own.dimension.name!r}: [...]}}; {BY_POSITION}"
         )
-
-
-def same_units(one: str, other: str) -> bool:
-    """A part that names none is no evidence, and neither is the way of writing a power."""
-    plain = [each.replace("**", "").replace("^", "").replace(" ", "") for each in (one, other)]
-    return not (one and other) or plain[0] == plain[1]
 
 
 def stand_by(select: Select, model: Sort, axes: tuple[int, ...]) -> Select:

@@ -139,15 +139,18 @@ class Dataset:
                 the next. "sample" is the default, unless windows overlap.
         """
         seed = arguments.integer(seed, "seed")
-        if by in (None, "time"):
-            numbers = self._owners("sample")
-            # A subclass that counts its own samples has no rows that we know of.
-            reach = self._binding.reach(numbers) if len(self) == self._count else ()
-            if by == "time":
-                return [self.subset(each) for each in splits.in_order(numbers, sizes, reach)]
+        numbers, whole = self._owners("sample"), by in ("part", "file")
+        # A subclass that counts its own samples has no rows that we know of.
+        reach = self._binding.reach(numbers, whole) if len(self) == self._count else ()
+        if by == "time":
+            return [self.subset(each) for each in splits.in_order(numbers, sizes, reach)]
+        if by is None:
             splits.check_apart(numbers, reach)
         by = by or "sample"
-        return [self.subset(each) for each in splits.split(self._owners(by), sizes, seed, by)]
+        sets = splits.split(self._owners(by), sizes, seed, by)
+        if whole:
+            splits.check_sets_apart(sets, reach, by)
+        return [self.subset(each) for each in sets]
 
     def statistics(self, keep: Any = None) -> Any:
         """Each field's `count`, `mean`, `std`, `min` and `max`, in the structure of the fields.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.conventions import labels
+from h5prefetch.conventions.netcdf import same_units
 from h5prefetch.dataset.casts import Type, cast
-from h5prefetch.dataset.coordinates import same_units
 from h5prefetch.dataset.fields import Field
 from h5prefetch.dataset.sorts import Agreement, Description, Sort, Sorts
 from h5prefetch.errors import UnsupportedError, UsageError
@@ -38,6 +38,8 @@ def decide(field: Field, every: Sorts, sorts: list[Sort], agreement: Agreement) 
     columns = [s for s in every.all if s.meaning.codes and s.meaning.member == found.member]
     if columns:
         return _categories(field, found, [*dict.fromkeys(columns + sorts)], agreement)
+    if field.categories is not None:
+        raise UsageError(f"{sorts[0].name} is no categorical column; leave out categories=")
     for sort in sorts:
         _check_codes(field, sort, agreement)
         if field.unpack:
@@ -45,7 +47,7 @@ def decide(field: Field, every: Sorts, sorts: list[Sort], agreement: Agreement) 
         else:
             _check_packing(field, sort, agreement)
         _check_units(field, sort, agreement)
-    return _unpacked(field, sorts) if field.unpack else Decoding(field.dtype)
+    return _unpacked(field, sorts, agreement) if field.unpack else Decoding(field.dtype)
 
 
 def _check_stand_ins(field: Field, sort: Sort) -> None:
@@ -138,7 +140,7 @@ def _check_units(field: Field, sort: Sort, agreement: Agreement) -> None:
         )
 
 
-def _unpacked(field: Field, sorts: list[Sort]) -> Decoding:
+def _unpacked(field: Field, sorts: list[Sort], agreement: Agreement) -> Decoding:
     wanted, times = field.dtype, [sort for sort in sorts if sort.packing.clock]
     if times or (wanted is not None and wanted.kind == "M"):
         if other := next((sort for sort in sorts if not sort.packing.clock), None):
@@ -147,10 +149,14 @@ def _unpacked(field: Field, sorts: list[Sort]) -> Decoding:
                 f"unpacked to times{f', as {times[0].name} is' if times else ''}; give {_AS_STORED}"
             )
         if wanted is not None and wanted.kind != "M":
-            raise UsageError(
-                f"{times[0].name} holds times, which unpack to datetime64 and not to {wanted}; "
-                f"leave out dtype, or give {_AS_STORED}"
-            )
+            for sort in times:
+                if agreement.first("clock", sort.packing.clock) != sort.packing.clock:
+                    raise UsageError(
+                        f"{sort.name} counts time in other units than earlier parts, so they "
+                        f"unpack to datetime64 and not to {wanted}; leave out dtype, or give "
+                        f"{_AS_STORED}"
+                    )
+            return Decoding(wanted, True)
         sized = wanted is not None and np.datetime_data(wanted)[0] != "generic"
         return Decoding(wanted if sized else np.dtype("M8[ns]"), True)
     if wanted is not None:
@@ -192,6 +198,11 @@ def _categories(
             f"{labels.listed(lists[0])}; make them alike, or give {_AS_STORED}"
         )
     union = np.unique(np.concatenate(lists)) if lists else np.empty(0, "S1")
+    # Codes that the field names as a dataset stay as stored, while all parts have one list.
+    if agreement.first("stored codes", not found.member) and len(lists) == 1:
+        union = lists[0]
+    if field.categories is not None:
+        union = field.categories
     names = cast(union, np.dtype(str)) if union.dtype.kind == "S" else union
     if field.dtype is not None and field.dtype.kind == "U":
         choices = np.append(names.astype(str), "")
@@ -199,13 +210,12 @@ def _categories(
     else:
         choices = np.append(np.arange(len(union)), -1)
         choices = choices.astype(_code_type(field, found, sorts, len(union)))
-    tables = {
-        sort: choices[np.append(union.searchsorted(each) if len(each) else [], -1).astype(int)]
-        for sort, each in own.items()
-    }
-    return Decoding(
-        choices.dtype, True, names.tolist(), {s: t.tobytes() for s, t in tables.items()}
-    )
+    tables = {}
+    for sort, each in own.items():
+        remedy = f". {sort.name} has it, so add it"
+        places = labels.positions(union, each, f"categories= of {field}", remedy)
+        tables[sort] = choices[np.append(places, -1)].tobytes()
+    return Decoding(choices.dtype, True, names.tolist(), tables)
 
 
 def _code_type(field: Field, found: Description, sorts: list[Sort], count: int) -> Type:

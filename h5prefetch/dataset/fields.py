@@ -42,6 +42,7 @@ class Field:
         span: A slice: the rows of each part that count, or the dates or labels that do.
         continuous: The parts are one series, so a window may cross from one into the next.
         sparse: Keep the rows of a sparse matrix in CSR form.
+        categories: What a categorical column's codes are positions in, in place of the files' own.
         by_position: Join and pair parts as they lie, whatever their names, lengths, coordinates
             and units suggest.
     """
@@ -65,6 +66,7 @@ class Field:
         span: slice | tuple[slice, ...] | None = None,
         continuous: bool = False,
         sparse: bool = False,
+        categories: Sequence[Any] | None = None,
         by_position: bool = False,
     ) -> None:
         self.path = _listed(path)
@@ -84,6 +86,7 @@ class Field:
         self.span, self.period = _span(span, self.axes)
         """In rows, and along the last axis in labels. If both could be meant, the files tell."""
         self.sparse = _flag(sparse, "sparse")
+        self.categories = None if categories is None else _categories(categories)
         self.continuous = _flag(continuous, "continuous")
         self.by_position = _flag(by_position, "by_position")
         self._check()
@@ -101,6 +104,8 @@ class Field:
             raise UsageError(
                 f"unpacked values are floats or times, so dtype cannot be {self.dtype}"
             )
+        if self.unpack is False and self.categories is not None:
+            raise UsageError(f"{self} has unpack=False, which keeps stored codes; leave that out")
         if not self.axes and self.window is not None and not self.continuous:
             raise UsageError(
                 f"{self} has axis=None, so a window has no axis to lie along; with "
@@ -251,6 +256,17 @@ def _labels(select: Mapping[Any, Any]) -> dict[str, labels.Wanted]:
     if not all(isinstance(name, str) for name in select):
         raise ArgumentTypeError(f"the keys of select must name dimensions, not {[*select]!r:.200}")
     return {str(name): labels.parse(each, f"select[{name!r}]") for name, each in select.items()}
+
+
+def _categories(given: Any) -> Array:
+    """As files have them, with text in UTF-8."""
+    listed = labels.parse(given, "categories")
+    kinds = {isinstance(each, str) for each in listed} if isinstance(listed, tuple) else ()
+    if not isinstance(listed, tuple) or len(kinds) != 1 or len(set(listed)) < len(listed):
+        raise ArgumentTypeError(
+            f"categories must list names or numbers, each once, not {given!r:.200}"
+        )
+    return np.array([encode_name(each) if isinstance(each, str) else each for each in listed])
 
 
 def _flag(value: Any, name: str) -> bool:

@@ -68,7 +68,7 @@ class Findings:
         offsets = field.offsets and self._offsets_at(replace(lookup, patterns=field.offsets))
         parts = Parts(field, found, how, offsets or None)
         _check_text(parts, self._connection)
-        if parts.view.unpack and parts.dtype.kind == "M":
+        if parts.view.unpack and parts.dtype.kind == "M" and not _are_usual_dates(found, how):
             _check_times(parts, self._connection)
         return parts
 
@@ -210,6 +210,15 @@ def _dimensions(meaning: Meaning) -> Iterator[Dimension]:
 
 def _changed() -> ChangedError:
     return ChangedError("the files changed while they were being opened; try again")
+
+
+def _are_usual_dates(found: Description, how: Translation) -> bool:
+    """Whether the field is a coordinate, which has been read, and fits any type of `datetime64`."""
+    if (dates := how.row_labels) is None or dates.dtype.kind != "M":
+        return False
+    meanings = found.meanings or ()
+    inside = (dates > np.datetime64("1678")) & (dates < np.datetime64("2262"))
+    return all(each.is_coordinate for each in meanings) and bool(inside.all())
 
 
 def _check_times(parts: Parts, connection: Connection) -> None:

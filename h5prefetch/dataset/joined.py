@@ -6,7 +6,7 @@ with one copy, and one that takes from a single binding is delivered as it lies.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -19,6 +19,7 @@ from h5prefetch.dataset import sparse
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup, Share
 from h5prefetch.dataset.sparse import Csr
+from h5prefetch.dataset.splits import Reach
 from h5prefetch.dataset.stored import Spec, host_view
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array, distinct, group_order, offsets, run_edges
@@ -95,9 +96,11 @@ class Joined:
             return starts
         return run_edges(starts.searchsorted(self._table, "right"))[:-1]
 
-    def reach(self, samples: Array) -> Iterator[tuple[Array, Array, Array]]:
+    def reach(self, samples: Array, if_continuous: bool) -> Reach:
         for number, share in self._shares(BatchGroup(samples, [0, len(samples)])).items():
-            for places, first, last in self._bindings[number].reach(share.group.samples):
+            for places, first, last in self._bindings[number].reach(
+                share.group.samples, if_continuous
+            ):
                 yield share.places[places], first, last
 
     def open_request(self, first: BatchGroup | None, **options: Any) -> protocol.Open:

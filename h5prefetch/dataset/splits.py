@@ -1,6 +1,6 @@
 """Deals samples, parts or files into disjoint sets. Users' splits depend on every number here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -50,16 +50,34 @@ def in_order(numbers: Array, sizes: Any, reach: Reach) -> list[Array]:
 
 
 def check_apart(numbers: Array, reach: Reach) -> None:
+    for one, other in _overlaps(numbers, reach):
+        raise UsageError(
+            f"the windows of samples {one} and {other} overlap, so a random split would put the "
+            'same rows into several sets; split by="time", by="part" or by="file", or give '
+            'by="sample" if that is meant'
+        )
+
+
+def check_sets_apart(sets: list[Array], reach: Reach, noun: str) -> None:
+    dealt = np.empty(sum(map(len, sets)), np.int32)
+    for number, places in enumerate(sets):
+        dealt[places] = number
+    for one, other in _overlaps(dealt, reach):
+        raise UsageError(
+            f"with continuous=True, the windows of samples {one} and {other} share rows across the "
+            f"end of a {noun}, and would be in sets {dealt[one]} and {dealt[other]}; split "
+            f'by="time", or leave out continuous= so that each window stays in its {noun}'
+        )
+
+
+def _overlaps(numbers: Array, reach: Reach) -> Iterator[tuple[int, int]]:
+    """The places of samples with other numbers whose windows share a row."""
     for places, first, last in reach:
         order = np.lexsort((numbers[places], first))
         places, first, last = places[order], first[order], last[order]
         other = numbers[places[1:]] != numbers[places[:-1]]
         for at in np.flatnonzero(other & (first[1:] <= last[:-1]))[:1].tolist():
-            raise UsageError(
-                f"the windows of samples {places[at]} and {places[at + 1]} overlap, so a random "
-                'split would put the same rows into several sets; split by="time", by="part" or '
-                'by="file", or give by="sample" if that is meant'
-            )
+            yield places[at], places[at + 1]
 
 
 def _numbers(sizes: Any) -> Array:

@@ -180,6 +180,8 @@ def test_categories_from_before_version_0_8_are_matched_too(daemon, tmp_path):
             file["obs/kind"].attrs["categories"] = file["obs/__categories/kind"].ref
     data = Dataset(tmp_path / "*.h5ad", "obs/kind")
     assert (data[:].tolist(), data.spec.categories) == ([2, -1, 1, -1], ["B", "NK", "T"])
+    data = Dataset(tmp_path / "0.h5ad", "obs/kind")  # One list needs no translating.
+    assert (data[:].tolist(), data.spec.categories) == ([0, -1], ["T", "B"])
 
 
 def test_entries_that_repeat_are_summed_and_those_outside_are_damage(daemon, file):
@@ -203,3 +205,22 @@ def test_rows_come_back_from_the_disk_cache(disk_daemon, tmp_path, same):
         for rows, at in (batch for _ in range(2) for batch in loader):
             same(rows.toarray(), expected[at].toarray())
         assert loader.stats()["disk_bytes_read"] > 0
+
+
+def test_other_files_can_be_given_the_same_genes_and_categories(daemon, atlas, whole, same):
+    def of(files, categories):
+        label = Field("obs/kind", categories=categories)
+        return Dataset(files, (Field("X", select={"var": GENES}), label))
+
+    names = ["T", "NK", "B", "Té", "Mono", "unseen"]
+    train, test = of(atlas[0], names), of(atlas[1:], np.array(names))
+    codes = pd.Categorical(whole.obs["kind"].astype(object), names).codes.astype("i8")
+    same(test[:], (whole.X[40:].toarray(), codes[40:]))
+    same(concat([train, test])[:][1], codes)
+    assert test.spec[1].categories == names
+    with pytest.raises(KeyError, match=r"has no 'Mono'.*1\.h5ad has it"):
+        of(atlas[1], ["B", "NK"])
+    with pytest.raises(TypeError, match="each once"):
+        of(atlas[1], ["B", "B"])
+    with pytest.raises(ValueError, match="no categorical column"):
+        Dataset(atlas, Field("obs/size", categories=names))

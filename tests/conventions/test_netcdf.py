@@ -303,3 +303,65 @@ def test_a_torch_loader_collates_times(daemon, years, series, same):
     values, times, windowed = next(iter(h5prefetch.DataLoader(data, 30, num_workers=1)))
     expected = series.values[:30].astype("f4"), *[series.time.values[:30]] * 2
     same((values.numpy(), times, windowed[:, 0]), expected)
+
+
+def pair(folder, coordinates, dims=("time", "y", "x"), engine="netcdf4"):
+    """Two files in one series, each with the coordinates that a function gives for its number."""
+    for n in range(2):
+        own = {"time": steps("2000", 4)[2 * n : 2 * n + 2], **coordinates(n)}
+        array = xarray.DataArray(np.full((2, 3, 3), n), own, dims, "a")
+        array.to_netcdf(folder / f"{n}.nc", engine=engine)
+    return folder / "*.nc"
+
+
+GRID = np.arange(9.0).reshape(3, 3)
+WAYS = {"apart": {"axis": None}, "joined": {}, "series": {"window": [0, 1], "continuous": True}}
+
+
+@pytest.mark.parametrize(
+    ("coordinates", "refused"),
+    [
+        (lambda n: {"level": [500, 850][n]}, "apart joined series"),
+        (lambda n: {"h": ((), 2 + 8 * n, {"positive": "up"})}, "apart joined series"),
+        (lambda n: {"band": ["red", "green"][n]}, "apart joined series"),
+        (lambda n: {"site": ("x", ["a", "bc"[n], "d"])}, "apart joined series"),
+        (lambda n: {"lat": (("y", "x"), GRID + n)}, "joined series"),
+        (lambda n: {"x": np.arange(3) + 10 * n}, "joined series"),
+        (lambda n: {"x": np.arange(3) * (n + 1)}, "apart joined series"),
+        (lambda n: {"x": np.arange(3) * 120 - 180 * n}, "apart joined series"),
+        (lambda n: {"member": n, "lat": 50.0 + n}, "series"),
+        (lambda n: {"level": 500, "lat": (("y", "x"), (GRID / 7).astype(f"f{4 << n}"))}, ""),
+        (lambda n: {"start": steps("2000", 2)[n], "expver": n, "run": ("time", [n, n])}, ""),
+        (lambda n: {"y": [1, 2, 3][:: 1 - 2 * n], "name": ("y", [*"abc"][:: 1 - 2 * n])}, ""),
+    ],
+)
+def test_scalar_and_auxiliary_coordinates_are_compared(daemon, tmp_path, coordinates, refused):
+    files = pair(tmp_path, coordinates)
+    for way, options in WAYS.items():
+        if way in refused:
+            with pytest.raises(ValueError, match=r"coordinates differ.*0\.nc.*1\.nc.*by_position"):
+                Dataset(files, Field("a", **options))
+        assert Dataset(files, Field("a", by_position=way in refused, **options))[-1].max() == 1
+
+
+@pytest.mark.parametrize("wanted", [1000, [1000]])
+def test_a_label_in_other_units_is_another_label(daemon, tmp_path, wanted):
+    field = Field("a", select={"y": wanted})
+    levels = [1000, 850, 500], [100_000, 85_000, 1000]
+    files = pair(tmp_path, lambda n: {"y": ("y", levels[n], {"units": ["hPa", "Pa"][n]})})
+    with pytest.raises(ValueError, match=r"is in 'hPa', but .* in 'Pa'"):
+        Dataset(files, field)
+
+
+@pytest.mark.parametrize(
+    "units",
+    [("hPa", "millibars"), ("K", "Kelvin"), ("kg/m^2/s", "kg m**-2 s-1"), ("m", "metres")],
+)
+def test_units_may_be_spelled_in_other_ways(daemon, tmp_path, units):
+    files = pair(tmp_path, lambda n: {"y": ("y", [1, 2, 3], {"units": units[n]})})
+    assert (len(Dataset(files, "a")), len(Dataset(files, "y"))) == (4, 6)
+
+
+def test_times_in_one_unit_may_stay_numbers(daemon, tmp_path):
+    paths = [clock(tmp_path / f"{n}.nc", np.int32([n]), "days since 2000-01-01") for n in (3, 4)]
+    assert Dataset(paths, Field("time", unpack=True, dtype="f8"))[:].tolist() == [3, 4]

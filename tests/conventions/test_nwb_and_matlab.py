@@ -1,5 +1,7 @@
 """NWB with pynwb as the reference, and MATLAB's stand-ins."""
 
+import datetime
+
 import h5py
 import numpy as np
 import pynwb
@@ -36,6 +38,42 @@ def test_timestamps_are_the_coordinate_of_time(daemon, sessions):
     options = {"axis": "time", "span": slice(0.1, None), "window": [0, 1], "continuous": True}
     data = Dataset(sessions[0], Field("acquisition/plain/data", select=0, **options))
     assert data[:].tolist() == [[2, 4], [4, 6], [8, 10]]
+
+
+def recording(path, rate=100.0, electrodes=(0, 1, 2), location="CA1"):
+    """Each channel holds the id of its electrode."""
+    file = pynwb.NWBFile("a", "b", datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC))
+    group = file.create_electrode_group("g", "g", "here", file.create_device("probe"))
+    for number in range(4):
+        file.add_electrode(id=10 + number, group=group, location=location)
+    region = file.create_electrode_table_region(list(electrodes), "used")
+    data = np.tile(np.add(electrodes, 10), (4, 1))
+    file.add_acquisition(
+        pynwb.ecephys.ElectricalSeries(name="raw", data=data, electrodes=region, rate=rate)
+    )
+    with pynwb.NWBHDF5IO(path, "w") as out:
+        out.write(file)
+    return path
+
+
+def test_series_are_matched_by_their_electrodes_and_share_a_rate(daemon, tmp_path):
+    def beside(other, **options):
+        return Dataset([first, other], Field("acquisition/raw/data", **options))
+
+    first = recording(tmp_path / "first.nwb")
+    turned = recording(tmp_path / "turned.nwb", 100.01, (2, 0, 1))
+    assert (beside(turned, window=[0, 1])[:] == [10, 11, 12]).all()
+    others = recording(tmp_path / "others.nwb", 250.0, (3, 2, 1))
+    with pytest.raises(ValueError, match=r"'electrode' .* gives 10, 11, 12, but .* 13, 12, 11"):
+        beside(others)
+    shared = {"electrode": [11, 12]}
+    assert (beside(others, select=shared)[:] == [11, 12]).all()
+    for options in {"window": [0, 1]}, {"axis": None}:
+        with pytest.raises(ValueError, match=r"rates differ.* 100 rows .* 250.*by_position"):
+            beside(others, select=shared, **options)
+    assert len(beside(others, window=[0, 1], by_position=True)) == 6
+    with pytest.raises(ValueError, match=r"location' is 'CA1'.* but 'V1'"):
+        beside(recording(tmp_path / "elsewhere.nwb", location="V1"))
 
 
 def test_an_index_holds_row_ends(daemon, sessions):

@@ -270,6 +270,14 @@ def test_single_cells(run, check, same):
     check(recipe["markers"], np.array(whole[:, ["CD4", "CD8A"]].layers["counts"].toarray()))
 
 
+def test_training_and_test_cells_in_other_files(run, check):
+    whole, recipe = atlas(), run("Training and test cells in other files")
+    codes = whole.obs["cell_type"].astype(object).map({"B": 0, "NK": 1, "T": 2}).fillna(-1)
+    samples = list(zip(whole.X.toarray(), codes.to_numpy("i8"), strict=True))
+    check(recipe["train"], samples[:12])
+    check(recipe["test"], samples[12:])
+
+
 def test_a_filter_on_an_obs_column(run, check):
     whole = atlas()
     kept = whole[(whole.obs["cell_type"] == "T") & (whole.obs["pct_mito"] < 0.5)]

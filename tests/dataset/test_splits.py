@@ -99,3 +99,17 @@ def test_a_split_by_time_puts_no_row_into_two_sets(daemon, path):
         assert [(each.min(), each.max()) for each in rows] == [(0, 59), (60, 79), (80, 99)]
     with pytest.raises(ValueError, match="all 2 samples of set 1 reach"):
         data.split([60, 2, 33], by="time")
+
+
+@pytest.mark.parametrize("by", ["part", "file"])
+def test_no_window_reaches_into_the_file_of_another_set(episodes, tmp_path, by):
+    field = Field("e*/id", window=[0, 1], continuous=True)
+    series = Dataset(tmp_path / "f*.h5", field)
+    for data in series, concat([series.subset(np.s_[::-1])]):
+        with pytest.raises(ValueError, match=f'across the end of a {by}.*by="time"'):
+            data.split([0.7, 0.3], by)
+    assert len(series.split([1.0, 0.0], by)[0]) == len(series)
+    apart = Dataset(tmp_path / "f*.h5", field, episodes=np.cumsum([0, *LENGTHS[:-1]]))
+    assert numbers(apart.split([0.7, 0.3], by)) == [
+        each[:][0].tolist() for each in episodes.split([0.7, 0.3], by)
+    ]

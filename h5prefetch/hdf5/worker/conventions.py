@@ -95,9 +95,11 @@ class OpenItem(Item):
         node = self._links.resolve(self._node, os.fsencode(path))
         return None if node is None else OpenItem(self._links, node, self._names)
 
-    def values(self) -> Array:
+    def values(self, most: int | None = None) -> Array:
         if (shape := self.shape) is None:
             raise UnsupportedError(f"{self._node} is a group, where a dataset belongs")
+        if most is not None and math.prod(shape) > most:
+            shape = (1,) * (len(shape) - 1) + (min(most, shape[-1]),)
         if math.prod(shape) * self.dtype.itemsize > limits.OFFSET_BYTES:
             raise UnsupportedError(
                 f"{self._node} is larger than {format_size(limits.OFFSET_BYTES)}, the limit for "
@@ -105,7 +107,7 @@ class OpenItem(Item):
             )
         if not math.prod(shape):
             return np.empty(shape, self.dtype)
-        if self.dtype.kind in "iuf" and self._opened.get_offset() is not None:
+        if shape == self.shape and self.dtype.kind in "iuf" and self._opened.get_offset():
             # Contiguous numbers in this very file, which most coordinates are, need no sources.
             self._opened.read(h5s.ALL, h5s.ALL, found := np.zeros(shape, self.dtype))
             return found
