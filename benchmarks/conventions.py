@@ -1,6 +1,7 @@
 """Sections on AnnData and netCDF. Their docstrings are printed above their tables."""
 
 import itertools
+import shutil
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -17,7 +18,7 @@ from benchmarks.timing import CORES
 from benchmarks.workloads import SEED, make_once
 from h5prefetch import Dataset, Field, Index, Loader
 
-_CELLS, _GENES, _EXPRESSED, _PICKED = 60_000, 20_000, 1_500, 500
+_CELLS, _GENES, _EXPRESSED, _PICKED = 24_000, 20_000, 1_500, 500
 _BATCH, _EPOCHS = 256, 3
 _FILES, _STEPS, _LEVELS = 1000, 4, [250, 500, 700, 850]
 
@@ -162,15 +163,20 @@ def coordinates(options: Options) -> Iterator[Row]:
 
 
 def _write_days(folder: Path, count: int, labelled: bool) -> None:
+    """xarray writes the first. The rest are copies, with their own values, scale and day."""
     import xarray
 
     folder.mkdir()
     rng, hours = np.random.default_rng(SEED), np.arange(_STEPS) * np.timedelta64(24 // _STEPS, "h")
     grid = {"level": _LEVELS, "lat": np.linspace(90, -90, 32), "lon": np.arange(64) * 5.625}
-    for day in range(count):
-        own = {"time": np.datetime64("2000-01-01", "ns") + np.timedelta64(day, "D") + hours, **grid}
-        values = rng.normal(250, 20, [len(each) for each in own.values()])
-        data = xarray.Dataset({"t": (tuple(own), values, {"units": "K"})}, own if labelled else {})
-        packing = {"scale_factor": rng.uniform(0.01, 0.02), "add_offset": 250.0, "dtype": "i2"}
-        encoding = {"t": {**packing, "_FillValue": -32767}}
-        data.to_netcdf(folder / f"{day}.nc", engine="h5netcdf", encoding=encoding)
+    own = {"time": np.datetime64("2000-01-01", "ns") + hours, **grid}
+    values = rng.normal(250, 20, [len(each) for each in own.values()])
+    data = xarray.Dataset({"t": (tuple(own), values, {"units": "K"})}, own if labelled else {})
+    packing = {"scale_factor": 0.01, "add_offset": 250.0, "dtype": "i2", "_FillValue": -32767}
+    data.to_netcdf(folder / "0.nc", engine="h5netcdf", encoding={"t": packing})
+    for day in range(1, count):
+        with h5py.File(shutil.copy(folder / "0.nc", folder / f"{day}.nc"), "r+") as file:
+            file["t"][...] = rng.integers(-2000, 2000, values.shape, np.int16)
+            file["t"].attrs.modify("scale_factor", [rng.uniform(0.01, 0.02)])
+            if labelled:
+                file["time"][...] += 24 * day
