@@ -48,7 +48,7 @@ def wasted_seconds(read: Read) -> float:
     decoded = chunks * prod(map(min, source.chunks, source.shape)) * source.dtype.itemsize
     if decoded < 2 * read.nbytes:
         return 0.0
-    each = sum(1 / _FILTER_RATES.get(number, _OTHER_FILTER_RATE) for number in source.filters)
+    each = sum(1 / _FILTER_RATES.get(stage.id, _OTHER_FILTER_RATE) for stage in source.filters)
     return (decoded - read.nbytes) * each + chunks * _CHUNK_SECONDS * (
         chunks > decoding.MOST_CHUNKS
     )

@@ -5,26 +5,23 @@ Whatever goes wrong raises OSError, and the read then goes to h5py, which has th
 
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
-import imagecodecs
 import numpy as np
 
+from h5prefetch.chunks import codec, filters
+from h5prefetch.dropin.ledger import UnservedError, Why
 from h5prefetch.dropin.selections import Pick, Picks, Shape, as_index, bounds, count
 from h5prefetch.dropin.sources import ChunkIndex, Read, Source
 from h5prefetch.model.arrays import Array
+from h5prefetch.native import kernel
 from h5prefetch.storage import copied
 
-SHUFFLE = 2
-DECODERS: dict[int, Callable[..., Any]] = {
-    1: imagecodecs.deflate_decode,
-    32000: imagecodecs.lzf_decode,
-    32004: imagecodecs.lz4h5_decode,
-    32015: imagecodecs.zstd_decode,
-}
-"""By HDF5's number for the filter. A chunk may have one of them, after a shuffle."""
+REFERENCE = np.dtype([("length", "<u4"), ("heap", "<i8"), ("number", "<u4")])
+"""To a variable-length value, in one of the file's global heaps."""
+_HEAP_BYTES, _HEAP_HEADER_BYTES, _MOST_VALUE_BYTES = 64 << 10, 16, 2 << 20
 MOST_CHUNKS = 512
 """Of one read. HDF5's cost for each is lower than ours."""
 _MOST_RUNS = 8192
@@ -88,7 +85,32 @@ def read(wanted: Read, place: ByteSource, chunks: ChunkIndex | None, into: Array
         _read_box(place, source.offset, source.shape, picks, box)
     else:
         _read_chunks(wanted, place, chunks, box)
+    if source.variable is None:
+        return into
+    into = np.empty((), object)
+    into[()] = _from_heap(place, source.variable, *box.item())
     return into
+
+
+def _from_heap(place: ByteSource, dtype: Any, length: int, heap: int, number: int) -> Any:
+    is_text = isinstance(element := dtype.metadata["vlen"], type)
+    nbytes = length * (1 if is_text else element.itemsize)
+    if not 0 < nbytes <= _MOST_VALUE_BYTES:
+        raise UnservedError(Why.TYPE)
+    data = np.empty(max(_HEAP_BYTES, nbytes + 3 * _HEAP_HEADER_BYTES), np.uint8)
+    filled = os.preadv(place.descriptor, (data.data,), heap)
+    size = int.from_bytes(data[8:_HEAP_HEADER_BYTES].data, "little")
+    if data[:5].tobytes() != b"GCOL\x01" or size > _MOST_SPAN_BYTES:
+        raise OSError("there is no heap")
+    data = data[:size] if size <= filled else place.fill(np.empty(size, np.uint8), heap)
+    walk = np.array([_HEAP_HEADER_BYTES, size - _HEAP_HEADER_BYTES, _HEAP_HEADER_BYTES, 0, 1, 1])
+    found = np.array([number, -1, 0])
+    kernel.loops.walk_heaps(data, walk, found[:1], found[1:2], found[2:])
+    _, start, stored = found.tolist()
+    if start < 0 or stored != nbytes or start + nbytes > size:
+        raise OSError("the heap has no such value")
+    value = data[start : start + nbytes]
+    return value.tobytes().partition(b"\0")[0] if is_text else value.view(element).copy()
 
 
 def _read_box(place: ByteSource, offset: int, shape: Shape, picks: Picks, box: Array) -> None:
@@ -163,19 +185,17 @@ def _cut(pick: Pick, size: int, stride: int) -> Iterator[tuple[int, Pick, Any, s
 
 
 def _decode(source: Source, data: Array) -> Array:
-    itemsize = source.dtype.itemsize
     if source.filters:
-        stored, data = data, np.empty(prod(source.chunks) * itemsize, np.uint8)
+        stored, data = data, np.empty(prod(source.chunks) * source.dtype.itemsize, np.uint8)
+        decode, shuffled, limit, _ = filters.pipeline(source.filters, 0, len(data))
         try:
-            size = len(DECODERS[source.filters[-1]](stored, out=data))
-        except (RuntimeError, ValueError) as error:
+            if not decode or len(stored) > limit or len(decode(stored.data, out=data)) != len(data):
+                raise OSError("a chunk has the wrong size")
+        except (*codec.FAULTS, codec.UnusualError) as error:
             raise OSError(str(error)) from None
-        if size != len(data):
-            raise OSError("a chunk is too short")
-        if source.filters[0] == SHUFFLE and itemsize > 1:
-            planes, data = data.reshape(itemsize, -1), np.empty_like(data)
-            for byte, plane in enumerate(planes):
-                data[byte::itemsize] = plane
+        if shuffled:
+            planes, data = data, np.empty_like(data)
+            kernel.loops.unshuffle(planes, data, len(data), shuffled)
     return np.ndarray(source.chunks, source.dtype, data)
 
 

@@ -16,17 +16,22 @@ from math import prod
 from typing import Any
 
 import h5py
+import numpy as np
 from h5py import h5, h5d, h5f, h5fd, h5g, h5i, h5t, h5z
 
+from h5prefetch.chunks.filters import SHUFFLE, is_direct
 from h5prefetch.dropin import decoding
 from h5prefetch.dropin.ledger import Why
 from h5prefetch.dropin.sources import ChunkIndex, FileKey, Source, family_of
+from h5prefetch.model.layout import Filter
 from h5prefetch.system.versions import is_settled, version_at, version_of
 
 NOTE = "_h5prefetch"
 """An attribute of h5py's objects: a `Note`, or why there is none."""
 _FSSPEC_FILE = "fsspec.implementations.local.LocalFileOpener"
 _MOST_INDEXED_CHUNKS = 1 << 19
+_MOST_REFERENCE_CHUNK = 2048
+"""Elements. A compressed chunk of references is decoded anew for each value."""
 _KINDS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET
 _LOCKING = os.environ.get("HDF5_USE_FILE_LOCKING")
 
@@ -185,29 +190,41 @@ def identify(item: Any, manner: Any = None) -> Note | str:
 def describe(dataset: Any, note: Note) -> Source | str:
     """Or why its reads stay with h5py."""
     identifier, handle = dataset.id, note.handle
-    dtype, shape = identifier.dtype, identifier.shape
+    stored, shape, variable = identifier.get_type(), identifier.shape, None
+    dtype = stored.dtype
+    as_stored = bool(stored == h5t.py_create(dtype, logical=True))
+    if shape and as_stored and dtype.kind == "O" and _is_in_heaps(dataset, dtype):
+        dtype, variable = decoding.REFERENCE, dtype
     if dtype.hasobject or dtype.subdtype or dtype.kind not in "biufcSV" or shape is None:
         return Why.TYPE
     name = os.readlink(b"/proc/self/fd/%d" % handle.place.descriptor)
     path = note.path.encode(errors="surrogateescape")
     common = handle.key, name, path, shape, dtype, family_of(name, path, dtype, len(shape))
-    as_stored = bool(identifier.get_type() == h5t.py_create(dtype, logical=True))
     offset = identifier.get_offset()
     # Behind a user block, data that lies nowhere is said to lie at its last byte.
     if offset is not None and offset & (offset + 1):
-        return Source(*common, offset) if as_stored else Why.TYPE
+        return Source(*common, offset, variable=variable) if as_stored else Why.TYPE
     creation = identifier.get_create_plist()
     if creation.get_layout() != h5d.CHUNKED:
         return Why.ELSEWHERE
-    filters = tuple(creation.get_filter(n)[0] for n in range(creation.get_nfilters()))
-    # The daemon has plugins that this process may lack, and then h5py's error is the right result.
-    if not all(map(h5z.filter_avail, filters)):
-        return Why.TYPE
+    stages = map(creation.get_filter, range(creation.get_nfilters()))
+    filters = tuple(Filter(number, "", parameters) for number, _, parameters, _ in stages)
     chunks, cache_bytes = creation.get_chunk(), identifier.get_access_plist().get_chunk_cache()[1]
-    known = (
-        filters[:-1] in ((), (decoding.SHUFFLE,)) and set(filters[-1:]) <= decoding.DECODERS.keys()
-    )
-    return Source(*common, 0, chunks, filters, cache_bytes, as_stored and known)
+    # The daemon has plugins that this process may lack, and then h5py's error is the right result.
+    if not all(h5z.filter_avail(stage.id) for stage in filters):
+        return Why.TYPE
+    if variable is not None and filters and prod(chunks) > _MOST_REFERENCE_CHUNK:
+        return Why.TYPE
+    direct = as_stored and all(map(is_direct, filters)) and {f.id for f in filters} != {SHUFFLE}
+    return Source(*common, 0, chunks, filters, cache_bytes, direct, variable)
+
+
+def _is_in_heaps(dataset: Any, dtype: Any) -> bool:
+    """Whether it is text or plain numbers, with references of the usual form."""
+    element, file = dtype.metadata.get("vlen"), dataset.file.id.get_create_plist()
+    is_numbers = isinstance(element, np.dtype) and element.kind in "iuf" and element.isnative
+    is_plain = not element.metadata if is_numbers else isinstance(element, type)
+    return is_plain and file.get_sizes() == (8, 8) and not file.get_userblock()
 
 
 def index_chunks(dataset: Any, source: Source) -> ChunkIndex | None:

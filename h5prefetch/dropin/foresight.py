@@ -193,7 +193,7 @@ class Overlap:
             return decoding.read(read, copy._replace(slow=True), chunks, into)
         descriptor = os.open(source.file, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            decoding.read(read, ByteSource(descriptor, slow=True), chunks, into)
+            into = decoding.read(read, ByteSource(descriptor, slow=True), chunks, into)
             if version_of(os.fstat(descriptor)) != source.version:
                 raise OSError("the file has changed")
         finally:

@@ -85,7 +85,7 @@ def install() -> None:
         _remember(h5py.AttributeManager, name)
     _remember(h5py.AttributeManager, "__getitem__")
     _describe("shape", lambda source: source.shape)
-    _describe("dtype", lambda source: source.dtype)
+    _describe("dtype", lambda source: source.dtype if source.variable is None else source.variable)
     _describe("ndim", lambda source: len(source.shape))
     _describe("size", lambda source: prod(source.shape))
     _describe("chunks", lambda source: source.chunks or None)

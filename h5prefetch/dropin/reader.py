@@ -137,7 +137,8 @@ class Dispatcher:
         source = note if isinstance(note, str) else note.source or self.describe(dataset, note)
         if isinstance(note, str) or isinstance(source, str):
             return self._leave(source)
-        if source.offset and dtype is None and into is None and self.trace is None:
+        is_plain = dtype is None and into is None
+        if source.offset and is_plain and source.variable is None and self.trace is None:
             try:
                 if (values := self._read_run(dataset, note, source, index)) is not None:
                     return values
@@ -183,6 +184,10 @@ class Dispatcher:
         if picks is None or (into is not None and into.shape != selections.shape_of(picks)):
             raise UnservedError(Why.INDEX)
         read = Read(source, picks)
+        if source.variable is not None:
+            if dtype is not None or into is not None or selections.shape_of(picks):
+                raise UnservedError(Why.TYPE)
+            return self._from_here(dataset, note, self._step(source), read, None)
         if read.nbytes > _MOST_BYTES:
             raise UnservedError(Why.LARGE)
         dtype = into.dtype if into is not None else source.dtype if dtype is None else dtype
@@ -248,14 +253,14 @@ class Dispatcher:
         place = (copy or note.handle.place)._replace(slow=gauge.slow)
         try:
             if gauge.quick_in is self.batch:
-                decoding.read(read, place, chunks, into)
+                into = decoding.read(read, place, chunks, into)
             else:
-                gauge.time(partial(decoding.read, read, place, chunks, into), self.batch)
+                into = gauge.time(partial(decoding.read, read, place, chunks, into), self.batch)
         except OSError:
             if copy:
                 self._copies.places[source.version, source.path] = None
             raise UnservedError(Why.FAILED) from None
-        if gauge.slow and not (copy or self._down):
+        if gauge.slow and not (copy or self._down) and source.variable is None:
             self._copies.want(source, chunks)
             if self._copies.pending and "slow" not in self.knowledge.loader:
                 self.knowledge.learn(None, "slow", True)

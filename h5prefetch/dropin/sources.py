@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from h5prefetch.dropin.selections import Picks, Shape
+from h5prefetch.model.layout import Filter
 from h5prefetch.system.versions import Version
 
 FileKey = tuple[Version, Any]
@@ -31,11 +32,13 @@ class Source(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     offset: int = 0
     """Where contiguous data starts."""
     chunks: Shape = ()
-    filters: tuple[int, ...] = ()
+    filters: tuple[Filter, ...] = ()
     cache_bytes: int = 0
     """Of h5py's chunk cache."""
     direct: bool = True
     """Whether we can read it in this process."""
+    variable: np.dtype[Any] | None = None
+    """h5py's type, if values vary in length. `dtype` is then that of the references to them."""
 
     @property
     def version(self) -> Version:

@@ -1,10 +1,14 @@
 """Indexing under the hooks, against plain h5py: values, types, ownership and errors."""
 
+import time
+
 import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 import torch
-from dropin_classes import assert_equal, opened
+from daemons import write
+from dropin_classes import Calls, assert_equal, compare, opened
 from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
@@ -151,3 +155,56 @@ def test_every_read_gives_what_h5py_gives(typed, daemon, storage, monkeypatch):
     check()
     assert np.mean(served) > 0.3
     assert daemon.status()["samples"] > before or storage != "for the daemon"
+
+
+LENGTHS = [0, 1, 7, 8, 3000, 70_000, 5, 40_000, 30_000, *range(20)]
+VARIABLE = {
+    "bytes": (h5py.vlen_dtype("u1"), lambda n: np.arange(n).astype("u1")),
+    "floats": (h5py.vlen_dtype("f4"), lambda n: np.arange(n, dtype="f4")),
+    "big-endian": (h5py.vlen_dtype(">i4"), lambda n: np.arange(n, dtype=">i4")),
+    "text": (h5py.string_dtype(), lambda n: "é" * n),
+    "ascii": (h5py.string_dtype("ascii"), lambda n: b"a" * n),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": (8,)}, {"compression": "gzip"}])
+@pytest.mark.parametrize("name", VARIABLE)
+def test_a_variable_length_value_is_h5pys(tmp_path, name, options):
+    dtype, value = VARIABLE[name]
+    with h5py.File(path := tmp_path / "data.h5", "w") as file:
+        data = file.create_dataset("x", (len(LENGTHS) + 1,), dtype, **options)
+        for row, length in enumerate(LENGTHS):
+            data[row] = value(length)
+    time.sleep(0.02)  # Until a further write would show in the file's times.
+
+    def read(row):
+        with h5py.File(path) as file:
+            data = file["x"]
+            text = data.asstr()[row] if name == "text" else None
+            return data[row], data[row, ...], list(data[row:][:1]), str(data.dtype.metadata), text
+
+    stats = compare(lambda: Calls(read, len(LENGTHS) + 1), 4, collate_fn=list)
+    assert (stats["served"] > 0.5) == (name != "big-endian")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        hdf5plugin.Blosc(),
+        hdf5plugin.Blosc2(),
+        hdf5plugin.Bitshuffle(),
+        hdf5plugin.LZ4(),
+        {"compression": "gzip", "shuffle": True, "fletcher32": True},
+        {"scaleoffset": 0},
+    ],
+)
+def test_other_filters_are_undone_in_the_worker(tmp_path, options):
+    values = np.arange(32 * 600, dtype="i4").reshape(32, 600) % 100
+    path = write(tmp_path / "data.h5", x=(values, {"chunks": (1, 400), **options}))
+    time.sleep(0.02)
+
+    def read(row):
+        with h5py.File(path) as file:
+            return file["x"][row]
+
+    assert compare(lambda: Calls(read, 32), 4)["served"] == 1
