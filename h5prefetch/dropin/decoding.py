@@ -3,9 +3,9 @@
 Whatever goes wrong raises OSError, and the read then goes to h5py, which has the last word.
 """
 
+import functools
 import itertools
 import os
-from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
@@ -135,29 +135,30 @@ def _read_box(place: ByteSource, offset: int, shape: Shape, picks: Picks, box: A
     buffer, extents = np.empty(span, np.uint8), [stop - start for start, stop in edges[outer:]]
     block = np.ndarray(extents, box.dtype, buffer, 0, strides[outer:])
     index = tuple(as_index(picks[axis], edges[axis][0]) for axis in range(outer, len(shape)))
-    for position, each in zip(np.ndindex(box.shape[:outer]), offsets, strict=True):
+    for position, each in zip(
+        itertools.product(*map(range, box.shape[:outer])), offsets, strict=True
+    ):
         place.fill(buffer, each)
         box[position] = block[index]
 
 
 def _read_chunks(wanted: Read, place: ByteSource, chunks: ChunkIndex, box: Array) -> None:
     (source, picks), (offsets, sizes) = wanted, chunks
-    grid = [-(-length // size) for length, size in zip(source.shape, source.chunks, strict=True)]
-    axes = [
-        list(_cut(pick, size, prod(grid[axis + 1 :])))
-        for axis, (pick, size) in enumerate(zip(picks, source.chunks, strict=True))
-    ]
-    pieces = []
-    for piece in itertools.product(*axes):
+    grid, pieces = _grid_strides(source.shape, source.chunks), []
+    for piece in itertools.product(*map(_cut, picks, source.chunks, grid)):
         numbers, inside, index, there = zip(*piece, strict=True)
-        offset, size = offsets[sum(numbers)], sizes[sum(numbers)]
+        offset, size = offsets[number := sum(numbers)], sizes[number]
         if not size:
             raise OSError("a chunk is missing or unusual")
         if source.filters or size <= 4 * _QUICK_GAP_BYTES:
             pieces.append((offset, size, index, there))
         else:
             _read_box(place, offset, source.chunks, inside, box[there])
+    if len(pieces) == 1 and box.shape == source.chunks:
+        box[...] = _decode(source, place.fill(np.empty(size, np.uint8), offset), box)
+        return
     pieces.sort(key=lambda piece: piece[0])
+    chunk = np.empty(source.chunks if pieces else 0, source.dtype)
     data, start = np.empty(0, np.uint8), 0
     for at, (offset, size, index, there) in enumerate(pieces):
         if offset + size > start + len(data):
@@ -167,12 +168,19 @@ def _read_chunks(wanted: Read, place: ByteSource, chunks: ChunkIndex, box: Array
                     break
                 stop = later + length
             data = place.fill(np.empty(stop - start, np.uint8), start)
-        box[there] = _decode(source, data[offset - start : offset - start + size])[index]
+        box[there] = _decode(source, data[offset - start : offset - start + size], chunk)[index]
 
 
-def _cut(pick: Pick, size: int, stride: int) -> Iterator[tuple[int, Pick, Any, slice]]:
+@functools.lru_cache(1024)
+def _grid_strides(shape: Shape, chunks: Shape) -> list[int]:
+    grid = [-(-length // size) for length, size in zip(shape, chunks, strict=True)]
+    return [prod(grid[axis + 1 :]) for axis in range(len(grid))]
+
+
+@functools.lru_cache(256)
+def _cut(pick: Pick, size: int, stride: int) -> list[tuple[int, Pick, Any, slice]]:
     """For each chunk: its number, its part of the pick, that as an index, and where it goes."""
-    positions, done = _positions(pick), 0
+    positions, done, parts = _positions(pick), 0, []
     while done < len(positions):
         number, first = divmod(positions[done], size)
         inside: Pick
@@ -180,23 +188,28 @@ def _cut(pick: Pick, size: int, stride: int) -> Iterator[tuple[int, Pick, Any, s
             inside = range(first, size, positions.step)[: len(positions) - done]
         else:
             inside = tuple(each % size for each in positions if each // size == number)
-        yield number * stride, inside, as_index(inside, 0), slice(done, done + len(inside))
+        parts.append(
+            (number * stride, inside, as_index(inside, 0), slice(done, done + len(inside)))
+        )
         done += len(inside)
+    return parts
 
 
-def _decode(source: Source, data: Array) -> Array:
-    if source.filters:
-        stored, data = data, np.empty(prod(source.chunks) * source.dtype.itemsize, np.uint8)
-        decode, shuffled, limit, _ = filters.pipeline(source.filters, 0, len(data))
-        try:
-            if not decode or len(stored) > limit or len(decode(stored.data, out=data)) != len(data):
-                raise OSError("a chunk has the wrong size")
-        except (*codec.FAULTS, codec.UnusualError) as error:
-            raise OSError(str(error)) from None
-        if shuffled:
-            planes, data = data, np.empty_like(data)
-            kernel.loops.unshuffle(planes, data, len(data), shuffled)
-    return np.ndarray(source.chunks, source.dtype, data)
+def _decode(source: Source, stored: Array, spare: Array) -> Array:
+    """The chunk's values, in `spare` unless they are stored as they are."""
+    if not source.filters:
+        return np.ndarray(source.chunks, source.dtype, stored)
+    target: Array = np.ndarray(spare.nbytes, np.uint8, spare)
+    decode, shuffled, limit, _ = filters.pipeline(source.filters, 0, len(target))
+    data = np.empty_like(target) if shuffled else target
+    try:
+        if not decode or len(stored) > limit or len(decode(stored.data, out=data)) != len(data):
+            raise OSError("a chunk has the wrong size")
+    except (*codec.FAULTS, codec.UnusualError) as error:
+        raise OSError(str(error)) from None
+    if shuffled:
+        kernel.loops.unshuffle(data, target, len(data), shuffled)
+    return spare
 
 
 def _positions(pick: Pick) -> range | tuple[int, ...]:

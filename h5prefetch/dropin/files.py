@@ -8,6 +8,7 @@ beyond the batch. So no file stays open or locked for longer than the class has 
 import array
 import contextlib
 import fcntl
+import functools
 import io
 import os
 import weakref
@@ -17,7 +18,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5, h5d, h5f, h5fd, h5g, h5i, h5t, h5z
+from h5py import h5, h5d, h5f, h5fd, h5g, h5i, h5s, h5t, h5z
 
 from h5prefetch.chunks.filters import SHUFFLE, is_direct
 from h5prefetch.dropin import decoding
@@ -32,6 +33,7 @@ _FSSPEC_FILE = "fsspec.implementations.local.LocalFileOpener"
 _MOST_INDEXED_CHUNKS = 1 << 19
 _MOST_REFERENCE_CHUNK = 2048
 """Elements. A compressed chunk of references is decoded anew for each value."""
+_OLD_HDF5 = h5.get_libversion() < (1, 14, 4)
 _KINDS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET
 _LOCKING = os.environ.get("HDF5_USE_FILE_LOCKING")
 
@@ -50,6 +52,8 @@ class Handle:
         """HDF5's, once that has opened it."""
         self.growing = False
         """Whether it was opened to follow a SWMR writer, and so is checked at each use."""
+        self.name, self.cache_bytes = b"", 0
+        """Its real path and h5py's chunk cache, once a dataset's description has needed them."""
 
     def is_unchanged(self) -> bool:
         """HDF5 goes on by what it has read before a change, and we cannot tell what that is."""
@@ -190,14 +194,15 @@ def identify(item: Any, manner: Any = None) -> Note | str:
 def describe(dataset: Any, note: Note) -> Source | str:
     """Or why its reads stay with h5py."""
     identifier, handle = dataset.id, note.handle
-    stored, shape, variable = identifier.get_type(), identifier.shape, None
-    dtype = stored.dtype
-    as_stored = bool(stored == h5t.py_create(dtype, logical=True))
+    space, variable = identifier.get_space(), None
+    (dtype, as_stored), shape = _type_of(identifier.get_type().encode()), space.shape
+    if dtype.names:
+        dtype = identifier.dtype  # Its names can be assigned, so it is not for sharing.
     if shape and as_stored and dtype.kind == "O" and _is_in_heaps(dataset, dtype):
         dtype, variable = decoding.REFERENCE, dtype
     if dtype.hasobject or dtype.subdtype or dtype.kind not in "biufcSV" or shape is None:
         return Why.TYPE
-    name = os.readlink(b"/proc/self/fd/%d" % handle.place.descriptor)
+    name = handle.name = handle.name or os.readlink(b"/proc/self/fd/%d" % handle.place.descriptor)
     path = note.path.encode(errors="surrogateescape")
     common = handle.key, name, path, shape, dtype, family_of(name, path, dtype, len(shape))
     offset = identifier.get_offset()
@@ -209,14 +214,25 @@ def describe(dataset: Any, note: Note) -> Source | str:
         return Why.ELSEWHERE
     stages = map(creation.get_filter, range(creation.get_nfilters()))
     filters = tuple(Filter(number, "", parameters) for number, _, parameters, _ in stages)
-    chunks, cache_bytes = creation.get_chunk(), identifier.get_access_plist().get_chunk_cache()[1]
+    chunks = creation.get_chunk()
+    handle.cache_bytes = handle.cache_bytes or identifier.get_access_plist().get_chunk_cache()[1]
     # The daemon has plugins that this process may lack, and then h5py's error is the right result.
     if not all(h5z.filter_avail(stage.id) for stage in filters):
         return Why.TYPE
     if variable is not None and filters and prod(chunks) > _MOST_REFERENCE_CHUNK:
         return Why.TYPE
     direct = as_stored and all(map(is_direct, filters)) and {f.id for f in filters} != {SHUFFLE}
-    return Source(*common, 0, chunks, filters, cache_bytes, direct, variable)
+    # HDF5 gives wrong coordinates for chunks where the one unlimited axis is not the first.
+    limits = space.get_simple_extent_dims(True)
+    direct &= limits.count(h5s.UNLIMITED) != 1 or limits[0] == h5s.UNLIMITED
+    return Source(*common, 0, chunks, filters, handle.cache_bytes, direct, variable)
+
+
+@functools.lru_cache(256)
+def _type_of(encoded: bytes) -> tuple[Any, bool]:
+    """NumPy's, and whether the stored bytes are just those of its values."""
+    stored = h5t.decode(encoded)
+    return stored.dtype, bool(stored == h5t.py_create(stored.dtype, logical=True))
 
 
 def _is_in_heaps(dataset: Any, dtype: Any) -> bool:
@@ -229,13 +245,10 @@ def _is_in_heaps(dataset: Any, dtype: Any) -> bool:
 
 def index_chunks(dataset: Any, source: Source) -> ChunkIndex | None:
     grid = [-(-length // size) for length, size in zip(source.shape, source.chunks, strict=True)]
-    unlimited = [axis for axis, length in enumerate(dataset.maxshape) if length is None]
-    # HDF5 gives wrong coordinates for the first kind, and gave wrong offsets for the second.
-    if (len(unlimited) == 1 and unlimited[0]) or prod(grid) > _MOST_INDEXED_CHUNKS:
+    # HDF5 gave wrong offsets behind a user block.
+    if prod(grid) > _MOST_INDEXED_CHUNKS or (_OLD_HDF5 and dataset.file.userblock_size):
         return None
-    if h5.get_libversion() < (1, 14, 4) and dataset.file.userblock_size:
-        return None
-    offsets, sizes = (array.array("q", bytes(8 * prod(grid))) for _ in range(2))
+    offsets, sizes = array.array("q", [0]) * prod(grid), array.array("q", [0]) * prod(grid)
     raw_bytes = prod(source.chunks) * source.dtype.itemsize
 
     def note(chunk: Any) -> None:

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5g
+from h5py import h5d, h5f, h5g, h5o
 
 from h5prefetch.dropin import files, selections
 from h5prefetch.dropin.files import NOTE, Handle, LazyHandle, Note
@@ -217,8 +217,16 @@ def _lookup(real: Any, /, self: Any, name: Any) -> Any:
         item = object.__new__(h5py.Dataset if type(found) is Source else h5py.Group)
         item.__dict__[NOTE] = Note(handle, path, note.gate, found)
         return item
-    item = real(self, name)
-    if found is None and item.id.fileno != handle.number:
+    item = None
+    with contextlib.suppress(Exception):  # h5py tells of it in its own words.
+        identifier = h5o.open(self.id, name.encode(), lapl=self._lapl)
+        is_here = h5g.get_objinfo(identifier).fileno == handle.number
+        if is_here and type(identifier) is h5d.DatasetID:
+            item = h5py.Dataset(identifier, readonly=True)  # h5py makes a File to learn that.
+        elif is_here and type(identifier) is h5g.GroupID:
+            item = h5py.Group(identifier)
+    if item is None:
+        item = real(self, name)
         # Through an external link, which may lead elsewhere the next time.
         with contextlib.suppress(Exception):
             vars(item)[NOTE] = files.identify(item, "linked")

@@ -12,8 +12,16 @@ Shape = tuple[int, ...]
 
 
 def parse(index: Any, shape: Shape) -> Picks | None:
-    if type(index) is int and shape and 0 <= index < shape[0] and all(shape):
-        return (index, *map(range, shape[1:]))
+    items = index if type(index) is tuple else (index,)
+    if len(items) < 2 and shape and all(shape):
+        if not items or items[0] is ...:
+            return tuple(map(range, shape))
+        if type(row := items[0]) is int and 0 <= row < shape[0]:
+            return (row, *map(range, shape[1:]))
+    return _parse(index, shape)
+
+
+def _parse(index: Any, shape: Shape) -> Picks | None:
     items = list(index) if isinstance(index, tuple) else [index]
     gap = next((at for at, item in enumerate(items) if item is Ellipsis), len(items))
     del items[gap : gap + 1]
@@ -37,7 +45,7 @@ def parse(index: Any, shape: Shape) -> Picks | None:
 
 
 def shape_of(picks: Picks) -> Shape:
-    return tuple(len(pick) for pick in picks if not isinstance(pick, int))
+    return tuple([len(pick) for pick in picks if not isinstance(pick, int)])
 
 
 def count(pick: Pick) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from h5prefetch.dropin.selections import Picks, Shape
+from h5prefetch.dropin.selections import Picks, Shape, shape_of
 from h5prefetch.model.layout import Filter
 from h5prefetch.system.versions import Version
 
@@ -55,10 +55,7 @@ class Read(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return (
-            prod([len(p) for p in self.picks if not isinstance(p, int)])
-            * self.source.dtype.itemsize
-        )
+        return prod(shape_of(self.picks)) * self.source.dtype.itemsize
 
 
 def family_of(file: bytes, path: bytes, dtype: np.dtype[Any], rank: int) -> Family:
