@@ -31,11 +31,11 @@ from benchmarks.workloads import LAYOUTS, SEED, Single, Workload
 
 _WORKERS = 2
 _LEAST_BUDGET = 24 * MIB
-_MOST_SAMPLES = {
-    **{"Pairs": 200_000, "PairsGzip": 20_000, "Srcnn": 8000, "Robomimic": 2400},
-    **{"rows": 2000, "raw": 5000, "episodes": 6000, "groups": 4000, "groups-gzip": 4000},
-    **{"text": 30_000, "sparse": 20_000, "patches": 200, "crops": 1000},
-}
+_MOST_SAMPLES = (
+    {"Pairs": 200_000, "PairsGzip": 20_000, "Srcnn": 8000, "Robomimic": 2400}
+    | {"rows": 2000, "raw": 5000, "episodes": 6000, "groups": 4000, "groups-gzip": 4000}
+    | {"text": 30_000, "sparse": 20_000, "patches": 200, "crops": 1000}
+)
 """An epoch takes the same ones each time, spread over the data, so that torch's lasts seconds."""
 _SLOW_SAMPLES = 96
 """Of torch's epoch on slow storage, where its rate is the same throughout."""

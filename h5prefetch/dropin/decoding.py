@@ -180,7 +180,8 @@ def _grid_strides(shape: Shape, chunks: Shape) -> list[int]:
 @functools.lru_cache(256)
 def _cut(pick: Pick, size: int, stride: int) -> list[tuple[int, Pick, Any, slice]]:
     """For each chunk: its number, its part of the pick, that as an index, and where it goes."""
-    positions, done, parts = _positions(pick), 0, []
+    positions, done = _positions(pick), 0
+    parts: list[tuple[int, Pick, Any, slice]] = []
     while done < len(positions):
         number, first = divmod(positions[done], size)
         inside: Pick
