@@ -150,7 +150,8 @@ class SparseField(_Entries):
         edges, parts = values.value_edges[first : stop + 1], values.kinds[first:stop]
         start, count = int(edges[0]), int(edges[-1] - edges[0])
         found = host_view(values, start * self.dtype.itemsize, (count,), self.dtype)
-        where = host_view(columns, start * 4, (count,), np.dtype(np.int32))
+        index = self._entries.dtype
+        where = host_view(columns, start * index.itemsize, (count,), index)
         rows = self._matched(found, where, edges - start, parts)
         if self.field.sparse:
             return rows
@@ -163,7 +164,7 @@ class SparseField(_Entries):
         self._check(columns, edges, parts, self._columns.shapes[sorts, 1])
         if places is None:
             own = bool(self.field.sparse)  # Dense rows are made at once, and need no copy first.
-            return Csr(np.array(values, copy=own), np.array(columns, copy=own), edges, width)
+            return Csr(np.array(values, copy=own), columns.astype(np.int32), edges, width)
         if len(places) > 1:
             columns = columns + (self._columns.order[sorts] * places.shape[1]).repeat(
                 np.diff(edges)
@@ -179,7 +180,7 @@ class SparseField(_Entries):
         filled = np.flatnonzero(np.diff(edges))
         if not len(filled):
             return
-        last = np.maximum.reduceat(columns.view(np.uint32), edges[filled])
+        last = np.maximum.reduceat(columns, edges[filled])
         for row in filled[last >= widths[filled]][:1]:
             raise DamagedError(
                 f"{self.parts.name(parts[row])} has a value outside its {widths[row]:,} columns; "

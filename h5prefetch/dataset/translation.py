@@ -54,7 +54,9 @@ class Translation:
         """For the dataset that has the column of each of a sparse matrix's values."""
         kinds, sort = found.described.kinds, np.array(found.described.kind)
         examples = np.unique(sort, return_index=True)[1].tolist()
-        stored = Decoding(np.dtype(np.int32))
+        assert self.columns is not None
+        # Narrow numbers let the window hold more rows, so each chunk is decoded less often.
+        stored = Decoding(np.dtype("u2" if self.columns.shapes[:, 1].max() < 1 << 16 else "u4"))
         return Translation(
             sort, examples, kinds, (0,), (), [()] * len(kinds), stored, [], self.bounds
         )

@@ -196,6 +196,17 @@ def test_entries_that_repeat_are_summed_and_those_outside_are_damage(daemon, fil
             next(batches)
 
 
+@pytest.mark.parametrize("width", [65_535, 65_536, 200_000])
+def test_the_last_column_of_a_wide_matrix_keeps_its_number(daemon, file, width):
+    with h5py.File(file, "w") as out:
+        out["X/data"], out["X/indices"], out["X/indptr"] = [1, 2], [width - 1, -1], [0, 1, 2]
+        out["X"].attrs.update({"encoding-type": "csr_matrix", "shape": (2, width)})
+    data = Dataset(file, Field("X", sparse=True))
+    assert data[[0]].indices.tolist() == [width - 1]
+    with pytest.raises(OSError, match="outside its"):
+        data[1]
+
+
 def test_rows_come_back_from_the_disk_cache(disk_daemon, tmp_path, same):
     genes = [f"g{n}" for n in range(3000)]
     path = cells(tmp_path / "a.h5ad", 800, genes, compression="lzf")
