@@ -172,4 +172,4 @@ class Meaning(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether its values are the labels of its own dimension."""
     conditions: tuple[Condition, ...] = ()
     rate: float = 0.0
-    """The rows a second along its first axis, where they have no times of their own."""
+    """The rows a second along its first axis, if it is a recording with a steady pace."""

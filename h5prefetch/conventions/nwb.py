@@ -21,6 +21,7 @@ from h5prefetch.model.packing import Packing
 
 OWN = ("conversion", "offset", "unit")
 _MOST_NESTING = 8
+_PACE_STEPS = 8
 
 
 def is_series(attributes: netcdf.Attributes) -> bool:
@@ -47,6 +48,11 @@ def conditions(data: Item, rows: set[int]) -> Iterator[Condition]:
 
 
 def rate(data: Item) -> float:
+    """By its first timestamps if it has those, and 0 if they keep no pace."""
+    if times := _beside(data, "timestamps"):
+        steps = np.diff(times.values(_PACE_STEPS + 1).astype(float))
+        regular = len(steps) == _PACE_STEPS and np.ptp(steps) < steps.mean() / 100
+        return 1 / float(steps.mean()) if regular else 0.0
     group = parent(data)
     start = group and group.member("starting_time")
     found = np.ravel(start.attributes.get("rate", ()) if start else ())

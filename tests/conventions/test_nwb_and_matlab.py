@@ -40,16 +40,17 @@ def test_timestamps_are_the_coordinate_of_time(daemon, sessions):
     assert data[:].tolist() == [[2, 4], [4, 6], [8, 10]]
 
 
-def recording(path, rate=100.0, electrodes=(0, 1, 2), location="CA1"):
+def recording(path, rate=100.0, electrodes=(0, 1, 2), location="CA1", stamped=False):
     """Each channel holds the id of its electrode."""
     file = pynwb.NWBFile("a", "b", datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC))
     group = file.create_electrode_group("g", "g", "here", file.create_device("probe"))
     for number in range(4):
         file.add_electrode(id=10 + number, group=group, location=location)
     region = file.create_electrode_table_region(list(electrodes), "used")
-    data = np.tile(np.add(electrodes, 10), (4, 1))
+    data = np.tile(np.add(electrodes, 10), (10, 1))
+    pace = {"timestamps": np.arange(10) / rate} if stamped else {"rate": rate}
     file.add_acquisition(
-        pynwb.ecephys.ElectricalSeries(name="raw", data=data, electrodes=region, rate=rate)
+        pynwb.ecephys.ElectricalSeries(name="raw", data=data, electrodes=region, **pace)
     )
     with pynwb.NWBHDF5IO(path, "w") as out:
         out.write(file)
@@ -71,7 +72,9 @@ def test_series_are_matched_by_their_electrodes_and_share_a_rate(daemon, tmp_pat
     for options in {"window": [0, 1]}, {"axis": None}:
         with pytest.raises(ValueError, match=r"rates differ.* 100 rows .* 250.*by_position"):
             beside(others, select=shared, **options)
-    assert len(beside(others, window=[0, 1], by_position=True)) == 6
+    assert len(beside(others, window=[0, 1], by_position=True)) == 18
+    with pytest.raises(ValueError, match=r"rates differ.* 100 rows .* 50,"):
+        beside(recording(tmp_path / "stamped.nwb", 50.0, stamped=True), window=[0, 1])
     with pytest.raises(ValueError, match=r"location' is 'CA1'.* but 'V1'"):
         beside(recording(tmp_path / "elsewhere.nwb", location="V1"))
 
