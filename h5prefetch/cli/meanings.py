@@ -37,7 +37,7 @@ class Along(NamedTuple):
     def shared(self) -> Array | None:
         """The labels that all parts have once, in the first one's order, if they differ in more."""
         each = [own for _, own in self.coordinates()]
-        if self.dimension.is_time or all(_same_set(each[0], own) for own in each):
+        if self.dimension.is_time or all(labels.are_same_set(each[0], own) for own in each):
             return None
         return reduce(lambda a, b: a[np.isin(*labels.comparable(a, _single(b)))], each, each[0])
 
@@ -143,10 +143,6 @@ def _contents(variable: Variable) -> str:
     union = np.unique(np.concatenate(own))
     differ = ", which differ between files and are matched by name" * (len(own) > 1)
     return f"{len(union):,} categories{differ}: {labels.listed(union)}."
-
-
-def _same_set(one: Array, other: Array) -> bool:
-    return labels.are_same(np.sort(one), np.sort(other))
 
 
 def _single(own: Array) -> Array:

@@ -106,6 +106,15 @@ def are_same(one: Array, other: Array) -> bool:
     )
 
 
+def are_same_set(one: Array, other: Array) -> bool:
+    return len(one) == len(other) and are_same(np.sort(one), np.sort(other))
+
+
+def first_difference(one: Array, other: Array) -> int:
+    count = min(len(one), len(other))
+    return int(np.append(np.not_equal(*comparable(one[:count], other[:count])), True).argmax())
+
+
 def are_tiles(one: Array, other: Array) -> bool:
     """Whether two pieces of one grid. All longitudes, from another meridian on, are no piece."""
     if len(one) != len(other) or len(one) < 2 or not {one.dtype.kind, other.dtype.kind} <= {*"iuf"}:

@@ -5,6 +5,7 @@ from typing import Any
 from h5prefetch.client.delivery import Contents, ReadySlot
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup
+from h5prefetch.dataset.sparse import delivered
 from h5prefetch.errors import Error
 
 
@@ -33,7 +34,8 @@ class SlotBatches:
         try:
             if self._failure and (self._failure[0] < group.edges[batch + 1] or not slot.size):
                 raise self._failure[1]
-            return self._binding.batch(group, batch, slot.contents, slot.array, slot.convert)
+            values = self._binding.values(group, batch, slot.contents, slot.array, slot.convert)
+            return values if self._binding.in_place else delivered(values, slot.convert)
         finally:
             if not self.left:
                 self.close()

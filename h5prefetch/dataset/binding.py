@@ -9,7 +9,7 @@ import numpy as np
 
 from h5prefetch.client.channel import Plan
 from h5prefetch.client.delivery import Contents, MakeArray
-from h5prefetch.dataset import alignment, blocks, pairing, sparse
+from h5prefetch.dataset import alignment, blocks, pairing
 from h5prefetch.dataset.alignment import RowMap, RowWindows, Samples
 from h5prefetch.dataset.boxes import BoxField, same_function
 from h5prefetch.dataset.derived import (
@@ -237,18 +237,6 @@ class Binding:
         for bound, each in zip(self.stored, contents, strict=True):
             bound.measure(each, group, lambda: self.samples.rows(group.samples))
 
-    def batch(
-        self,
-        group: BatchGroup,
-        batch: int,
-        contents: list[Contents],
-        make: MakeArray,
-        convert: Callable[[Array], Any],
-    ) -> list[Any]:
-        """The value of each field, for one of a group's batches."""
-        values = self.values(group, batch, contents, make, convert)
-        return values if self.in_place else sparse.delivered(values, convert)
-
     def values(
         self,
         group: BatchGroup,
@@ -258,7 +246,10 @@ class Binding:
         convert: Callable[[Array], Any],
         skipped: Container[int] = (),
     ) -> list[Any]:
-        """As `batch`, with sparse rows still on the host. Those `skipped` are None."""
+        """Of each field, for one of a group's batches. Those `skipped` are None.
+
+        Sparse rows are still on the host, for `sparse.delivered`.
+        """
         at = group.span(batch)
         result: list[Any] = []
         stored, common = iter(contents), None

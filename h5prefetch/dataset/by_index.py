@@ -16,7 +16,7 @@ from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dataset.batches import SlotBatches
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup
-from h5prefetch.dataset.sparse import Csr
+from h5prefetch.dataset.sparse import Csr, delivered
 from h5prefetch.dataset.stored import host_view
 from h5prefetch.errors import BudgetError
 from h5prefetch.model.arrays import Array, offsets
@@ -73,7 +73,9 @@ class IndexReader:
                     slot.close()
         contents = self._gather(group)
         return [
-            self._binding.batch(group, batch, contents, host_view, np.asarray)
+            delivered(
+                self._binding.values(group, batch, contents, host_view, np.asarray), np.asarray
+            )
             for batch in range(group.batches)
         ]
 

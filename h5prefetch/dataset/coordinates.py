@@ -160,7 +160,7 @@ class _Selector:
             return None
         # Names, such as genes', are matched even where a part has more of them.
         names = wanted.dtype.kind == has.dtype.kind == "S"
-        turned = len(wanted) == len(has) and labels.are_same(np.sort(wanted), np.sort(has))
+        turned = labels.are_same_set(wanted, has)
         if self._field.ragged and not (turned or names):
             return None
         apart = not (self._field.axes or self._field.continuous)
@@ -169,9 +169,7 @@ class _Selector:
         if not by_position and (turned or names):
             remedy = f". {first.where} has it: select= those that all parts share; {BY_POSITION}"
             return labels.positions(has, wanted, own.where, remedy)
-        count = min(len(wanted), len(has))
-        differ = np.not_equal(*labels.comparable(wanted[:count], has[:count]))
-        at = max(0, (int(differ.argmax()) if differ.any() else count) - 2)
+        at = max(0, labels.first_difference(wanted, has) - 2)
         raise UsageError(
             f"coordinates differ: {first.where} gives {'..., ' * bool(at)}"
             f"{labels.listed(wanted[at:])}, but {own.where} gives {'..., ' * bool(at)}"

@@ -15,7 +15,6 @@ import numpy as np
 
 from h5prefetch.client.channel import Plan
 from h5prefetch.client.delivery import Contents, MakeArray
-from h5prefetch.dataset import sparse
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup, Share
 from h5prefetch.dataset.sparse import Csr
@@ -165,16 +164,6 @@ class Joined:
         group.shares = self._shares(group)
         for number, share in group.shares.items():
             self._bindings[number].measure(share.group, contents[self._fields(number)])
-
-    def batch(
-        self,
-        group: BatchGroup,
-        batch: int,
-        contents: list[Contents],
-        make: MakeArray,
-        convert: Callable[[Array], Any],
-    ) -> list[Any]:
-        return sparse.delivered(self.values(group, batch, contents, make, convert), convert)
 
     def values(
         self,

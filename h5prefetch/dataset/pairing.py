@@ -108,7 +108,7 @@ def check_labels(fields: list[Parts]) -> None:
         span = repr((parts.field.span, parts.field.period, own.dtype.kind == "M"))
         first, theirs = firsts.setdefault(span, (parts, own))
         if first.lookup.files != parts.lookup.files and not labels.are_same(theirs, own):
-            at = int(np.not_equal(*labels.comparable(theirs, own)).argmax())
+            at = labels.first_difference(theirs, own)
             one, other = (each.name(int(each.part_of(np.array(at)))) for each in (first, parts))
             raise UsageError(
                 f"rows seem to be paired wrongly: {labels.shown(theirs[at])} of {one} stands "
