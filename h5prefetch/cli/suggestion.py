@@ -26,6 +26,8 @@ _MOST_MEMBERS = 4
 _MOST_LABELS = 40
 """That are worth writing out."""
 
+_APART = {b"obsp", b"__categories", b"specifications", b"#refs#", b"#subsystem#"}
+
 Rows = tuple[tuple[int, int], ...]
 """Each part's file, and its number of rows."""
 
@@ -82,12 +84,13 @@ def suggest(variables: list[Variable], trials: Trials, axis: int | None) -> Sugg
     by_path = {each.path: each for each in variables}
     made = (_candidate(each, by_path, trials, axis) for each in variables)
     candidates = [each for each in made if each and any(rows for _, rows in each.rows)]
-    if axis is None and (own := [each for each in candidates if _is_formats(each, by_path)]):
+    own = {each for each in candidates if axis is None and _is_formats(each, by_path)}
+    if any(each.dimension for each in own):
         candidates = [each for each in candidates if each in own or not each.dimension]
     refusals: list[tuple[str, str]] = []
     tried: set[_Candidate] = set()
     while candidates:
-        rows, chosen = _most(candidates)
+        rows, chosen = _most(candidates, own)
         faults = {each: trials.refusal([each.field(rows)]) for each in chosen if each not in tried}
         tried.update(chosen)
         refused = {each: error for each, error in faults.items() if error}
@@ -102,12 +105,14 @@ def suggest(variables: list[Variable], trials: Trials, axis: int | None) -> Sugg
 
 
 def _is_formats(candidate: _Candidate, by_path: dict[bytes, Variable]) -> bool:
-    """Whether it runs along a dimension that its format takes for the samples."""
-    return candidate.dimension == "obs" or _time_axis(by_path[candidate.path]) is not None
+    """Whether it runs along what its format takes for the samples."""
+    rows = candidate.dimension == "obs" or "offsets" in candidate.options
+    return rows or _time_axis(by_path[candidate.path]) is not None
 
 
-def _most(candidates: list[_Candidate]) -> tuple[Rows, list[_Candidate]]:
-    groups: dict[Hashable, _Candidate] = {(each.rows, each.dimension): each for each in candidates}
+def _most(candidates: list[_Candidate], own: set[_Candidate]) -> tuple[Rows, list[_Candidate]]:
+    models = [each for each in candidates if each in own] or candidates
+    groups: dict[Hashable, _Candidate] = {(each.rows, each.dimension): each for each in models}
     model = max(groups.values(), key=lambda a: sum(b.nbytes for b in _beside(a, candidates)))
     chosen = _beside(model, candidates)
     largest = sorted(chosen, key=lambda each: -each.nbytes)[:_MOST_FIELDS]
@@ -142,26 +147,25 @@ def _candidate(
 ) -> _Candidate | None:
     layouts, (group, name) = found.entry.layouts, os.path.split(found.path)
     options = {} if found.path != found.entry.pattern else _type_options(layouts)
-    if options is None or _is_dimension(layouts) or _is_bookkeeping(found, by_path):
+    if options is None or _is_dimension(layouts) or _is_bookkeeping(found, trials):
         return None
     if found.sorts and any(sort.meaning.factor != 1 for sort in found.sorts.all):
         options["unpack"] = True
     beside = by_path.get(os.path.join(group, os.fsencode(anndata.OFFSETS)))
     if beside and os.fsdecode(name) in (anndata.VALUES, anndata.COLUMNS):
         return _ranges(found, beside, -1, options)
-    if index := by_path.get(nwb.index_of(found.path)):
+    if (index := by_path.get(nwb.index_of(found.path))) and trials.is_index(index.path):
         while outer := by_path.get(nwb.index_of(index.path)):
             index = outer
         return _ranges(found, index, 0, options)
     return _rows(found, trials, axis, options)
 
 
-def _is_bookkeeping(found: Variable, by_path: dict[bytes, Variable]) -> bool:
-    """Offsets, the names of cells, matrices of cells by cells, and what MATLAB refers to."""
-    name, column = os.path.basename(found.path), found.path.rpartition(b"_")[0]
-    apart = {b"obsp", b"__categories", b"#refs#", b"#subsystem#"} & set(found.path.split(b"/"))
-    is_index = column in by_path and nwb.index_of(column) == found.path
-    return is_index or bool(apart) or os.fsdecode(name) in (anndata.OFFSETS, "_index")
+def _is_bookkeeping(found: Variable, trials: Trials) -> bool:
+    """Offsets, the names of cells, matrices of cells by cells, schemas, what MATLAB refers to."""
+    name = os.fsdecode(os.path.basename(found.path))
+    apart = _APART & set(found.path.split(b"/"))
+    return bool(apart) or name in (anndata.OFFSETS, "_index") or trials.is_index(found.path)
 
 
 def _is_dimension(layouts: list[Layout]) -> bool:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from h5prefetch.cli.folding import Family, matcher
-from h5prefetch.conventions import anndata
+from h5prefetch.conventions import anndata, nwb
+from h5prefetch.conventions.meaning import text
 from h5prefetch.daemon import lookups
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.fields import Field
@@ -73,6 +74,11 @@ class Trials:
             found = self._catalog.attributes(self.files[:1], [path], name, self._cwd)
             return values.unpack(found[0][2])
         return None
+
+    def is_index(self, path: bytes) -> bool:
+        """Whether it holds the row ends of an NWB column."""
+        types = (self.attribute(path, name.encode()) for name in nwb.TYPE_ATTRIBUTES)
+        return path.endswith(nwb.index_of(b"")) and nwb.INDEX in map(text, types)
 
     def variables(self, entries: list[Family]) -> list[Variable]:
         """Those that every file has, without the other members of groups that stand for arrays."""

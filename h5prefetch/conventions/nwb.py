@@ -20,6 +20,7 @@ from h5prefetch.model.arrays import Array
 from h5prefetch.model.packing import Packing
 
 OWN = ("conversion", "offset", "unit")
+TYPE_ATTRIBUTES, INDEX = ("neurodata_type", "data_type"), "VectorIndex"
 _MOST_NESTING = 8
 _PACE_STEPS = 8
 
@@ -85,7 +86,7 @@ def channel_factor(data: Item) -> tuple[float, str]:
 
 
 def is_index(item: Item | None) -> bool:
-    return said(item, "neurodata_type") == "VectorIndex" or said(item, "data_type") == "VectorIndex"
+    return any(said(item, name) == INDEX for name in TYPE_ATTRIBUTES)
 
 
 def index_of(column: bytes) -> bytes:

@@ -136,6 +136,16 @@ def test_samples_are_the_units_of_a_table_with_an_index(inspect, tmp_path):
     assert [each.tolist() for each in data[:]["spike_times"]] == SPIKES
 
 
+def test_samples_are_the_steps_of_a_recording_and_not_its_schema(inspect, tmp_path):
+    steps = pasted(inspect(session(tmp_path / "a.nwb", 2.0)))[:]["acquisition/plain/data"]
+    assert steps.ravel().tolist() == list(range(-1, 23, 2))
+
+
+def test_a_name_alone_makes_no_index(inspect):
+    data = pasted(inspect(write("a.h5", label=[5, 6, 7], label_index=[0, 1, 2])))
+    assert data[2] == {"label": 7, "label_index": 2}
+
+
 def test_samples_are_the_frames_of_linked_files(inspect):
     with h5py.File("master.h5", "w") as master:
         for n, count in (1, 3), (2, 2):
