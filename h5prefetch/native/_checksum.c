@@ -40,11 +40,8 @@ static uint64_t xxh64(const char *data, int64_t size, uint64_t seed) {
 
 /* After the NH hash of UMAC and XXH3: each lane sums its words, and the products of their halves
  * under a key that differs from word to word. */
-#define LANES 8
 #define ROUND_BYTES (8 * LANES)
 #define LONG_BYTES 4096
-
-typedef struct { uint64_t keys[LANES], sums[LANES], products[LANES]; } Folded;
 
 static void fold(Folded *to, const char *data, const char *end) {
     for (; data < end; data += ROUND_BYTES)
@@ -76,11 +73,24 @@ __attribute__((target("avx2"))) static void wide_fold(Folded *to, const char *da
 #define FOLD fold
 #endif
 
+void start_checksum(Folded *folded, uint64_t seed) {
+    *folded = (Folded){0};
+    for (int i = 0; i < LANES; i++) folded->keys[i] = mixed(seed, i + 1);
+}
+
+void add_to_checksum(Folded *folded, const char *data, int64_t size) {
+    FOLD(folded, data, data + size - size % ROUND_BYTES);
+}
+
+uint64_t end_checksum(const Folded *folded, const char *data, int64_t size, uint64_t seed) {
+    int64_t rest = size % ROUND_BYTES;
+    return xxh64(data + size - rest, rest, xxh64((const char *)folded, sizeof *folded, seed + size));
+}
+
 uint64_t checksum(const char *data, int64_t size, uint64_t seed) {
     if (size < LONG_BYTES) return xxh64(data, size, seed);
-    Folded folded = {0};
-    for (int i = 0; i < LANES; i++) folded.keys[i] = mixed(seed, i + 1);
-    int64_t rest = size % ROUND_BYTES;
-    FOLD(&folded, data, data + size - rest);
-    return xxh64(data + size - rest, rest, xxh64((const char *)&folded, sizeof folded, seed + size));
+    Folded folded;
+    start_checksum(&folded, seed);
+    add_to_checksum(&folded, data, size);
+    return end_checksum(&folded, data, size, seed);
 }

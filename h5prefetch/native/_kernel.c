@@ -54,7 +54,8 @@ static PyObject *kernel_open(PyObject *self, PyObject *args) {
 
 /* ---- read ---- */
 
-static bool read_all(const Py_buffer *b, int64_t cast) {
+/* `b` is the files, offsets, sizes, places and memory, and then any offsets and seeds of checksums. */
+static bool read_all(const Py_buffer *b, int64_t cast, bool verifies) {
     const File *files = b[0].buf, *end = files + b[0].len / sizeof(File);
     Runs runs = {files, b[1].buf, b[2].buf, b[3].buf, count_of(&b[1]), b[4].buf};
     int64_t left = runs.count;
@@ -69,7 +70,16 @@ static bool read_all(const Py_buffer *b, int64_t cast) {
             return false;
         if (!inside(&b[4], runs.places[i], size)) return false;
     }
-    return read_runs(&runs) && are_unchanged(files, end - files);
+    if (!verifies) return read_runs(&runs) && are_unchanged(files, end - files);
+    int64_t count = runs.count, *sums = malloc((3 * count + 1) * sizeof *sums);
+    if (!sums) return false;
+    int64_t *sizes = sums + count, *places = sizes + count;
+    for (int64_t i = 0; i < count; i++) sizes[i] = sizeof *sums, places[i] = i * sizeof *sums;
+    Runs marks = {files, b[5].buf, sizes, places, count, (char *)sums};
+    runs.sums = sums, runs.seeds = b[6].buf;
+    bool done = b[5].len == b[1].len && b[6].len == b[1].len && read_runs(&marks) && read_runs(&runs);
+    free(sums);
+    return done;
 }
 
 static PyObject *kernel_read(PyObject *self, PyObject *args) {
@@ -78,9 +88,21 @@ static PyObject *kernel_read(PyObject *self, PyObject *args) {
     bool done;
     if (!PyArg_ParseTuple(args, "y*y*y*y*w*|L", b, b + 1, b + 2, b + 3, b + 4, &cast)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    done = read_all(b, cast);
+    done = read_all(b, cast, false);
     Py_END_ALLOW_THREADS
     release(b, 5);
+    return PyBool_FromLong(done);
+}
+
+static PyObject *kernel_read_verified(PyObject *self, PyObject *args) {
+    Py_buffer b[7];
+    bool done;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*y*y*w*", b, b + 1, b + 2, b + 3, b + 5, b + 6, b + 4))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    done = read_all(b, 0, true);
+    Py_END_ALLOW_THREADS
+    release(b, 7);
     return PyBool_FromLong(done);
 }
 
@@ -330,6 +352,7 @@ static PyObject *kernel_walk_heaps(PyObject *self, PyObject *args) {
 static PyMethodDef methods[] = {
     {"open", kernel_open, METH_VARARGS, NULL},
     {"read", kernel_read, METH_VARARGS, NULL},
+    {"read_verified", kernel_read_verified, METH_VARARGS, NULL},
     {"set_depth", kernel_set_depth, METH_VARARGS, NULL},
     {"copy", kernel_copy, METH_VARARGS, NULL},
     {"checksums", kernel_checksums, METH_VARARGS, NULL},

@@ -33,6 +33,19 @@ class Kernel(Protocol):
         from `records.cast_code`, and `sizes` count the bytes in the file.
         """
 
+    def read_verified(
+        self,
+        files: Array,
+        offsets: Array,
+        sizes: Array,
+        places: Array,
+        marks: Array,
+        seeds: Array,
+        memory: Array,
+        /,
+    ) -> bool:
+        """As `read`, but it checks no file, and each run against the checksum at its mark."""
+
     def set_depth(self, depth: int, /) -> None:
         """How many reads the process keeps in flight, over all calls, while storage is slow."""
 

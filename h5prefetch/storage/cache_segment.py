@@ -6,7 +6,6 @@ kill, a lost write or another program does to a file is found out when it is rea
 """
 
 import contextlib
-import functools
 import itertools
 import os
 import struct
@@ -79,7 +78,8 @@ class Segment:
     def write_blocks(self, blocks: Runs, memory: Array) -> None:
         sums = runs.checksums(memory, blocks.places, blocks.sizes, blocks.seeds)
         self.write(blocks.offsets, blocks.sizes, blocks.places, memory)
-        runs.write(self.descriptor, blocks.marks, *_mark_runs(len(sums)), sums.view(np.uint8))
+        sizes, places = np.full(len(sums), MARK_BYTES), np.arange(0, sums.nbytes, MARK_BYTES)
+        runs.write(self.descriptor, blocks.marks, sizes, places, sums.view(np.uint8))
 
     def read_run(self, offset: int, size: int) -> Array:
         """With no checksums."""
@@ -130,14 +130,8 @@ def read_blocks(
     """Each segment has the blocks between two `edges`. One that fails is marked as damaged."""
     counts = [b - a for a, b in itertools.pairwise(edges)]
     files = np.array([(s.descriptor, -1, 0, n) for s, n in zip(segments, counts, strict=True)])
-    first, stop = edges[0], edges[-1]
-    offsets, sizes, places, marks, seeds = [each[first:stop] for each in blocks]
-    sums = np.empty(MARK_BYTES * (stop - first), np.uint8)
-    if (
-        kernel.loops.read(files, offsets, sizes, places, memory)
-        and kernel.loops.read(files, marks, *_mark_runs(stop - first), sums)
-        and sums.tobytes() == runs.checksums(memory, places, sizes, seeds).tobytes()
-    ):
+    offsets, sizes, places, marks, seeds = [each[edges[0] : edges[-1]] for each in blocks]
+    if kernel.loops.read_verified(files, offsets, sizes, places, marks, seeds, memory):
         return
     # The memory may be a slot, which its client can change or free at any time.
     for segment, (a, b) in zip(segments, itertools.pairwise(edges), strict=True):
@@ -159,8 +153,3 @@ def checksum(data: Array, seed: int) -> int:
 def seed_of(digest: bytes) -> int:
     """With room to add to it, within int64."""
     return int.from_bytes(digest[:8], "little") >> 2
-
-
-@functools.lru_cache(16)
-def _mark_runs(count: int) -> tuple[Array, Array]:
-    return np.full(count, MARK_BYTES), np.arange(0, count * MARK_BYTES, MARK_BYTES)
