@@ -221,16 +221,20 @@ class DiskCache:
                 continue
             with contextlib.suppress(OSError):
                 await self._call(space.update)
-            for disk, opened in list(self._open.items()):
-                spare, room = folder.limit - folder.reserved, disk.file.entry.room
-                grows = (
-                    folder is self.folder
-                    and room < disk.layout.file_bytes
-                    and spare > max(room // 4, disk.layout.room_of_first)
-                )
-                if not disk.lost and (grows or opened.rooms != _rooms(disk)):
-                    self._retire(disk)
-                    self.changed(disk)
+            self._retire_resized(folder)
+
+    def _retire_resized(self, folder: CacheFolder) -> None:
+        """Apart from `_watch`, whose variables would keep a closed table's files open."""
+        for disk, opened in list(self._open.items()):
+            spare, room = folder.limit - folder.reserved, disk.file.entry.room
+            grows = (
+                folder is self.folder
+                and room < disk.layout.file_bytes
+                and spare > max(room // 4, disk.layout.room_of_first)
+            )
+            if not disk.lost and (grows or opened.rooms != _rooms(disk)):
+                self._retire(disk)
+                self.changed(disk)
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
         return asyncio.get_running_loop().run_in_executor(self._pool, function, *arguments)

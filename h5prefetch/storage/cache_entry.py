@@ -191,9 +191,9 @@ class NamedEntry(DiskEntry):
                 return
             with contextlib.suppress(OSError):
                 descriptor = os.open(os.path.join(self.path, name), os.O_WRONLY | os.O_NOFOLLOW)
-                self.remove(name)
-                os.ftruncate(descriptor, 0)
-                os.close(descriptor)
+                with open(descriptor, "wb", 0) as file:
+                    self.remove(name)
+                    file.truncate(0)
             if segment := self.published.pop(name, None):
                 segment.truncate(0)
         while self.stored > self.room and self.drafts:
