@@ -91,6 +91,9 @@ def converted(options: Options) -> Iterator[Row]:
     The conversion copies the data to a contiguous, sample-major file with h5py, whole bands at a
     time, in as much memory as it likes. The best peer then reads that file. Its rate is taken once
     it is under way, and its first epoch is worked out from that rate.
+
+    The `uncached` columns are two epochs while a thread keeps dropping the pages of the disk cache,
+    or those of a Zarr copy that tensorstore reads with the same memory. Tiny rows are left out.
     """
     from benchmarks import peers
 
@@ -99,6 +102,8 @@ def converted(options: Options) -> Iterator[Row]:
         budget = workload.nbytes // _RATIO
         with running(budget, disk=2 * workload.nbytes) as daemon:
             run = run_epochs(daemon, workload, epochs=3)
+            by_row = workload.nbytes // workload.samples >= tuning.DISK_ROW_BYTES
+            uncached = _against_tensorstore(daemon, workload, budget) if by_row else {}
         with tempfile.TemporaryDirectory(prefix="h5prefetch-bench-") as folder:
             start = time.perf_counter()
             copy = _convert(workload, Path(folder))
@@ -110,7 +115,22 @@ def converted(options: Options) -> Iterator[Row]:
             "converting and a first epoch, s": seconds + workload.samples / rate,
             "later": run.rate(LATER),
             "later, converted": rate,
-        }
+        } | uncached
+
+
+def _against_tensorstore(daemon: Daemon, workload: Single, budget: int) -> Row:
+    from benchmarks import zarr_copy
+
+    with _cache_file(daemon) as descriptor, _kept_out_of_memory(descriptor):
+        ours = run_epochs(daemon, workload, seed=SEED + 1).rate()
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="h5prefetch-bench-")))
+        shards = [
+            stack.enter_context(path.open("rb")) for path in zarr_copy.convert(workload, folder)
+        ]
+        with _kept_out_of_memory(*(shard.fileno() for shard in shards)):
+            theirs = zarr_copy.rate(workload, folder, budget, epochs=2)
+    return {"uncached": ours, "uncached tensorstore": theirs, "vs tensorstore": ours / theirs}
 
 
 def _measure(workload: Workload, budget: int, share: float, floor: float) -> Row:
@@ -142,15 +162,17 @@ def _cache_file(daemon: Daemon) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _kept_out_of_memory(descriptor: int) -> Iterator[None]:
+def _kept_out_of_memory(*descriptors: int) -> Iterator[None]:
     def evict() -> None:
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        for descriptor in descriptors:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def keep_evicting() -> None:
         while not stop.wait(_EVICT_SECONDS):
             evict()
 
-    os.fsync(descriptor)
+    for descriptor in descriptors:
+        os.fsync(descriptor)
     evict()
     stop = threading.Event()
     thread = threading.Thread(target=keep_evicting)

@@ -26,6 +26,7 @@ from h5prefetch.native import kernel
 _GROWTH = {"tiles": 8, "rows": 8, "raw": 4, "pairs-gzip": 12}
 """To 40,000 images, and to more pairs than the budget holds."""
 _DISK = 1 << 40
+_BAND_ROWS = 250
 _THREADS, _BUDGET = 64, 2048 * MIB
 
 
@@ -86,11 +87,11 @@ def casts(options: Options) -> Iterator[Row]:
     Samples a second over two epochs. Each sample is delivered as 128 x 128 x 3 float32, from values
     that are stored as that, or as another type.
     """
-    count = max(256, round(2000 * options.scale))
+    count = _BAND_ROWS * max(1, round(8 * options.scale))
     storages: dict[str, dict[str, Any]] = {
         "contiguous": {},
         "rows": {"chunks": (1, 128, 128, 3), "compression": "gzip"},
-        "tiles": {"chunks": (min(count, 250), 16, 16, 1), "compression": "gzip"},
+        "tiles": {"chunks": (_BAND_ROWS, 16, 16, 1), "compression": "gzip"},
     }
     for name, storage in storages.items():
         rates = {}
@@ -158,9 +159,11 @@ def _inflating_rate(streams: list[bytes], nbytes: int, few_matches: bool | None)
 
 
 def _write_numbers(path: Path, count: int, dtype: str, storage: dict[str, Any]) -> None:
-    values = np.random.default_rng(SEED).integers(0, 256, (count, 128, 128, 3), np.uint8)
-    with h5py.File(path, "w") as file:
-        file.create_dataset("data", data=values.astype(dtype), **storage)
+    values = np.random.default_rng(SEED).integers(0, 256, (_BAND_ROWS, 128, 128, 3), np.uint8)
+    with tempfile.NamedTemporaryFile() as seed:
+        with h5py.File(seed.name, "w") as file:
+            file.create_dataset("data", data=values.astype(dtype), **storage)
+        _repeat(Path(seed.name), path, count)
 
 
 @contextlib.contextmanager
