@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.model.arrays import distinct
-from h5prefetch.model.urls import is_url
 from h5prefetch.planner.disk import SAVING, UNSAVED, DiskTable
 from h5prefetch.planner.window import Lane
 from h5prefetch.storage.cache_entry import TOUCH_SECONDS, NamedEntry
@@ -42,7 +41,7 @@ _STUCK_SECONDS = 60.0
 def is_for_sharing(lane: Lane) -> bool:
     """Whether other ranks will need this lane's chunks too, or fetch them along with their own."""
     window, table = lane.window, lane.table
-    spread = table.most_band_rows > 1 or lane.reused or table.boxes or is_url(table.files[0].path)
+    spread = table.most_band_rows > 1 or lane.reused or table.boxes or table.divided
     return window.fills or (
         window.world_size > 1 and spread and window.span >= window.epoch_samples
     )

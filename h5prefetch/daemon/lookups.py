@@ -31,8 +31,9 @@ Progress = Callable[[int, int], None]
 class Lookups:
     """For one client. A `guest` is given only what they could open themselves."""
 
-    def __init__(self, catalog: Catalog, pass_bytes: int, guest: User | None) -> None:
-        self._catalog, self._guest = catalog, guest
+    def __init__(self, catalog: Catalog, pass_bytes: int, guest: User | None, named: bool) -> None:
+        """`named` says that the disk cache is a named folder, which other nodes may share."""
+        self._catalog, self._guest, self._named = catalog, guest, named
         self._block_bytes = min(tuning.BLOCK_BYTES, pass_bytes)
 
     def describe(self, lookup: protocol.Lookup, progress: Progress) -> protocol.Described:
@@ -62,6 +63,7 @@ class Lookups:
 
     def lanes(self, request: protocol.Open, progress: Progress) -> list[Lane]:
         lanes = []
+        shared = self._named and (request.world_size > 1 or request.fills)
         for field in request.fields:
             if field.files >= len(request.files):
                 raise UsageError("a field names a list of files that the request does not have")
@@ -74,7 +76,7 @@ class Lookups:
             layouts, views = as_read(layouts, field.view, field.readings, field.reading)
             plain = (a for a, view in zip(layouts, views, strict=True) if view is field.view)
             checks.check_rows(list(plain), field.view)
-            table = Table(layouts, views, field.boxes, self._block_bytes)
+            table = Table(layouts, views, field.boxes, self._block_bytes, shared)
             checks.check_table(table)
             lanes.append(
                 Lane(

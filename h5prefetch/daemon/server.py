@@ -152,7 +152,8 @@ class Server:
 
     def _admit(self, peer: Peer) -> Session:
         pass_bytes = self.engine.planner.machine.pass_bytes
-        lookups = Lookups(self._catalog, pass_bytes, peer.credentials.guest)
+        named = bool((folder := self.engine.disk_cache.folder) and folder.named)
+        lookups = Lookups(self._catalog, pass_bytes, peer.credentials.guest, named)
         session = Session(self, peer, RemoteFiles(self._extents, self._policy), lookups)
         self._sessions.add(session)
         self._lifetime.connected()

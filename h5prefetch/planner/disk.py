@@ -316,8 +316,8 @@ class Saving:
 
 
 def can_keep(table: Table) -> bool:
-    """The page cache holds uncompressed data already."""
-    return bool(table.units) and not table.contiguous
+    """The page cache holds uncompressed data already, unless it is remote."""
+    return bool(table.units) and (table.divided or not table.contiguous)
 
 
 def block_rows(geometry: Geometry, boxes: bool) -> int:

@@ -25,7 +25,9 @@ from h5prefetch.planner.picks import touched_chunks
 class Geometry:
     """The chunk grid of every part with one shape, type, storage and view."""
 
-    def __init__(self, layout: Layout, view: View, boxes: bool, block_bytes: int) -> None:
+    def __init__(
+        self, layout: Layout, view: View, boxes: bool, block_bytes: int, divided: bool = False
+    ) -> None:
         conversion = self.conversion = conversion_of(layout, view)
         shape = self.shape = layout.shape + conversion.axes
         cut = self.cut = conversion.resolve(view.axes, view.select, layout.shape, layout)
@@ -84,7 +86,7 @@ class Geometry:
         large = self.row_bytes >= tuning.OWN_READ_BYTES
         narrowed = self.row_elements < prod(shape[axis] for axis in cut.rest)
         rows = self.by_row and large and (narrowed or self.cast is not None)
-        self.as_runs = strided if boxes else rows
+        self.as_runs = not divided and (strided if boxes else rows)
         """Whether samples are read straight into slots. The page cache already holds them."""
         self.to_device = self.as_runs and self.one_run and not boxes
         """Whether they can be read straight into a GPU too."""

@@ -425,6 +425,8 @@ def _gains_from_saving(lane: Lane, disk: DiskTable) -> bool:
     window = lane.window
     if not window.planned or lane.spills or lane.reach * window.sample_bytes > window.grant:
         return True  # It would be decoded again and again.
+    if lane.table.contiguous:
+        return False  # What a node fetches alone is kept as it is.
     # One decode an epoch is worth saving if the trainer waits for it, and comes back for more.
     first_epoch = next(iter(window.slots.values())).end_sample <= window.epoch_samples
     single_pass = window.span == 0 and first_epoch

@@ -12,6 +12,7 @@ from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array, offsets, ranges
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.selection import View
+from h5prefetch.model.urls import is_url
 from h5prefetch.model.virtual import unfolded
 from h5prefetch.planner import tuning
 from h5prefetch.planner.forms import TableForms
@@ -51,11 +52,17 @@ class Table:
         view: View | Sequence[View],
         boxes: bool = False,
         block_bytes: int = tuning.BLOCK_BYTES,
+        shared: bool = False,
     ) -> None:
-        """A view for each layout may differ in `select` alone. Equal ones are one object."""
+        """A view for each layout may differ in `select` alone. Equal ones are one object.
+
+        `shared` says that other nodes may read it too, with the same folder as their disk cache.
+        """
         self.boxes = boxes
+        self.divided = shared and any(is_url(layout.file.path) for layout in layouts)
+        """Whether nodes divide its fetching. Even contiguous data then goes to the disk cache."""
         views = [view] * len(layouts) if isinstance(view, View) else view
-        self.parts, view = _parts(layouts, views, boxes, block_bytes), views[0]
+        self.parts, view = _parts(layouts, views, boxes, block_bytes, self.divided), views[0]
         layouts = [part.layout for part in self.parts]
         grids = [part.geometry for part in self.parts]
         numbers: dict[Geometry, int] = {}
@@ -230,7 +237,7 @@ class Table:
 
 
 def _parts(
-    layouts: Sequence[Layout], views: Sequence[View], boxes: bool, block_bytes: int
+    layouts: Sequence[Layout], views: Sequence[View], boxes: bool, block_bytes: int, divided: bool
 ) -> list[TablePart]:
     geometries: dict[Any, Geometry] = {}
     parts = []
@@ -239,7 +246,8 @@ def _parts(
         for layout in unfolded([whole], view.axes) if whole.boxes and not boxes else (whole,):
             kind = (layout.shape, layout.dtype, layout.storage, layout.chunks, len(layout.filters))
             if (geometry := geometries.get((kind, id(view)))) is None:
-                geometry = geometries[kind, id(view)] = Geometry(layout, view, boxes, block_bytes)
+                geometry = Geometry(layout, view, boxes, block_bytes, divided)
+                geometries[kind, id(view)] = geometry
             key = (layout, geometry.cut.axes, values, geometry.block, geometry.as_runs)
             parts.append(TablePart(layout, geometry, key))
     return parts

@@ -13,7 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from daemons import Daemon, until, write
-from disk_scenes import BUDGET, CHUNKS, IMAGES, cache_files, folder_bytes, images_file, job, rank
+from disk_scenes import (
+    BUDGET,
+    CHUNKS,
+    IMAGES,
+    cache_files,
+    epoch,
+    folder_bytes,
+    images_file,
+    job,
+    open_cache_files,
+    rank,
+)
 from web import WebServer
 
 from h5prefetch import Dataset, Index, Loader
@@ -274,10 +285,35 @@ def test_ranks_warm_a_folder_together(cluster, start_daemon, images):
     )
 
 
-def test_a_remote_file_is_fetched_once_between_them(cluster, nodes, web):
-    server, url, path = web
-    values = np.tile(IMAGES, (1, 2, 2, 1))
-    write(path, x=(values, {"chunks": (250, 20, 20, 1), "fletcher32": True}))
+def test_a_node_with_a_local_disk_copies_the_segments_that_it_reads(cluster, nodes, images):
+    rank(nodes[0], images, 0, 1)
+    cluster.await_rest()
+    far = cluster.node(
+        "from h5prefetch.daemon import disk_choice\n"
+        "disk_choice.is_local, disk_choice._why_unsafe = lambda _: False, lambda _: ''"
+    )
+    with Loader(Dataset(images, ("x", Index()), socket=far.socket), 10, shuffle=True) as loader:
+        epoch(loader)
+        until(lambda: sum(map(os.path.getsize, open_cache_files(far))) > IMAGES.nbytes, "copies")
+        for path in cache_files(cluster.folder):
+            overwrite(path)
+        epoch(loader)
+        assert loader.stats()["chunks_decoded"] == 0
+    until(lambda: not open_cache_files(far), "the copies to go")
+
+
+LARGE = np.tile(IMAGES, (1, 2, 2, 1))
+REMOTE = {
+    "chunked": (LARGE, {"chunks": (250, 20, 20, 1), "fletcher32": True}),
+    "contiguous": (LARGE, {}),
+    "contiguous tiny rows": (np.tile(PAIRS, (1, 4)), {}),
+}
+
+
+@pytest.mark.parametrize("layout", REMOTE)
+def test_a_remote_file_is_fetched_once_between_them(cluster, nodes, web, layout):
+    (server, url, path), (values, _) = web, REMOTE[layout]
+    write(path, x=REMOTE[layout])
     job(nodes, [url] * 3, values)
     assert sum(server.fetches) < 1.2 * path.stat().st_size
     cluster.await_rest()
