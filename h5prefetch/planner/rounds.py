@@ -354,7 +354,8 @@ class Rounds:
     def _shared_bytes(self, lane: Lane, nbytes: int) -> int:
         """For work that a client needs now or next, which all threads should share."""
         share = -(-nbytes // self._machine.threads)
-        return min(self._job_bytes(lane), max(tuning.LEAST_JOB_BYTES, share))
+        least = tuning.LEAST_JOB_BYTES * self._machine.slot_factor
+        return min(self._job_bytes(lane), max(least, share))
 
     def _job_edges(self, lane: Lane, units: Array, costs: Array, deadlines: Array) -> Array:
         """Cut work into jobs. The slot that the client waits for shares none with later ones."""
@@ -371,7 +372,10 @@ class Rounds:
     def _copy_bytes(self, lane: Lane, deadline: int, nbytes: int) -> int:
         # The slot after the wanted one may have a single step to get ready in, as at the start.
         urgent = deadline <= lane.window.wanted + 1
-        return self._shared_bytes(lane, nbytes) if urgent else self._job_bytes(lane, decodes=False)
+        size = self._shared_bytes(lane, nbytes) if urgent else self._job_bytes(lane, decodes=False)
+        # Many threads would end short copies faster than Python starts them, and have other slots.
+        least = lane.window.planned * self._machine.threads * tuning.THREAD_COPY_BYTES
+        return max(size, min(least, tuning.MOST_COPY_BYTES))
 
     def _cuts(self, lane: Lane, deadline: int, length: int, nbytes: int) -> Iterator[slice]:
         size = self._copy_bytes(lane, deadline, nbytes)

@@ -74,6 +74,8 @@ THREAD_WINDOW_BYTES = 24 * MIB
 """The window that a thread needs, so that jobs do not shrink as threads grow."""
 MOST_COPY_BYTES = 32 * MIB
 """The same, for a job that decodes nothing."""
+THREAD_COPY_BYTES = 512 * KIB
+"""The least for such a job, for each of the daemon's threads."""
 READING_SPEEDUP = 8
 """How many bytes can be read from the page cache in the time that decoding one takes."""
 UNIT_OVERHEAD_BYTES = 8 * KIB
