@@ -15,7 +15,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,6 +58,8 @@ class Unfinished:
     """By first column: the column after the last, and each group's checksum."""
     groups: set[int] = field(default_factory=set)
     """Those that are in order."""
+    passes: dict[int, Any] = field(default_factory=dict)
+    """How a group of so many rows is put in order."""
 
 
 @dataclass(eq=False)

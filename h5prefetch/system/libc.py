@@ -37,6 +37,11 @@ def map_over(address: int, nbytes: int, flags: int, descriptor: int) -> None:
     _checked(_libc.mmap(address, nbytes, access, flags | _MAP_FIXED, descriptor, 0))
 
 
+def advise(address: int, nbytes: int, advice: int) -> None:
+    """As `mmap.madvise`, which holds the GIL for as long as freeing pages takes."""
+    _checked(_libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), advice))
+
+
 def open_process(pid: int) -> int:
     """A descriptor that becomes readable when the process ends."""
     return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))

@@ -77,8 +77,8 @@ class HostSegment(Region):
 
     def free(self, offset: int, nbytes: int) -> None:
         """Give whole pages back to the system. They read as zeros afterwards, in every process."""
-        if self._mapping is not None and nbytes:
-            self._mapping.madvise(self._advice, offset, nbytes)
+        if len(pages := self.view(offset, nbytes)):  # The view keeps them mapped meanwhile.
+            libc.advise(pages.ctypes.data, len(pages), self._advice)
 
     def close(self) -> None:
         mapping, self._mapping, self.bytes = self._mapping, None, _NOTHING

@@ -39,6 +39,18 @@ class _Strip(NamedTuple):
     """These three are by group: its first row, how many it has, and where it is in the file."""
 
 
+class _Pass(NamedTuple):
+    """Slabs of a group that are read back together."""
+
+    starts: Array
+    """Within the group."""
+    sizes: Array
+    places: Array
+    sums: Array
+    """By group."""
+    moves: tuple[Array, Array, Array]
+
+
 class Saver:
     """For one job. After a fault it writes no more, and the job goes on serving its slots."""
 
@@ -94,29 +106,24 @@ class Saver:
         sizes, places = strip.counts * (stop - start), strip.firsts * (stop - start)
         place = strip.place
         place.groups.clear()
+        place.passes.clear()
         place.slabs[columns.start] = columns.stop, runs.checksums(data, places, sizes, where)
         place.segment.write(where, sizes, places, data)
         self._file.count(int(sizes.sum()))
 
     def _arrange(self, strip: "_Strip", group: int) -> None:
         place, first_row, rows = strip.place, strip.firsts[group], int(strip.counts[group])
-        cuts, sums = [strip.columns.start], []
-        while cuts[-1] < strip.columns.stop:
-            if (slab := place.slabs.get(cuts[-1])) is None:
-                raise OSError("a part of a band was not written")
-            cuts.append(slab[0])
-            sums.append(slab[1][group])
-        edges, row_bytes = strip.edges[cuts], int(strip.edges[-1])
-        where = strip.offsets[group] + rows * (edges - edges[0])
-
+        if (passes := place.passes.get(rows)) is None:
+            passes = place.passes[rows] = self._passes(strip, rows)
+        edges = strip.edges[[strip.columns.start, strip.columns.stop]]
+        row_bytes, forms = int(strip.edges[-1]), self._table.forms.of_chunks.numbers
         finished = np.empty(rows * row_bytes, np.uint8)
-        for a, b in pairwise(lots(where, self._disk.pass_bytes)):
-            data = place.segment.read_run(int(where[a]), int(where[b] - where[a]))
-            starts = where[a : b + 1] - where[a]
-            found = runs.checksums(data, starts[:-1], starts[1:] - starts[:-1], where[a:b])
-            if found.tolist() != sums[a:b]:
+        for starts, sizes, places, sums, moves in passes:
+            where = starts + strip.offsets[group]
+            slabs = place.segment.read_run(int(where[0]), int(places[-1] + sizes[-1]))
+            if runs.checksums(slabs, places, sizes, where).tobytes() != sums[group].tobytes():
                 raise OSError("a checksum is wrong")
-            _unpack(self._table, strip.part, np.array(cuts[a : b + 1]), rows, data, finished)
+            kernel.loops.place(forms, *moves, finished, slabs)
 
         step, width = self._layout.block_rows[strip.part], edges[-1] - edges[0]
         firsts = np.arange(0, rows, step)
@@ -132,6 +139,26 @@ class Saver:
         place.groups.add(group)
         if len(place.groups) == len(strip.firsts):
             self._file.finish(place)
+
+    def _passes(self, strip: "_Strip", rows: int) -> list[_Pass]:
+        """The same for each of a strip's groups that has so many rows."""
+        cuts, sums = [strip.columns.start], []
+        while cuts[-1] < strip.columns.stop:
+            if (slab := strip.place.slabs.get(cuts[-1])) is None:
+                raise OSError("a part of a band was not written")
+            cuts.append(slab[0])
+            sums.append(slab[1])
+        edges = rows * (strip.edges[cuts] - strip.edges[cuts[0]])
+        return [
+            _Pass(
+                edges[a:b],
+                np.diff(edges[a : b + 1]),
+                edges[a:b] - edges[a],
+                np.stack(sums[a:b], 1),
+                _moves(self._table, strip.part, np.array(cuts[a : b + 1]), rows),
+            )
+            for a, b in pairwise(lots(edges, self._disk.pass_bytes))
+        ]
 
     def _strip(self, number: int) -> "_Strip":
         if (strip := self._strips.get(number)) is None:
@@ -153,8 +180,8 @@ class Saver:
         self._tally.disk_bytes_written += nbytes
 
 
-def _unpack(table: Table, part: int, cuts: Array, rows: int, slabs: Array, finished: Array) -> None:
-    """Move the rows of slabs that lie end to end, and are cut at these columns, to their places."""
+def _moves(table: Table, part: int, cuts: Array, rows: int) -> tuple[Array, Array, Array]:
+    """Links, positions and places for the rows of slabs that lie end to end, with these cuts."""
     geometry, forms = table.parts[part].geometry, table.forms.of_chunks
     edges, columns, numbers = geometry.column_edges, slice(cuts[0], cuts[-1]), np.arange(rows)
     bounds, slab = edges[cuts], np.arange(len(cuts) - 1).repeat(cuts[1:] - cuts[:-1])
@@ -163,5 +190,4 @@ def _unpack(table: Table, part: int, cuts: Array, rows: int, slabs: Array, finis
     links[:, Link.AT], links[:, Link.MODE] = edges[columns] - bounds[slab], Link.FROM_SLAB
     links[:, Link.FORM], links[:, Link.NUMBER] = forms.start[part], geometry.column_chunks[columns]
     links[:, Link.FIRST], links[:, Link.STOP] = slab * rows, (slab + 1) * rows
-    places = np.tile(numbers * geometry.row_bytes, len(starts))
-    kernel.loops.place(forms.numbers, links, starts.ravel(), places, finished, slabs)
+    return links, starts.ravel(), np.tile(numbers * geometry.row_bytes, len(starts))
