@@ -45,8 +45,9 @@ def _check_cache(cache: Cache, windows: list[Window], jobs: list[Job]) -> None:
     for job in jobs:
         if isinstance(job, Gather):
             pinned = [cache.entries[number] for number in job.pinned]
-            for address in set(job.addresses.tolist()):
-                assert any(0 <= address - entry.offset < entry.size for entry in pinned)
+            starts, sizes = np.array([(entry.offset, entry.size) for entry in pinned]).T
+            within = job.addresses[:, None] - starts
+            assert ((within >= 0) & (within < sizes)).any(axis=1).all()
     for window in windows:
         for lane in window.lanes:
             assert (cache.address[lane.backlog.deadlines()[0]] <= ABSENT).all()

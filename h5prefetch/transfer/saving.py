@@ -118,12 +118,12 @@ class Saver:
         edges = strip.edges[[strip.columns.start, strip.columns.stop]]
         row_bytes, forms = int(strip.edges[-1]), self._table.forms.of_chunks.numbers
         finished = np.empty(rows * row_bytes, np.uint8)
-        for starts, sizes, places, sums, moves in passes:
+        for starts, sizes, places, sums, (links, positions, targets) in passes:
             where = starts + strip.offsets[group]
             slabs = place.segment.read_run(int(where[0]), int(places[-1] + sizes[-1]))
             if runs.checksums(slabs, places, sizes, where).tobytes() != sums[group].tobytes():
                 raise OSError("a checksum is wrong")
-            kernel.loops.place(forms, *moves, finished, slabs)
+            kernel.loops.place(forms, links, positions, targets, finished, slabs)
 
         step, width = self._layout.block_rows[strip.part], edges[-1] - edges[0]
         firsts = np.arange(0, rows, step)
