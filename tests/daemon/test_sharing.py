@@ -24,7 +24,8 @@ def test_shares_move_as_clients_come_go_and_fall_idle(start_daemon, tmp_path):
     def share(loader):
         return loader.stats()["window_limit"]
 
-    daemon = start_daemon("12MiB")
+    # With a disk cache, a window is a few large slots, and an idle client keeps those it was lent.
+    daemon = start_daemon("12MiB", "--disk-cache", "0")
     path = gzip_file(tmp_path / "a.h5", 8192)
     first, second = shuffled(path, 8), shuffled(path, 8, seed=1)
     one, other = iter(first), iter(second)

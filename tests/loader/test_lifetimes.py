@@ -112,8 +112,10 @@ def test_a_forked_childs_edits_stay_its_own_and_its_copy_goes_with_the_batch(dae
     assert copies() == before - 1
 
 
-def test_break_frees_the_window(start_daemon, large):
-    daemon = start_daemon("16MiB")
+@pytest.mark.parametrize(("disk", "most"), [("0", 1 << 20), ("1GiB", 8 << 20)])
+def test_break_frees_the_window(start_daemon, large, disk, most):
+    """But for the slots that were lent, which are larger where rows come from a disk cache."""
+    daemon = start_daemon("16MiB", "--disk-cache", disk)
     data = Dataset(large, "x")
 
     def window():
@@ -122,9 +124,9 @@ def test_break_frees_the_window(start_daemon, large):
     loader = Loader(data, 8, True)
     for count, _ in enumerate(loader):
         if count == 20:
-            until(lambda: window() > 1 << 20, "the window to fill")
+            until(lambda: window() > most, "the window to fill")
             break
-    until(lambda: window() <= 1 << 20, "the window to be freed")
+    until(lambda: window() <= most, "the window to be freed")
 
 
 def test_a_dropped_loader_closes(start_daemon, large):

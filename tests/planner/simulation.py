@@ -178,7 +178,7 @@ class World:
         self.cache = HostSegment.private(64 * budget // 4096 * 4096)
         self.planner = Planner(budget, machine, self.cache.size)
         self._runner = Runner(self.store, self.cache)
-        self._check, self._events = check, 0
+        self._check, self._unchecked = check, 0
         self.jobs, self.clients = [], {}
         self.folder, self.disks = None, {}
 
@@ -223,9 +223,11 @@ class World:
                     (memory or self.cache).view(offset, size)[:] = 0xEE
                 case _:
                     self.clients[command.window].inbox.append(command)
-        self._events += 1
-        # A check costs more than an event, and what an event has broken seldom mends.
-        if self._check and self._events % 7 == 0:
+        # A check looks at every queued job, and what an event has broken seldom mends.
+        self._unchecked += 1
+        queued = sum(len(window.queue) for window in self.planner.budget.windows)
+        if self._check and self._unchecked > 3 + queued // 2:
+            self._unchecked = 0
             self.planner.check()
         for lane in wanting if self.folder else ():
             self._attach(lane)
