@@ -32,7 +32,7 @@ from benchmarks.workloads import LAYOUTS, SEED, Single, Workload
 _WORKERS = 2
 _LEAST_BUDGET = 24 * MIB
 _MOST_SAMPLES = (
-    {"Pairs": 200_000, "PairsGzip": 20_000, "Srcnn": 8000, "Robomimic": 2400}
+    {"Pairs": 200_000, "PairsGzip": 20_000, "Srcnn": 6000, "Robomimic": 2400}
     | {"rows": 2000, "raw": 5000, "episodes": 6000, "groups": 4000, "groups-gzip": 4000}
     | {"text": 30_000, "sparse": 20_000, "patches": 200, "crops": 1000}
 )
@@ -47,7 +47,8 @@ def dropin(options: Options) -> Iterator[Row]:
     """`h5prefetch.DataLoader` over classes as people write them
 
     Samples a second against torch's `DataLoader`, with the same class and two workers, a quarter
-    budget and a disk cache. The first epoch, with the daemon running, and then the next two.
+    budget and a disk cache. The first epoch, with the daemon running, and then the next two
+    (for torch, one).
     """
     from benchmarks import classes
 
@@ -186,7 +187,7 @@ def _measure(
     batch: int,
     budget: int,
     disk_bytes: int,
-    epochs: tuple[int, int] = (3, 3),
+    epochs: tuple[int, int] = (2, 3),
     most: int | None = None,
     slow_folder: Path | None = None,
 ) -> Any:
