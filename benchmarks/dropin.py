@@ -32,7 +32,7 @@ from benchmarks.workloads import LAYOUTS, SEED, Single, Workload
 _WORKERS = 2
 _LEAST_BUDGET = 24 * MIB
 _MOST_SAMPLES = (
-    {"Pairs": 200_000, "PairsGzip": 20_000, "Srcnn": 6000, "Robomimic": 2400}
+    {"Pairs": 150_000, "PairsGzip": 16_000, "Srcnn": 6000, "Robomimic": 2400}
     | {"rows": 2000, "raw": 5000, "episodes": 6000, "groups": 4000, "groups-gzip": 4000}
     | {"text": 30_000, "sparse": 20_000, "patches": 200, "crops": 1000}
 )

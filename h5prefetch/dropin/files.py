@@ -74,10 +74,11 @@ class LazyHandle(Handle):
         self._name, self._reopen = name, reopen
         self._owns, self._open = stream is None, True
         self.file: Any = None
+        self.id: Any = None
 
     @property
     def valid(self) -> bool:
-        return self._open if self.file is None else bool(self.file.id.valid)
+        return self._open if self.file is None else bool(self.id.valid)
 
     def real(self) -> Any:
         """h5py's own file, or None if it has been closed."""
@@ -87,11 +88,12 @@ class LazyHandle(Handle):
                     # Its name has gone, or leads elsewhere by now.
                     self.stream, self._owns = io.FileIO(self.place.descriptor), False
                     self._name = self.stream
-                self.file = self._reopen(self._name)
+                file = self._reopen(self._name)
+                self.id, self.file = file.id, file
                 self.close()
                 if self.stream is None:
-                    self.place = decoding.ByteSource(self.file.id.get_vfd_handle())
-                self.number = self.file.id.fileno
+                    self.place = decoding.ByteSource(self.id.get_vfd_handle())
+                self.number = self.id.fileno
                 _handles.setdefault(self.number, self)
         return self.file
 

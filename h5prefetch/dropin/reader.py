@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.client.endpoint import Endpoint
+from h5prefetch.client.saved_rows import SavedRows
 from h5prefetch.dropin import costs, decoding, files, hooks, requests, selections
 from h5prefetch.dropin.costs import Gauge, Judge, Route
 from h5prefetch.dropin.decoding import ByteSource
@@ -61,6 +62,8 @@ class Dispatcher:
         self._windows: dict[tuple[Step, InferredField], ReadAhead] = {}
         self._latest: dict[Step, ReadAhead] = {}
         """The one that served it last, which is tried before anything is worked out."""
+        self._saved: dict[Step, tuple[SavedRows, InferredField]] = {}
+        """The same where the disk cache has all of a field, and nothing need be predicted."""
         self._overlap: Overlap | None = Overlap(knowledge, coming, self._copy_of)
         self._gauges: defaultdict[int | None, Gauge] = defaultdict(Gauge)
         """By device, and None for the copies."""
@@ -173,7 +176,8 @@ class Dispatcher:
         is_plain = not (copy or handle.stream) and handle.number is not None
         if type(index) is int and note.is_held and is_plain:
             row = source.offset, source.shape[0], values.shape, source.dtype, values.nbytes
-            dataset.__dict__[hooks.ROWS] = handle.batch, note.gate, handle.place.descriptor, *row
+            gate = note.gate.id if type(note.gate) is files.LazyHandle else note.gate
+            dataset.__dict__[hooks.ROWS] = handle.batch, gate, handle.place.descriptor, *row
         note.is_held = True
         return values
 
@@ -197,6 +201,9 @@ class Dispatcher:
         try:
             if window := self._latest.get(step):
                 values = self._take(window, step, read, replan=False)
+            elif saved := self._saved.get(step):
+                values = requests.saved_values(*saved, read)
+                self.ledger.counts["not_foreseen", _SAVED] += values is not None
             if values is None and source.chunks:
                 wasted = costs.wasted_seconds(read)
                 if (route := self._judge.route(read, note, wasted)) is Route.CACHE:
@@ -308,6 +315,8 @@ class Dispatcher:
                 return values
             if (values := requests.saved_values(saved, lane, read)) is not None:
                 why = Why.SAVED
+                if saved.is_whole:
+                    self._saved[step] = saved, lane
             elif wasted < costs.ASKED_SECONDS:
                 return None
             else:
@@ -343,6 +352,7 @@ class Dispatcher:
 
     def _hang_up(self) -> None:
         self._latest.clear()
+        self._saved.clear()
         while self._windows:
             self._windows.popitem()[1].close()
         self._by_index.close()

@@ -16,8 +16,8 @@ def parse(index: Any, shape: Shape) -> Picks | None:
     if len(items) < 2 and shape and all(shape):
         if not items or items[0] is ...:
             return tuple(map(range, shape))
-        if type(row := items[0]) is int and 0 <= row < shape[0]:
-            return (row, *map(range, shape[1:]))
+        if type(row := items[0]) in (int, np.int64) and 0 <= row < shape[0]:
+            return (int(row), *map(range, shape[1:]))
     return _parse(index, shape)
 
 

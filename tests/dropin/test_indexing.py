@@ -101,7 +101,7 @@ WAYS = {
     "direct": direct(None),
     "direct, into a row": direct("f8", (2,)),
     "direct, broadcast": lambda data, index: (
-        data.read_direct(out := np.ones((2, *SHAPE)), index),
+        data.read_direct(out := np.ones((2, *data.shape)), index),
         out,
     ),
 }
