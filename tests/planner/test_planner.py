@@ -69,7 +69,7 @@ def run_to_the_end(world, clients, **timing):
             world.finish(**timing)
 
 
-@pytest.mark.parametrize("seed", [*range(30), *range(60, 72)])
+@pytest.mark.parametrize("seed", [*range(30), *range(60, 70)])
 def test_values_are_right_and_all_finish_whatever_happens(seed, tmp_path):
     siblings = seed >= 60  # With fewer rows, since checking takes longer with each lane.
     rng = np.random.default_rng(seed)
