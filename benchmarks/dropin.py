@@ -33,8 +33,8 @@ _WORKERS = 2
 _LEAST_BUDGET = 24 * MIB
 _MOST_SAMPLES = (
     {"Pairs": 150_000, "PairsGzip": 16_000, "Srcnn": 6000, "Robomimic": 2400}
-    | {"rows": 2000, "raw": 5000, "episodes": 6000, "groups": 4000, "groups-gzip": 4000}
-    | {"text": 30_000, "sparse": 20_000, "patches": 200, "crops": 1000}
+    | {"rows": 2000, "raw": 5000, "episodes": 4000, "groups": 3000, "groups-gzip": 3000}
+    | {"jpegs": 4000, "text": 20_000, "sparse": 20_000, "patches": 200, "crops": 1000}
 )
 """An epoch takes the same ones each time, spread over the data, so that torch's lasts seconds."""
 _SLOW_SAMPLES = 96
@@ -241,7 +241,7 @@ def _run(
         return loader
 
     count = min(most or len(data), len(data))
-    theirs = min(count, max(_SLOW_SAMPLES, 12 * batch)) if "SLOW_FOLDER" in os.environ else count
+    theirs = min(count, max(_SLOW_SAMPLES, 8 * batch)) if "SLOW_FOLDER" in os.environ else count
     measure("torch", torch.utils.data.DataLoader, theirs, epochs[0])
     from h5prefetch import DataLoader
 

@@ -87,6 +87,8 @@ def read(wanted: Read, place: ByteSource, chunks: ChunkIndex | None, into: Array
         _read_chunks(wanted, place, chunks, box)
     if source.variable is None:
         return into
+    if into.ndim:
+        raise UnservedError(Why.TYPE)  # A prediction may be wider than any read.
     into = np.empty((), object)
     into[()] = _from_heap(place, source.variable, *box.item())
     return into

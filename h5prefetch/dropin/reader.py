@@ -191,7 +191,10 @@ class Dispatcher:
         if source.variable is not None:
             if dtype is not None or into is not None or selections.shape_of(picks):
                 raise UnservedError(Why.TYPE)
-            return self._from_here(dataset, note, self._step(source), read, None)
+            value = self._from_here(dataset, note, self._step(source), read, None)
+            if self.trace is not None:
+                self.trace.append((self._coming.place, None))  # No field is worked out for it.
+            return value
         if read.nbytes > _MOST_BYTES:
             raise UnservedError(Why.LARGE)
         dtype = into.dtype if into is not None else source.dtype if dtype is None else dtype

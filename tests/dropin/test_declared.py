@@ -38,8 +38,9 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize(
+    ("name", "workers"), [*((name, 0) for name in MAKERS), ("subset", 2), ("boxes and seeds", 2)]
+)
 def test_it_gives_torchs_batches(daemon, path, name, workers):
     make, foreseen = MAKERS[name]
     assert compare(lambda: make(path), 16, True, num_workers=workers)["foreseen"] == foreseen

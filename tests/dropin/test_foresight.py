@@ -96,6 +96,20 @@ def test_slow_storage_is_read_ahead_in_the_first_epoch(slow, start_daemon, name)
     assert stats["foreseen"] > 0.6, stats
 
 
+def test_variable_length_values_are_read_ahead_too(slow):
+    with h5py.File(path := slow / "data.h5", "w") as file:
+        file["all"], file["one"] = [f"text {n}" for n in range(128)], ["alone"]
+        file["1"], file["2"] = file["all"], file["one"]
+    time.sleep(0.02)
+
+    def read(index):
+        with h5py.File(path) as file:
+            drawn = file["2" if index % 3 else "1"]
+            return file["all"][index], drawn[np.random.randint(len(drawn))]
+
+    assert compare(lambda: Calls(read, 128), 8, True, collate_fn=list)["foreseen"] > 0.3
+
+
 def test_what_nothing_predicts_is_copied_from_slow_storage(slow, start_daemon):
     daemon = start_daemon("8MiB", "--disk-cache", "64MiB")
     values = np.arange(64 * 5000).reshape(64, -1)
