@@ -29,19 +29,18 @@ def cluster(options: Options) -> Iterator[Row]:
     full shuffle from an empty folder. Decodes are for each chunk, between all nodes, and `next job`
     is that figure for three nodes afterwards. The rest is the mean for a node in the first epoch:
     its daemon's CPU time, what it wrote and read of the folder, and its calls on paths there. The
-    last rows read from a server on loopback, and `fetched` is in multiples of the file's size.
+    16 nodes read from a server on loopback, and `fetched` is in multiples of the file's size.
     """
     for workload in options.workloads(*_USUAL):
-        for count in (1, 4, 16):
+        for count in (1, 4):
             with tempfile.TemporaryDirectory(prefix="h5prefetch-bench-") as folder:
                 yield _measure(workload, [Path(folder)] * count)
     with contextlib.closing(Server(options.folder)) as server:
         for workload in options.workloads(*_USUAL):
-            for count in (4, 16):
-                with tempfile.TemporaryDirectory(prefix="h5prefetch-bench-") as folder:
-                    row = _measure(server.serving(workload), [Path(folder)] * count)
-                stored = sum(Path(file).stat().st_size for file in workload.files)
-                yield row | {"fetched": server.sent() / stored}
+            with tempfile.TemporaryDirectory(prefix="h5prefetch-bench-") as folder:
+                row = _measure(server.serving(workload), [Path(folder)] * 16)
+            stored = sum(Path(file).stat().st_size for file in workload.files)
+            yield row | {"fetched": server.sent() / stored}
 
 
 def mounts(options: Options) -> Iterator[Row]:
