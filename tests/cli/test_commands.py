@@ -129,5 +129,5 @@ def test_the_doctor_describes_the_service_and_reads_from_end_to_end(start_daemon
 def test_the_doctor_goes_on_past_what_is_broken_and_fails():
     code, lines = doctor(H5PREFETCH_HOST_CACHE="plenty")
     assert code == 1
-    assert lines["Settings"] == "H5PREFETCH_HOST_CACHE=plenty"
+    assert "H5PREFETCH_HOST_CACHE=plenty" in lines["Settings"].split()
     assert re.match("FAILED: .*plenty", lines["Test read"])

@@ -200,7 +200,7 @@ def test_ctrl_c_ends_a_waiting_loop_and_the_loader_still_works(start_daemon, tmp
 
 
 def test_killed_workers_are_replaced(start_daemon, tmp_path):
-    daemon = start_daemon("4MiB")
+    daemon = start_daemon("4MiB", "--disk-cache", 0)  # Or the first batches would decode it all.
     path = id_file(tmp_path / "a.h5", 2048, 1024, chunks=(32, 1024), **FALLBACK)
     loop = iter(shuffled(path))
     found = ids(islice(loop, 3))

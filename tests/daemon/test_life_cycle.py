@@ -136,7 +136,7 @@ def test_clients_that_come_and_go_leak_nothing_and_leave_the_daemon_asleep(start
         time.sleep(1.5)
         return switches() == before
 
-    daemon = start_daemon("8MiB")
+    daemon = start_daemon("8MiB", "--disk-cache", 0)  # A disk cache watches the free space.
     pid = daemon.process.pid
     visit()
     until(lambda: not segments(pid))

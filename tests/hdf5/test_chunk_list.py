@@ -21,7 +21,7 @@ def listed(path):
     [match] = Catalog(worker).describe([bytes(path)], [b"x"], b"/")
     index = ChunkIndexes(worker).get(match.layout)
     count = np.prod(chunk_counts(match.layout.shape, match.layout.chunks))
-    return index and index.entries(np.arange(count)).tolist()
+    return index and np.stack(index.entries(np.arange(count))).tolist()
 
 
 @pytest.fixture

@@ -64,7 +64,8 @@ def test_a_killed_worker_is_replaced_and_nothing_leaks(make_stack, pool, data, m
         victims.append(process)
 
     before_each_request(monkeypatch, kill_the_first)
-    make_stack(pool).check(data)
+    (stack := make_stack(pool)).check(data)
+    stack.store.reader.close()
     pool.close()
     assert len(set(victims)) == 2
     assert not any(process.is_running() for process in victims)

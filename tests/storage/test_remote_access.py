@@ -51,7 +51,7 @@ def test_no_secret_is_shown_or_kept(start_daemon, server, bucket, tmp_path, capl
     shown += [caught.value, metrics.data, daemon.log, caplog.text]
     assert "hush" not in repr(shown)
     assert any("hush-signature" in target for _, target, _, _ in server.log)
-    files = list(cache.iterdir())
+    files = [each for each in cache.rglob("*") if each.is_file()]
     assert len(files) > 1
     assert not any(b"hush" in file.read_bytes() for file in files)
 
