@@ -22,6 +22,7 @@ PACKAGES = (
     "systemd-sysv,dbus,dbus-user-session,libpam-systemd,udev,procps,kmod,python3-venv,"
     "linux-image-cloud-amd64"
 )
+KERNEL = "root=/dev/vda rw quiet console=ttyS0 systemd.default_timeout_start_sec=600"
 # Each line that arrives is a command in base64. Each line back is its status and its output.
 SHELL = """\
 [Service]
@@ -116,7 +117,7 @@ def machine(tmp_path_factory):
                 ),
                 *("-kernel", next(root.glob("boot/vmlinuz-*"))),
                 *("-initrd", next(root.glob("boot/initrd.img-*"))),
-                *("-append", "root=/dev/vda rw quiet console=ttyS0"),
+                *("-append", KERNEL),
                 *("-serial", f"file:{folder}/console", "-serial", f"unix:{folder}/line"),
             ],
             stdin=subprocess.DEVNULL,
