@@ -35,7 +35,7 @@ class Contents:
     shapes: list[Shape] | None = None
     """Each sample's, where they may differ. Whoever made the plan fills this in."""
     edges: list[int] = field(default_factory=list)
-    """With `shapes`: each sample's first element, then their number."""
+    """With `shapes`, and for sparse rows: each one's first element, then their number."""
 
     @classmethod
     def of(cls, memory: Any, start: int, values: protocol.Values | None) -> "Contents":

@@ -140,14 +140,13 @@ class SparseField(_Entries):
 
     def measure(self, contents: Contents, group: BatchGroup, common: Callable[[], Array]) -> None:
         contents.kinds, start, stop = self._ranges(common())
-        contents.value_edges = offsets(stop - start)
+        contents.edges = offsets(stop - start).tolist()
 
     def rows(self, values: Contents, columns: Contents, at: slice, keep: Convert) -> Any:
         """These samples of a slot, which is in host memory."""
-        assert values.value_edges is not None
         assert values.kinds is not None
         first, stop = at.start * self.sample_items, at.stop * self.sample_items
-        edges, parts = values.value_edges[first : stop + 1], values.kinds[first:stop]
+        edges, parts = np.array(values.edges[first : stop + 1]), values.kinds[first:stop]
         start, count = int(edges[0]), int(edges[-1] - edges[0])
         found = host_view(values, start * self.dtype.itemsize, (count,), self.dtype)
         index = self._entries.dtype

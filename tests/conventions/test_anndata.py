@@ -235,3 +235,11 @@ def test_other_files_can_be_given_the_same_genes_and_categories(daemon, atlas, w
         of(atlas[1], ["B", "B"])
     with pytest.raises(ValueError, match="no categorical column"):
         Dataset(atlas, Field("obs/size", categories=names))
+
+
+def test_more_rows_by_index_than_one_slot_holds(tight_daemon, atlas, whole):
+    data = Dataset(atlas, ("X", Field("X", sparse=True)), socket=tight_daemon.socket)
+    rows = np.random.default_rng(0).integers(len(data), size=20_000)
+    dense, sparse = data[rows]
+    np.testing.assert_array_equal(dense, whole.X[rows].toarray())
+    np.testing.assert_array_equal(sparse.toarray(), dense)
