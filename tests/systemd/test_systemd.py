@@ -35,8 +35,9 @@ class Unit(NamedTuple):
 
     def job(self, *interruption, user=None):
         command = shlex.join([f"{BIN}/python", "/source/job.py", "/data/ids.h5", *interruption])
-        # The one line of output shows that no private daemon was announced.
-        return json.loads(self.machine.run(command, user or self.client))
+        output = self.machine.run(command, user or self.client)
+        assert "private daemon" not in output
+        return json.loads(output.splitlines()[-1])
 
     def set_budget(self, size):
         self.machine.run(f"""sed -i 's/^host = .*/host = "{size}"/' {self.config}""")
