@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import os
 from collections import Counter
@@ -193,10 +194,16 @@ def rewrite_a_file(program):
     files.write(chance.randrange(len(files.names)), chance.choice(REWRITES))
 
 
+_MODES = itertools.count()
+
+
 def touch_metadata(program):
-    """This is no change to a file."""
+    """This is no change to a file.
+
+    The mode is a new one. To a daemon that was away, the same one again looks like `cp -p`.
+    """
     files, chance = program.files, program.chance
-    os.chmod(files.folder / chance.choice(files.names), chance.choice([0o600, 0o640, 0o644]))
+    os.chmod(files.folder / chance.choice(files.names), 0o600 | next(_MODES) % 0o44)
 
 
 def kill_the_daemon(program):
