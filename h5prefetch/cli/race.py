@@ -14,6 +14,7 @@ from tqdm import tqdm
 from h5prefetch import Dataset, Field, Index, Loader
 from h5prefetch.dataset.files import reaching
 from h5prefetch.errors import DamagedError, UsageError
+from h5prefetch.hdf5.local import h5py_alone
 from h5prefetch.hdf5.worker.remote_file import RemoteFile
 from h5prefetch.model.urls import is_url
 from h5prefetch.storage.remote import current
@@ -100,7 +101,7 @@ def race(
         stats = loader.stats()
 
     try:
-        with reaching(file, options) as name:
+        with reaching(file, options) as name, h5py_alone():
             plain, plain_lap = _with_h5py(name, path, axis, order, len(kept), seconds)
     except OSError as error:
         raise DamagedError(

@@ -1,9 +1,30 @@
 """h5py in the caller's own process, for work that needs no daemon."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
+
 from h5py._objects import phil
 
 from h5prefetch.hdf5.requests import ReadChunks, Request, Use
 from h5prefetch.hdf5.worker.service import Service
+
+
+@contextlib.contextmanager
+def h5py_alone() -> Iterator[None]:
+    """Hold h5py's own lock, which calls that bypass h5py must hold too, and collect no garbage.
+
+    Freeing an h5py object takes that lock. Were a thread that fetches a remote file to collect one,
+    it would wait for HDF5, which waits for its bytes.
+    """
+    with phil:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 class LocalWorker:
@@ -16,8 +37,7 @@ class LocalWorker:
 
     def call(self, request: Request) -> list[bytes]:
         frames: list[bytes] = []
-        # h5py's own lock, which the calls that bypass h5py must hold too.
-        with phil:
+        with h5py_alone():
             service = Service(shares_process=True)
             try:
                 failure = service.answer(request, lambda frame: frames.append(bytes(frame)))

@@ -1,9 +1,11 @@
 """What works on local files works on remote ones."""
 
+import gc
 import os
 import pickle
 import subprocess
 import sys
+import time
 
 import h5py
 import hdf5plugin
@@ -50,6 +52,26 @@ def test_every_layout_gives_h5pys_values(socket, server, bucket, layouts):
             data = Dataset(f"{server.url}/bucket/a.h5", (name, Index()), socket=socket)
             check_shuffle(data, file[name][()])
             assert np.array_equal(data[[7, 3]][0], file[name][()][[7, 3]])
+
+
+def test_read_does_not_wait_for_a_thread_that_collects_h5py_objects(server, bucket, layouts):
+    def litter(_):
+        cycle = [spaces.pop()]
+        cycle.append(cycle)
+        del cycle
+        began = time.monotonic()
+        assert [[] for _ in range(20_000)]  # Enough to start a collection.
+        if time.monotonic() - began > 9:  # Only the reader's timeout has ended the deadlock.
+            stuck.append(True)
+
+    (bucket / "a.h5").symlink_to(layouts)
+    stuck = []
+    spaces, server.meddle = [h5py.h5s.create_simple((1,)) for _ in range(200)], litter
+    options = {"timeout": 10, "retries": 0}
+    found = h5prefetch.read(f"{server.url}/bucket/a.h5", "gzip", storage_options=options)
+    assert np.array_equal(found, VALUES)
+    assert not stuck
+    assert gc.isenabled()
 
 
 def test_read_gives_h5pys_values(store, bucket, layouts, same):
