@@ -157,7 +157,11 @@ def test_the_lot_of_a_node_that_fails_in_mid_write_is_taken_over(
 def test_a_node_that_cannot_write_still_reads_what_others_have(cluster, nodes, images, code):
     full = cluster.node()
     cluster.order(full, f"raise OSError(errno.{code}, os.strerror(errno.{code}))")
-    job([full, nodes[0]], [images] * 2)
+    with ThreadPoolExecutor() as pool:
+        failing = pool.submit(rank, full, images, 0, 2)
+        until(lambda: "WARNING" in full.log, "its write to fail")  # Or the other may take all lots.
+        rank(nodes[0], images, 1, 2)
+        failing.result()
     assert full.log.count("WARNING") == 1
     cluster.await_rest()
     assert rank(full, images, 0, 2)["chunks_decoded"] == 0
