@@ -11,7 +11,7 @@ demo: $(VENV)/.base
 	$(BIN)/h5prefetch demo
 
 test: $(VENV)/.test $(VENV)/.seaweedfs
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 test-frameworks: $(VENV)/.frameworks
 	$(BIN)/pytest tests/frameworks $(ARGS)
