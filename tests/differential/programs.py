@@ -33,7 +33,8 @@ class Program:
         if service.neighbour:
             self.nodes.append(Samples(twin, self.files, address, service.neighbour.socket))
             # Until it has been used, a dataset's first loader takes it as it was when it was made.
-            self.nodes[1].data[[]]
+            with contextlib.suppress(MemoryError):  # A small budget may refuse it, as any step.
+                self.nodes[1].data[[]]
         self.loops, self.kept, self.errors = [], [], []
 
     def choose(self):
