@@ -42,13 +42,14 @@ def test_kept_batches_are_never_overwritten_and_take_no_descriptors():
 
 
 def test_memory_is_recycled_and_kept_labels_hold_none():
-    seen, kept = set(), []
+    most, kept = 0, []
     for images, labels in DataLoader(Images(), 2, num_workers=1):
         assert images[:, 0, 0, 0].tolist() == labels.tolist()
-        seen |= blocks()
+        most = max(most, len(blocks()))
         kept.append(labels)
     del images
-    assert len(seen) <= 6
+    # Two in flight, one in hand and the one before. Blocks never reused would linger, nine at once.
+    assert 1 <= most <= 4
     assert not blocks()
 
 
