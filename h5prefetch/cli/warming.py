@@ -3,10 +3,10 @@
 import contextlib
 import os
 import time
+from typing import Any
 
 from h5prefetch.client import ranks
 from h5prefetch.client.channel import Channel
-from h5prefetch.client.delivery import Delivery
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.daemon.config import Config
 from h5prefetch.daemon.disk_cache import NO_ROOM
@@ -36,7 +36,7 @@ def warm(
         request = data._binding.open_request(
             None, planned=False, fills=True, rank=rank, world_size=world_size
         )
-        with contextlib.closing(Channel(data._endpoint, request, Delivery("numpy"))) as channel:
+        with Channel[Any](data._endpoint, request) as channel:
             status = _await(channel)
     name, share = repr(field.path), status.disk_share
     if status.disk_advice not in ("", NO_ROOM):
@@ -48,7 +48,7 @@ def warm(
     return f"{choice.folder} holds {held} of {name}; {here}. {status.disk_advice}".strip()
 
 
-def _await(channel: Channel) -> ClientStatus:
+def _await(channel: Channel[Any]) -> ClientStatus:
     with ProgressBar("h5prefetch: decoding into the disk cache") as bar:
         while (status := channel.stats(PATIENCE_SECONDS)) and status.disk_filling:
             bar.update(status.disk_share, 1)

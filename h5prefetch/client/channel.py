@@ -1,30 +1,45 @@
 """The client's end of a window: plans go out and ready slots come back, in order.
 
-It can make every plan again until its slot has been taken. So when the daemon drops slots to make
-room, or dies and is replaced, the same plans are sent again and the loop loses nothing.
+    with Channel(endpoint, request, plan=plan) as channel:
+        while channel.fill(items):
+            item, slot = channel.next()
+
+An item is whatever its owner needs in order to plan a slot, and to read it. The channel can make
+every plan again until its slot has been taken. So when the daemon drops slots to make room, or dies
+and is replaced, the same plans are sent again and the loop loses nothing.
 """
 
 import contextlib
 import functools
 import math
 import mmap
+import operator
 import os
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
 
 from h5prefetch.client.delivery import Delivery, ReadySlot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.leases import Leases
+from h5prefetch.client.waits import BatchWait
 from h5prefetch.errors import AccessError, WaitError
-from h5prefetch.model.status import ClientStatus
+from h5prefetch.model.status import ClientStatus, OwnCode
 from h5prefetch.storage.remote.credentials import renewed
 from h5prefetch.system.memory import PatchedSegment, shared_segment_type
+from h5prefetch.user import progress
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import AbsentError, Connection
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    T = typing_extensions.TypeVar("T", default=Callable[[], "Plan"])
+else:
+    T = TypeVar("T")
 
 _MESSAGE_BYTES = 8 << 20
 _MESSAGE_PLANS = 4096
@@ -42,27 +57,37 @@ class Plan(NamedTuple):
     """Of the values."""
 
 
-class _Planned(NamedTuple):
-    make: Callable[[], Plan]
-    """Kept in place of the plan, which is larger."""
+class _Planned(NamedTuple, Generic[T]):
+    item: T
+    """Kept in place of its plan, which is larger."""
     nbytes: int
     """What it counts for against the daemon's grant."""
 
 
-class Channel:
+class Channel(Generic[T]):
+    """`plan` must always give the same plan for an item."""
+
     def __init__(
-        self, endpoint: Endpoint, request: protocol.Open, delivery: Delivery, timeout: float = 0
+        self,
+        endpoint: Endpoint,
+        request: protocol.Open,
+        delivery: Delivery | None = None,
+        timeout: float = 0,
+        plan: Callable[[T], Plan] = operator.call,  # type: ignore[assignment]
     ) -> None:
-        self._endpoint, self._request = endpoint, request
-        self._delivery, self._timeout, delivery.timeout = delivery, timeout, timeout
-        self._planned: deque[_Planned] = deque()
+        self._endpoint, self._request, self._plan = endpoint, request, plan
+        self._delivery, self._timeout = delivery or Delivery("numpy"), timeout
+        self._delivery.timeout = timeout
+        self._planned: deque[_Planned[T]] = deque()
         """The slots that have not been taken. The first is slot `wanted`."""
         self.wanted = self.planned_bytes = self.ahead_bytes = self.slot_bytes = 0
         self.ended = False
         """Whether no more plans are coming."""
         self.busy_seconds = self.wait_seconds = 0.0
         """Not yet reported."""
-        self.held_by: Literal["transform", "sampler", "boxes"] | None = None
+        self.held_by: OwnCode | None = None
+        self.left_at: float | None = None
+        """Since when the loop has been busy with a slot. None between loops."""
         self._sent = self._sent_bytes = 0
         """How many of `_planned` the daemon has, and their size."""
         self._plans: dict[int, Plan] = {}
@@ -77,20 +102,75 @@ class Channel:
         """Whether the request has keys that no slot has yet come of."""
         self._connect(timeout)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     @property
-    def is_empty(self) -> bool:
-        return not self._planned
+    def first(self) -> T | None:
+        """The item whose slot comes next."""
+        return self._planned[0].item if self._planned else None
 
     @property
     def has_room(self) -> bool:
         return not self._planned or self.planned_bytes < self.ahead_bytes
 
-    def push(self, make: Callable[[], Plan]) -> int:
-        """Add a slot, and give the size of its values. `make` must always give the same plan."""
-        plan = self._plans[self.wanted + len(self._planned)] = make()
-        self._planned.append(_Planned(make, max(mmap.PAGESIZE, plan.nbytes)))
+    def push(self, item: T) -> int:
+        """Add a slot, and give the size of its values."""
+        plan = self._plans[self.wanted + len(self._planned)] = self._plan(item)
+        self._planned.append(_Planned(item, max(mmap.PAGESIZE, plan.nbytes)))
         self.planned_bytes += self._planned[-1].nbytes
         return plan.nbytes
+
+    def fill(self, items: Iterator[T], last: bool = False) -> bool:
+        """Push items while there is room, and say whether any slot is to come.
+
+        With `last`, no others will follow these.
+        """
+        while self.has_room:
+            if (item := next(items, None)) is None:
+                self.ended = last
+                break
+            self.push(item)
+        return bool(self._planned)
+
+    def poll(self) -> tuple[T, ReadySlot] | None:
+        """The first item and its slot, if that is ready."""
+        self._count_busy()
+        return self._take() if self.wait(0, self._timeout or PATIENCE_SECONDS) else None
+
+    def next(
+        self,
+        wait: BatchWait | None = None,
+        meanwhile: Callable[[], bool] | None = None,
+        impatient: bool = False,
+    ) -> tuple[T, ReadySlot]:
+        """Wait for the first item's slot. `wait` shows the user what for.
+
+        `meanwhile` does a little other work, and says whether it has more. An `impatient` caller
+        gets an error if the daemon stops answering.
+        """
+        began = answered = self._count_busy()
+        while True:
+            now = time.monotonic()
+            left = max(0, began + self._timeout - now) if self._timeout else PATIENCE_SECONDS
+            if wait is not None and left:
+                wait.ask(self.stats, left)
+            has_work = meanwhile is not None and meanwhile()
+            if self.wait(0 if has_work else min(left, progress.TICK_SECONDS), left):
+                self.wait_seconds += time.monotonic() - began if self._request.planned else 0
+                return self._take()
+            if not left:
+                raise WaitError(
+                    f"no batch came within timeout={self._timeout} seconds; raise it, or see "
+                    "what the daemon is doing with `h5prefetch status`"
+                )
+            if impatient and now > answered + PATIENCE_SECONDS:
+                if self.stats(PATIENCE_SECONDS) is None:
+                    raise WaitError("the daemon does not answer; see that it is not stopped")
+                answered = time.monotonic()
 
     def restart(self) -> None:
         """Give up all that is planned, which frees the window."""
@@ -137,6 +217,17 @@ class Channel:
         self._renewed = False
         slot.open(self._request.hold)
         return slot
+
+    def _take(self) -> tuple[T, ReadySlot]:
+        self.left_at = time.monotonic()
+        return self._planned[0].item, self.take()
+
+    def _count_busy(self) -> float:
+        now = time.monotonic()
+        if self.left_at is not None and self._request.planned:
+            self.busy_seconds += now - self.left_at
+            self.left_at = now
+        return now
 
     def release(self) -> None:
         """Hand back what has been let go, without asking for more."""
@@ -244,7 +335,7 @@ class Channel:
             if self._sent and self._sent_bytes >= self.ahead_bytes:
                 break
             number, planned = self.wanted + self._sent, self._planned[self._sent]
-            plan = self._plans.pop(number, None) or planned.make()
+            plan = self._plans.pop(number, None) or self._plan(planned.item)
             plans.append(protocol.SlotPlan(number, plan.samples, plan.batches, plan.fields))
             nbytes += sum(len(items.data) for items in plan.fields)
             self._sent += 1

@@ -6,6 +6,7 @@ block has its checksum, so nothing that happens to a segment afterwards can give
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -31,7 +32,7 @@ class SavedRows:
         """By strip: its segment's number, its offset, and that of its checksums."""
         self.is_whole = False
 
-    def refresh(self, channel: Channel) -> None:
+    def refresh(self, channel: Channel[Any]) -> None:
         """Ask the daemon what has been saved since the last time."""
         lent, descriptors = channel.borrow_segments(self._known)
         new = {number: Segment(descriptor, None) for number, descriptor in descriptors.items()}

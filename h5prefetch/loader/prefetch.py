@@ -6,23 +6,23 @@ order is ours. A user's sampler is never started early.
 """
 
 import time
-from functools import partial
 from typing import Any, NamedTuple
 
 from h5prefetch.client import tracebacks
 from h5prefetch.client.channel import Channel
 from h5prefetch.client.delivery import Delivery
-from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
+from h5prefetch.client.endpoint import Endpoint
+from h5prefetch.client.waits import BatchWait
 from h5prefetch.dataset.batches import SlotBatches
 from h5prefetch.dataset.binding import Binding
+from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.errors import WaitError
 from h5prefetch.loader.lookahead import EpochQueue
-from h5prefetch.loader.waits import BatchWait, Timing
+from h5prefetch.loader.waits import Timing
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.status import ClientStatus
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.state import Position
-from h5prefetch.user.progress import TICK_SECONDS
 
 _FIRST_PLANNING_SECONDS = 0.05
 """How long to plan before the daemon starts, so that its first decodes serve many batches."""
@@ -56,14 +56,13 @@ class Prefetcher:
         self._endpoint, self._delivery = endpoint, delivery
         self._cursor, self._ordering = cursor, cursor.ordering
         self._hold, self.lookahead, self.timeout = hold, lookahead, timeout
-        self._channel: Channel | None = None
+        self._channel: Channel[BatchGroup] | None = None
         self.queue: EpochQueue | None = None
         """The one that has the window."""
         self._next_epoch: EpochQueue | None = None
         self._slot: SlotBatches | None = None
         """The one in hand, while it has batches left."""
         self._slot_batches, self._batch_bytes = 1, 1.0
-        self._left_at: float | None = None
         self._in_transform = 0
         self.timing = Timing()
 
@@ -127,9 +126,11 @@ class Prefetcher:
         if queue is not self._next_epoch or (self.queue and self.queue.groups):
             self.let_go()
             queue.unplan()
-        self.queue, self._next_epoch, self._left_at = queue, None, None
+        self.queue, self._next_epoch = queue, None
+        if self._channel is not None:
+            self._channel.left_at = None
 
-    def _open(self, queue: EpochQueue) -> Channel:
+    def _open(self, queue: EpochQueue) -> Channel[BatchGroup]:
         """Ask the daemon for a window, sized by the first batch."""
         if queue.needs_more:
             queue.extend(1)
@@ -141,7 +142,9 @@ class Prefetcher:
             **self._ordering.window_options(),
             **self._delivery.options(),
         )
-        self._channel = Channel(self._endpoint, request, self._delivery, self.timeout)
+        self._channel = Channel(
+            self._endpoint, request, self._delivery, self.timeout, self._ordering.data.plan
+        )
         return self._channel
 
     def _take(self, queue: EpochQueue, slot: SlotBatches) -> Batch:
@@ -160,53 +163,34 @@ class Prefetcher:
             return Batch(None, samples, queue.is_over, error)
 
     def _next_slot(self, queue: EpochQueue) -> SlotBatches | None:
-        channel, began = self._channel or self._open(queue), time.monotonic()
-        if self._left_at is not None:
-            channel.busy_seconds += began - self._left_at
+        channel = self._channel or self._open(queue)
+        if channel.left_at is not None:
             channel.held_by = self.timing.culprit()
-        if channel.is_empty and self._left_at is None:
-            self._fill(channel, queue, began + _FIRST_PLANNING_SECONDS)
+        if _is_starting(channel):
+            self._fill(channel, queue, _FIRST_PLANNING_SECONDS)
         else:
             for _ in range(_PLANS_PER_SLOT):
                 if not self._plan(channel, queue):
                     break
         if queue.is_complete and not queue.groups:
-            self._left_at = None
+            channel.left_at = None
             raise queue.error or StopIteration
-        ready = channel.wait(0, self.timeout or PATIENCE_SECONDS)
-        if not ready and not self._in_transform:
-            ready = self._wait(channel, queue, began)
-        self._left_at = time.monotonic()
-        return SlotBatches(self._ordering.data, queue.groups[0], channel.take()) if ready else None
+        taken = channel.poll()
+        if taken is None and not self._in_transform:
+            # The first batch's wait is start-up.
+            with BatchWait() as wait, self.timing.waiting(counts=channel.wanted > 0):
+                taken = channel.next(wait, lambda: self._fill(channel, queue, _PLANNING_SECONDS))
+        return taken and SlotBatches(self._ordering.data, *taken)
 
-    def _wait(self, channel: Channel, queue: EpochQueue, began: float) -> bool:
-        with BatchWait() as wait:
-            while True:
-                now = time.monotonic()
-                left = max(0, began + self.timeout - now) if self.timeout else PATIENCE_SECONDS
-                more = self._fill(channel, queue, now + _PLANNING_SECONDS)
-                planned = time.monotonic()
-                ready = channel.wait(0 if more else min(left, TICK_SECONDS), left)
-                if channel.wanted:  # The first batch's wait is start-up.
-                    self.timing.daemon += time.monotonic() - planned
-                if ready:
-                    channel.wait_seconds += time.monotonic() - began
-                    return True
-                if not left:
-                    raise WaitError(
-                        f"no batch came within timeout={self.timeout} seconds; raise it, or see "
-                        "what the daemon is doing with `h5prefetch status`"
-                    )
-                wait.ask(channel, left)
-
-    def _fill(self, channel: Channel, queue: EpochQueue, deadline: float) -> bool:
-        """Plan until the window is full, or until the deadline. True if there is more to plan."""
+    def _fill(self, channel: Channel[BatchGroup], queue: EpochQueue, seconds: float) -> bool:
+        """Plan until the window is full, or the time is up. True if there is more to plan."""
+        deadline = time.monotonic() + seconds
         while self._plan(channel, queue):
             if time.monotonic() > deadline:
                 return True
         return False
 
-    def _plan(self, channel: Channel, present: EpochQueue) -> bool:
+    def _plan(self, channel: Channel[BatchGroup], present: EpochQueue) -> bool:
         """Add a slot to the window. False if it has no room, or there is nothing to add."""
         queue = self._unplanned(channel, present) if channel.has_room else None
         if queue is None:
@@ -218,7 +202,7 @@ class Prefetcher:
             queue.extend(batches)
         if queue.planned < len(queue.groups):
             group = queue.groups[queue.planned]
-            slot_bytes = channel.push(partial(self._ordering.data.plan, group))
+            slot_bytes = channel.push(group)
             queue.planned += 1
             nbytes = max(slot_bytes, len(group.samples), 1) / group.batches
             # An epoch's last batch may be short, and is no guide to the next.
@@ -227,7 +211,7 @@ class Prefetcher:
             channel.ended = not self._runs_on(queue)
         return True
 
-    def _unplanned(self, channel: Channel, queue: EpochQueue) -> EpochQueue | None:
+    def _unplanned(self, channel: Channel[BatchGroup], queue: EpochQueue) -> EpochQueue | None:
         if not queue.all_planned:
             return queue
         if not self._runs_on(queue):
@@ -241,12 +225,12 @@ class Prefetcher:
     def _runs_on(self, queue: EpochQueue) -> bool:
         return self._ordering.sampler is None and queue.error is None
 
-    def _batches_to_add(self, channel: Channel, queue: EpochQueue) -> int:
+    def _batches_to_add(self, channel: Channel[BatchGroup], queue: EpochQueue) -> int:
         """Slots start with one batch and grow fourfold, so that the first comes soon."""
         batches = min(4 * self._slot_batches, int(channel.slot_bytes / self._batch_bytes))
         if queue.batch_seconds:  # The loop stands still while the user's code fills a slot.
             batches = min(batches, int(_PLANNING_SECONDS / queue.batch_seconds))
-        single = self._delivery.one_batch_a_slot or (channel.is_empty and not self._left_at)
+        single = self._delivery.one_batch_a_slot or _is_starting(channel)
         batches = self._slot_batches = 1 if single else max(1, batches)
         if self.lookahead is None:
             return batches
@@ -256,3 +240,7 @@ class Prefetcher:
         if allowed >= batches:
             return batches
         return max(1, allowed) if queue.needs_more else 0
+
+
+def _is_starting(channel: Channel[BatchGroup]) -> bool:
+    return channel.first is None and channel.left_at is None

@@ -7,11 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
+from h5prefetch.client.waits import EVERY_EPOCH
 from h5prefetch.dataset.structure import Build
 from h5prefetch.errors import WaitError
 from h5prefetch.loader.lookahead import EpochQueue
 from h5prefetch.loader.prefetch import Batch, Prefetcher
-from h5prefetch.loader.waits import EVERY_EPOCH
 from h5prefetch.user.progress import TICK_SECONDS, ProgressBar
 
 Transform = Callable[[Any], Any]

@@ -1,6 +1,8 @@
 """What a loop waits for: told while a wait lasts, and added up for `Loader.stats`."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +21,7 @@ class BatchWait(ProgressBar):
         super().__init__("h5prefetch: waiting for a batch")
         self._asked, self._most_work = 0.0, 0
 
-    def ask(self, channel: Channel, patience: float = _ANSWER_SECONDS) -> None:
+    def ask(self, channel: Channel[Any], patience: float = _ANSWER_SECONDS) -> None:
         """Call this as often as you like. The slot may have come by the time that it returns."""
         if self.seconds < self._asked + TICK_SECONDS / 2:
             return
@@ -54,6 +56,16 @@ class Timing:
 
     def stop(self) -> None:
         self._in_loops, self._began = self._total(), None
+
+    @contextlib.contextmanager
+    def waiting(self, counts: bool) -> Iterator[None]:
+        """The time inside is the daemon's, but for what the user's own code takes of it."""
+        began = time.perf_counter() - self.sampler - self.boxes
+        try:
+            yield
+        finally:
+            if counts:
+                self.daemon += time.perf_counter() - self.sampler - self.boxes - began
 
     def culprit(self) -> OwnCode | None:
         """The user's own code, if the loop waits for that noticeably, and more than for data."""

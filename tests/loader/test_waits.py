@@ -7,7 +7,6 @@ import pytest
 from daemons import id_file
 
 from h5prefetch import Dataset, Loader
-from h5prefetch.loader import prefetch, waits
 from h5prefetch.user import progress
 
 
@@ -17,8 +16,7 @@ def shown(monkeypatch):
     shown = []
     monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
     monkeypatch.setattr(progress, "forward", shown.append)
-    for module in prefetch, waits:
-        monkeypatch.setattr(module, "TICK_SECONDS", 0.005)
+    monkeypatch.setattr(progress, "TICK_SECONDS", 0.005)
     return shown
 
 
