@@ -15,9 +15,9 @@ from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.local import LocalWorker
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout
-from h5prefetch.model.selection import parse_select
 from h5prefetch.system.memory import Region
 from h5prefetch.transfer.selection import Selection
+from h5prefetch.user.arguments import parse_select
 from h5prefetch.user.outputs import host_converter, resolve
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.errors import UsageError
-from h5prefetch.model import arguments
+from h5prefetch.user import arguments
 
 _LAUNCHERS = ("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
 _PMI = "PMI_RANK", "PMI_SIZE"

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.errors import ArgumentTypeError, MissingLabelError, UsageError
-from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array, find
+from h5prefetch.user import arguments
 
 Label = str | int | float | np.datetime64
 Wanted = Label | tuple[Label, ...] | slice

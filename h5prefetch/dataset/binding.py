@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from h5prefetch.client.channel import Plan
-from h5prefetch.client.delivery import Contents, MakeArray
+from h5prefetch.client.delivery import Contents, MakeArray, ReadySlot
 from h5prefetch.dataset import alignment, blocks, pairing
 from h5prefetch.dataset.alignment import RowMap, RowWindows, Samples
 from h5prefetch.dataset.boxes import BoxField, same_function
@@ -25,10 +25,10 @@ from h5prefetch.dataset.findings import Findings, Recipe
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.dataset.sorts import Agreement
-from h5prefetch.dataset.sparse import SparseField
+from h5prefetch.dataset.sparse import SparseField, delivered
 from h5prefetch.dataset.splits import Reach
 from h5prefetch.dataset.stored import RangeField, RowField, Spec, StoredField
-from h5prefetch.errors import UsageError
+from h5prefetch.errors import Error, UsageError
 from h5prefetch.model import values
 from h5prefetch.model.arrays import Array
 from h5prefetch.wire import protocol
@@ -317,3 +317,45 @@ def _has_rows(field: Field) -> bool:
 
 def _is_whole(field: Field) -> bool:
     return not field.axes and field.rows is None and not field.continuous
+
+
+class SlotBatches:
+    """It holds the slot's lease until its last batch has been made."""
+
+    def __init__(self, binding: Binding, group: BatchGroup, slot: ReadySlot) -> None:
+        self._binding, self._group, self._slot = binding, group, slot
+        self._made = 0
+        self._failure: tuple[int, Error] | None = None
+        """The first sample that could not be read, and why."""
+        for field, item, failure in slot.failures:
+            sample = binding.sample_of(group, field, item)
+            if self._failure is None or sample < self._failure[0]:
+                self._failure = sample, failure.error()
+        binding.measure(group, slot.contents)
+
+    @property
+    def left(self) -> int:
+        return self._group.batches - self._made
+
+    def next(self) -> list[Any]:
+        """The value of each field."""
+        batch, group, slot = self._made, self._group, self._slot
+        self._made += 1
+        try:
+            if self._failure and (self._failure[0] < group.edges[batch + 1] or not slot.size):
+                raise self._failure[1]
+            values = self._binding.values(group, batch, slot.contents, slot.array, slot.convert)
+            return values if self._binding.in_place else delivered(values, slot.convert)
+        finally:
+            if not self.left:
+                self.close()
+
+    def contents(self) -> list[Contents]:
+        """Each stored field's values as they lie in the slot, in place of batches."""
+        if self._failure:
+            raise self._failure[1]
+        return self._slot.contents
+
+    def close(self) -> None:
+        self._failure = None
+        self._slot.close()

@@ -10,8 +10,8 @@ from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.dataset.stored import Shape, StoredField, common_shape
 from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
-from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array
+from h5prefetch.user import arguments
 from h5prefetch.wire import protocol
 
 

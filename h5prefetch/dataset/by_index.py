@@ -13,8 +13,7 @@ import numpy as np
 from h5prefetch.client.channel import Channel
 from h5prefetch.client.delivery import Contents, Delivery
 from h5prefetch.client.endpoint import Endpoint
-from h5prefetch.dataset.batches import SlotBatches
-from h5prefetch.dataset.binding import Binding
+from h5prefetch.dataset.binding import Binding, SlotBatches
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.sparse import Csr, delivered
 from h5prefetch.dataset.stored import host_view

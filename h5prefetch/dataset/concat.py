@@ -25,8 +25,8 @@ from h5prefetch.dataset.sorts import Agreement
 from h5prefetch.dataset.sparse import Csr
 from h5prefetch.dataset.stored import Spec, common_shape
 from h5prefetch.errors import ArgumentTypeError, ChangedError, MissingDatasetError, UsageError
-from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array, group_order, offsets, run_edges
+from h5prefetch.user import arguments
 from h5prefetch.wire.connection import Connection
 
 _FORMS = {np.ndarray: "one array", list: "a list", tuple: "(values, offsets)", Csr: "sparse"}

@@ -13,7 +13,8 @@ from h5prefetch.dataset.fields import Field
 from h5prefetch.dataset.sorts import BY_POSITION, Agreement, Sort, Sorts
 from h5prefetch.errors import AxisError, Error, MissingLabelError, UsageError
 from h5prefetch.model.arrays import Array, offsets
-from h5prefetch.model.selection import Pick, Span, parse_select, resolve
+from h5prefetch.model.selection import Pick, Span, resolve
+from h5prefetch.user import arguments
 
 Select = tuple[Pick, ...]
 
@@ -187,7 +188,7 @@ def stand_by(select: Select, model: Sort, axes: tuple[int, ...]) -> Select:
 def _by_position(wanted: labels.Wanted, where: str) -> Pick:
     """As in xarray, a dimension with no coordinate is selected by position."""
     try:
-        return parse_select((wanted,))[0]
+        return arguments.parse_select((wanted,))[0]
     except UsageError:
         raise UsageError(
             f"{where} has no coordinate, so select cannot find {wanted!r:.80} there; give positions"

@@ -14,18 +14,18 @@ from numpy.typing import ArrayLike
 from h5prefetch.client import tracebacks
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dataset import files as paths
-from h5prefetch.dataset import splits, statistics, structure, subclasses
+from h5prefetch.dataset import splits, statistics, subclasses
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.by_index import IndexReader
-from h5prefetch.dataset.fields import Attr, Field, Leaf, Mask
+from h5prefetch.dataset.fields import Attr, Field, Leaf, Mask, flatten
 from h5prefetch.dataset.files import Files
 from h5prefetch.dataset.findings import Recipe
 from h5prefetch.dataset.locating import Locator, Part
 from h5prefetch.dataset.sorts import Agreement
 from h5prefetch.errors import ArgumentTypeError, ChangedError, UsageError
-from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array
 from h5prefetch.system import in_use
+from h5prefetch.user import arguments
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import Connection
 
@@ -52,7 +52,7 @@ class Dataset:
         socket: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        leaves, self._build = structure.flatten(fields)
+        leaves, self._build = flatten(fields)
         self._recipe = Recipe(
             leaves,
             _lookups(files, leaves, storage_options),

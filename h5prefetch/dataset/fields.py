@@ -1,7 +1,9 @@
-"""The kinds of field, as users write them. They are checked here and hold no data."""
+"""The kinds of field, and the nesting that users write them in. They hold no data."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -10,12 +12,14 @@ from numpy.typing import ArrayLike, DTypeLike
 from h5prefetch.conventions import labels
 from h5prefetch.dataset.files import Files, as_paths
 from h5prefetch.errors import ArgumentTypeError, UsageError
-from h5prefetch.model import arguments, dtypes
+from h5prefetch.model import dtypes
 from h5prefetch.model.arrays import Array
-from h5prefetch.model.selection import Span, parse_select
+from h5prefetch.model.selection import Span
+from h5prefetch.user import arguments
 
 Boxes = Callable[[Array, np.random.Generator], tuple[Any, Any, Any]]
 Paths = str | bytes | Sequence[str | bytes]
+Build = Callable[[Sequence[Any]], Any]
 
 
 class Field:
@@ -74,7 +78,7 @@ class Field:
         self.files = None if files is None else as_paths(files)
         self.axes = _axes(axis)
         self.labels = _labels(select) if isinstance(select, Mapping) else {}
-        self.select = () if isinstance(select, Mapping) else parse_select(select)
+        self.select = () if isinstance(select, Mapping) else arguments.parse_select(select)
         self.window = _window(window)
         self.edge, self.boxes = edge, boxes
         self.ragged = offsets is not None if ragged is None else ragged
@@ -337,3 +341,37 @@ def _dtype(dtype: Any) -> np.dtype[Any] | None:
         raise ArgumentTypeError(
             f'dtype must be a NumPy type such as "float32", not {dtype!r}'
         ) from None
+
+
+def flatten(fields: Any) -> tuple[list[Leaf], Build]:
+    """The leaves in order, and a function that puts one value for each back into their places."""
+    leaves: list[Leaf] = []
+    build = _flatten(fields, leaves)
+    if not leaves:
+        raise UsageError("fields is empty; name at least one dataset")
+    return leaves, build
+
+
+def _flatten(node: Any, leaves: list[Leaf]) -> Build:
+    if isinstance(node, str | bytes | Leaf):
+        leaves.append(Field(node) if isinstance(node, str | bytes) else node)
+        return itemgetter(len(leaves) - 1)
+    if isinstance(node, Mapping):
+        return partial(_dict, [(key, _flatten(child, leaves)) for key, child in node.items()])
+    if arguments.is_list(node):
+        kind = getattr(type(node), "_make", tuple if isinstance(node, tuple) else list)
+        return partial(_sequence, kind, [_flatten(child, leaves) for child in node])
+    raise ArgumentTypeError(
+        "a field must be a dataset's name, a Field, Index(), Seed(), a Mask or an Attr, or a "
+        f"tuple or dict of them, not {node!r:.200}"
+    )
+
+
+def _dict(children: list[tuple[Any, Build]], values: Sequence[Any]) -> dict[Any, Any]:
+    return {key: child(values) for key, child in children}
+
+
+def _sequence(
+    kind: Callable[[Iterator[Any]], Any], children: list[Build], values: Sequence[Any]
+) -> Any:
+    return kind(child(values) for child in children)

@@ -8,8 +8,8 @@ import numpy as np
 from h5prefetch.dataset import casts
 from h5prefetch.dataset.fields import Field
 from h5prefetch.dataset.offsets import Offsets
+from h5prefetch.dataset.rows import Spans
 from h5prefetch.dataset.sorts import Description
-from h5prefetch.dataset.spans import Spans
 from h5prefetch.dataset.translation import Translation
 from h5prefetch.errors import UsageError
 from h5prefetch.model import dtypes

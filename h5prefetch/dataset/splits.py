@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.errors import ArgumentTypeError, UsageError
-from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array, offsets
 from h5prefetch.order.permutation import Permutation, key_of
+from h5prefetch.user import arguments
 
 _STREAM = int.from_bytes(b"split")
 """Keeps a split apart from the shuffle of the same seed."""

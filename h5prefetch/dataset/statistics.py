@@ -13,14 +13,14 @@ import numpy as np
 from h5prefetch.client.channel import Channel
 from h5prefetch.client.delivery import Delivery
 from h5prefetch.client.endpoint import Endpoint
-from h5prefetch.dataset.batches import SlotBatches
-from h5prefetch.dataset.binding import Binding
+from h5prefetch.dataset.binding import Binding, SlotBatches
+from h5prefetch.dataset.fields import Build
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.stored import Spec
-from h5prefetch.dataset.structure import Build
 from h5prefetch.errors import BudgetError, UsageError
-from h5prefetch.model import arguments, variable
+from h5prefetch.model import variable
 from h5prefetch.model.arrays import Array
+from h5prefetch.user import arguments
 from h5prefetch.user.progress import ProgressBar
 
 _BATCH_BYTES = 2 << 20

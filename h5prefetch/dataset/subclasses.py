@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array
+from h5prefetch.user import arguments
 
 
 def subset(dataset: Any, picks: Array) -> Any:

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Subset
 from h5prefetch.client.channel import Channel
 from h5prefetch.client.delivery import Delivery
 from h5prefetch.dataset import by_index, concat
-from h5prefetch.dataset.batches import SlotBatches
+from h5prefetch.dataset.binding import SlotBatches
 from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dropin.ledger import Ledger, Why

@@ -18,11 +18,11 @@ from h5prefetch.loader import frameworks, options, transforms
 from h5prefetch.loader.epochs import Epoch, Loops
 from h5prefetch.loader.prefetch import Prefetcher
 from h5prefetch.loader.waits import Timing
-from h5prefetch.model import arguments
 from h5prefetch.model.status import ClientStatus
 from h5prefetch.order import seeds
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.ordering import Ordering
+from h5prefetch.user import arguments
 from h5prefetch.user.outputs import resolve
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from h5prefetch.errors import ArgumentTypeError, UsageError
-from h5prefetch.model import arguments
 from h5prefetch.model.sizes import parse_size
 from h5prefetch.order import samplers
 from h5prefetch.order.state import Kind
+from h5prefetch.user import arguments
 
 _ARGUMENTS: dict[str, tuple[Any, str]] = {
     "collate_fn": (

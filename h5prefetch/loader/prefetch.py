@@ -13,8 +13,7 @@ from h5prefetch.client.channel import Channel
 from h5prefetch.client.delivery import Delivery
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.client.waits import BatchWait
-from h5prefetch.dataset.batches import SlotBatches
-from h5prefetch.dataset.binding import Binding
+from h5prefetch.dataset.binding import Binding, SlotBatches
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.errors import WaitError
 from h5prefetch.loader.lookahead import EpochQueue

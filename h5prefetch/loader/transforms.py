@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from h5prefetch.client.waits import EVERY_EPOCH
-from h5prefetch.dataset.structure import Build
+from h5prefetch.dataset.fields import Build
 from h5prefetch.errors import WaitError
 from h5prefetch.loader.lookahead import EpochQueue
 from h5prefetch.loader.prefetch import Batch, Prefetcher

@@ -1,14 +1,10 @@
 """What a field takes from each of its parts: the sample axes, and a selection over the rest."""
 
-import operator
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
-import numpy as np
 
-from h5prefetch.errors import ArgumentTypeError, AxisError, OutOfRangeError, UsageError
-from h5prefetch.model import arguments
+from h5prefetch.errors import AxisError, OutOfRangeError
 
 Member = str | tuple[str, ...] | None
 
@@ -57,45 +53,6 @@ class Cut:
     @property
     def row_shape(self) -> tuple[int, ...]:
         return tuple(n for n, kept in zip(self.cell, self.kept, strict=True) if kept)
-
-
-def parse_select(select: Any) -> tuple[Pick, ...]:
-    """Turn what a user wrote, such as `np.s_[[5, 1], :720:2]`, into picks."""
-    if select is None:
-        return ()
-    items = select if isinstance(select, tuple) or _is_nested(select) else (select,)
-    if sum(item is Ellipsis for item in items) > 1:
-        raise UsageError(f"select={select!r} has more than one '...'; keep one")
-    return tuple(_parse_pick(item) for item in items)
-
-
-def _is_nested(select: Any) -> bool:
-    """A configuration file has no tuples, so a list that holds lists has an entry for each axis."""
-    if isinstance(select, np.ndarray | range) or not arguments.is_list(select):
-        return False
-    lists = [arguments.is_list(each) for each in select if not isinstance(each, int | np.integer)]
-    return bool(lists) and all(lists)
-
-
-def _parse_pick(item: Any) -> Pick:
-    if item is Ellipsis:
-        return None
-    if isinstance(item, slice):
-        bounds = (item.start, item.stop, item.step)
-        if item.step == 0 or not all(b is None or hasattr(b, "__index__") for b in bounds):
-            raise UsageError(f"select has {item!r}; a slice takes integers and a nonzero step")
-        return Span(*(None if b is None else operator.index(b) for b in bounds))
-    item = arguments.for_numpy(item)
-    try:
-        array = np.asarray(item)
-    except ValueError:
-        array = np.asarray(item, object)
-    if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
-        raise ArgumentTypeError(
-            f"select has {item!r:.80}; give a slice, an integer or a list of integers for each "
-            "axis (np.flatnonzero turns a mask into such a list)"
-        )
-    return tuple(map(int, array)) if array.ndim else int(array)
 
 
 def resolve(

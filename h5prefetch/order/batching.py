@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5prefetch.errors import ArgumentTypeError
-from h5prefetch.model import arguments
 from h5prefetch.model.arrays import Array, offsets
 from h5prefetch.order.orders import Order
+from h5prefetch.user import arguments
 
 _BLOCK = 1 << 14
 """Orders are computed this far ahead, since a NumPy call costs the same for a small batch."""

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from h5prefetch import Attr, Dataset, Field, Index, Loader, Mask, concat
-from h5prefetch.dataset.spans import Spans
+from h5prefetch.dataset.rows import Spans
 from h5prefetch.model.selection import Span
 
 BOUNDS = st.none() | st.integers(-6, 6)

@@ -1,4 +1,4 @@
-"""Checks for the numbers and index arrays that users pass."""
+"""Checks for the numbers, index arrays and selections that users pass."""
 
 import operator
 from collections.abc import Mapping, MappingView, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 
 from h5prefetch.errors import ArgumentTypeError, OutOfRangeError, UsageError
 from h5prefetch.model.arrays import Array
+from h5prefetch.model.selection import Pick, Span
 
 
 def integer(value: Any, name: str, least: int | None = None) -> int:
@@ -94,3 +95,42 @@ def plain(value: Any) -> Any:
     if is_list(value):
         return (tuple if isinstance(value, tuple) else list)(map(plain, value))
     return value
+
+
+def parse_select(select: Any) -> tuple[Pick, ...]:
+    """Turn what a user wrote, such as `np.s_[[5, 1], :720:2]`, into picks."""
+    if select is None:
+        return ()
+    items = select if isinstance(select, tuple) or _is_nested(select) else (select,)
+    if sum(item is Ellipsis for item in items) > 1:
+        raise UsageError(f"select={select!r} has more than one '...'; keep one")
+    return tuple(_parse_pick(item) for item in items)
+
+
+def _is_nested(select: Any) -> bool:
+    """A configuration file has no tuples, so a list that holds lists has an entry for each axis."""
+    if isinstance(select, np.ndarray | range) or not is_list(select):
+        return False
+    lists = [is_list(each) for each in select if not isinstance(each, int | np.integer)]
+    return bool(lists) and all(lists)
+
+
+def _parse_pick(item: Any) -> Pick:
+    if item is Ellipsis:
+        return None
+    if isinstance(item, slice):
+        bounds = (item.start, item.stop, item.step)
+        if item.step == 0 or not all(b is None or hasattr(b, "__index__") for b in bounds):
+            raise UsageError(f"select has {item!r}; a slice takes integers and a nonzero step")
+        return Span(*(None if b is None else operator.index(b) for b in bounds))
+    item = for_numpy(item)
+    try:
+        array = np.asarray(item)
+    except ValueError:
+        array = np.asarray(item, object)
+    if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ArgumentTypeError(
+            f"select has {item!r:.80}; give a slice, an integer or a list of integers for each "
+            "axis (np.flatnonzero turns a mask into such a list)"
+        )
+    return tuple(map(int, array)) if array.ndim else int(array)
