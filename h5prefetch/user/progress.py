@@ -48,7 +48,7 @@ class ProgressBar:
     def __init__(self, label: str, unit: str = "", note: str = "") -> None:
         self.label, self.note, self._unit = label, note, unit
         self._kind, self._began = label, time.monotonic()
-        self._done = self._total = self._drawn = 0.0
+        self._done = self._total = self._drawn = self._expected = 0.0
         self._first: tuple[float, float] | None = None
         """The time and the amount from which the rate is measured."""
         self._bar: Any = None
@@ -68,7 +68,11 @@ class ProgressBar:
 
     def update(self, done: float, total: float | None) -> None:
         if self._first is None or not self._total or done < self._first[1]:
-            self._first = self.seconds, done
+            self._first, self._expected = (self.seconds, done), 0.0
+        elif total and done > max(self._done, self._first[1]):
+            # Only now, so that the estimate counts down between the steps.
+            pace = (self.seconds - self._first[0]) / (done - self._first[1])
+            self._expected = self.seconds + pace * (total - done)
         self._done, self._total = done, total or 0.0
         self.tick()
 
@@ -85,7 +89,7 @@ class ProgressBar:
 
     def show(self, wait: Wait) -> None:
         """Take over what another process has forwarded."""
-        if wait.label != self.label:
+        if wait.unit != self._unit:
             self._first = None
         self.label, self._unit, self.note = wait.label, wait.unit, wait.note
         self.update(wait.done, wait.total)
@@ -114,7 +118,8 @@ class ProgressBar:
         self._drawn, bar = self.seconds, self._bar
         bar.n, bar.desc, bar.unit = self._fraction(), self._heading(), self._figures()
         # The words say more than the bar, which gets only the room that they leave.
-        room = min(20, (bar.ncols or 1000) - len(bar.desc) - len(bar.unit) - 3)
+        columns = bar.ncols or 200
+        room = min(20, columns // 10, columns - len(bar.desc) - len(bar.unit) - 3)
         shown = f"|{{bar:{room}}}| " if self._total and room > 3 else ""
         bar.bar_format = f"{{desc}}{shown}{{unit}}"
         bar.refresh()
@@ -132,14 +137,13 @@ class ProgressBar:
         return f"{self.label}: " + (f"{int(100 * self._fraction())}% " if self._total else "")
 
     def _figures(self, after: str = "", about: str = "") -> str:
-        done, total, seconds = self._done, self._total, self.seconds
+        total, seconds = self._total, self.seconds
         figures = [after + _duration(seconds)]
         if total and self._unit:
             amount = format_size(int(total)) if self._unit == "B" else f"{total:,.0f} {self._unit}"
             figures.insert(0, f"of {amount}")
-        if self._first and self._first[1] < done < total:
-            pace = (seconds - self._first[0]) / (done - self._first[1])
-            figures.append(f"{about}{_duration(pace * (total - done))} left")
+        if self._expected > seconds:
+            figures.append(f"{about}{_duration(self._expected - seconds)} left")
         return ", ".join(figures) + (f" ({self.note})" if self.note else "")
 
 

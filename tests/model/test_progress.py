@@ -65,6 +65,16 @@ def test_a_log_gets_the_share_and_an_estimate_now_and_then(clock, caplog):
     assert caplog.messages[6:] == ["opening: done after 3 min"]
 
 
+def test_the_estimate_counts_down_between_a_workers_steps(clock, monkeypatch):
+    monkeypatch.setattr("sys.stderr", stderr := Terminal())
+    with progress.ProgressBar("") as bar:
+        for second in range(8):
+            label = "waiting" if second < 4 else "decoding"
+            bar.show(progress.Wait(label, "", "", second // 4, 4, second))
+            clock.now += 1
+    assert re.findall(r"(\d+) s left", stderr.getvalue()) == ["12", "11", "10", "9"]
+
+
 def test_a_day_of_slow_batches_fills_no_log(clock, caplog):
     for _ in range(8640):
         wait(clock, 10)
