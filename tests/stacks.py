@@ -18,7 +18,7 @@ from h5prefetch.hdf5.requests import Workers
 from h5prefetch.model import dtypes, variable
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.status import Tally
-from h5prefetch.storage.posix_reader import PosixReader
+from h5prefetch.storage.reader import PosixReader
 from h5prefetch.transfer.references import VariableValues
 from h5prefetch.transfer.store import Store
 

@@ -19,10 +19,9 @@ from h5prefetch.model.urls import is_url
 from h5prefetch.planner import tuning
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane
-from h5prefetch.storage.local import OpenFile
 from h5prefetch.storage.remote.files import active
 from h5prefetch.storage.rights import Rights, User
-from h5prefetch.storage.stamps import changed, file_ids, is_current
+from h5prefetch.storage.stamps import changed, file_ids, is_current, open_stamped
 from h5prefetch.wire import protocol
 
 Progress = Callable[[int, int], None]
@@ -90,7 +89,7 @@ class Lookups:
         _check_path(path)
         stamp = self._catalog.stamp(path, self._guest)
         try:
-            return OpenFile(stamp).descriptor
+            return open_stamped(stamp)
         except OSError as error:
             raise (refusal(path, error) if is_current(stamp) else changed(stamp)) from None
 

@@ -1,5 +1,6 @@
 """Chooses between the `preadv` and kvikio readers. kvikio is the default only where it can win."""
 
+import contextlib
 import dataclasses
 import os
 from typing import Literal
@@ -7,10 +8,9 @@ from typing import Literal
 from h5prefetch.errors import ConfigError, DamagedError
 from h5prefetch.gpu import driver
 from h5prefetch.native import runs
-from h5prefetch.storage import kvikio_library, standby
-from h5prefetch.storage.kvikio_reader import KvikioReader
-from h5prefetch.storage.posix_reader import PosixReader
-from h5prefetch.storage.reader import Reader
+from h5prefetch.storage import kvikio_library
+from h5prefetch.storage.kvikio_reader import KvikioReader, given_up
+from h5prefetch.storage.reader import PosixReader, Reader
 from h5prefetch.storage.stamps import stamp_of
 from h5prefetch.system import libc
 
@@ -23,7 +23,7 @@ class Backend:
     """The readers in use."""
 
     host: Reader
-    device: standby.WithStandby | None
+    device: KvikioReader | None
     """Without one, data for a GPU is read into host memory and copied."""
     choice: str
     forced: bool = False
@@ -38,7 +38,7 @@ class Backend:
     @property
     def reason(self) -> str:
         """Which is in use and why, in plain words."""
-        return "; ".join([self.choice, *standby.notices()])
+        return "; ".join([self.choice, *given_up.values()])
 
     def close(self) -> None:
         self.host.close()
@@ -64,10 +64,9 @@ def choose(backend: Literal["auto", "kvikio", "posix"], max_open: int, threads: 
         if backend == "kvikio":
             raise ConfigError(f'[io] backend is "kvikio", but {trial}; or set it to "auto"')
         return Backend(posix, None, f"posix, because {trial}")
-    kvikio = standby.WithStandby(trial, posix)
     if backend == "kvikio":
-        return Backend(kvikio, kvikio, "kvikio, as configured", forced=True)
-    return Backend(posix, kvikio, "posix, and kvikio for large rows that go to a GPU")
+        return Backend(trial, trial, "kvikio, as configured", forced=True)
+    return Backend(posix, trial, "posix, and kvikio for large rows that go to a GPU")
 
 
 def _bounded_trial(max_open: int, threads: int) -> KvikioReader | str:
@@ -88,10 +87,9 @@ def _trial(max_open: int, threads: int) -> KvikioReader:
     with open(libc.memory_file("h5prefetch-trial"), "wb", 0) as file:
         file.write(data)
         stamp = stamp_of(b"/proc/self/fd/%d" % file.fileno(), os.fstat(file.fileno()))
-        try:
-            reader.read(stamp, [0], [found])
-        finally:
-            reader.close()
+        with contextlib.closing(reader):
+            for error in reader.attempt({0: (stamp, [0], [found])}).values():
+                raise error
     if found != data:
         raise DamagedError("it returned the wrong bytes")
     return reader

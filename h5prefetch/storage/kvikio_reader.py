@@ -2,24 +2,33 @@
 
 A kvikio future holds neither its file nor its buffer, cannot be cancelled, and goes on writing
 if it is dropped. So every future that is made here is also waited for here.
+
+cuFile fails on file systems, drivers and memory that it does not support, in the same words as on
+a bad disk. So whatever fails is read again with `preadv`, which alone can say what is wrong.
 """
 
 import contextlib
-import functools
+import logging
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import methodcaller
 from typing import Any, TypeVar
 
-from h5prefetch.errors import DamagedError, DeviceError, Error
+import numpy as np
+
+from h5prefetch.errors import Error
+from h5prefetch.gpu.cuda import DEFAULT_STREAM
+from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.model.layout import Stamp
 from h5prefetch.storage import kvikio_library
 from h5prefetch.storage.open_files import OpenFiles
-from h5prefetch.storage.reader import Reader
-from h5prefetch.storage.stamps import changed, is_current, matches
-from h5prefetch.system.running_work import RunningWork
+from h5prefetch.storage.reader import PosixReader, Reader
+from h5prefetch.storage.stamps import changed, check_read, file_ids, is_current, is_open_as
+from h5prefetch.system.threads import RunningWork
 
 T = TypeVar("T")
 FileReads = tuple[Stamp, Sequence[int], Sequence[Any]]
@@ -27,10 +36,15 @@ FileReads = tuple[Stamp, Sequence[int], Sequence[Any]]
 
 _MOST_READS, _MOST_FILES = 256, 64
 """What one call may have in flight, so that it cannot shut other calls out."""
+_STAGING_BYTES = 4 << 20
+
+_log = logging.getLogger("h5prefetch")
+given_up: dict[int | None, str] = {}
+"""What this process has said of each file system that it no longer reads with kvikio."""
 
 
 class KvikioReader(Reader):
-    """A `Reader` whose buffers may also be flat `__cuda_array_interface__` objects.
+    """A `Reader` whose buffers may also be `DeviceArray`s.
 
     A device read waits for no stream, so work that uses its buffer must have ended. The data is
     on the GPU when `read` returns.
@@ -39,12 +53,11 @@ class KvikioReader(Reader):
     name = "kvikio"
 
     def __init__(self, max_open: int, threads: int) -> None:
-        self._kvikio = kvikio_library.load(threads)
+        self._kvikio, self._posix = kvikio_library.load(threads), PosixReader(max_open)
         self._files: dict[bool, OpenFiles[Any]] = {
-            device: OpenFiles(max_open, functools.partial(self._open, device), _close)
+            device: OpenFiles(max_open, partial(self._open, device), methodcaller("close"))
             for device in (False, True)
         }
-        self._pid = os.getpid()
 
     def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
         for error in self.read_files([(file, offsets, buffers)]).values():
@@ -52,25 +65,40 @@ class KvikioReader(Reader):
 
     def read_files(self, reads: Sequence[FileReads]) -> dict[int, Error]:
         """As `read`, with many files' futures in flight together. Gives errors by position."""
-        if self._pid != os.getpid():
-            raise DeviceError("kvikio's threads do not survive a fork. Use the 'spawn' method")
-        if threading.current_thread() is threading.main_thread():
-            return _sheltered(functools.partial(self.read_files, reads))
-        errors: dict[int, Error] = {}
-        for first in range(0, len(reads), _MOST_FILES):
-            errors |= self._read(dict(enumerate(reads[first : first + _MOST_FILES], first)))
+        tried = {
+            number: each
+            for number, each in enumerate(reads)
+            if not (given_up and _file_system(each[0]) in given_up)
+        }
+        failures, errors = self.attempt(tried), {}
+        for number, (file, offsets, buffers) in enumerate(reads):
+            try:
+                if number in failures or number not in tried:
+                    self._read_plainly(file, offsets, buffers)
+                if number in failures:
+                    _give_up(file, failures[number])
+            except Error as error:
+                errors[number] = error
         return errors
 
+    def attempt(self, reads: dict[int, FileReads]) -> dict[int, Exception]:
+        """With kvikio alone."""
+        if threading.current_thread() is threading.main_thread():
+            return _sheltered(partial(self.attempt, reads))
+        failures, items = {}, list(reads.items())
+        for first in range(0, len(items), _MOST_FILES):
+            failures |= self._attempt(dict(items[first : first + _MOST_FILES]))
+        return failures
+
     def close(self) -> None:
-        for files in self._files.values():
+        for files in (*self._files.values(), self._posix):
             files.close()
 
-    def _read(self, reads: dict[int, FileReads]) -> dict[int, Error]:
-        flight, stats = _Flight(), {}
+    def _attempt(self, reads: dict[int, FileReads]) -> dict[int, Exception]:
+        flight, handles = _Flight(), {}
         with contextlib.ExitStack() as held, contextlib.closing(flight):
-            handles = {}
             for number, (file, offsets, buffers) in reads.items():
-                files = self._files[any(hasattr(b, "__cuda_array_interface__") for b in buffers)]
+                files = self._files[_on_device(buffers)]
                 try:
                     handles[number] = files.acquire(file)
                     held.callback(files.release, file)
@@ -81,26 +109,33 @@ class KvikioReader(Reader):
             flight.close()
             for number, handle in handles.items():
                 try:
-                    stats[number] = os.fstat(handle.fileno())
+                    check_read(reads[number][0], handle.fileno())
                 except OSError as error:
                     flight.failures.setdefault(number, error)
-        errors = {n: _translated(reads[n][0], error) for n, error in flight.failures.items()}
-        for number, stat in stats.items():
-            # A file that was removed or replaced keeps its stamp, but has no links left.
-            file = reads[number][0]
-            if not matches(file, stat) or not (stat.st_nlink or is_current(file)):
-                errors[number] = changed(file)
-        return errors
+        return flight.failures
 
     def _open(self, device: bool, file: Stamp) -> Any:
         # O_PATH never blocks, as opening a FIFO in the file's place would.
         fd = os.open(file.path, os.O_PATH)
         try:
-            if not matches(file, os.fstat(fd)):
+            if not is_open_as(file, fd):
                 raise changed(file)
             return kvikio_library.reopen(self._kvikio, fd, "r", device=device)
         finally:
             os.close(fd)
+
+    def _read_plainly(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
+        if not _on_device(buffers):
+            self._posix.read(file, offsets, buffers)
+            return
+        staging = np.empty(min(_STAGING_BYTES, max(each.nbytes for each in buffers)), np.uint8)
+        for offset, buffer in zip(offsets, buffers, strict=True):
+            for start in range(0, buffer.nbytes, _STAGING_BYTES):
+                piece, gpu = staging[: buffer.nbytes - start], buffer.gpu
+                self._posix.read(file, [offset + start], [piece])
+                target = buffer.pointer + start
+                gpu.copy_to_device(target, piece.ctypes.data, piece.nbytes, DEFAULT_STREAM)
+                gpu.synchronize(DEFAULT_STREAM)
 
 
 class _Flight:
@@ -154,19 +189,21 @@ def _shut(running: RunningWork) -> bool:
     return True
 
 
-def _close(handle: Any) -> None:
-    handle.close()
+def _on_device(buffers: Sequence[Any]) -> bool:
+    return any(isinstance(buffer, DeviceArray) for buffer in buffers)
 
 
-def _translated(file: Stamp, error: Exception) -> Error:
-    name = os.fsdecode(file.path)
-    if not is_current(file):
-        return changed(file)
-    cause = "it is truncated" if str(error).endswith("EOF") else error
-    translated: Error = DamagedError(
-        f"cannot read {name}: {cause}. Check the storage, or restore the file from a copy"
+def _file_system(file: Stamp) -> int | None:
+    return next((device for device, _ in file_ids([file])), None)
+
+
+def _give_up(file: Stamp, error: Exception) -> None:
+    if not is_current(file):  # Only `preadv` still had it open.
+        raise changed(file)
+    name = os.fsdecode(file.path).encode(errors="backslashreplace").decode()
+    notice = (
+        f"kvikio failed on {name} ({error}). The file is sound, and its file system is now read "
+        "with preadv"
     )
-    if "CUDA error" in str(error):
-        translated = DeviceError(f"cannot read {name} into GPU memory: {error}")
-    translated.__cause__ = error
-    return translated
+    if given_up.setdefault(_file_system(file), notice) is notice:
+        _log.warning("%s", notice)

@@ -13,7 +13,7 @@ from h5prefetch.model.urls import is_url
 from h5prefetch.native import runs
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.rights import Rights
-from h5prefetch.storage.stamps import is_open_as, stamp_of
+from h5prefetch.storage.stamps import is_open_as, open_stamped, stamp_of
 
 
 class NotAFileError(OSError):
@@ -51,12 +51,8 @@ class OpenFile:
         self.read: Callable[[int, int], bytes] = partial(_read_remote, file)
         """Takes a size and an offset, and gives fewer bytes where the file ends."""
         if not is_url(file.path):
-            # Without O_NONBLOCK, a FIFO put in the file's place would hold this process for ever.
-            self.descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            self.descriptor = open_stamped(file)
             self.read = partial(os.pread, self.descriptor)
-            if not is_open_as(file, self.descriptor):
-                self.close()
-                raise OSError("the file has changed")
 
     def read_each(self, starts: Array, size: int) -> Array:
         """So many bytes from each of the starts in a local file, with many reads in flight."""

@@ -1,11 +1,20 @@
-"""The interface to every source of bytes."""
+"""The interface to every source of bytes, and the usual reader of local files."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
+import numpy as np
+
+from h5prefetch.errors import ChangedError, DamagedError
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Stamp
+from h5prefetch.native import kernel
+from h5prefetch.storage.open_files import OpenFiles
+from h5prefetch.storage.stamps import changed, check_read, is_current, open_stamped
+
+_NOTHING: Array = np.empty(0, np.int64)
 
 
 class Reader(Protocol):
@@ -50,3 +59,79 @@ class Reader(Protocol):
 
     def close(self) -> None:
         """Close every file. A later read opens it again."""
+
+
+class PosixReader(Reader):
+    """Reads local files with `preadv`, and lends their descriptors to the compiled loops."""
+
+    name = "posix"
+
+    def __init__(self, max_open: int) -> None:
+        self._files = OpenFiles(max_open, open_stamped, os.close)
+        self.most_descriptors = 1 + max_open // 64
+
+    def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
+        try:
+            descriptor = self._files.acquire(file)
+            try:
+                for offset, buffer in zip(offsets, buffers, strict=True):
+                    _fill(descriptor, offset, memoryview(buffer))
+                check_read(file, descriptor)
+            finally:
+                self._files.release(file)
+        except ChangedError:
+            raise
+        except (OSError, EOFError, OverflowError) as error:
+            if not is_current(file):
+                raise changed(file) from None
+            raise DamagedError(
+                f"cannot read {os.fsdecode(file.path)}: {error}. "
+                "Check the storage, or restore the file from a copy"
+            ) from None
+
+    @contextmanager
+    def descriptors(self, files: Sequence[Stamp]) -> Iterator[Array | None]:
+        if len(files) > self.most_descriptors:
+            yield None
+            return
+        held, lines = self._files.acquire_open(files), None
+        try:
+            with suppress(OverflowError):
+                if None not in held or self._open_rest(files, held):
+                    lines = _lines(files, held)
+            yield lines
+        finally:
+            self._files.release(
+                *[file for file, fd in zip(files, held, strict=True) if fd is not None]
+            )
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _open_rest(self, files: Sequence[Stamp], held: list[int | None]) -> bool:
+        """Acquire those with no descriptor yet, without waiting for the GIL thrice for each."""
+        new = {at: files[at] for at, descriptor in enumerate(held) if descriptor is None}
+        lines, opened = _lines(new.values(), [0] * len(new)), np.empty(len(new), np.int64)
+        kernel.loops.open(b"".join(file.path + b"\0" for file in new.values()), opened)
+        lines[:, 0] = opened
+        # With no reads to do, this only checks that they are the right files.
+        if not kernel.loops.read(lines, _NOTHING, _NOTHING, _NOTHING, _NOTHING):
+            for descriptor in opened[opened >= 0].tolist():
+                os.close(descriptor)
+            return False
+        for (at, file), descriptor in zip(new.items(), opened.tolist(), strict=True):
+            held[at] = self._files.adopt(file, descriptor)
+        return True
+
+
+def _lines(files: Iterable[Stamp], descriptors: Sequence[int | None]) -> Array:
+    pairs = zip(descriptors, files, strict=True)
+    return np.array([(fd, file.size, file.status_mark, 0) for fd, file in pairs], np.int64)
+
+
+def _fill(descriptor: int, offset: int, view: memoryview) -> None:
+    done = 0
+    while done < view.nbytes:
+        if not (count := os.preadv(descriptor, [view.cast("B")[done:]], offset + done)):
+            raise EOFError(f"it ends before byte {offset + view.nbytes}")
+        done += count

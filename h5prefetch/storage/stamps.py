@@ -26,17 +26,17 @@ def stamp_of(path: bytes, stat: os.stat_result) -> Stamp:
     return Stamp(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino, access)
 
 
-def matches(stamp: Stamp, stat: os.stat_result) -> bool:
-    return (
-        stat.st_ctime_ns == stamp.status_mark
-        and stat.st_mtime_ns == stamp.content_mark
-        and stat.st_size == stamp.size
-    )
-
-
 def is_open_as(stamp: Stamp, descriptor: int) -> bool:
-    """Whether a library that was given the stamp's path has opened that very file."""
-    return matches(stamp, os.fstat(descriptor))
+    """Whether that very file was opened by the stamp's path, and is unchanged."""
+    return _matches(stamp, os.fstat(descriptor))
+
+
+def check_read(stamp: Stamp, descriptor: int) -> None:
+    """Raises unless what was just read through the descriptor is of the stamp's version."""
+    stat = os.fstat(descriptor)
+    # Not every file system sets the times of a file that was removed or replaced.
+    if not _matches(stamp, stat) or not (stat.st_nlink or is_current(stamp)):
+        raise changed(stamp)
 
 
 def is_current(stamp: Stamp) -> bool:
@@ -69,12 +69,6 @@ def changed(stamp: Stamp) -> ChangedError:
     )
 
 
-def device(stamp: Stamp) -> int | None:
-    """The file system that holds the file, unless it has gone."""
-    ids = file_ids([stamp])
-    return ids[0][0] if ids else None
-
-
 def file_ids(stamps: Iterable[Stamp]) -> list[FileId]:
     """Of those that still exist."""
     ids = []
@@ -83,6 +77,28 @@ def file_ids(stamps: Iterable[Stamp]) -> list[FileId]:
             stat = os.stat(path)
             ids.append((stat.st_dev, stat.st_ino))
     return ids
+
+
+def open_stamped(stamp: Stamp) -> int:
+    """A descriptor to read a local file through. Raises OSError, also if the file has changed."""
+    # Without O_NONBLOCK, a FIFO put in the file's place would hold this thread for ever.
+    descriptor = os.open(stamp.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        if not is_open_as(stamp, descriptor):
+            raise changed(stamp)
+        os.set_blocking(descriptor, True)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _matches(stamp: Stamp, stat: os.stat_result) -> bool:
+    return (
+        stat.st_ctime_ns == stamp.status_mark
+        and stat.st_mtime_ns == stamp.content_mark
+        and stat.st_size == stamp.size
+    )
 
 
 def _look(path: bytes, stamp: Stamp) -> Stamp | None:

@@ -18,12 +18,12 @@ from h5prefetch.model.urls import is_url
 from h5prefetch.planner.demand import Pieces, RowPlaces
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
-from h5prefetch.storage.posix_reader import PosixReader
+from h5prefetch.storage.reader import PosixReader
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.remote.files import WithRemote
 from h5prefetch.system import machine
 from h5prefetch.system.memory import Region
-from h5prefetch.system.running_work import RunningWork
+from h5prefetch.system.threads import RunningWork
 from h5prefetch.transfer.decoding import Work, decode
 from h5prefetch.transfer.placing import Destination
 from h5prefetch.transfer.reading import read_rows

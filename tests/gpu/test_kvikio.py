@@ -21,7 +21,7 @@ from h5prefetch.gpu.segment import DeviceSegment
 from h5prefetch.model.layout import Stamp
 from h5prefetch.storage import kvikio_library
 from h5prefetch.storage.backend import choose
-from h5prefetch.storage.kvikio_reader import KvikioReader
+from h5prefetch.storage.kvikio_reader import KvikioReader, given_up
 from h5prefetch.storage.stamps import stamp_of
 from h5prefetch.system import machine
 
@@ -50,6 +50,7 @@ def test_reads_reach_host_and_device_memory_at_any_alignment(tmp_path: Path) -> 
     reader.read(file, offsets, views)
     for offset, view in zip(offsets, views, strict=True):
         assert view.to_host().tobytes() == DATA[offset : offset + view.nbytes]
+    assert not given_up
 
 
 @on_standin
@@ -57,7 +58,7 @@ def test_a_bad_or_changed_file_is_an_error_and_leaks_nothing(tmp_path: Path) -> 
     file, reader = stamped(tmp_path), KvikioReader(4, 2)
     before = set(os.listdir("/proc/self/fd"))
     buffers = [bytearray(8), bytearray(1 << 20)]
-    with pytest.raises(DamagedError, match="truncated"):
+    with pytest.raises(DamagedError, match="ends before"):
         reader.read(file, [len(DATA) - 4, 0], buffers)
     assert buffers[1] == DATA[: 1 << 20], "the read behind the failed one was waited for"
     os.truncate(file.path, 100)

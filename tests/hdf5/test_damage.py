@@ -12,8 +12,7 @@ from h5prefetch.chunks import filters
 from h5prefetch.errors import ChangedError, DamagedError
 from h5prefetch.model.layout import Stamp
 from h5prefetch.storage.open_files import OpenFiles
-from h5prefetch.storage.posix_reader import PosixReader
-from h5prefetch.storage.reader import Reader
+from h5prefetch.storage.reader import PosixReader, Reader
 from h5prefetch.storage.stamps import stamp_of
 
 DATA = np.arange(3000, dtype="i4") // 9

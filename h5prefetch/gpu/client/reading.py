@@ -17,8 +17,6 @@ from h5prefetch.model.selection import Pick, Span
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.storage.kvikio_library import GUEST_THREADS
 from h5prefetch.storage.kvikio_reader import KvikioReader
-from h5prefetch.storage.posix_reader import PosixReader
-from h5prefetch.storage.standby import WithStandby
 from h5prefetch.system.memory import HostSegment
 from h5prefetch.transfer.selection import Selection
 
@@ -59,8 +57,8 @@ def _read_directly(selection: Selection, target: DeviceArray) -> bool:
         kvikio = KvikioReader(1, min(selection.threads, GUEST_THREADS))
     except MissingPackageError:
         return False
-    with contextlib.closing(WithStandby(kvikio, PosixReader(1))) as reader:
-        reader.read(selection.layout.file, [offset], [target.view(0, target.nbytes)])
+    with contextlib.closing(kvikio):
+        kvikio.read(selection.layout.file, [offset], [target.view(0, target.nbytes)])
     return True
 
 

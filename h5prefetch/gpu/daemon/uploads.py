@@ -27,7 +27,7 @@ from h5prefetch.model.status import Tally
 from h5prefetch.planner.demand import Demand
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Slot, Window
-from h5prefetch.storage.standby import WithStandby
+from h5prefetch.storage.kvikio_reader import KvikioReader
 from h5prefetch.system.memory import HostSegment
 from h5prefetch.user.outputs import is_numeric
 from h5prefetch.wire import protocol
@@ -43,7 +43,7 @@ _PINNED_BYTES = 128 << 10
 class DirectReads(NamedTuple):
     """How rows go from their files straight to a GPU."""
 
-    reader: WithStandby
+    reader: KvikioReader
     least_row_bytes: int
 
 
