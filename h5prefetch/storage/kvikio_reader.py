@@ -85,13 +85,15 @@ class KvikioReader(Reader):
         """With kvikio alone."""
         if threading.current_thread() is threading.main_thread():
             return _sheltered(partial(self.attempt, reads))
-        failures, items = {}, list(reads.items())
+        failures: dict[int, Exception] = {}
+        items = list(reads.items())
         for first in range(0, len(items), _MOST_FILES):
             failures |= self._attempt(dict(items[first : first + _MOST_FILES]))
         return failures
 
     def close(self) -> None:
-        for files in (*self._files.values(), self._posix):
+        self._posix.close()
+        for files in self._files.values():
             files.close()
 
     def _attempt(self, reads: dict[int, FileReads]) -> dict[int, Exception]:
