@@ -12,7 +12,7 @@ from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.gpu.arrays import is_instance, on_device
 from h5prefetch.gpu.client.reading import read_to_device
 from h5prefetch.hdf5.catalog import Catalog
-from h5prefetch.hdf5.local import LocalWorker
+from h5prefetch.hdf5.worker.service import LocalWorker
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout
 from h5prefetch.system.memory import Region

@@ -18,7 +18,7 @@ from h5prefetch.cli.table import printable, render
 from h5prefetch.cli.trials import Trials
 from h5prefetch.dataset import files as paths
 from h5prefetch.hdf5.catalog import Catalog
-from h5prefetch.hdf5.local import LocalWorker
+from h5prefetch.hdf5.worker.service import LocalWorker
 from h5prefetch.model import dtypes
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.sizes import format_size

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from h5prefetch import Dataset, Field, Index, Loader
 from h5prefetch.dataset.files import reaching
 from h5prefetch.errors import DamagedError, UsageError
-from h5prefetch.hdf5.local import h5py_alone
 from h5prefetch.hdf5.worker.remote_file import RemoteFile
+from h5prefetch.hdf5.worker.service import h5py_alone
 from h5prefetch.model.urls import is_url
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.remote.names import Given

@@ -20,7 +20,6 @@ import threading
 import msgspec
 
 from h5prefetch.errors import BudgetError, DaemonError, DamagedError, Error, Failure
-from h5prefetch.hdf5 import relay
 from h5prefetch.hdf5.requests import (
     BUFFER_BYTES,
     HEADER,
@@ -29,6 +28,7 @@ from h5prefetch.hdf5.requests import (
     ReadChunks,
     Request,
     Use,
+    reply_to,
     subject,
 )
 from h5prefetch.model import limits
@@ -99,7 +99,7 @@ class _Worker:
 
     def _reply(self, question: bytes) -> None:
         try:
-            kind, reply = Frame.DATA, relay.reply(question)
+            kind, reply = Frame.DATA, reply_to(question)
         except Error as error:
             kind, reply = Frame.END, msgspec.msgpack.encode(Failure.of(error))
         self._send(kind, reply)

@@ -1,13 +1,14 @@
 """What the daemon asks of a worker, and how the two talk.
 
 An answer is a series of frames, so that a worker never holds a large one whole. Each request says
-what its frames are.
+what its frames are. In the middle of an answer the worker may ask for a remote file's bytes, since
+the daemon has the credentials and the cache.
 """
 
 import enum
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -15,6 +16,7 @@ import msgspec
 from h5prefetch.errors import Failure
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.selection import Member
+from h5prefetch.storage.remote import current
 from h5prefetch.storage.rights import User
 
 Emit = Callable[[Any], object]
@@ -42,7 +44,7 @@ class Frame(enum.IntEnum):
     LAST = 2
     """As END, from a worker that then exits to give its memory back."""
     QUESTION = 3
-    """About a remote file, as `relay` has it. The reply is DATA, or an END with a `Failure`."""
+    """About a remote file, from a `Relay`. The reply is DATA, or an END with a `Failure`."""
 
 
 class Node(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -221,3 +223,64 @@ def subject(request: Request) -> str:
         more = len(request.files) - 1
         return os.fsdecode(request.files[0]) + (f" or one of the next {more} files" if more else "")
     return os.fsdecode(request.file)
+
+
+class _Look(msgspec.Struct, tag=True):
+    names: Sequence[bytes]
+    origin: Stamp | None
+
+
+class _OpenSoon(_Look):
+    pass
+
+
+class _Read(msgspec.Struct, tag=True):
+    file: Stamp
+    start: int
+    stop: int
+
+
+class _ReadSoon(msgspec.Struct, tag=True):
+    file: Stamp
+    starts: Sequence[int]
+    nbytes: int
+
+
+_QUESTIONS = msgspec.msgpack.Decoder(_Look | _OpenSoon | _Read | _ReadSoon)
+
+
+class Relay:
+    """The `Remote` of a worker. `ask` raises the `Error` that the daemon met."""
+
+    def __init__(self, ask: Callable[[bytes], bytes]) -> None:
+        self._send = ask
+
+    def look(self, names: Sequence[bytes], origin: Stamp | None) -> list[Stamp]:
+        return msgspec.msgpack.decode(self._ask(_Look(names, origin)), type=list[Stamp])
+
+    def open_soon(self, names: Sequence[bytes], origin: Stamp | None) -> None:
+        self._ask(_OpenSoon(names, origin))
+
+    def read_bytes(self, file: Stamp, start: int, stop: int) -> Any:
+        return self._ask(_Read(file, start, stop))
+
+    def read_soon(self, file: Stamp, starts: Sequence[int], nbytes: int) -> None:
+        self._ask(_ReadSoon(file, starts, nbytes))
+
+    def _ask(self, question: msgspec.Struct) -> bytes:
+        return self._send(msgspec.msgpack.encode(question))
+
+
+def reply_to(question: bytes) -> Any:
+    """In the daemon, on the thread whose request the worker is answering."""
+    remote = current.get()
+    match _QUESTIONS.decode(question):
+        case _OpenSoon(names, origin):
+            remote.open_soon(names, origin)
+        case _Look(names, origin):
+            return msgspec.msgpack.encode(remote.look(names, origin))
+        case _Read(file, start, stop):
+            return remote.read_bytes(file, start, stop)
+        case _ReadSoon(file, starts, nbytes):
+            remote.read_soon(file, starts, nbytes)
+    return b""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.errors import UsageError
-from h5prefetch.hdf5.local import LocalWorker
+from h5prefetch.hdf5.worker.service import LocalWorker
 from h5prefetch.model import dtypes, variable
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout

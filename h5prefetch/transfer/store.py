@@ -16,7 +16,7 @@ from h5prefetch.chunks.grid import Shape, as_bytes, chunk_error, damage
 from h5prefetch.chunks.index import ChunkIndex
 from h5prefetch.chunks.sources import ChunkSource, ChunkSources
 from h5prefetch.errors import DamagedError, Error
-from h5prefetch.hdf5.indexes import ChunkIndexes
+from h5prefetch.hdf5.catalog import ChunkIndexes
 from h5prefetch.hdf5.requests import Workers
 from h5prefetch.model import dtypes
 from h5prefetch.model.arrays import Array, distinct, run_edges

@@ -6,12 +6,12 @@ import operator
 from typing import Any
 
 import h5py
+import imagecodecs
 import numpy as np
 import numpy.typing as npt
 
 from h5prefetch.errors import ArgumentTypeError, UnsupportedError, UsageError
 from h5prefetch.model import dtypes
-from h5prefetch.writing.codecs import Codec
 
 TEXT: np.dtype[Any] = h5py.string_dtype()
 
@@ -21,6 +21,59 @@ _WHOLE_SAMPLE_BYTES = 8 << 20
 _MOST_CHUNK_BYTES = (1 << 31) - 1
 _MOST_BYTES = 1 << 62
 _MOST_AXES = 32
+
+Compression = str | int | tuple[str, int] | None
+
+_LEVELS = {"gzip": range(10), "zstd": range(1, 23), "lzf": range(0)}
+_DEFAULT_LEVELS = {"gzip": 4, "zstd": 3, "lzf": 0}
+_FILTER_SKIPPED = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Codec:
+    name: str | None = None
+    level: int = 0
+
+    @classmethod
+    def parse(cls, compression: Compression) -> "Codec":
+        match compression:
+            case None | False:
+                return cls()
+            case True:
+                return cls.parse("gzip")
+            case int(level):  # As in h5py.
+                return cls.parse(("gzip", level))
+            case str(name) if name in _LEVELS:
+                return cls(name, _DEFAULT_LEVELS[name])
+            case (str(name), int(level)) if level in _LEVELS.get(name, ()):
+                return cls(name, level)
+        raise UsageError(
+            "compression must be None, 'gzip', 'lzf', 'zstd', ('gzip', 0 to 9) or "
+            f"('zstd', 1 to 22), not {compression!r}"
+        )
+
+    def options(self) -> dict[str, Any]:
+        """The arguments that make h5py record this filter."""
+        if self.name == "zstd":
+            import hdf5plugin
+
+            return dict(hdf5plugin.Zstd(clevel=self.level))
+        level = self.level if self.name == "gzip" else None
+        return {"compression": self.name, "compression_opts": level}
+
+    def encode(self, data: memoryview) -> tuple[Any, int]:
+        """A chunk's stored bytes, which may be `data` itself, and its filter mask."""
+        if self.name == "gzip":
+            return imagecodecs.deflate_encode(data, self.level), 0
+        if self.name == "zstd":
+            return imagecodecs.zstd_encode(data, self.level), 0
+        if self.name is None:
+            return data, 0
+        try:
+            packed = imagecodecs.lzf_encode(data)
+        except imagecodecs.LzfError:
+            return data, _FILTER_SKIPPED
+        return (packed, 0) if len(packed) < len(data) else (data, _FILTER_SKIPPED)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,11 +12,10 @@ import numpy.typing as npt
 from h5prefetch.errors import ArgumentTypeError, Error, UsageError
 from h5prefetch.writing import keys, ragged
 from h5prefetch.writing.batches import Batch, Rows, TooManyRowsError, as_rows, fitted
-from h5prefetch.writing.codecs import Compression
 from h5prefetch.writing.keys import ONE_ARRAY
 from h5prefetch.writing.output_file import OutputFile
-from h5prefetch.writing.pipeline import WriteQueue
-from h5prefetch.writing.spec import OutputSpec
+from h5prefetch.writing.spec import Compression, OutputSpec
+from h5prefetch.writing.write_queue import WriteQueue
 
 T = TypeVar("T")
 ByKey: TypeAlias = T | Mapping[str, Any]

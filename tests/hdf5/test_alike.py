@@ -10,9 +10,9 @@ import pytest
 
 from h5prefetch.errors import Error
 from h5prefetch.hdf5.catalog import Catalog
-from h5prefetch.hdf5.local import LocalWorker
 from h5prefetch.hdf5.worker import alike
 from h5prefetch.hdf5.worker.headers import Headers
+from h5prefetch.hdf5.worker.service import LocalWorker
 
 STORAGES = [
     {},

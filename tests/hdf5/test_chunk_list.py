@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 from h5prefetch.chunks.grid import chunk_counts
-from h5prefetch.hdf5.catalog import Catalog
-from h5prefetch.hdf5.indexes import ChunkIndexes
-from h5prefetch.hdf5.local import LocalWorker
+from h5prefetch.hdf5.catalog import Catalog, ChunkIndexes
 from h5prefetch.hdf5.worker import chunk_list
 from h5prefetch.hdf5.worker.headers import Headers
+from h5prefetch.hdf5.worker.service import LocalWorker
 
 
 def listed(path):

@@ -16,8 +16,8 @@ from daemons import FALLBACK, until
 
 from h5prefetch.errors import DaemonError, DamagedError
 from h5prefetch.hdf5 import pool as pool_module
-from h5prefetch.hdf5.local import LocalWorker
 from h5prefetch.hdf5.pool import WorkerPool
+from h5prefetch.hdf5.worker.service import LocalWorker
 
 OWNER = """
 import os, sys

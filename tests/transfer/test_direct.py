@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from h5py import h5d, h5p, h5s, h5t, h5z
 
-from h5prefetch.hdf5.indexes import ChunkIndexes
+from h5prefetch.hdf5.catalog import ChunkIndexes
 from h5prefetch.hdf5.requests import ListChunks
 from h5prefetch.model.status import Tally
 

@@ -17,10 +17,10 @@ from h5prefetch.conventions.meaning import Item
 from h5prefetch.errors import Error, UnsupportedError
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import library
-from h5prefetch.hdf5.worker.blocks import read_box
 from h5prefetch.hdf5.worker.files import ROOT
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
+from h5prefetch.hdf5.worker.reads import read_box
 from h5prefetch.hdf5.worker.sources import Sources
 from h5prefetch.model import limits
 from h5prefetch.model.arrays import Array

@@ -12,14 +12,13 @@ from h5prefetch.chunks import filters
 from h5prefetch.conventions import answers
 from h5prefetch.errors import UnsupportedError
 from h5prefetch.hdf5.requests import Node
-from h5prefetch.hdf5.worker import library, stored_types, variable_reads
+from h5prefetch.hdf5.worker import library, reads, stored_types
 from h5prefetch.hdf5.worker.conventions import OpenItem
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
-from h5prefetch.hdf5.worker.plain_boxes import PlainBoxes, external_boxes
 from h5prefetch.hdf5.worker.sources import Sources, Virtual
 from h5prefetch.hdf5.worker.stored_types import StoredType
-from h5prefetch.hdf5.worker.survey import survey
+from h5prefetch.hdf5.worker.survey import PlainBoxes, external_boxes, survey
 from h5prefetch.model import dtypes, limits
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.packing import Packing
@@ -37,9 +36,7 @@ def describe(links: Links, node: Node) -> Layout | None:
         return None
     if dtypes.decode(layout.dtype).hasobject:
         sources = Sources(Links(links.files, links.scope.fresh()))
-        layout = _replace(
-            layout, element_bytes=variable_reads.mean_bytes(sources, node, layout.shape)
-        )
+        layout = _replace(layout, element_bytes=reads.mean_bytes(sources, node, layout.shape))
     try:
         if (item := OpenItem(links, node)).attributes:
             layout = _replace(layout, packing=answers.packing(item), notes=answers.notes(item))
@@ -58,7 +55,7 @@ def _describe(links: Links, node: Node) -> Layout | None:
         stored, user_block = stored_types.analyse(dataset), 0
         if stored.dtype.hasobject:
             file = links.files.file(node.file).get_create_plist()
-            stored = stored._replace(reason=stored.reason or variable_reads.obstacle(file, dataset))
+            stored = stored._replace(reason=stored.reason or reads.obstacle(file, dataset))
             user_block = file.get_userblock()
         if stored.reason or (layout := _contiguous(node, dataset, stored)) is None:
             creation = dataset.get_create_plist()

@@ -8,13 +8,12 @@ from typing import Any
 from h5py import h5f, h5fd, h5g, h5p
 
 from h5prefetch.errors import DamagedError, Error, MissingFileError
-from h5prefetch.hdf5.gate import refusal
+from h5prefetch.hdf5.gate import Scope, refusal
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import formats, library
 from h5prefetch.hdf5.worker.headers import Headers
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.remote_file import RemoteFile
-from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.urls import is_url
 from h5prefetch.storage import journal, local

@@ -18,10 +18,10 @@ from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedErro
 from h5prefetch.hdf5.requests import Branch, Emit, Find, Found, GroupLink, Node
 from h5prefetch.hdf5.worker import matching
 from h5prefetch.hdf5.worker.alike import describe_quickly
-from h5prefetch.hdf5.worker.blocks import read_box
 from h5prefetch.hdf5.worker.conventions import Names, OpenItem
 from h5prefetch.hdf5.worker.describe import describe
 from h5prefetch.hdf5.worker.links import Links, spellings
+from h5prefetch.hdf5.worker.reads import read_box
 from h5prefetch.hdf5.worker.sources import Sources
 from h5prefetch.model import values
 from h5prefetch.model.names import CONTENTS, EXAMPLES

@@ -11,10 +11,10 @@ from collections import Counter
 
 from h5py import h5, h5g, h5l
 
+from h5prefetch.hdf5.gate import Scope
 from h5prefetch.hdf5.requests import GroupLink, Node
 from h5prefetch.hdf5.worker.files import ROOT, Files
 from h5prefetch.hdf5.worker.library import Id
-from h5prefetch.hdf5.worker.scope import Scope
 
 _MAX_HOPS = 16  # As in HDF5.
 _LOOKUPS_BEFORE_LISTING = 64

@@ -13,8 +13,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from h5prefetch.errors import Failure
-from h5prefetch.hdf5.relay import Relay
-from h5prefetch.hdf5.requests import HEADER, Frame, ReadChunks, Request
+from h5prefetch.hdf5.requests import HEADER, Frame, ReadChunks, Relay, Request
 from h5prefetch.storage.remote.current import working_with
 
 _PR_SET_PDEATHSIG = 1

@@ -1,14 +1,16 @@
 """Answers requests, in a worker process or in the caller's."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from h5py._objects import phil
 
 from h5prefetch.errors import DamagedError, Error, Failure
-from h5prefetch.hdf5.gate import Gate
+from h5prefetch.hdf5.gate import Gate, Scope
 from h5prefetch.hdf5.requests import (
     Emit,
     Explain,
@@ -21,14 +23,14 @@ from h5prefetch.hdf5.requests import (
     ReadValues,
     Request,
     Rules,
+    Use,
 )
-from h5prefetch.hdf5.worker import blocks, library, matching, variable_reads
+from h5prefetch.hdf5.worker import library, matching, reads
 from h5prefetch.hdf5.worker.alike import describe_quickly
 from h5prefetch.hdf5.worker.chunk_list import list_chunks
 from h5prefetch.hdf5.worker.files import OPENED_AHEAD, Files, flush_writers
 from h5prefetch.hdf5.worker.finder import Finder
 from h5prefetch.hdf5.worker.links import Links
-from h5prefetch.hdf5.worker.scope import Scope
 from h5prefetch.hdf5.worker.sources import Sources
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.stamps import changed, is_current
@@ -66,10 +68,10 @@ class Service:
                     self._index(request, emit)
                 case ReadChunks():
                     links = Links(self._files, Scope(request.cwd))
-                    blocks.read_chunks(request, Sources(links, request.version), self._buffer, emit)
+                    reads.read_chunks(request, Sources(links, request.version), self._buffer, emit)
                 case ReadValues():
                     links = Links(self._files, Scope(request.cwd))
-                    variable_reads.read_values(request, Sources(links, request.version), emit)
+                    reads.read_values(request, Sources(links, request.version), emit)
         except Exception as error:
             return Failure.of(error)
         return None
@@ -143,3 +145,47 @@ def _damaged(file: bytes, error: Exception) -> DamagedError:
         f"HDF5 cannot read the structure of {os.fsdecode(file)}: {error}. "
         "If the file is damaged, restore it from a copy"
     )
+
+
+@contextlib.contextmanager
+def h5py_alone() -> Iterator[None]:
+    """Hold h5py's own lock, which calls that bypass h5py must hold too, and collect no garbage.
+
+    Freeing an h5py object takes that lock. Were a thread that fetches a remote file to collect one,
+    it would wait for HDF5, which waits for its bytes.
+    """
+    with phil:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
+
+
+class LocalWorker:
+    """Answers as a `WorkerPool` does.
+
+    No file stays open between calls, since that would stop the user opening it with h5py.
+    """
+
+    processes = 1
+
+    def call(self, request: Request) -> list[bytes]:
+        frames: list[bytes] = []
+        with h5py_alone():
+            service = Service(shares_process=True)
+            try:
+                failure = service.answer(request, lambda frame: frames.append(bytes(frame)))
+            finally:
+                service.close_files()
+        if failure is not None:
+            raise failure.error()
+        return frames
+
+    def read(self, request: ReadChunks, use: Use) -> None:
+        use(self.call(request), b"")
+
+    def close(self) -> None:
+        """Nothing outlives a call."""

@@ -27,8 +27,8 @@ from h5prefetch.writing import ragged
 from h5prefetch.writing.batches import Batch, Rows
 from h5prefetch.writing.chunked import ChunkedSink
 from h5prefetch.writing.contiguous import ContiguousSink
-from h5prefetch.writing.heap import HeapSink
 from h5prefetch.writing.output_file import OutputFile
+from h5prefetch.writing.ragged import HeapSink
 from h5prefetch.writing.spec import OutputSpec
 from h5prefetch.writing.staging import PIECE_BYTES, Staging
 
