@@ -1,12 +1,13 @@
 """A file many times the memory, for the tests of the disk cache."""
 
 import contextlib
+import glob
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from daemons import write
+from daemons import until, write
 
 from h5prefetch import Dataset, Index, Loader
 
@@ -31,13 +32,14 @@ def epoch(loader, right=IMAGES, midway=None):
     assert seen == len(right)
 
 
-def rank(daemon, path, number, world_size, right=IMAGES, **options):
-    """Check one rank's epoch, and give its figures."""
+def rank(daemon, path, number, world_size, right=IMAGES, stay=lambda: True):
+    """Check one rank's epoch, and give its figures. Its loader stays open until `stay` holds."""
     data = Dataset(path, ("x", Index()), socket=daemon.socket)
-    options |= {"shuffle": True, "seed": 0, "shard": (number, world_size)}
+    options = {"shuffle": True, "seed": 0, "shard": (number, world_size)}
     with Loader(data, len(right) // 100, **options) as loader:
         for values, numbers in loader:
             np.testing.assert_array_equal(values, right[numbers])
+        until(stay, stay.__name__)
         return loader.stats()
 
 
@@ -52,12 +54,26 @@ def decodes(daemon):
     return daemon.status()["chunks_decoded"] / CHUNKS
 
 
-def cache_files(folder):
-    return sorted(Path(folder).glob("*.h5prefetch/*.segment"))
+def cache_files(folder, pattern="*.segment"):
+    """Unlike `Path.glob`, this passes over an entry that a daemon removes meanwhile."""
+    return sorted(folder / name for name in glob.glob(f"*.h5prefetch/{pattern}", root_dir=folder))
+
+
+def await_rest(folder):
+    until(lambda: not cache_files(folder, "*.user"), "all daemons to leave the folder")
+
+
+def bytes_in(paths):
+    """Of those that are still there."""
+    total = 0
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
 
 
 def folder_bytes(folder):
-    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    return bytes_in(cache_files(folder, "*"))
 
 
 def open_cache_files(daemon):

@@ -29,6 +29,8 @@ _MOST_LOSSES = 3
 """Segments that prove damaged are made anew, but a disk that goes on damaging them is given up."""
 _WATCH_SECONDS = {True: 0.1, False: 10.0}
 """Between two looks at the free space, on a local disk and on a shared file system."""
+_LEAVING_SECONDS = 1.0
+"""How long a table waits for the room of those that have just been left."""
 _CLOSING_SECONDS = 10.0
 """How long a daemon that is ending goes on publishing."""
 
@@ -115,6 +117,8 @@ class DiskCache:
         self._taking.add(lane)
         try:
             name, version = await self._call(digests, table, self.folder.named)
+            if leaving := [asyncio.wrap_future(each) for each in self._leaving.copy()]:
+                await asyncio.wait(leaving, timeout=_LEAVING_SECONDS)
             async with self._turn:
                 same = (
                     d for d, each in self._open.items() if each.version == version and not d.lost

@@ -9,7 +9,16 @@ import sys
 import numpy as np
 import pytest
 from daemons import id_file, until, write
-from disk_scenes import BUDGET, IMAGES, cache_files, decodes, epoch, images_file, open_cache_files
+from disk_scenes import (
+    BUDGET,
+    IMAGES,
+    await_rest,
+    cache_files,
+    decodes,
+    epoch,
+    images_file,
+    open_cache_files,
+)
 
 from h5prefetch import Dataset, Field, Index, Loader
 
@@ -128,9 +137,10 @@ def test_a_named_folder_outlives_the_daemon_and_is_private(start_daemon, images,
         with Loader(Dataset(images, ("x", Index())), 8, shuffle=True, seed=0) as loader:
             epoch(loader)
         assert decodes(daemon) == expected, daemon.log
+        await_rest(folder)
         daemon.kill()
-    (path,) = cache_files(folder)
-    assert [stat.S_IMODE(each.stat().st_mode) for each in (folder, path)] == [0o700, 0o600]
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert {stat.S_IMODE(path.stat().st_mode) for path in cache_files(folder)} == {0o600}
 
 
 def test_the_least_recently_used_data_makes_room(start_daemon, images, tmp_path):
@@ -141,9 +151,10 @@ def test_the_least_recently_used_data_makes_room(start_daemon, images, tmp_path)
             with Loader(Dataset(path, ("x", Index())), 8, shuffle=True, seed=0) as loader:
                 epoch(loader)
             until(lambda daemon=daemon: not daemon.status()["window_bytes"])
+            await_rest(tmp_path / "cache")
         assert decodes(daemon) == 2
         assert daemon.status()["disk_bytes_used"] < 1.1 * IMAGES.nbytes
-    assert len(cache_files(tmp_path / "cache")) == 1
+    assert len(os.listdir(tmp_path / "cache")) == 1
 
 
 @pytest.mark.parametrize(

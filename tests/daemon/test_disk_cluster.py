@@ -17,6 +17,8 @@ from disk_scenes import (
     BUDGET,
     CHUNKS,
     IMAGES,
+    await_rest,
+    bytes_in,
     cache_files,
     epoch,
     folder_bytes,
@@ -31,7 +33,7 @@ from h5prefetch import Dataset, Index, Loader
 
 # A test makes a node misbehave by writing a line of Python to a file, which it runs before a write.
 NODE = """
-import errno, os, pathlib, signal, time
+import errno, os, pathlib, time
 from h5prefetch.native import runs
 from h5prefetch.planner import tuning
 from h5prefetch.storage import cache_lots
@@ -49,18 +51,24 @@ IMPATIENT = "cache_lots.PATIENCE_SECONDS = 0.3"
 class Cluster:
     def __init__(self, scratch, stack):
         self.folder, self._scratch, self._stack = scratch / "cache", scratch, stack
+        self._nodes = []
 
     def node(self, more=""):
         prelude = NODE.format(orders=str(self._scratch)) + more
         daemon = Daemon(BUDGET, "--cache-dir", self.folder, prelude=prelude)
+        self._nodes.append(daemon)
         return self._stack.enter_context(contextlib.closing(daemon))
 
     def order(self, node, line):
         (self._scratch / "next").write_text(line)
         (self._scratch / "next").rename(self._scratch / str(node.process.pid))
 
-    def await_rest(self):
-        until(lambda: not list(self.folder.glob("*/*.user")), "all nodes to leave")
+    def clear(self):
+        """A node that is still leaving would publish into the next test's folder."""
+        for node in self._nodes:
+            user = f"*-{node.process.pid}.*.user"
+            until(lambda user=user: not cache_files(self.folder, user), "a node to leave")
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +79,7 @@ def _cluster(tmp_path_factory):
 
 @pytest.fixture
 def cluster(_cluster):
-    shutil.rmtree(_cluster.folder, ignore_errors=True)
+    _cluster.clear()
     return _cluster
 
 
@@ -112,7 +120,7 @@ def test_each_chunk_is_decoded_and_kept_once_between_them(cluster, nodes, file, 
     assert total(stats) == count
     assert total(stats, "disk_bytes_written") == values.nbytes
     assert all(each["disk_bytes_from_others"] or each["chunks_decoded"] == count for each in stats)
-    cluster.await_rest()
+    await_rest(cluster.folder)
     assert values.nbytes < folder_bytes(cluster.folder) < 1.02 * values.nbytes
     (entry,) = cluster.folder.iterdir()
     assert entry.name.split(".")[2] == str(slices)
@@ -126,31 +134,37 @@ def test_nodes_that_never_start_are_not_waited_for(cluster, nodes, images):
     assert rank(nodes[0], images, 5, 64)["chunks_decoded"] == CHUNKS
 
 
-FAULTS = {
-    "killed": "os.kill(os.getpid(), signal.SIGKILL)",
-    "stopped": "os.kill(os.getpid(), signal.SIGSTOP)",
-    "slow": "while order.read_text(): time.sleep(0.05)",
-}
+FAULTS = {"killed": signal.SIGKILL, "stopped": signal.SIGSTOP, "slow": signal.SIGCONT}
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_lot_of_a_node_that_fails_in_mid_write_is_taken_over(
     cluster, nodes, impatient, images, fault
 ):
-    failing = cluster.node() if fault == "killed" else nodes[0]
-    cluster.order(failing, FAULTS[fault])
+    failing, folder = nodes[0], cluster.folder
+    warnings = (impatient.log + failing.log).count("WARNING")
+    cluster.order(failing, "while order.read_text(): time.sleep(0.05)")
+
+    def is_cleared():
+        return not cache_files(folder, "*.[pt]*")
+
+    def is_one_copy():
+        return folder_bytes(folder) < 1.02 * IMAGES.nbytes
+
     with ThreadPoolExecutor() as pool:
-        late = pool.submit(rank, failing, images, 0, 2, timeout=1 if fault == "killed" else 60)
-        until(lambda: list(cluster.folder.glob("*/*.part")), "it to begin")
+        late = pool.submit(rank, failing, images, 0, 2, stay=is_one_copy)
         try:
-            assert rank(impatient, images, 1, 2)["chunks_decoded"] == CHUNKS
-            until(lambda: not list(cluster.folder.glob("*/*.[pt]*")), "its leavings to go")
+            until(lambda: cache_files(folder, "*.part"), "it to begin")
+            failing.process.send_signal(FAULTS[fault])
+            assert rank(impatient, images, 1, 2, stay=is_cleared)["chunks_decoded"] == CHUNKS
         finally:
             cluster.order(failing, "")
             failing.process.send_signal(signal.SIGCONT)
-        assert bool(late.exception()) == (fault == "killed")
-    until(lambda: folder_bytes(cluster.folder) < 1.02 * IMAGES.nbytes, "one copy to be left")
-    assert "WARNING" not in impatient.log + failing.log
+            if fault == "killed":
+                failing.kill()
+                failing.start()
+        late.result()
+    assert (impatient.log + failing.log).count("WARNING") == warnings
 
 
 @pytest.mark.parametrize("code", ["ENOSPC", "EROFS"])
@@ -163,13 +177,13 @@ def test_a_node_that_cannot_write_still_reads_what_others_have(cluster, nodes, i
         rank(nodes[0], images, 1, 2)
         failing.result()
     assert full.log.count("WARNING") == 1
-    cluster.await_rest()
+    await_rest(cluster.folder)
     assert rank(full, images, 0, 2)["chunks_decoded"] == 0
 
 
 def test_a_folder_that_is_read_only_serves_what_it_has(cluster, nodes, images):
     job(nodes[:2], [images] * 2)
-    cluster.await_rest()
+    await_rest(cluster.folder)
     cache_files(cluster.folder)[0].unlink()
     reader = cluster.node(
         "from h5prefetch.storage.cache_entry import NamedEntry\n"
@@ -181,7 +195,7 @@ def test_a_folder_that_is_read_only_serves_what_it_has(cluster, nodes, images):
 
 def test_segments_that_appear_late_or_before_their_bytes(cluster, nodes, images, tmp_path):
     job(nodes[:2], [images] * 2)
-    cluster.await_rest()
+    await_rest(cluster.folder)
     segments = {path: path.read_bytes() for path in cache_files(cluster.folder)}
     for number, path in enumerate(segments):
         os.truncate(path, 100) if number % 2 else path.unlink()
@@ -227,7 +241,7 @@ def test_a_segment_that_is_removed_or_damaged_under_its_readers(cluster, nodes, 
 
 def test_a_rewritten_source_replaces_its_entry(cluster, nodes, images):
     job(nodes[:2], [images] * 2)
-    cluster.await_rest()
+    await_rest(cluster.folder)
     before = images.stat()
     images_file(images, IMAGES[::-1])
     os.utime(images, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -248,7 +262,7 @@ def test_another_release_is_neither_read_nor_disturbed(cluster, nodes, images):
     later = cluster.node("import h5prefetch.daemon.disk_keys as keys; keys._FORMAT = b'later'")
     (old := cluster.folder / f"{'0' * 32}.h5prefetch").write_bytes(bytes(5000))
     assert total(job([nodes[0], later], [images] * 2)) == 2 * CHUNKS
-    cluster.await_rest()
+    await_rest(cluster.folder)
     assert total(job([nodes[0], later], [images] * 2)) == 0
     assert old.exists()
 
@@ -256,7 +270,7 @@ def test_another_release_is_neither_read_nor_disturbed(cluster, nodes, images):
 @pytest.mark.parametrize("hours", [-5, 5])
 def test_what_a_dead_node_with_a_wrong_clock_has_left_is_cleared(cluster, impatient, images, hours):
     rank(impatient, images, 0, 2)
-    cluster.await_rest()
+    await_rest(cluster.folder)
     (entry,) = cluster.folder.iterdir()
     cache_files(cluster.folder)[0].unlink()
     dead, then = f"{'0' * 16}-1", time.time() + 3600 * hours
@@ -264,8 +278,12 @@ def test_what_a_dead_node_with_a_wrong_clock_has_left_is_cleared(cluster, impati
         (entry / name).touch()
     for path in (*entry.iterdir(), entry):
         os.utime(path, (then, then))
-    assert rank(impatient, images, 0, 2)["chunks_decoded"] == CHUNKS // 4
-    until(lambda: sorted(entry.iterdir()) == cache_files(cluster.folder))
+
+    def is_cleared():
+        return not cache_files(cluster.folder, "*.[pt]*")
+
+    assert rank(impatient, images, 0, 2, stay=is_cleared)["chunks_decoded"] == CHUNKS // 4
+    until(lambda: cache_files(cluster.folder, "*") == cache_files(cluster.folder))
 
 
 def test_ranks_warm_a_folder_together(cluster, start_daemon, images):
@@ -291,14 +309,14 @@ def test_ranks_warm_a_folder_together(cluster, start_daemon, images):
 
 def test_a_node_with_a_local_disk_copies_the_segments_that_it_reads(cluster, nodes, images):
     rank(nodes[0], images, 0, 1)
-    cluster.await_rest()
+    await_rest(cluster.folder)
     far = cluster.node(
         "from h5prefetch.daemon import disk_choice\n"
         "disk_choice.is_local, disk_choice._why_unsafe = lambda _: False, lambda _: ''"
     )
     with Loader(Dataset(images, ("x", Index()), socket=far.socket), 10, shuffle=True) as loader:
         epoch(loader)
-        until(lambda: sum(map(os.path.getsize, open_cache_files(far))) > IMAGES.nbytes, "copies")
+        until(lambda: bytes_in(open_cache_files(far)) > IMAGES.nbytes, "copies")
         for path in cache_files(cluster.folder):
             overwrite(path)
         epoch(loader)
@@ -320,7 +338,7 @@ def test_a_remote_file_is_fetched_once_between_them(cluster, nodes, web, layout)
     write(path, x=REMOTE[layout])
     job(nodes, [url] * 3, values)
     assert sum(server.fetches) < 1.2 * path.stat().st_size
-    cluster.await_rest()
+    await_rest(cluster.folder)
     assert folder_bytes(cluster.folder) < 1.2 * values.nbytes
 
 

@@ -11,6 +11,7 @@ from daemons import until
 from disk_scenes import (
     BUDGET,
     IMAGES,
+    await_rest,
     cache_files,
     decodes,
     epoch,
@@ -90,14 +91,18 @@ def test_a_disk_that_fills_or_turns_read_only(start_daemon, images, cache, caplo
 def test_a_daemon_killed_in_mid_write_leaves_nothing_wrong(start_daemon, images, cache, share):
     prelude = failing_writes(share, "os.kill(os.getpid(), 9)")
     dying = start_daemon(BUDGET, "--cache-dir", cache, prelude=prelude)
-    loader = Loader(Dataset(images, "x"), 8, shuffle=True, seed=0, timeout=1)
-    with pytest.raises(h5prefetch.Error), loader:
-        list(loader)
-    assert dying.process.wait(60) == -9
+
+    def has_died():
+        with contextlib.suppress(h5prefetch.Error):
+            list(loader)
+        return dying.process.poll()
+
+    with Loader(Dataset(images, "x"), 8, shuffle=True, seed=0, timeout=0.3) as loader:
+        assert until(has_died) == -9
     daemon = start_daemon(BUDGET, "--cache-dir", cache)
     one_epoch(images)
     assert 0 < decodes(daemon) <= 1
-    until(lambda: sorted(cache.glob("*/*")) == cache_files(cache), "its leavings to go")
+    until(lambda: cache_files(cache, "*") == cache_files(cache), "its leavings to go")
     assert not warnings(daemon)
 
 
@@ -119,17 +124,17 @@ def test_a_damaged_segment_is_made_anew(start_daemon, images, cache):
     for name, damage in DAMAGE.items():
         daemon = start_daemon(BUDGET, "--cache-dir", cache)
         one_epoch(images)
-        until(lambda: not list(cache.glob("*/*.user")))
+        await_rest(cache)
         before = decodes(daemon)
         damage(cache_files(cache)[0])
         with shuffled(images) as loader:
             epoch(loader)
             epoch(loader)
-            assert loader.stats()["disk_share"] == 1, name
+            until(lambda loader=loader: loader.stats()["disk_share"] == 1, name)
+            until(lambda: IMAGES.nbytes < folder_bytes(cache) < 1.01 * IMAGES.nbytes, name)
         assert decodes(daemon) > before, name
         assert warnings(daemon) <= 1, name
-        until(lambda: not list(cache.glob("*/*.user")))
-        assert IMAGES.nbytes < folder_bytes(cache) < 1.01 * IMAGES.nbytes, name
+        await_rest(cache)
 
 
 @pytest.mark.parametrize("named", [False, True])
@@ -142,7 +147,7 @@ def test_a_write_that_is_lost_in_silence_gives_no_wrong_row(
     with shuffled(images) as loader:
         epoch(loader)
         epoch(loader)
-    assert "a checksum is wrong" in daemon.log
+    until(lambda: "a checksum is wrong" in daemon.log)
 
 
 def test_a_temporary_file_that_is_cut_short_gives_no_zeros(start_daemon, images):
@@ -160,17 +165,22 @@ def test_a_temporary_file_that_is_cut_short_gives_no_zeros(start_daemon, images)
             # A cut between the two rounds would count as a failed write, which ends the saving.
             until(lambda: epoch(loader) or loader.stats()["disk_share"] == 1, "all to be saved")
             epoch(loader, midway=cut)
+    until(lambda: "keeps failing" in daemon.status()["disk_off"])
     assert warnings(daemon) == 1
-    assert "keeps failing" in daemon.status()["disk_off"]
 
 
 def test_a_folder_that_vanishes_or_cannot_be_made(start_daemon, images, cache, caplog):
     daemon = start_daemon(BUDGET, "--cache-dir", cache)
     with shuffled(images) as loader:
         epoch(loader, midway=lambda: shutil.rmtree(cache, ignore_errors=True))
-    until(lambda: not daemon.status()["window_bytes"] and not list(cache.glob("*/*.part")))
-    shutil.rmtree(cache, ignore_errors=True)
-    cache.write_text("a file in its place")
+
+    def is_replaced():
+        """The daemon makes it again until it has left."""
+        shutil.rmtree(cache, ignore_errors=True)
+        with contextlib.suppress(IsADirectoryError):
+            return cache.write_text("a file in its place")
+
+    until(is_replaced)
     one_epoch(images)
     assert warnings(daemon) == 1
     daemon = start_daemon(BUDGET, "--cache-dir", cache)
@@ -183,6 +193,7 @@ def test_a_rewritten_source_replaces_its_copy(start_daemon, images, cache, named
     daemon = start_daemon(BUDGET, "--disk-cache", "64MiB", *["--cache-dir", cache] * named)
     one_epoch(images)
     until(lambda: not daemon.status()["window_bytes"])
+    await_rest(cache)
     before = images.stat()
     images_file(images, IMAGES[::-1])
     os.utime(images, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -197,11 +208,12 @@ def test_jobs_with_no_ranks_keep_one_copy_between_them(start_daemon, images, cac
         for batches in zip(a, b, strict=True):
             for values, numbers in batches:
                 np.testing.assert_array_equal(values, IMAGES[numbers])
-    until(lambda: not list(cache.glob("*/*.user")))
-    one_epoch(images, socket=third.socket)
+    await_rest(cache)
+    with shuffled(images, socket=third.socket) as loader:
+        epoch(loader)
+        until(lambda: folder_bytes(cache) < 1.01 * IMAGES.nbytes, "one copy to be left")
     assert [decodes(each) <= 1 for each in (first, second)] == [True, True]
     assert decodes(third) == 0
-    assert folder_bytes(cache) < 1.01 * IMAGES.nbytes
     assert not any(map(warnings, (first, second, third)))
 
 
@@ -234,7 +246,7 @@ def test_a_copy_is_not_served_to_a_request_that_its_file_would_be_refused(
 def test_a_file_that_others_could_have_written_is_never_read(start_daemon, images, cache):
     start_daemon(BUDGET, "--cache-dir", cache)
     one_epoch(images)
-    until(lambda: not list(cache.glob("*/*.user")))
+    await_rest(cache)
     cache_files(cache)[0].chmod(0o666)
     daemon = start_daemon(BUDGET, "--cache-dir", cache)
     one_epoch(images)

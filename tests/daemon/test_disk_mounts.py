@@ -8,9 +8,11 @@ import tempfile
 import mounts
 import pytest
 from daemons import until
-from disk_scenes import BUDGET, CHUNKS, IMAGES, folder_bytes, images_file, job, rank
+from disk_scenes import BUDGET, CHUNKS, IMAGES, await_rest, folder_bytes, images_file, job, rank
 
 pytestmark = pytest.mark.skipif(bool(mounts.why_not()), reason=mounts.why_not())
+
+PATIENT = "from h5prefetch.storage import cache_lots; cache_lots.PATIENCE_SECONDS = 60"
 
 
 @pytest.fixture(scope="module")
@@ -33,13 +35,15 @@ def test_nodes_with_and_without_a_local_disk_share_the_work(start_daemon, system
     shutil.copy2(source, paths[0])
     until(lambda: _times(paths[1]) == _times(paths[0]), "the other node to see it")
     nodes = [
-        start_daemon(BUDGET, "--cache-dir", point / "cache", env={"TMPDIR": scratch})
+        start_daemon(
+            BUDGET, "--cache-dir", point / "cache", env={"TMPDIR": scratch}, prelude=PATIENT
+        )
         for point, scratch in zip(points, (str(tmp_path), "/dev/shm"), strict=True)
     ]
 
     def decodes(right):
         stats = job(nodes, paths, right)
-        until(lambda: not list((points[1] / "cache").glob("*/*.user")), "both to leave")
+        await_rest(points[1] / "cache")
         return sum(each["chunks_decoded"] for each in stats) / CHUNKS
 
     assert 1 <= decodes(IMAGES) < 2

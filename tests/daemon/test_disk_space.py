@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 from daemons import until
-from disk_scenes import BUDGET, IMAGES, epoch, folder_bytes, images_file, open_cache_files
+from disk_scenes import BUDGET, IMAGES, cache_files, epoch, images_file, open_cache_files
 
 from h5prefetch import Dataset, Index, Loader
 
@@ -55,21 +55,25 @@ def start_job(start_daemon, disk, tmp_path):
 def taken(disk, *daemons):
     files = [path for daemon in daemons for path in open_cache_files(daemon)]
     with contextlib.suppress(FileNotFoundError):
-        return folder_bytes(disk) + sum(512 * path.stat().st_blocks for path in files)
+        named = sum(path.stat().st_size for path in cache_files(disk / "named", "*"))
+        return named + sum(512 * path.stat().st_blocks for path in files)
     return DISK
+
+
+def share(loader):
+    """After one more epoch. It is 0 for a moment whenever the limit changes a table's room."""
+    epoch(loader)
+    return loader.stats()["disk_share"]
 
 
 def test_a_users_daemons_together_take_half_of_the_free_space(start_job, disk):
     first, a = start_job()
-    epoch(a)
-    assert a.stats()["disk_share"] == 1
+    until(lambda: share(a) == 1, "the first to save it all")
     second, b = start_job("--cache-dir", disk / "named")
     epoch(b)
     until(lambda: taken(disk, first, second) <= DISK // 2, "the first to give way")
-    epoch(a)
-    assert 0 < a.stats()["disk_share"] < 1
-    assert 0 < b.stats()["disk_share"] < 1
-    assert taken(disk, first, second) <= DISK // 2
+    until(lambda: 0 < share(a) < 1 and 0 < share(b) < 1, "each to have a part")
+    until(lambda: taken(disk, first, second) <= DISK // 2, "both to stay within half")
     assert "WARNING" not in first.log + second.log
 
 
@@ -80,10 +84,10 @@ def test_space_is_given_back_to_other_programs_and_taken_again(start_job, disk, 
 
     def save_a_checkpoint():
         (disk / "checkpoint").write_bytes(bytes(size := DISK * 6 // 10))
-        until(lambda: taken(disk, daemon) - size <= (DISK - size) // 2, "space to be given back")
+        until(lambda: taken(disk, daemon) <= (DISK - size) // 2, "space to be given back")
 
     epoch(loader, midway=save_a_checkpoint)
-    assert loader.stats()["disk_share"] < 1
+    until(lambda: share(loader) < 1, "the loader to learn of it")
     (disk / "checkpoint").unlink()
-    until(lambda: epoch(loader) or loader.stats()["disk_share"] == 1, "the cache to grow again")
+    until(lambda: share(loader) == 1, "the cache to grow again")
     assert "WARNING" not in daemon.log
