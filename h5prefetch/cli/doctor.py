@@ -31,11 +31,6 @@ _LIMITS: dict[str, tuple[int, Callable[[int], str]]] = {
 _ROWS = 2048
 
 
-def add_parser(subparsers: Any) -> None:
-    summary = "check this machine and try a small read, for a bug report"
-    subparsers.add_parser("doctor", help=summary, description=summary).set_defaults(run=run)
-
-
 def run(_: argparse.Namespace) -> None:
     checks = {
         "Version": _version,

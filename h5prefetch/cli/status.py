@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from h5prefetch.cli.table import printable, render
+from h5prefetch.client.endpoint import fetch_status
 from h5prefetch.errors import DaemonError
 from h5prefetch.model.sizes import format_size
 from h5prefetch.model.status import ClientStatus, DeviceStatus, Status
@@ -22,18 +23,7 @@ _INDENT = " " * 8
 _WAITS = {"waiting": "client waits", "training": "daemon waits", "idle": "idle"}
 
 
-def add_parser(subparsers: Any) -> None:
-    summary = "show a running daemon's memory, throughput and clients"
-    parser = subparsers.add_parser("status", help=summary, description=summary)
-    parser.add_argument("--socket", metavar="PATH", help="the daemon's socket")
-    parser.add_argument("--json", action="store_true", help="print every figure as JSON")
-    parser.add_argument("--watch", action="store_true", help="refresh each second until Ctrl-C")
-    parser.set_defaults(run=run)
-
-
 def run(args: argparse.Namespace) -> None:
-    from h5prefetch.client.endpoint import fetch_status
-
     status = fetch_status(args.socket)
     _show(args, _text(args, status, None))
     while args.watch:

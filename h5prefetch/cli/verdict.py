@@ -5,7 +5,7 @@ import sys
 from multiprocessing import util
 from typing import TYPE_CHECKING
 
-from h5prefetch.cli.run import NO_FORESIGHT
+from h5prefetch.cli.main import NO_FORESIGHT
 from h5prefetch.dropin import adoption
 from h5prefetch.dropin.ledger import Ledger, Why
 from h5prefetch.model.status import NOTICEABLE_WAIT
