@@ -2,9 +2,7 @@
 
 import contextlib
 import copy
-import time
-from collections import deque
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -53,9 +51,8 @@ class Declared(by_index.IndexReader):
     ) -> None:
         self._data, self._ledger, self._coming, self._waiter = data, ledger, coming, waiter
         self._why: str = Why.BOXES if data._binding.has_boxes else "" if foresight else Why.OFF
-        self._window: Channel | None = None
-        self._planned: deque[BatchGroup] = deque()
-        self._next_place, self._left_at, self._connected = 0, time.monotonic(), False
+        self._window: Channel[BatchGroup] | None = None
+        self._next_place, self._connected = 0, False
 
     def samples(self, indices: list[int]) -> list[Any] | None:
         """None leaves them to torch's wrappers, which have their own rules and errors."""
@@ -92,29 +89,29 @@ class Declared(by_index.IndexReader):
         return super()._batches(group) if batches is None else batches
 
     def _from_window(self, group: BatchGroup) -> list[list[Any]] | None:
-        data, coming, size = self._data, self._coming, len(group.samples)
+        binding, size = self._binding, len(group.samples)
         if (window := self._window) is None:
-            request = self._binding.open_request(group, batch_samples=size, hold=1)
+            request = binding.open_request(group, batch_samples=size, hold=1)
             delivery = Delivery("numpy", always_copy=True)
-            window = self._window = Channel(data._endpoint, request, delivery)
-        if not (self._planned and np.array_equal(self._planned[0].samples, group.samples)):
-            self._planned.clear()
+            window = self._window = Channel(
+                self._data._endpoint, request, delivery=delivery, plan=binding.plan
+            )
+        if window.first is None or not np.array_equal(window.first.samples, group.samples):
             window.restart()
-            self._next_place = coming.first
-        while window.has_room and (
-            indices := coming.indices(self._next_place, self._next_place + size)
-        ):
-            if not 0 <= min(indices) <= max(indices) < len(data):
-                break
-            local, edges = np.array(indices), list(range(len(indices) + 1))
-            self._planned.append(BatchGroup(data._whole_numbers(local), edges, local))
-            window.push(partial(self._binding.plan, self._planned[-1]))
-            self._next_place += len(indices)
-        self._planned.popleft()
-        window.busy_seconds += time.monotonic() - self._left_at
-        ready, self._left_at = self._waiter.next_slot(window), time.monotonic()
-        with contextlib.closing(SlotBatches(self._binding, group, ready)) as slot:
+            self._next_place = self._coming.first
+        window.fill(self._groups(size))
+        ready = self._waiter.next_slot(window)
+        with contextlib.closing(SlotBatches(binding, group, ready)) as slot:
             return list(map(SlotBatches.next, [slot] * group.batches))
+
+    def _groups(self, size: int) -> Iterator[BatchGroup]:
+        """The coming batches that are known, and not yet planned."""
+        while indices := self._coming.indices(self._next_place, self._next_place + size):
+            if not 0 <= min(indices) <= max(indices) < len(self._data):
+                return
+            self._next_place += len(indices)
+            local, edges = np.array(indices), list(range(len(indices) + 1))
+            yield BatchGroup(self._data._whole_numbers(local), edges, local)
 
     def _stop(self, why: str) -> None:
         if self._window is not None:

@@ -6,7 +6,6 @@ the very dataset, version and positions that were read, so a wrong guess costs t
 """
 
 import os
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,8 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5prefetch.client.channel import Channel
-from h5prefetch.client.delivery import Delivery, ReadySlot
+from h5prefetch.client.delivery import ReadySlot
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dropin import decoding, requests, selections
 from h5prefetch.dropin.decoding import ByteSource
@@ -61,12 +59,11 @@ class ReadAhead:
         predict: Callable[[int], Read | None],
     ) -> None:
         self._waiter, self._coming, self._lane, self._predict = waiter, coming, lane, predict
-        self._channel = Channel(endpoint, lane.request(example, planned=True), Delivery("numpy"))
+        self._channel = requests.open_channel(endpoint, lane.request(example, planned=True))
         self._planned: deque[_Planned] = deque()
         self._slot: ReadySlot | None = None
         """The one before the channel's wanted one."""
         self._next_place = self._next_slot = self._misses = 0
-        self._left_at = time.monotonic()
 
     def take(self, read: Read, replan: bool) -> Array | None:
         """None if it was not predicted. Copy the values before the next call."""
@@ -86,10 +83,8 @@ class ReadAhead:
         (planned, index), channel = found, self._channel
         while channel.wanted <= planned.slot:
             self._let_go()
-            channel.busy_seconds += time.monotonic() - self._left_at
             self._fill()
             self._slot = self._waiter.next_slot(channel)
-            self._left_at = time.monotonic()
         assert self._slot is not None
         values = requests.values(self._slot, planned.offset, self._lane, planned.read, planned.fit)
         return values if len(index) == 1 else values[index]
@@ -124,8 +119,7 @@ class ReadAhead:
                     items += lane.items(read)
                     reads, nbytes = reads + 1, nbytes + fit.nbytes
             if reads:
-                plan = requests.plan(reads, items, nbytes)
-                channel.push(lambda plan=plan: plan)  # type: ignore[misc]
+                channel.push(requests.plan(reads, items, nbytes))
                 self._next_slot, at_least_once = self._next_slot + 1, False
 
     def _let_go(self) -> None:

@@ -2,24 +2,23 @@
 
 import contextlib
 import os
-import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from h5prefetch.client.channel import Channel, Plan
-from h5prefetch.client.delivery import Delivery, ReadySlot
+from h5prefetch.client.delivery import ReadySlot
 from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.saved_rows import SavedRows
+from h5prefetch.client.waits import BatchWait
 from h5prefetch.dropin.decoding import ByteSource
 from h5prefetch.dropin.lanes import Fit, InferredField
 from h5prefetch.dropin.ledger import UnservedError, Why
 from h5prefetch.dropin.sources import ChunkIndex, Read, Source
-from h5prefetch.errors import DaemonError, Error, WaitError
-from h5prefetch.loader.waits import BatchWait
+from h5prefetch.errors import DaemonError, Error
 from h5prefetch.model.arrays import Array
 from h5prefetch.system.versions import Version
-from h5prefetch.user import progress
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import AbsentError, Connection
 
@@ -59,16 +58,12 @@ class Waiter:
         self._wait = BatchWait()
         return self._wait
 
-    def next_slot(self, channel: Channel) -> ReadySlot:
-        asked = time.monotonic()
-        while True:
-            self._wait.ask(channel)
-            if channel.wait(progress.TICK_SECONDS):
-                return channel.take()
-            if time.monotonic() > asked + PATIENCE_SECONDS:
-                if channel.stats(PATIENCE_SECONDS) is None:
-                    raise WaitError("the daemon does not answer; see that it is not stopped")
-                asked = time.monotonic()
+    def next_slot(self, channel: Channel[Any]) -> ReadySlot:
+        return channel.next(self._wait, impatient=True)[1]
+
+
+def open_channel(endpoint: Endpoint, request: protocol.Open) -> Channel[Plan]:
+    return Channel(endpoint, request, plan=lambda plan: plan)
 
 
 def plan(reads: int, items: list[int], nbytes: int) -> Plan:
@@ -101,7 +96,7 @@ class ByIndex:
 
     def __init__(self, endpoint: Endpoint, waiter: Waiter) -> None:
         self._endpoint, self._waiter = endpoint, waiter
-        self._channels: dict[InferredField, tuple[Channel, SavedRows]] = {}
+        self._channels: dict[InferredField, tuple[Channel[Plan], SavedRows]] = {}
         """The most recently used last."""
         self._requests = 0
 
@@ -116,7 +111,7 @@ class ByIndex:
         channel, saved = self._open(lane, read)
         try:
             wanted = plan(1, lane.items(read), lane.cut.nbytes(read))
-            channel.push(lambda: wanted)
+            channel.push(wanted)
             slot = self._waiter.next_slot(channel)
             self._requests += 1
             if self._requests < _ASK_EVERY or not self._requests % _ASK_EVERY:
@@ -132,12 +127,12 @@ class ByIndex:
         while self._channels:
             self._channels.popitem()[1][0].close()
 
-    def _open(self, lane: InferredField, read: Read) -> tuple[Channel, SavedRows]:
+    def _open(self, lane: InferredField, read: Read) -> tuple[Channel[Plan], SavedRows]:
         if opened := self._channels.pop(lane, None):
             return self._channels.setdefault(lane, opened)
         if len(self._channels) >= _MOST_CHANNELS:
             self._channels.pop(next(iter(self._channels)))[0].close()
-        channel = Channel(self._endpoint, lane.request(read, planned=False), Delivery("numpy"))
+        channel = open_channel(self._endpoint, lane.request(read, planned=False))
         _, saved = self._channels[lane] = channel, SavedRows()
         saved.refresh(channel)
         return channel, saved
