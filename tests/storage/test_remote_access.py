@@ -141,6 +141,13 @@ def test_bad_options_are_named_without_their_values(server, options, words):
     assert "hush" not in str(caught.value)
 
 
+def test_a_token_with_a_line_break_is_named_without_its_value(server):
+    options = {"endpoint": server.url, "session_token": "hush\n", **KEYS}
+    with pytest.raises(ValueError, match="line break") as caught:
+        h5prefetch.read("s3://bucket/a.h5", "x", storage_options=options)
+    assert "hush" not in str(caught.value)
+
+
 def test_a_remote_file_cannot_name_a_local_one(daemon, server, bucket, tmp_path):
     local = id_file(tmp_path / "local.h5", 10)
     with h5py.File(bucket / "a.h5", "w") as file:

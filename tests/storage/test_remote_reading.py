@@ -151,6 +151,18 @@ def test_urls_that_differ_only_in_their_queries_are_different_files(daemon, serv
     assert np.concatenate(list(Loader(both, 20))).tolist() == [*range(20)]
 
 
+def test_files_that_differ_only_in_their_queries_lead_to_different_files(daemon, server, bucket):
+    with h5py.File(bucket / "a.h5", "w") as file:
+        file["y"] = h5py.ExternalLink("part.h5", "y")
+    parts = [id_file(bucket / f"{n}.h5", 10, first=10 * n).read_bytes() for n in range(2)]
+    server.meddle = lambda reply: (
+        "part" in reply.path and reply.refuse(200, parts[int(reply.query["v"])], ETag='"1"')
+    )
+    for _ in range(2):
+        data = Dataset([f"{server.url}/bucket/a.h5?v={n}" for n in range(2)], "y")
+        assert data[:].tolist() == [*range(20)]
+
+
 def test_a_state_resumes_on_a_mirror(daemon, server, bucket):
     path = id_file(bucket / "a.h5", 100, chunks=(8, 8), compression="gzip")
     remote = Loader(Dataset(f"{server.url}/bucket/a.h5", FIELDS), 10, shuffle=True, seed=1)

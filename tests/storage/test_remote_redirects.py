@@ -8,6 +8,7 @@ import time
 import pytest
 from daemons import id_file
 from processes import FIELDS, ids
+from web import KEYS
 
 import h5prefetch
 from h5prefetch import Dataset, Loader
@@ -42,6 +43,25 @@ def test_redirects_are_followed_and_credentials_stay_behind(server, other, url):
     other.meddle = lambda reply: reply.refuse(307, Location=server.url + reply.path)
     with pytest.raises(RemoteError, match="circle"):
         is_read(url)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "secrets"),
+    [
+        ("s3", {**KEYS, "session_token": "hush"}),
+        ("s3", {"skip_signature": True, "headers": {"X-Api-Key": "hush"}}),
+        ("gs", {"bearer_token": "hush", "headers": {"X-Api-Key": "hush"}}),
+    ],
+)
+def test_a_buckets_secrets_stay_behind_too(daemon, server, other, url, scheme, secrets):
+    server.meddle = lambda reply: reply.refuse(307, Location=other.url + reply.target)
+    options = {"endpoint": server.url, **secrets}
+    assert is_read(f"{scheme}://bucket/a.h5", **options)
+    for pattern in ("a.h5", "*.h5", "**") if scheme == "s3" else ():
+        assert Dataset(f"s3://bucket/{pattern}", "y", storage_options=options)[3] == 3
+    assert all("hush" in str(headers) for _, _, headers, _ in server.log)
+    assert not any("hush" in f"{target} {headers}" for _, target, headers, _ in other.log)
+    assert sent(other, "Authorization") == {None}
 
 
 def test_a_target_is_kept_until_it_is_refused(tight_daemon, server, other, bucket, url):

@@ -41,26 +41,34 @@ def put(s3, tmp_path):
     return put
 
 
-def test_a_shuffle_and_a_read_give_the_values(daemon, s3, put):
-    url = put("a b+ü.h5", 600, 2048)
-    data = Dataset(url, FIELDS, storage_options=s3.options)
+@pytest.fixture(params=[{}, {"headers": {"X-Api-Key": "mine"}}], ids=["obstore", "our own"])
+def signed(request, s3):
+    """Options for each of the two ways in which a request is signed."""
+    return s3.options | request.param
+
+
+def test_a_shuffle_and_a_read_give_the_values(daemon, signed, put):
+    url = put("a b+ü~=%41.h5", 600, 2048)
+    data = Dataset(url, FIELDS, storage_options=signed)
     assert is_epoch(ids(Loader(data, 16, shuffle=True)), 600)
-    assert h5prefetch.read(url, "x", storage_options=s3.options)[:, 9].tolist() == [*range(600)]
+    assert h5prefetch.read(url, "x", storage_options=signed)[:, 9].tolist() == [*range(600)]
 
 
-def test_globs_sort_naturally_and_go_past_the_first_page(daemon, s3, put):
+def test_globs_sort_naturally_and_go_past_the_first_page(daemon, s3, signed, put):
     async def fill():
         await asyncio.gather(*(s3.store.put_async(f"many/a{n}.txt", b"") for n in range(1010)))
 
-    asyncio.run(fill())
-    for n, key in enumerate(["many/b2.h5", "many/b10.h5", "many/deep/er/c.h5", "many/.d.h5"]):
+    if not s3.store.list("many").collect():
+        asyncio.run(fill())
+    for n, key in enumerate(["many/b2.h5", "many/b10.h5", "many/de ep+/er/c.h5", "many/.d.h5"]):
         put(key, 1, first=n)
 
     def found(pattern):
-        return Dataset(f"s3://bucket/{pattern}", "y", storage_options=s3.options)[:].tolist()
+        return Dataset(f"s3://bucket/{pattern}", "y", storage_options=signed)[:].tolist()
 
     assert found("many/*.h5") == found("m?ny/b[12]*.h5") == [0, 1]
     assert found("many/**/*.h5") == [0, 1, 2]
+    assert found("many/d*/*/c.h5") == [2]
     with pytest.raises(FileNotFoundError, match="no file matches"):
         found("many/*.nc")
 

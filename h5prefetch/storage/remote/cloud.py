@@ -13,11 +13,11 @@ import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, urlsplit
 
 from h5prefetch.errors import AccessError, Error, MissingFileError, RemoteError, UsageError
 from h5prefetch.storage.remote import objects
-from h5prefetch.storage.remote.objects import PassingError, Version
+from h5prefetch.storage.remote.objects import PassingError, RemoteObject, Version
 from h5prefetch.storage.remote.options import INDIRECT, KEYS, PLACE, Options, is_on
 from h5prefetch.storage.remote.policy import VARIABLES
 
@@ -32,7 +32,6 @@ _STORES: dict[str, Any] = {"s3": store.S3Store, "gs": store.GCSStore, "az": stor
 _CLIENT = ("proxy_url", "root_certificate", "allow_invalid_certificates")
 _AS_STORED = ("identity", "aws-chunked", "")
 """The second is left over from some uploads, and says nothing of the reply."""
-_SIGNED_FOR = timedelta(minutes=15)
 _WORD = re.compile(r"\w[\w.-]*", re.ASCII)
 _PF_FORKNOEXEC = 0x40
 
@@ -76,48 +75,34 @@ class Bucket:
 
     def ask(self, key: str, attempt: Callable[[], T]) -> T:
         name = f"{self.name}/{key}"
-        return objects.persist(name, _translated(name)(attempt), self._options, self._closed)
+        return objects.persist(name, translated(name)(attempt), self._options, self._closed)
+
+    def object(self, key: str) -> RemoteObject:
+        return CloudObject(self, key)
 
     def has(self, key: str) -> bool:
         with contextlib.suppress(MissingFileError):
-            return bool(CloudObject(self, key).look())
+            return bool(self.object(key).look())
         return False
 
     def children(self, folder: str, *, folders: bool) -> list[str]:
         """The names of the folders in one, or else of its objects. It is "", or ends in a slash."""
-        found = self.ask(folder, lambda: obstore.list_with_delimiter(self.store, folder or None))
-        keys = found["common_prefixes"] if folders else [each["path"] for each in found["objects"]]
+        keys = self._list(folder, deep=False)[not folders]
         return [key.removeprefix(folder) for key in keys if key.startswith(folder)]
 
     def tree(self, folder: str) -> list[str]:
         """The names of all objects under a folder, but for those that only mark folders."""
-        found = self.ask(folder, lambda: obstore.list(self.store, folder or None).collect())
-        keys = {each["path"] for each in found}
+        keys = set(self._list(folder, deep=True)[1])
         keys -= {key[: slash.start()] for key in keys for slash in re.finditer("/", key)}
         return [key.removeprefix(folder) for key in keys if key.startswith(folder)]
 
-    def url(self, key: str, method: str) -> str:
-        """With `headers`, it lets any HTTP client make the request."""
-        options, plain = self._options, f"{self.address}/{quote(key)}"
-        if is_on(options, "skip_signature") or self.headers():
-            return plain
-        if "sas_key" in options:
-            return f"{plain}?{options['sas_key'].lstrip('?')}"
-        if is_forked() and not options.keys() & KEYS[self._scheme]:
-            raise UsageError(
-                f"a forked process cannot ask for the credentials of {self.name}; give keys, or "
-                "start it with multiprocessing's 'spawn'"
-            )
-        verb: Any = method
-        with _translated(f"{self.name}/{key}"):
-            signed: str = obstore.sign(self.store, verb, key, _SIGNED_FOR)
-        if unquote(signed.partition("?")[0]) != unquote(plain):
-            raise UsageError(f"the credentials for {self.name} name another endpoint; give that")
-        return signed
-
-    def headers(self) -> dict[str, str]:
-        token = self._options.get("bearer_token") or self._options.get("token")
-        return {"Authorization": f"Bearer {token}", "X-Ms-Version": "2023-11-03"} if token else {}
+    def _list(self, folder: str, deep: bool) -> tuple[list[str], list[str]]:
+        """The keys of folders and of objects, with no slash at the end."""
+        if deep:
+            every = self.ask(folder, lambda: obstore.list(self.store, folder or None).collect())
+            return [], [each["path"] for each in every]
+        found = self.ask(folder, lambda: obstore.list_with_delimiter(self.store, folder or None))
+        return list(found["common_prefixes"]), [each["path"] for each in found["objects"]]
 
 
 class CloudObject:
@@ -138,7 +123,7 @@ class CloudObject:
 
     def _look(self) -> Version:
         """Only a GET's refusal says why, and some servers keep the ETag for it too."""
-        with contextlib.suppress(AccessError), _translated(self._name):
+        with contextlib.suppress(AccessError), translated(self._name):
             version = _version(obstore.head(self._bucket.store, self._key))
             if version.is_strong or not version.size:
                 return version
@@ -181,7 +166,7 @@ def _without_variables(make: Callable[[], T]) -> T:
 
 
 @contextlib.contextmanager
-def _translated(name: str) -> Iterator[None]:
+def translated(name: str) -> Iterator[None]:
     try:
         yield
     except Error:
@@ -193,7 +178,7 @@ def _translated(name: str) -> Iterator[None]:
 def _translation(name: str, error: Exception) -> Exception:
     text = str(error)
     if isinstance(error, exceptions.InvalidPathError) or type(error) is ValueError:
-        return UsageError(f"{name} has an empty, '.' or '..' part, or a control character")
+        return objects.malformed(name)
     if status := re.search(r"status code: (\d{3})", text):
         return objects.refusal(name, int(status[1]), text)
     if "redirect without LOCATION" in text:

@@ -1,6 +1,5 @@
 """Turns names into objects, with one client's `StorageOptions` and within a `Policy`."""
 
-import functools
 import os
 import re
 import threading
@@ -12,7 +11,7 @@ from h5prefetch.errors import AccessError, UsageError
 from h5prefetch.model.urls import StorageOptions
 from h5prefetch.storage.remote import credentials
 from h5prefetch.storage.remote.objects import RemoteObject, Version, require_extra
-from h5prefetch.storage.remote.options import Options
+from h5prefetch.storage.remote.options import KEYS, Options, is_on
 from h5prefetch.storage.remote.policy import Policy
 
 if TYPE_CHECKING:
@@ -37,18 +36,21 @@ class Connections:
         require_extra()
         self.storage, self._policy = options, policy
         self._urls = dict(options.urls)
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lock, self._closed = threading.RLock(), threading.Event()
         self._buckets: dict[tuple[str, str], Bucket] = {}
         self._sessions: dict[str, WebSession] = {}
 
     def options(self, name: bytes) -> Options:
         return credentials.of_scheme(self.storage.values, name.partition(b":")[0].decode())
 
-    def inherit(self, name: bytes, origin: bytes) -> None:
-        """A file that another one names is on the same host, and gets its login and query."""
+    def inherit(self, name: bytes, origin: bytes) -> bytes:
+        """The name for a file that another names. It gets the other's login and query."""
         if origin in self._urls:
+            # Where only their queries tell two origins apart, so they do the files that each names.
+            name = name.partition(b"#")[0] + b"".join(origin.partition(b"#")[1:])
             whole, own = urlsplit(self._urls[origin]), urlsplit(name)
             self._urls.setdefault(name, whole._replace(path=own.path).geturl())
+        return name
 
     def object(self, name: bytes) -> RemoteObject:
         try:
@@ -61,14 +63,11 @@ class Connections:
 
     def bucket(self, name: str) -> "tuple[Bucket, str]":
         """The bucket of a name, and the rest of it."""
-        from h5prefetch.storage.remote.cloud import Bucket
-
         scheme, _, rest = name.partition("://")
         bucket, _, key = rest.partition("/")
         with self._lock:
             if (scheme, bucket) not in self._buckets:
-                options = self._policy.usable(name, scheme, self.options(name.encode()))
-                self._buckets[scheme, bucket] = Bucket(scheme, bucket, options, self._closed)
+                self._buckets[scheme, bucket] = self._new_bucket(name, scheme, bucket)
             return self._buckets[scheme, bucket], key
 
     def renew(self, refused: StorageOptions) -> StorageOptions:
@@ -83,6 +82,16 @@ class Connections:
             self._buckets.clear()
             for session in self._sessions.values():
                 session.close()
+
+    def _new_bucket(self, name: str, scheme: str, bucket: str) -> "Bucket":
+        from h5prefetch.storage.remote.cloud import Bucket, is_forked
+
+        options = self._policy.usable(name, scheme, self.options(name.encode()))
+        if not (self._policy.roots or is_forked() or _could_stray(options, scheme)):
+            return Bucket(scheme, bucket, options, self._closed)
+        from h5prefetch.storage.remote.web_bucket import WebBucket
+
+        return WebBucket(scheme, bucket, options, self._closed, self._session(name))
 
     def _session(self, name: str) -> "WebSession":
         from h5prefetch.storage.remote.session import WebSession
@@ -106,26 +115,19 @@ class Connections:
         return WebObject.at(self._session(name), name, f"{plain}?{_unsigned(parts.query)}", url)
 
     def _in_bucket(self, name: str) -> RemoteObject:
-        from h5prefetch.storage.remote.cloud import CloudObject, is_forked
-
         bucket, key = self.bucket(name)
         if not key or key.endswith("/"):
             raise UsageError(
                 f"{name} is a folder; name a file, or a glob such as {bucket.name}/{key}*.h5"
             )
-        found = CloudObject(bucket, key)
-        if not (self._policy.roots or is_forked()):
-            return found
-        from h5prefetch.storage.remote.web import WebObject
-
+        found = bucket.object(key)
         # A bucket's name says nothing of where it is once the client picks the endpoint, and on
         # Azure the account.
         usual = "endpoint" not in self.options(name.encode()) and not name.startswith("az:")
         listed = usual and self._policy.admits(f"{bucket.name}/{quote(key)}")
         if not (listed or self._policy.admits(found.address)):
             raise self._policy.outside(f"{name}, at {found.address}, is")
-        url = functools.partial(bucket.url, key)
-        return WebObject(self._session(name), name, found.address, url, bucket.headers())
+        return found
 
 
 class Renewing:
@@ -154,6 +156,16 @@ class Renewing:
                 raise
         self._made = new, self._connections.object(self._name)
         return question(self._made[1])
+
+
+def _could_stray(options: Options, scheme: str) -> bool:
+    """Whether obstore would pass a secret on at a redirect, and we can do without it.
+
+    A provider's own endpoint redirects only to its other hosts.
+    """
+    has_secret = "session_token" in options or "headers" in options
+    can_sign = options.keys() & KEYS[scheme] or is_on(options, "skip_signature")
+    return bool("endpoint" in options and has_secret and can_sign)
 
 
 def _unsigned(query: str) -> str:

@@ -60,7 +60,7 @@ class RemoteFiles(Reader):
                 self._file(layout.file).wanted.append(functools.partial(ranges, layout))
 
     def look(self, names: Sequence[bytes], origin: Stamp | None) -> list[Stamp]:
-        connections = self._connect(names, origin)
+        connections, names = self._connect(names, origin)
         new = [name for name in dict.fromkeys(names) if (connections, name) not in self._looks]
         self._fetcher.downloads.each(functools.partial(self._look, connections), new)
         return [self._looks[connections, name] for name in names]
@@ -78,7 +78,7 @@ class RemoteFiles(Reader):
                 self._fetcher.open_soon(self._file(self._look(connections, name)))
 
         with contextlib.suppress(Error):
-            connections = self._connect(names, origin)
+            connections, names = self._connect(names, origin)
             self._fetcher.downloads.each(start, list(dict.fromkeys(names)))
 
     def read_soon(self, file: Stamp, starts: Sequence[int], nbytes: int) -> None:
@@ -139,13 +139,14 @@ class RemoteFiles(Reader):
             raise objects.replaced(os.fsdecode(stamp.path))
         return self._opened[stamp][1]
 
-    def _connect(self, names: Sequence[bytes], origin: Stamp | None) -> Connections:
+    def _connect(
+        self, names: Sequence[bytes], origin: Stamp | None
+    ) -> tuple[Connections, Sequence[bytes]]:
+        """What opens these, and the names that it knows them by."""
         if origin is not None:
             self._file(origin)
             connections = self._opened[origin][0]
-            for name in names:
-                connections.inherit(name, origin.path)
-            return connections
+            return connections, [connections.inherit(name, origin.path) for name in names]
         if (options := self._options) is None:
             raise UsageError("a URL has come without its storage options")
         with self._lock:
@@ -154,7 +155,7 @@ class RemoteFiles(Reader):
             if options not in self._connections:
                 self._connections[options] = Connections(options, self._policy)
             self._started = self._started or Fetcher(self._extents)
-            return self._connections[options]
+            return self._connections[options], names
 
     def _look(self, connections: Connections, name: bytes) -> Stamp:
         if (stamp := self._looks.get((connections, name))) is None:

@@ -17,6 +17,7 @@ from h5prefetch.errors import (
     MissingFileError,
     MissingPackageError,
     RemoteError,
+    UsageError,
 )
 from h5prefetch.storage.remote.options import Options, is_on
 
@@ -119,6 +120,10 @@ def check_identity(name: str, version: Version, options: Options) -> None:
             f"the server of {name} sends neither ETag nor Last-Modified, so a change to the file "
             "would go unnoticed. If it never changes, set 'assume_unchanged' in storage_options"
         )
+
+
+def malformed(name: str) -> UsageError:
+    return UsageError(f"{name} has an empty, '.' or '..' part, or a control character")
 
 
 def abandoned(name: str) -> RemoteError:

@@ -259,3 +259,5 @@ def _translated(name: str) -> Iterator[None]:
             raise objects.untrusted(name) from None
         tls = isinstance(error, exceptions.SSLError) and "EOF" not in str(error)
         raise PassingError("TLS kept failing" if tls else "the connection kept being cut") from None
+    except ValueError:
+        raise UsageError(f"a credential for {name} has a line break, or is not ASCII") from None

@@ -18,13 +18,16 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 
 
 class WebObject:
-    """A `RemoteObject`. `url` gives the URL for a method, since a signature is for just one."""
+    """A `RemoteObject`.
+
+    `sign` gives the URL and the private headers for a method, since a signature is for just one.
+    """
 
     def __init__(
-        self, web: WebSession, name: str, address: str, url: Callable[[str], str], sent: Headers
+        self, web: WebSession, name: str, address: str, sign: Callable[[str], tuple[str, Headers]]
     ) -> None:
         self.address = address
-        self._web, self._name, self._url, self._sent = web, name, url, sent
+        self._web, self._name, self._sign = web, name, sign
         self._target: str | None = None
         """Where it last redirected to. Ranges go straight there, and `look` never does."""
         self._head_tells = True
@@ -32,7 +35,7 @@ class WebObject:
     @classmethod
     def at(cls, web: WebSession, name: str, address: str, url: str) -> "WebObject":
         url, login = session.without_login(url)
-        return cls(web, name, address, lambda _: url, session.basic(login) if login else {})
+        return cls(web, name, address, lambda _: (url, session.basic(login) if login else {}))
 
     def look(self) -> Version:
         version, young = self._web.persist(self._name, self._look)
@@ -57,10 +60,8 @@ class WebObject:
         return self._web.persist(self._name, attempt)
 
     def _request(self, method: str, public: Headers, target: str | None = None) -> BaseHTTPResponse:
-        url = self._url(method)
-        reply, last = self._web.request(
-            self._name, method, (url, target or url), self._sent, public
-        )
+        url, private = self._sign(method)
+        reply, last = self._web.request(self._name, method, (url, target or url), private, public)
         if last not in (url, target) and reply.status in (200, 206):
             self._target = last
         return reply
