@@ -1,7 +1,10 @@
-"""A dataset's fields, bound to the files as they were at one moment. It never changes."""
+"""A dataset's fields, bound to the files as they were at one moment. It never changes.
+
+It turns samples into a plan for the daemon, and the slot that comes back into batches.
+"""
 
 import os
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import msgspec
@@ -9,9 +12,9 @@ import numpy as np
 
 from h5prefetch.client.channel import Plan
 from h5prefetch.client.delivery import Contents, MakeArray, ReadySlot
-from h5prefetch.dataset import alignment, blocks, pairing
-from h5prefetch.dataset.alignment import RowMap, RowWindows, Samples
-from h5prefetch.dataset.boxes import BoxField, same_function
+from h5prefetch.dataset import blocks, pairing
+from h5prefetch.dataset.alignment import Alignment
+from h5prefetch.dataset.boxes import ChosenBoxField, RangeField, same_function
 from h5prefetch.dataset.derived import (
     AttributeField,
     DerivedField,
@@ -20,16 +23,14 @@ from h5prefetch.dataset.derived import (
     RealRows,
     Seeds,
 )
-from h5prefetch.dataset.fields import Attr, Field, Index, Leaf, Mask, Seed
+from h5prefetch.dataset.fields import Attr, Index, Leaf, Mask, Seed
 from h5prefetch.dataset.findings import Findings, Recipe
 from h5prefetch.dataset.groups import BatchGroup
-from h5prefetch.dataset.parts import Parts
 from h5prefetch.dataset.sorts import Agreement
 from h5prefetch.dataset.sparse import SparseField, delivered
 from h5prefetch.dataset.splits import Reach
-from h5prefetch.dataset.stored import RangeField, RowField, Spec, StoredField
+from h5prefetch.dataset.stored import RowField, StoredField
 from h5prefetch.errors import Error, UsageError
-from h5prefetch.model import values
 from h5prefetch.model.arrays import Array
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import Connection
@@ -40,29 +41,27 @@ class Binding:
         self, recipe: Recipe, connection: Connection, agreements: Sequence[Agreement] = ()
     ) -> None:
         """In a `concat`, each field has an agreement with those in its place."""
-        findings = Findings(recipe, connection, dict(zip(recipe.leaves, agreements, strict=False)))
-        self.parts, found, self._attributes = findings.parts, findings.attributes, findings.known
+        found = Findings(recipe, connection, dict(zip(recipe.leaves, agreements, strict=False)))
+        self.parts, self._attributes = found.parts, found.known
         self.inodes = {inode for parts in self.parts.values() for inode in parts.inodes}
-        with_rows = [parts for parts in self.parts.values() if _has_rows(parts.field)]
-        boxed = [p for f, p in self.parts.items() if f.boxes is not None and len(f.axes) == 1]
-        self.episodes = alignment.cut_episodes(recipe.episodes, with_rows, boxed)
-        self.row_maps: dict[Field | Attr, RowMap] = {}
-        rows = self.common_rows = self._line_up(recipe, with_rows, found)
-        self._windows = {
-            field: RowWindows(parts, self.episodes.get(field))
-            for field, parts in self.parts.items()
-            if field.window is not None
-        }
-        dropping = [(f, each) for f, each in self._windows.items() if f.edge == "drop"]
-        self.samples = Samples(rows, [each.whole(self.row_maps[f]) for f, each in dropping])
-
-        self._fields = [self._bind(leaf, found) for leaf in recipe.leaves]
-        read = (bound for bound in self._fields if isinstance(bound, StoredField))
-        self.stored = [lane for bound in read for lane in bound.lanes]
+        self.alignment = Alignment(recipe, found)
+        self.samples, self.common_rows = self.alignment.samples, self.alignment.common_rows
+        self.stored: list[StoredField] = []
+        """What the daemon reads, in the order of a plan."""
+        self._fields: list[tuple[StoredField | DerivedField, int]] = []
+        """By leaf, with its place in `stored`."""
+        for leaf in recipe.leaves:
+            bound = self._bind(leaf, found)
+            self._fields.append((bound, len(self.stored)))
+            if isinstance(bound, StoredField):
+                self.stored.append(bound)
+            if isinstance(bound, SparseField):
+                self.stored.append(bound.column_field)
+        self.specs = [bound.spec for bound, _ in self._fields]
         self.in_place = not any(isinstance(bound, SparseField) for bound in self.stored)
         """Whether a batch lies in its slot as it is delivered."""
-        self.boxed = [bound for bound in self.stored if isinstance(bound, BoxField)]
-        self.count, self.has_boxes = self.samples.count, bool(self.boxed)
+        self._boxed = [bound for bound in self.stored if isinstance(bound, ChosenBoxField)]
+        self.count, self.has_boxes = self.samples.count, bool(self._boxed)
         self.wants_local = any(isinstance(leaf, Index) and leaf.local for leaf in recipe.leaves)
         self.wants_seeds = any(isinstance(leaf, Seed) for leaf in recipe.leaves)
         if len(self.stored) > protocol.MAX_FIELDS:
@@ -70,75 +69,7 @@ class Binding:
                 f"there are {len(self.stored)} fields, and the limit is {protocol.MAX_FIELDS}; "
                 "datasets that hold further rows of one field go in that field's path"
             )
-
-        self._check_pairs(recipe, with_rows, found)
-
-    def _line_up(
-        self, recipe: Recipe, with_rows: list[Parts], found: dict[Attr, protocol.Attributes]
-    ) -> int:
-        """Fill in `row_maps`, and give the number of common rows."""
-        wholes: dict[Field | Attr, Array] = {
-            field: parts.file for field, parts in self.parts.items() if _is_whole(field)
-        }
-        wholes |= {attr: np.array(each.file) for attr, each in found.items()}
-        counts = [(repr(leaf), len(file)) for leaf, file in wholes.items() if leaf.rows is None]
-        lengths = ((attr, len(attr.rows)) for attr in found if attr.rows is not None)
-        given = {f"rows= of {attr} has {n} entries": n for attr, n in lengths}
-        if recipe.length is not None:
-            given[f"length is {recipe.length}"] = recipe.length
-        rows = alignment.common_rows(with_rows, counts, given)
-        self.row_maps |= {parts.field: RowMap(parts.field.rows) for parts in with_rows}
-        for leaf, file in wholes.items():
-            files, episodes = recipe.lookups[leaf].files, self.episodes
-            self.row_maps[leaf] = (
-                alignment.attribute_map(leaf, files, file, with_rows, episodes)
-                if isinstance(leaf, Attr) and leaf.rows is not None
-                else alignment.repeat_map(repr(leaf), files, file, with_rows, rows, episodes)
-            )
-        return rows
-
-    def _check_pairs(
-        self, recipe: Recipe, with_rows: list[Parts], found: dict[Attr, protocol.Attributes]
-    ) -> None:
-        # One that is given twice, once with rows, has been thought about.
-        placed = {(attr.patterns, attr.name) for attr in found if attr.rows is not None}
-        for attr in (each for each in found if (each.patterns, each.name) not in placed):
-            own = recipe.lookups[attr], found[attr], self.row_maps[attr]
-            pairing.check_attribute(attr, *own, with_rows, self.episodes)
-        pairing.check(self._lineups(recipe, found), takes_rows=True)
-        for parts in with_rows:
-            pairing.check_joined(parts)
-            if (offsets := parts.offsets) is not None and not parts.field.by_position:
-                named = "its offsets", offsets.lookup, offsets.file, offsets.names
-                pairing.check((_lineup(parts, parts.starts), pairing.Lineup(*named, parts.starts)))
-        pairing.check_labels(with_rows)
-        checked = [bound for bound in self.boxed if not bound.field.by_position]
-        for function in {bound.function for bound in checked}:
-            shared = (bound.parts for bound in checked if bound.function == function)
-            pairing.check(_lineup(parts, np.arange(len(parts) + 1)) for parts in shared)
-
-    def _lineups(
-        self, recipe: Recipe, found: dict[Attr, protocol.Attributes]
-    ) -> Iterator[pairing.Lineup]:
-        """The fields that pair by position. `rows=` says outright how a field pairs."""
-        for leaf, row_map in self.row_maps.items():
-            if row_map.rows is not None or (isinstance(leaf, Field) and leaf.by_position):
-                continue
-            if row_map.part_starts is not None:
-                starts = np.append(row_map.part_starts, self.common_rows)
-            elif isinstance(leaf, Attr):
-                starts = np.arange(self.common_rows + 1)
-            else:
-                starts = self.parts[leaf].starts
-            if isinstance(leaf, Attr):
-                file, names = np.array(found[leaf].file), found[leaf].name
-                yield pairing.Lineup(repr(leaf), recipe.lookups[leaf], file, names, starts)
-            else:
-                yield _lineup(self.parts[leaf], starts)
-
-    @property
-    def specs(self) -> list[Spec]:
-        return [bound.spec for bound in self._fields]
+        pairing.check(recipe, found, self.alignment, self._boxed)
 
     @property
     def files(self) -> tuple[tuple[bytes, ...], ...]:
@@ -160,7 +91,7 @@ class Binding:
             fields.append(b"\0".join(name.lstrip(b"/") for name in parts.names))
             fields.append(np.asarray(parts.starts, "<i8").tobytes())
             fields += [msgspec.json.encode(parts.shapes), *parts.span_numbering()]
-            if (windows := self._windows.get(parts.field)) and len(windows.gaps):
+            if (windows := self.alignment.windows.get(parts.field)) and len(windows.gaps):
                 fields.append(windows.gaps.astype("<i8").tobytes())
             files.append(b"\0".join(map(os.path.basename, parts.lookup.files)))
         return fields, files
@@ -171,38 +102,36 @@ class Binding:
 
     def reach(self, samples: Array, if_continuous: bool) -> Reach:
         """With `if_continuous`, nothing unless some window may cross into another part."""
-        if if_continuous and not any(field.continuous for field in self._windows):
+        windows, row_maps = self.alignment.windows, self.alignment.row_maps
+        if if_continuous and not any(field.continuous for field in windows):
             return
         places, common = np.arange(len(samples)), self.samples.rows(samples)
         shared = []
-        for field, windows in self._windows.items():
-            if self.row_maps[field].is_identity:
-                shared.append(windows.ends(common))
+        for field, own in windows.items():
+            if row_maps[field].is_identity:
+                shared.append(own.ends(common))
             elif field.continuous or not if_continuous:
-                yield places, *windows.ends(self.row_maps[field](common))
+                yield places, *own.ends(row_maps[field](common))
         if shared:
-            plain = (f for f in self.parts if f.window is None and _has_rows(f) and f.rows is None)
-            firsts, lasts = zip(*shared, *[(common, common)] * any(plain), strict=True)
+            if any(parts.field.window is None for parts in self.alignment.plain):
+                shared.append((common, common))
+            firsts, lasts = zip(*shared, strict=True)
             yield places, np.min(firsts, axis=0), np.max(lasts, axis=0)
 
     def open_request(self, first: BatchGroup | None, **options: Any) -> protocol.Open:
         """`first` is a prepared group, from which the size of boxes is judged."""
-        files: list[tuple[bytes, ...]] = []
-        fields = []
-        for bound in self.stored:
-            own = bound.parts.lookup.files
-            if own not in files:
-                files.append(own)
-            field = bound.describe(files.index(own), first)
-            fields.append(msgspec.structs.replace(field, storage=bound.parts.lookup.storage))
+        files = list(dict.fromkeys(bound.parts.lookup.files for bound in self.stored))
+        fields = [
+            each.describe(files.index(each.parts.lookup.files), first) for each in self.stored
+        ]
         cwd = self.stored[0].parts.lookup.cwd if self.stored else b"/"
         return protocol.Open(files, cwd, fields, self._attributes, **options)
 
     def prepare(self, group: BatchGroup, rng: Callable[[int], np.random.Generator]) -> BatchGroup:
         """Call the `boxes` functions, once for each batch. A fault waits for its batch."""
-        if not self.boxed:
+        if not self._boxed:
             return group
-        results: dict[int, list[tuple[Array, Array, Array]]] = {c.function: [] for c in self.boxed}
+        results: dict[int, list[tuple[Array, Array, Array]]] = {c.function: [] for c in self._boxed}
         for batch in range(group.batches):
             try:
                 chosen = self._call_boxes(group.samples[group.span(batch)], rng(batch))
@@ -211,7 +140,7 @@ class Binding:
                 break
             for function, result in chosen.items():
                 results[function].append(result)
-        for bound in self.boxed:
+        for bound in self._boxed:
             nothing = np.empty((0, len(bound.field.axes)), np.int64)
             found = results[bound.function] or [(nothing[:, 0], nothing, nothing)]
             group.boxes[bound.function] = tuple(map(np.concatenate, zip(*found, strict=True)))
@@ -233,9 +162,10 @@ class Binding:
         return item // self.stored[field].sample_items if self.stored else 0
 
     def measure(self, group: BatchGroup, contents: list[Contents]) -> None:
-        """Work out where samples of differing shapes lie in the group's slot."""
+        """Work out where samples of differing shapes or types lie in the group's slot."""
         for bound, each in zip(self.stored, contents, strict=True):
-            bound.measure(each, group, lambda: self.samples.rows(group.samples))
+            if bound.fixed_shape is None or bound.dtype.hasobject:
+                bound.measure(each, group, self.samples.rows(group.samples))
 
     def values(
         self,
@@ -252,71 +182,44 @@ class Binding:
         """
         at = group.span(batch)
         result: list[Any] = []
-        stored, common = iter(contents), None
-        for place, bound in enumerate(self._fields):
-            own = next(stored) if isinstance(bound, StoredField) else None
-            columns = next(stored) if type(bound) is SparseField else None
+        for place, (bound, first) in enumerate(self._fields):
             if place in skipped:
-                result.append(None)
-                continue
-            if type(bound) is SparseField:
-                assert own is not None
-                assert columns is not None
-                result.append(bound.rows(own, columns, at, convert))
-                continue
-            if isinstance(bound, StoredField):
-                assert own is not None
-                result.append(bound.batch(own, at.start, at.stop, make, convert))
-                continue
-            if common is None:
-                common = self.samples.rows(group.samples[at].astype(np.int64))
-            value = bound.batch(group, at, common)
-            result.append(convert(value) if isinstance(value, np.ndarray) else value)
+                value = None
+            elif type(bound) is SparseField:
+                value = bound.rows(contents[first], contents[first + 1], at, convert)
+            elif isinstance(bound, StoredField):
+                value = bound.batch(contents[first], at.start, at.stop, make, convert)
+            elif isinstance(value := bound.batch(group, at), np.ndarray):
+                value = convert(value)
+            result.append(value)
         return result
 
     def _call_boxes(self, samples: Array, rng: np.random.Generator) -> dict[int, Any]:
         samples = samples.astype(np.int64)
         chosen = {}
-        for bound in self.boxed:
+        for bound in self._boxed:
             if bound.function not in chosen:
                 chosen[bound.function] = bound.call(samples.copy(), rng)
             bound.check(samples, *chosen[bound.function])
         return chosen
 
-    def _bind(
-        self, leaf: Leaf, found: dict[Attr, protocol.Attributes]
-    ) -> StoredField | DerivedField:
+    def _bind(self, leaf: Leaf, found: Findings) -> StoredField | DerivedField:
+        row_maps, windows = self.alignment.row_maps, self.alignment.windows
         match leaf:
             case Index():
                 return LocalNumbers() if leaf.local else Numbers()
             case Seed():
                 return Seeds()
             case Mask(field=field):
-                return RealRows(self.row_maps[field], self._windows[field])
+                return RealRows(self.samples, row_maps[field], windows[field])
             case Attr():
-                return AttributeField(
-                    self.row_maps[leaf], list(map(values.unpack, found[leaf].packed))
-                )
-            case Field() if self.parts[leaf].columns is not None:
-                return SparseField(self.parts[leaf], self.row_maps[leaf], self._windows.get(leaf))
-            case Field(offsets=tuple()):
-                return RangeField(self.parts[leaf], self.row_maps[leaf])
-            case Field(boxes=None):
-                return RowField(self.parts[leaf], self.row_maps[leaf], self._windows.get(leaf))
-        function = [same_function(leaf.boxes, each.boxes) for each in self.parts].index(True)
-        return BoxField(self.parts[leaf], function, self.episodes.get(leaf))
-
-
-def _lineup(parts: Parts, starts: Array) -> pairing.Lineup:
-    return pairing.Lineup(repr(parts.field), parts.lookup, parts.file, parts.names, starts)
-
-
-def _has_rows(field: Field) -> bool:
-    return field.boxes is None and not _is_whole(field)
-
-
-def _is_whole(field: Field) -> bool:
-    return not field.axes and field.rows is None and not field.continuous
+                return AttributeField(self.samples, row_maps[leaf], found.attributes[leaf].packed)
+        parts = self.parts[leaf]
+        if leaf.boxes is not None:
+            function = [same_function(leaf.boxes, each.boxes) for each in self.parts].index(True)
+            return ChosenBoxField(parts, function, self.alignment.episodes.get(leaf))
+        kind = SparseField if parts.columns else RangeField if parts.offsets else RowField
+        return kind(parts, row_maps[leaf], windows.get(leaf))
 
 
 class SlotBatches:

@@ -5,52 +5,57 @@ from typing import Any
 
 import numpy as np
 
-from h5prefetch.dataset.alignment import RowMap, RowWindows
 from h5prefetch.dataset.groups import BatchGroup
+from h5prefetch.dataset.rows import RowMap, RowWindows, Samples
 from h5prefetch.dataset.stored import Spec
+from h5prefetch.model import values
 from h5prefetch.model.arrays import Array
 
 
 class DerivedField(ABC):
-    spec: Spec
+    spec = Spec((), np.dtype(np.int64))
 
     @abstractmethod
-    def batch(self, group: BatchGroup, at: slice, common: Array) -> Any:
+    def batch(self, group: BatchGroup, at: slice) -> Any:
         """For these samples of the group: a new array or list, which the user may change."""
 
 
 class Numbers(DerivedField):
-    spec = Spec((), np.dtype(np.int64))
+    def __init__(self, table: Array | None = None) -> None:
+        self._table = table
+        """What to give for each sample, if not its own number."""
 
-    def batch(self, group: BatchGroup, at: slice, common: Array) -> Array:
-        return group.samples[at].astype(np.int64)
+    def batch(self, group: BatchGroup, at: slice) -> Array:
+        samples = group.samples[at]
+        return (samples if self._table is None else self._table[samples]).astype(np.int64)
 
 
-class LocalNumbers(Numbers):
-    def batch(self, group: BatchGroup, at: slice, common: Array) -> Array:
+class LocalNumbers(DerivedField):
+    def batch(self, group: BatchGroup, at: slice) -> Array:
         return (group.samples if group.local is None else group.local)[at].astype(np.int64)
 
 
-class Seeds(Numbers):
-    def batch(self, group: BatchGroup, at: slice, common: Array) -> Array:
+class Seeds(DerivedField):
+    def batch(self, group: BatchGroup, at: slice) -> Array:
         assert group.seeds is not None
         return group.seeds[at].copy()
 
 
 class RealRows(DerivedField):
-    def __init__(self, row_map: RowMap, windows: RowWindows) -> None:
-        self._row_map, self._windows = row_map, windows
+    def __init__(self, samples: Samples, row_map: RowMap, windows: RowWindows) -> None:
+        self._samples, self._row_map, self._windows = samples, row_map, windows
         self.spec = Spec(windows.offsets.shape, np.dtype(bool))
 
-    def batch(self, group: BatchGroup, at: slice, common: Array) -> Array:
-        return self._windows.spread(self._row_map(common))[1]
+    def batch(self, group: BatchGroup, at: slice) -> Array:
+        return self._windows.spread(self._row_map(self._samples.rows(group.samples[at])))[1]
 
 
 class AttributeField(DerivedField):
     """Numbers of one shape are stacked. Text and unequal shapes come as a list."""
 
-    def __init__(self, row_map: RowMap, found: list[Any]) -> None:
-        self._row_map, self._values, self._stacked = row_map, found, None
+    def __init__(self, samples: Samples, row_map: RowMap, packed: list[bytes]) -> None:
+        found = list(map(values.unpack, packed))
+        self._samples, self._row_map, self._values, self._stacked = samples, row_map, found, None
         self.spec = Spec((), np.dtype(object))
         plain = all(isinstance(each, np.ndarray | np.generic) for each in found)
         if plain and len({each.shape for each in found}) == 1:
@@ -60,8 +65,8 @@ class AttributeField(DerivedField):
                 self.spec = Spec(stacked.shape[1:], stacked.dtype)
                 self._stacked = None if stacked.dtype.hasobject else stacked
 
-    def batch(self, group: BatchGroup, at: slice, common: Array) -> Any:
-        rows = self._row_map(common)
+    def batch(self, group: BatchGroup, at: slice) -> Any:
+        rows = self._row_map(self._samples.rows(group.samples[at]))
         if self._stacked is not None:
             return self._stacked[rows]
         chosen = (self._values[row] for row in rows.tolist())

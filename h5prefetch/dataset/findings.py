@@ -12,8 +12,7 @@ from h5prefetch.conventions import anndata, netcdf
 from h5prefetch.conventions.meaning import ASKED, Dimension, Meaning, Question
 from h5prefetch.dataset import casts
 from h5prefetch.dataset.fields import Attr, Field, Leaf, encode_name
-from h5prefetch.dataset.offsets import Offsets
-from h5prefetch.dataset.parts import Parts
+from h5prefetch.dataset.parts import Offsets, Parts
 from h5prefetch.dataset.sorts import Agreement, Description
 from h5prefetch.dataset.translation import Translation, translate
 from h5prefetch.errors import (

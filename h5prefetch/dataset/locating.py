@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5prefetch.dataset.binding import Binding
-from h5prefetch.dataset.boxes import BoxField
+from h5prefetch.dataset.boxes import ChosenBoxField
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
@@ -28,7 +28,9 @@ class Locator:
             raise UsageError("this Dataset has no field that reads an HDF5 dataset")
         self._binding, self._first = binding, binding.stored[0]
         count = len(self._cut(self._first.parts)[1])
-        with_rows = (each.parts for each in binding.stored if each.field in binding.row_maps)
+        with_rows = (
+            each.parts for each in binding.stored if each.field in binding.alignment.row_maps
+        )
         self._rows = next((each for each in with_rows if len(self._cut(each)[1]) == count), None)
 
     def parts(self) -> list[Part]:
@@ -36,7 +38,9 @@ class Locator:
         owners, lengths = self._cut(parts)[1], np.diff(self._stored_starts(parts))
         firsts = np.zeros_like(owners)
         if (rows := self._rows) is not None:
-            common = binding.row_maps[rows.field].first_common_rows(self._cut(rows)[0][:-1])
+            common = binding.alignment.row_maps[rows.field].first_common_rows(
+                self._cut(rows)[0][:-1]
+            )
             firsts = binding.samples.before(common)
         result = []
         for part, first, length in zip(owners.tolist(), firsts.tolist(), lengths, strict=True):
@@ -46,25 +50,27 @@ class Locator:
                 shape = [int(length), int(parts.columns.shapes[kind, 1])]
             if len(axes) == 1 and parts.offsets is None:
                 shape[axes[0]] = int(length)
-            result.append(Part(parts.file_name(part), parts.path(part), first, tuple(shape)))
+            result.append(
+                Part(parts.found.file_name(part), parts.found.path(part), first, tuple(shape))
+            )
         return result
 
     def locate(self, samples: Array) -> tuple[Array, Array]:
         if (parts := self._rows) is None:
-            assert isinstance(self._first, BoxField)
+            assert isinstance(self._first, ChosenBoxField)
             return _locate_boxes(self._first, samples)
-        rows = self._binding.row_maps[parts.field](self._binding.samples.rows(samples))
+        rows = self._binding.alignment.row_maps[parts.field](self._binding.samples.rows(samples))
         part = self._cut(parts)[0].searchsorted(rows, "right") - 1
         return part, parts.spans.stored(rows) - self._stored_starts(parts)[part]
 
     def _cut(self, parts: Parts) -> tuple[Array, Array]:
-        return parts.cut_at(self._binding.episodes.get(parts.field))
+        return parts.cut_at(self._binding.alignment.episodes.get(parts.field))
 
     def _stored_starts(self, parts: Parts) -> Array:
-        return parts.stored_cut_at(self._binding.episodes.get(parts.field))
+        return parts.stored_cut_at(self._binding.alignment.episodes.get(parts.field))
 
 
-def _locate_boxes(field: BoxField, samples: Array) -> tuple[Array, Array]:
+def _locate_boxes(field: ChosenBoxField, samples: Array) -> tuple[Array, Array]:
     """Where each box starts along its first axis. Two draws show whether that is left to chance."""
     if not len(samples):
         return samples, samples

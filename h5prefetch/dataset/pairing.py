@@ -13,9 +13,10 @@ from itertools import zip_longest
 import numpy as np
 
 from h5prefetch.conventions import labels
-from h5prefetch.dataset import alignment
-from h5prefetch.dataset.alignment import RowMap
+from h5prefetch.dataset.alignment import Alignment
+from h5prefetch.dataset.boxes import ChosenBoxField
 from h5prefetch.dataset.fields import Attr, Field
+from h5prefetch.dataset.findings import Findings, Recipe
 from h5prefetch.dataset.parts import Parts
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
@@ -81,14 +82,58 @@ class Lineup:
         return f"{os.fsdecode(self.names[part])!r} of {file}"
 
 
-def check(lineups: Iterable[Lineup], takes_rows: bool = False) -> None:
+def check(
+    recipe: Recipe, found: Findings, alignment: Alignment, boxed: list[ChosenBoxField]
+) -> None:
+    # An attribute that is given twice, once with rows, has been thought about.
+    placed = {(attr.patterns, attr.name) for attr in found.attributes if attr.rows is not None}
+    for attr, values in found.attributes.items():
+        if (attr.patterns, attr.name) not in placed:
+            _check_attribute(attr, recipe.lookups[attr], values, alignment)
+    _check_lineups(_lineups(recipe, found, alignment), ", or say how they pair with rows=")
+    for parts in alignment.with_rows:
+        _check_joined(parts)
+        if (offsets := parts.offsets) is not None and not parts.field.by_position:
+            theirs = Lineup(
+                "its offsets", offsets.lookup, offsets.file, offsets.names, parts.starts
+            )
+            _check_lineups([_lineup(parts, parts.starts), theirs])
+    _check_labels(alignment.plain)
+    checked = [bound for bound in boxed if not bound.field.by_position]
+    for function in {bound.function for bound in checked}:
+        shared = (bound.parts for bound in checked if bound.function == function)
+        _check_lineups(_lineup(parts, np.arange(len(parts) + 1)) for parts in shared)
+
+
+def _lineups(recipe: Recipe, found: Findings, alignment: Alignment) -> Iterator[Lineup]:
+    """The fields that pair by position. `rows=` says outright how a field pairs."""
+    for leaf, row_map in alignment.row_maps.items():
+        if row_map.rows is not None or (isinstance(leaf, Field) and leaf.by_position):
+            continue
+        if row_map.part_starts is not None:
+            starts = np.append(row_map.part_starts, alignment.common_rows)
+        elif isinstance(leaf, Attr):
+            starts = np.arange(alignment.common_rows + 1)
+        else:
+            starts = found.parts[leaf].starts
+        if isinstance(leaf, Attr):
+            own = found.attributes[leaf]
+            yield Lineup(repr(leaf), recipe.lookups[leaf], np.array(own.file), own.name, starts)
+        else:
+            yield _lineup(found.parts[leaf], starts)
+
+
+def _lineup(parts: Parts, starts: Array) -> Lineup:
+    return Lineup(repr(parts.field), parts.lookup, parts.file, parts.names, starts)
+
+
+def _check_lineups(lineups: Iterable[Lineup], other_way: str = "") -> None:
     """The error shows the first pair that differs."""
     # Fields of one form that agree with the first of them agree with each other.
     models: dict[object, Lineup] = {}
     for lineup in lineups:
         for model in models.values():
             if (found := next(_mismatches(model, lineup), None)) is not None:
-                other_way = ", or say how they pair with rows=" * takes_rows
                 raise UsageError(
                     f"parts seem to be paired wrongly: {model.label} and {lineup.label} line up by "
                     f"position, but {found}. Check that both match the same files and groups, in "
@@ -98,11 +143,11 @@ def check(lineups: Iterable[Lineup], takes_rows: bool = False) -> None:
         models.setdefault((len(lineup.names), len(lineup.lookup.files), stars), lineup)
 
 
-def check_labels(fields: list[Parts]) -> None:
+def _check_labels(fields: list[Parts]) -> None:
     """Fields from other files, with the same span, whose rows have other times or labels."""
     firsts: dict[str, tuple[Parts, Array]] = {}
     for parts in fields:
-        if parts.field.rows is not None or (found := parts.row_labels()) is None:
+        if (found := parts.row_labels()) is None:
             continue
         own = found[1]
         span = repr((parts.field.span, parts.field.period, own.dtype.kind == "M"))
@@ -117,7 +162,7 @@ def check_labels(fields: list[Parts]) -> None:
             )
 
 
-def check_joined(parts: Parts) -> None:
+def _check_joined(parts: Parts) -> None:
     """Datasets of one group and one length, whose names differ in more than a number."""
     field = parts.field
     meant = field.by_position or field.rows is not None or field.boxes or field.continuous
@@ -141,19 +186,12 @@ def check_joined(parts: Parts) -> None:
         )
 
 
-def check_attribute(
-    attr: Attr,
-    lookup: Lookup,
-    found: Attributes,
-    row_map: RowMap,
-    fields: list[Parts],
-    episodes: dict[Field, Array],
-) -> None:
+def _check_attribute(attr: Attr, lookup: Lookup, found: Attributes, alignment: Alignment) -> None:
     """An attribute without `rows`, beside a field whose samples take rows of other parts."""
     if len(set(found.packed)) == 1:
         return
-    for parts in (each for each in fields if each.lookup.files == lookup.files):
-        field, file = parts.field, np.array(found.file)
+    for parts in (each for each in alignment.with_rows if each.lookup.files == lookup.files):
+        field = parts.field
         if field.continuous and field.window is not None and field.patterns == attr.patterns:
             raise UsageError(
                 f"an attribute would be that of another part: a window of {field} crosses into "
@@ -161,16 +199,16 @@ def check_attribute(
                 "offset, give the field unpack=True; if this is meant, give the Attr "
                 f"rows={f'np.arange({parts.rows})' if field.rows is None else ' of that field'}"
             )
-        starts = alignment.owner_starts(parts, episodes.get(field), lookup.files, file)
+        starts = alignment.starts_beside(attr, parts)
         if field.rows is None or starts is None:
             continue
-        ours = row_map(np.arange(len(field.rows)))
+        ours = alignment.row_maps[attr](np.arange(len(field.rows)))
         theirs = starts.searchsorted(field.rows, "right") - 1
         for row in np.flatnonzero(ours != theirs)[:1].tolist():
-            own = os.fsdecode(found.name[ours[row]]), os.fsdecode(lookup.files[file[ours[row]]])
+            path, file = found.name[ours[row]], lookup.files[found.file[ours[row]]]
             raise UsageError(
                 f"an attribute would be that of another part: in row {row}, {attr} is that of "
-                f"{own[0]!r} of {own[1]}, while {field} reads "
+                f"{os.fsdecode(path)!r} of {os.fsdecode(file)}, while {field} reads "
                 f"{parts.name(int(parts.part_of(field.rows[row])))}. Give the Attr the rows= of "
                 f"the field that it belongs to, or rows=np.arange({len(ours)}) if that has none"
             )

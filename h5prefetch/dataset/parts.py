@@ -1,5 +1,6 @@
 """What the daemon has said of a field's parts, resolved against that field."""
 
+import os
 from math import prod
 
 import msgspec
@@ -7,33 +8,85 @@ import numpy as np
 
 from h5prefetch.dataset import casts
 from h5prefetch.dataset.fields import Field
-from h5prefetch.dataset.offsets import Offsets
 from h5prefetch.dataset.rows import Spans
 from h5prefetch.dataset.sorts import Description
 from h5prefetch.dataset.translation import Translation
-from h5prefetch.errors import UsageError
-from h5prefetch.model import dtypes
-from h5prefetch.model.arrays import Array
+from h5prefetch.errors import OutOfRangeError, UsageError
+from h5prefetch.model import dtypes, values
+from h5prefetch.model.arrays import Array, offsets
 from h5prefetch.model.conversion import Conversion
 from h5prefetch.model.selection import Cut, View
 from h5prefetch.wire import protocol
 
 _RAGGED = "ragged=True to get each sample's own bytes"
 _DTYPE = "a dtype= to cast both to"
-# `shuffle="chunks"` and saved states depend on these four.
-_FEW_REFERENCES, _MANY_VALUE_BYTES = 16384, 512 << 10
+# `shuffle="chunks"` and saved states depend on these two.
 _VALUE_OVERHEAD_BYTES, _ROW_OVERHEAD_BYTES = 48, 256
+
+
+class Offsets:
+    """Those that cut each part into rows of unequal lengths, end to end. Fields may share them."""
+
+    def __init__(self, lookup: protocol.Lookup, found: protocol.Attributes) -> None:
+        self.lookup, self.file, self.names = lookup, np.array(found.file), found.name
+        lists = [values.unpack(each) for each in found.packed]
+        self.rows = np.array([len(each) - 1 for each in lists], np.int64)
+        """By part."""
+        self._starts = offsets(self.rows)
+        for part, each in enumerate(lists):
+            if each[0] < 0 or int(each[-1]) >= 1 << 62 or (each[1:] < each[:-1]).any():
+                raise UsageError(
+                    f"{self.name(part)} cannot be offsets, which never fall and start from 0 or "
+                    "more; if it holds lengths, store their running total, with a 0 before it"
+                )
+        self._edges = np.concatenate(lists, dtype=np.int64, casting="unsafe")
+
+    def name(self, part: int) -> str:
+        file = self.lookup.files[self.file[part]]
+        return f"dataset {os.fsdecode(self.names[part])!r} of {os.fsdecode(file)}"
+
+    def of_part(self, part: int) -> Array:
+        return self._edges[self._starts[part] + part : self._starts[part + 1] + part + 1]
+
+    @property
+    def extents(self) -> tuple[Array, Array]:
+        """Each part's first offset, and its last."""
+        parts = np.arange(len(self.rows))
+        return self._edges[self._starts[:-1] + parts], self._edges[self._starts[1:] + parts]
+
+    def ranges(self, rows: Array) -> tuple[Array, Array, Array]:
+        """Each row's part, start and stop."""
+        part = self._starts.searchsorted(rows, "right") - 1
+        at = rows + part
+        return part, self._edges[at], self._edges[at + 1]
+
+    def check(self, field: str, file: Array, lengths: Array) -> None:
+        """Against a field's parts: the file of each, and its length along the sample axis."""
+        if not np.array_equal(file, self.file):
+            files = len(self.lookup.files)
+            ours, theirs = (np.bincount(each, minlength=files) for each in (self.file, file))
+            at = int((ours != theirs).argmax())
+            raise UsageError(
+                f"{field} has {theirs[at]} parts in {os.fsdecode(self.lookup.files[at])}, and its "
+                f"offsets have {ours[at]}; give both paths the same wildcards"
+            )
+        ends = self.extents[1]
+        for part in np.flatnonzero(ends > lengths)[:1].tolist():
+            raise OutOfRangeError(
+                f"{self.name(part)} ends at {ends[part]}, but that part of {field} has "
+                f"{lengths[part]} entries; check that they belong together, and the field's axis"
+            )
 
 
 class Parts:
     """A *kind* is a number that parts share if they are stored and read alike."""
 
     def __init__(
-        self, field: Field, found: Description, how: Translation, offsets: Offsets | None = None
+        self, field: Field, found: Description, how: Translation, edges: Offsets | None = None
     ) -> None:
         described, wanted = found.described, how.decoding.dtype
         self.field, self.lookup, self.digest = field, found.lookup, described.digest
-        self._found = Description(found.lookup, described, member=found.member)
+        self.found = Description(found.lookup, described, member=found.member)
         self.names, self.inodes = described.name, described.inodes
         shapes = {kind.shape for kind in described.kinds}
         if how.columns is not None:
@@ -75,10 +128,10 @@ class Parts:
         self.variable_types = list(map(dtypes.decode, different))
         self.variable_type = np.array(list(map(different.index, codes)))
         """By kind: its position among `variable_types`."""
-        self.offsets, lengths = offsets, self.lead_shapes[self.kind]
-        if offsets is not None:
-            offsets.check(repr(field), self.file, lengths[:, 0])
-            lengths = offsets.rows[:, None]
+        self.offsets, lengths = edges, self.lead_shapes[self.kind]
+        if edges is not None:
+            edges.check(repr(field), self.file, lengths[:, 0])
+            lengths = edges.rows[:, None]
         self.spans = Spans(lengths, field.span, how.bounds)
         self._span_owners: Array | None = None
         """The part of each span, if each episode has its own."""
@@ -92,20 +145,14 @@ class Parts:
     def __str__(self) -> str:
         """Two fields can differ in their files alone."""
         more = " and on" if len(self.lookup.files) > 1 else ""
-        return f"{self.field} of {self.file_name(0)}{more}"
+        return f"{self.field} of {self.found.file_name(0)}{more}"
 
     @property
     def rows(self) -> int:
         return int(self.starts[-1])
 
     def name(self, part: int) -> str:
-        return self._found.name(part)
-
-    def path(self, part: int) -> str:
-        return self._found.path(part)
-
-    def file_name(self, part: int) -> str:
-        return self._found.file_name(part)
+        return self.found.name(part)
 
     def row_labels(self) -> tuple[Array, Array] | None:
         """The coordinate of the rows that are stored, and of those that count, if it is known."""
@@ -148,18 +195,6 @@ class Parts:
             return self.spans.stored_starts
         cuts = self.spans.stored(np.setdiff1d(episodes, self.starts))
         return _cut(self.stored_starts, cuts)[0]
-
-    def spread(self, kind: int) -> int | None:
-        """How many consecutive rows it takes to use up the chunks of one, if it has chunks."""
-        described, axes = self.kinds[kind], self.cuts[kind].axes
-        if not axes or described.chunks is None:
-            return None
-        count = prod(described.chunks)
-        if 1 < count <= _FEW_REFERENCES and count * described.element_bytes > _MANY_VALUE_BYTES:
-            return None  # Its chunks hold only references, and the values far outweigh them.
-        if prod(described.chunks[axis] for axis in axes) == 1:
-            return 1
-        return max(1, described.chunks[axes[0]] * prod(described.shape[a] for a in axes[1:]))
 
     def _own_dtype(self) -> casts.Type:
         first, ragged = self.stored[0], self.field.ragged

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.client.delivery import Contents
-from h5prefetch.dataset.alignment import RowMap, RowWindows
+from h5prefetch.dataset.boxes import RangeField
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
-from h5prefetch.dataset.stored import RangeField, StoredField, host_view
+from h5prefetch.dataset.rows import RowMap, RowWindows
+from h5prefetch.dataset.stored import host_view
 from h5prefetch.errors import DamagedError, MissingPackageError, UsageError
 from h5prefetch.model.arrays import Array, offsets, ranges, run_edges
 
@@ -98,49 +99,29 @@ def delivered(values: list[Any], convert: Convert) -> list[Any]:
     return [each.deliver(convert) if type(each) is Csr else each for each in values]
 
 
-class _Entries(RangeField):
-    """One of the two datasets of a matrix. A sample takes a row of it, or a window of rows."""
-
-    def __init__(self, parts: Parts, row_map: RowMap, windows: RowWindows | None) -> None:
-        super().__init__(parts, row_map)
-        self.windows = windows
-        self.sample_items = 1 if windows is None else len(windows.offsets)
-        self.sample_bytes *= self.sample_items
-
-    def measure(self, contents: Contents, group: BatchGroup, common: Callable[[], Array]) -> None:
+class _ColumnField(RangeField):
+    def measure(self, contents: Contents, group: BatchGroup, common: Array) -> None:
         """That of the values serves for both."""
 
-    def _ranges(self, common: Array) -> tuple[Array, Array, Array]:
-        if self.windows is None:
-            return super()._ranges(common)
-        rows, real = self.windows.spread(self.row_map(common))
-        part, start, stop = self.offsets.ranges(self.parts.spans.stored(rows.ravel()))
-        return (
-            part,
-            start,
-            np.where(real.ravel(), stop, start) if self.field.edge == "zero" else stop,
-        )
 
+class SparseField(RangeField):
+    """The values of a matrix. The daemon reads their columns as the next field."""
 
-class SparseField(_Entries):
     def __init__(self, parts: Parts, row_map: RowMap, windows: RowWindows | None) -> None:
         super().__init__(parts, row_map, windows)
         assert parts.columns is not None
         assert parts.column_parts is not None
-        self._columns, self._entries = parts.columns, _Entries(parts.column_parts, row_map, windows)
-
-    @property
-    def lanes(self) -> list[StoredField]:
-        return [self, self._entries]
+        self._columns = parts.columns
+        self.column_field = _ColumnField(parts.column_parts, row_map, windows)
 
     @property
     def _shape(self) -> tuple[int, ...]:
         window = () if self.windows is None else self.windows.offsets.shape
         return window + self._columns.sample_shape
 
-    def measure(self, contents: Contents, group: BatchGroup, common: Callable[[], Array]) -> None:
-        contents.kinds, start, stop = self._ranges(common())
-        contents.edges = offsets(stop - start).tolist()
+    def measure(self, contents: Contents, group: BatchGroup, common: Array) -> None:
+        contents.kinds, start, stop = self.boxes(group, common)
+        contents.edges = offsets((stop - start).ravel()).tolist()
 
     def rows(self, values: Contents, columns: Contents, at: slice, keep: Convert) -> Any:
         """These samples of a slot, which is in host memory."""
@@ -149,7 +130,7 @@ class SparseField(_Entries):
         edges, parts = np.array(values.edges[first : stop + 1]), values.kinds[first:stop]
         start, count = int(edges[0]), int(edges[-1] - edges[0])
         found = host_view(values, start * self.dtype.itemsize, (count,), self.dtype)
-        index = self._entries.dtype
+        index = self.column_field.dtype
         where = host_view(columns, start * index.itemsize, (count,), index)
         rows = self._matched(found, where, edges - start, parts)
         if self.field.sparse:

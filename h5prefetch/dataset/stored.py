@@ -9,9 +9,9 @@ import numpy as np
 
 from h5prefetch.client.delivery import Contents, MakeArray
 from h5prefetch.dataset import casts
-from h5prefetch.dataset.alignment import RowMap, RowWindows
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.dataset.parts import Parts
+from h5prefetch.dataset.rows import RowMap, RowWindows
 from h5prefetch.dataset.variable_length import VariableBatch
 from h5prefetch.errors import UsageError
 from h5prefetch.model import variable
@@ -61,16 +61,13 @@ class StoredField(ABC):
     """The mean size of a sample, where it is known beforehand."""
     fixed_shape: Shape | None = None
     """The shape of every sample, if there is just one."""
+    _reused = True
+    """Whether an epoch may ask for the same values more than once."""
 
     def __init__(self, parts: Parts) -> None:
         self.parts, self.field, self.dtype = parts, parts.field, parts.dtype
         self._element = _element(parts) if self.field.ragged else None
         """Of variable-length arrays that are to take the forms of other ragged fields."""
-
-    @property
-    def lanes(self) -> "list[StoredField]":
-        """What the daemon reads for it, each as a field of its own."""
-        return [self]
 
     @property
     def _is_single(self) -> bool:
@@ -83,10 +80,6 @@ class StoredField(ABC):
         """Of a sample as the daemon delivers it."""
 
     @abstractmethod
-    def describe(self, files: int, group: BatchGroup | None) -> protocol.FieldSpec:
-        """`group` is a first batch, for fields whose size is not known without one."""
-
-    @abstractmethod
     def items(self, group: BatchGroup, common: Array) -> tuple[protocol.Items, int]:
         """What to ask for these common rows, and its size in bytes."""
 
@@ -97,18 +90,33 @@ class StoredField(ABC):
     @abstractmethod
     def shapes(self, group: BatchGroup, common: Array) -> list[Shape]: ...
 
-    def measure(self, contents: Contents, group: BatchGroup, common: Callable[[], Array]) -> None:
+    def describe(self, files: int, first: BatchGroup | None) -> protocol.FieldSpec:
+        """`first` is a group to judge the size of samples by, where that is not known."""
+        parts, field = self.parts, self.field
+        readings: dict[Reading, int] = {}
+        numbers = [readings.setdefault(each, len(readings)) for each in parts.readings]
+        return protocol.FieldSpec(
+            *(files, parts.lookup.patterns, parts.digest, parts.view),
+            *(self.sample_items, self.sample_bytes),
+            boxes=field.boxes is not None or parts.offsets is not None,
+            readings=tuple(readings),
+            reading=tuple(np.array(numbers)[parts.kind].tolist()) if readings else (),
+            reused=self._reused,
+            repeat_edges=field.edge == "repeat",
+            storage=parts.lookup.storage,
+        )
+
+    def measure(self, contents: Contents, group: BatchGroup, common: Array) -> None:
         """Work out where samples of differing shapes lie."""
         if self.dtype.hasobject and len(self.parts.variable_types) > 1:
-            contents.kinds = self.parts.variable_type[self.kinds(group, common())]
+            contents.kinds = self.parts.variable_type[self.kinds(group, common)]
         if self.fixed_shape is not None:
             return
-        rows = common()
-        shapes = contents.shapes = self.shapes(group, rows)
+        shapes = contents.shapes = self.shapes(group, common)
         contents.edges = offsets([prod(shape) for shape in shapes]).tolist()
         if self.parts.widths is not None:
             # The bytes of an element count as a last axis.
-            widths = self.parts.widths[self.kinds(group, rows)].tolist()
+            widths = self.parts.widths[self.kinds(group, common)].tolist()
             contents.shapes = [(*shape, n) for shape, n in zip(shapes, widths, strict=True)]
 
     def batch(
@@ -214,31 +222,6 @@ class StoredField(ABC):
                 )
         return shapes[0]
 
-    def _box_shape(self, kind: int, extents: list[Any]) -> tuple[Any, ...]:
-        """In the order of axes that the file has."""
-        cut = self.parts.cuts[kind]
-        if not cut.rest and len(extents) == 1:
-            return (extents[0],)
-        lengths = dict(zip(cut.axes, extents, strict=True))
-        lengths |= {
-            axis: n for axis, n, kept in zip(cut.rest, cut.cell, cut.kept, strict=True) if kept
-        }
-        return tuple(lengths[axis] for axis in sorted(lengths))
-
-    def _field_spec(self, files: int, sample_bytes: float, reused: bool) -> protocol.FieldSpec:
-        parts, field = self.parts, self.field
-        readings: dict[Reading, int] = {}
-        numbers = [readings.setdefault(each, len(readings)) for each in parts.readings]
-        return protocol.FieldSpec(
-            *(files, parts.lookup.patterns, parts.digest, parts.view),
-            *(self.sample_items, sample_bytes),
-            boxes=field.boxes is not None or parts.offsets is not None,
-            readings=tuple(readings),
-            reading=tuple(np.array(numbers)[parts.kind].tolist()) if readings else (),
-            reused=reused,
-            repeat_edges=field.edge == "repeat",
-        )
-
 
 class RowField(StoredField):
     """Each sample is one row, or a window of them."""
@@ -248,6 +231,7 @@ class RowField(StoredField):
         self.row_map, self.windows = row_map, windows
         self._window_shape = () if windows is None else windows.offsets.shape
         self.sample_items = prod(self._window_shape)
+        self._reused = self.sample_items > 1 or not row_map.is_identity
         if parts.uniform and parts.widths is None:
             self.fixed_shape = self._window_shape + parts.row_shapes[0]
         rows = np.diff(parts.starts)
@@ -261,10 +245,6 @@ class RowField(StoredField):
     @property
     def _shape(self) -> tuple[int | None, ...]:
         return self._window_shape + common_shape(self.parts.row_shapes)
-
-    def describe(self, files: int, group: BatchGroup | None) -> protocol.FieldSpec:
-        reused = self.sample_items > 1 or not self.row_map.is_identity
-        return self._field_spec(files, self.sample_bytes, reused)
 
     def items(self, group: BatchGroup, common: Array) -> tuple[protocol.Items, int]:
         parts, rows = self.parts, self.row_map(common)
@@ -303,39 +283,3 @@ def _element(parts: Parts) -> casts.Type | None:
         return np.result_type(*set(found))
     except TypeError:
         return None
-
-
-class RangeField(StoredField):
-    """Each sample is a row of `offsets`: a box along one axis, for all that the daemon knows."""
-
-    def __init__(self, parts: Parts, row_map: RowMap) -> None:
-        super().__init__(parts)
-        assert parts.offsets is not None
-        self.offsets, self.row_map = parts.offsets, row_map
-        first, last = self.offsets.extents
-        total = float(parts.row_bytes[parts.kind] @ (last - first).astype(float))
-        self.sample_bytes = total / max(1, int(parts.stored_starts[-1]))
-
-    @property
-    def _shape(self) -> tuple[int | None, ...]:
-        kinds = range(len(self.parts.kinds))
-        return common_shape([self._box_shape(kind, [None]) for kind in kinds])
-
-    def describe(self, files: int, group: BatchGroup | None) -> protocol.FieldSpec:
-        return self._field_spec(files, self.sample_bytes, reused=not self.row_map.is_identity)
-
-    def items(self, group: BatchGroup, common: Array) -> tuple[protocol.Items, int]:
-        part, start, stop = self._ranges(common)
-        nbytes = int((stop - start) @ self.parts.row_bytes[self.parts.kind[part]])
-        return protocol.Items.of(np.column_stack((part, start, stop)), 1 << 62), nbytes
-
-    def kinds(self, group: BatchGroup, common: Array) -> Array:
-        return self.parts.kind[self._ranges(common)[0]]
-
-    def shapes(self, group: BatchGroup, common: Array) -> list[Shape]:
-        part, start, stop = self._ranges(common)
-        lengths = (stop - start)[:, None].tolist()
-        return list(map(self._box_shape, self.parts.kind[part].tolist(), lengths))
-
-    def _ranges(self, common: Array) -> tuple[Array, Array, Array]:
-        return self.offsets.ranges(self.parts.spans.stored(self.row_map(common)))
