@@ -31,7 +31,8 @@ class IndexReader:
     def __init__(self, endpoint: Endpoint, binding: Binding) -> None:
         self._binding, self._pid = binding, os.getpid()
         request = binding.open_request(None, planned=False)
-        self._channel = Channel(endpoint, request, Delivery("numpy", always_copy=True))
+        delivery = Delivery("numpy", always_copy=True)
+        self._channel = Channel(endpoint, request, delivery=delivery, plan=binding.plan)
         self._close = weakref.finalize(self, self._channel.close)
 
     def serves(self, binding: Binding) -> bool:
@@ -58,10 +59,10 @@ class IndexReader:
     def _batches(self, group: BatchGroup) -> list[list[Any]]:
         count = len(group.samples)
         if count <= _PIECE_SAMPLES:
-            if self._push(group) > _PIECE_BYTES and count > 1:
+            if self._channel.push(group) > _PIECE_BYTES and count > 1:
                 self._channel.restart()
             else:
-                slot = self._take(group)
+                slot = SlotBatches(self._binding, *self._channel.next())
                 try:
                     # No comprehension, whose closure would let a kept error keep the segment.
                     return list(map(SlotBatches.next, [slot] * group.batches))
@@ -77,14 +78,6 @@ class IndexReader:
             )
             for batch in range(group.batches)
         ]
-
-    def _push(self, group: BatchGroup) -> int:
-        return self._channel.push(partial(self._binding.plan, group))
-
-    def _take(self, group: BatchGroup) -> SlotBatches:
-        while not self._channel.wait(None):
-            pass
-        return SlotBatches(self._binding, group, self._channel.take())
 
     def _gather(self, group: BatchGroup) -> list[Contents]:
         """What one slot would hold, put together in this process from pieces that fit."""
@@ -118,9 +111,9 @@ class IndexReader:
         The size of variable-length values is not known beforehand. They go to `values`, with their
         lengths.
         """
-        self._push(piece)
+        self._channel.push(piece)
         sizes = self._binding.sizes(piece)
-        with contextlib.closing(self._take(piece)) as slot:
+        with contextlib.closing(SlotBatches(self._binding, *self._channel.next())) as slot:
             for into, own, read, size in zip(whole, values, slot.contents(), sizes, strict=True):
                 data = read.memory[read.start :] if read.overflow is None else read.overflow
                 if (edges := read.value_edges) is not None:

@@ -1,17 +1,14 @@
 """The count, mean, spread and range of each field, gathered batch by batch in fixed memory."""
 
 import contextlib
-from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from h5prefetch.client.channel import Channel
-from h5prefetch.client.delivery import Delivery
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dataset.binding import Binding, SlotBatches
 from h5prefetch.dataset.fields import Build
@@ -80,18 +77,13 @@ class Scan:
             epoch_samples=self.total,
             span=None if binding.has_boxes else 0,
         )
-        starts, groups = iter(range(self.done, self.total, size)), deque[BatchGroup]()
-        with contextlib.closing(Channel(self._endpoint, request, Delivery("numpy"))) as channel:
-            while self.done < self.total:
-                while channel.has_room and (start := next(starts, None)) is not None:
-                    groups.append(self._group(start, size))
-                    channel.push(partial(binding.plan, groups[-1]))
-                    channel.ended = start + size >= self.total
-                if channel.wait(None):
-                    group = groups.popleft()
-                    batch = SlotBatches(binding, group, channel.take()).next()
-                    self.done += len(group.samples)
-                    yield batch
+        groups = (self._group(start, size) for start in range(self.done, self.total, size))
+        with Channel(self._endpoint, request, plan=binding.plan) as channel:
+            while channel.fill(groups, last=True):
+                group, slot = channel.next()
+                batch = SlotBatches(binding, group, slot).next()
+                self.done += len(group.samples)
+                yield batch
 
     def _group(self, start: int, size: int) -> BatchGroup:
         samples = local = np.arange(start, min(start + size, self.total))
