@@ -3,17 +3,21 @@
     mkdir release && git archive COMMIT h5prefetch configs | tar -x -C release
     PYTHONPATH=release python tests/upgrade/make_fixtures.py tests/upgrade/VERSION
 
-A folder that has been made is never made again.
+It makes the kinds that the folder lacks. One that has been made is never made again.
 """
 
 import json
+import multiprocessing
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
+import h5py
 import numpy as np
 import scenes
 
@@ -149,14 +153,54 @@ def make_written_dicts(out):
                 writer.append(batch)
 
 
+def make_journals(out):
+    """Files whose writer was killed half way through a commit."""
+    out.mkdir()
+    for name in ("grown", "replaced"):
+        child = multiprocessing.get_context("spawn").Process(
+            target=die_in_a_commit, args=[out / f"{name}.h5"]
+        )
+        child.start()
+        child.join()
+        assert child.exitcode == -signal.SIGKILL
+
+
+def die_in_a_commit(file):
+    values, grown = scenes.written_values("i8"), file.stem == "grown"
+    options = {} if grown else {"libver": "latest", "userblock_size": 512}
+    with h5py.File(file, "w", **options) as root:
+        root["results"], root["older"] = values, values
+    options = {"compression": "gzip", "chunks": (16, 2, 3)} if grown else {"length": 50}
+    writer = h5prefetch.Writer(file, "results", overwrite=True, **options)
+    if grown:
+        writer.append(values[:20])
+        writer.flush()
+    write, writes = os.pwrite, count()
+
+    def write_or_die(fd, *arguments):
+        locked = os.pread(fd, 1, 8 if grown else 520)[0] & 0x80
+        if locked and next(writes) == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return write(fd, *arguments)
+
+    os.pwrite = write_or_die
+    writer.append(values[20:])
+    writer.close()
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     print(f"making {folder} with {RELEASE}")
     with tempfile.TemporaryDirectory() as scratch:
-        scenes.write_data(Path(scratch))
-        make_states(folder / "states", Path(scratch))
-        make_splits(folder / "splits", Path(scratch))
-    make_configs(folder / "configs")
-    make_written(folder / "written")
-    make_written_dicts(folder / "dicts")
+        scenes.write_data(data := Path(scratch))
+        for kind, make, *arguments in [
+            ("states", make_states, data),
+            ("splits", make_splits, data),
+            ("configs", make_configs),
+            ("written", make_written),
+            ("dicts", make_written_dicts),
+            ("journals", make_journals),
+        ]:
+            if not (folder / kind).exists():
+                make(folder / kind, *arguments)

@@ -1,5 +1,5 @@
-"""What a release saved opens unchanged. `make_fixtures.py` made 0.1.0 at ce2f60e, and 0.2.0 at
-f2f569d.
+"""What a release saved opens unchanged. `make_fixtures.py` made 0.1.0 at ce2f60e, 0.2.0 at
+f2f569d, and the journals of 0.3.0 at the commit that added them.
 """
 
 import json
@@ -16,6 +16,7 @@ import pytest
 from upgrade import scenes
 
 from h5prefetch import Dataset, Loader, Writer, read
+from h5prefetch.errors import DamagedError
 
 
 def each(pattern):
@@ -74,6 +75,22 @@ def test_a_written_file_reads_whole_and_takes_another_dataset(daemon, tmp_path, 
     with h5py.File(larger) as file:
         np.testing.assert_array_equal(file[name][()], right, strict=True)
         np.testing.assert_array_equal(file["results/more"][()], right[::-1], strict=True)
+
+
+@each("journals/*.h5")
+def test_a_commit_that_was_cut_short_is_explained_and_then_finished(daemon, tmp_path, path):
+    older = scenes.written_values("i8")
+    # The other was killed as it made a dataset of a given length, in the space of an old one.
+    right = older if path.stem == "grown" else np.zeros_like(older)
+    path = shutil.copy(path, tmp_path)
+    for use in (Dataset, read):
+        with pytest.raises(DamagedError, match="middle of a commit"):
+            use(path, "older")
+    Writer(path, "/").close()
+    with h5py.File(path) as file:
+        for name, values in {"older": older, "results": right}.items():
+            np.testing.assert_array_equal(file[name][()], values, strict=True)
+            np.testing.assert_array_equal(Dataset(path, name)[:], values, strict=True)
 
 
 @each("dicts/*.h5")
