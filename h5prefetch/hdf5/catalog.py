@@ -1,13 +1,14 @@
 """Asks workers for datasets, attributes and chunk indexes, and reuses them while the files stay."""
 
 import contextlib
+import copy
 import math
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -25,11 +26,11 @@ from h5prefetch.storage.remote import current
 from h5prefetch.storage.rights import Rights, User
 from h5prefetch.storage.stamps import leads_to
 
-__all__ = ["Catalog", "Listed", "Match"]
-
 _REMEMBERED_BYTES = 64 << 20
+_IDLE_INDEX_BYTES = 16 << 20
 
-IDLE_BYTES = 16 << 20
+T = TypeVar("T")
+Sized = TypeVar("Sized", FileMatches, ChunkIndex)
 
 
 class Match(NamedTuple):
@@ -40,34 +41,84 @@ class Match(NamedTuple):
     layout: Layout
 
 
-class _Flight:
-    """A call in progress, which identical calls join."""
+class _Flights(Generic[T]):
+    """The calls in progress, which identical calls join."""
 
     def __init__(self) -> None:
-        self.result: Future[list[FileMatches]] = Future()
-        self.watchers: list[Progress] = []
+        self._lock = threading.Lock()
+        self._flights: dict[object, tuple[Future[T], list[Progress]]] = {}
 
-    def report(self, done: int, total: int) -> None:
-        for watcher in self.watchers:
-            watcher(done, total)
+    def join(self, key: object, work: Callable[[Progress], T], watcher: Progress | None) -> T:
+        mine = Future[T]()
+        with self._lock:
+            result, watchers = self._flights.setdefault(key, (mine, []))
+            watchers += [watcher] if watcher else []
+
+        def report(done: int, total: int) -> None:
+            for each in watchers:
+                each(done, total)
+
+        if result is mine:
+            try:
+                try:
+                    value = work(report)
+                finally:
+                    del self._flights[key]
+                result.set_result(value)
+            except BaseException as error:
+                result.set_exception(error)
+        return result.result()
+
+
+class _Recent(Generic[Sized]):
+    """The values that were put in last, up to so many bytes."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._lock, self._limit, self._nbytes = threading.Lock(), nbytes, 0
+        self._values: OrderedDict[object, Sized] = OrderedDict()
+
+    def get(self, key: object) -> Sized | None:
+        with self._lock:
+            if (value := self._values.get(key)) is not None:
+                self._values.move_to_end(key)
+            return value
+
+    def swap(self, key: object, value: Sized | None) -> Sized | None:
+        """Gives the value that was there. None stands for no value."""
+        with self._lock:
+            if (old := self._values.pop(key, None)) is not None:
+                self._nbytes -= old.nbytes
+            if value is not None and value.nbytes <= self._limit:
+                self._values[key] = value
+                self._nbytes += value.nbytes
+            while self._nbytes > self._limit:
+                self._nbytes -= self._values.popitem(last=False)[1].nbytes
+            return old
 
 
 class Catalog:
     """Blocking, and safe to call from many threads.
 
-    Any file outside the `roots`, or that `user` could not open, is an AccessError, however it is
-    reached. `files` are absolute paths or URLs, and `cwd` is the client's directory, the last place
-    to look for linked files.
+    Any file outside the `roots` is an AccessError, however it is reached. `files` are absolute
+    paths or URLs, and `cwd` is the client's directory, the last place to look for linked files.
     """
 
     def __init__(self, workers: Workers, roots: Sequence[str] = ()) -> None:
         self._workers = workers
         # A URL among them admits no folder, but stays, since an empty list would admit all.
-        self._roots = [r if is_url(r) else os.path.realpath(r) for r in map(os.fsencode, roots)]
-        self._lock = threading.Lock()
-        self._known: OrderedDict[tuple[bytes, Query], FileMatches] = OrderedDict()
-        self._known_bytes = 0
-        self._flights: dict[object, _Flight] = {}
+        real = [r if is_url(r) else os.path.realpath(r) for r in map(os.fsencode, roots)]
+        self._roots, self._process = real, writers.process_mark(os.getpid())
+        self._user: User | None = None
+        self._known, self._flights = (
+            _Recent[FileMatches](_REMEMBERED_BYTES),
+            _Flights[list[FileMatches]](),
+        )
+
+    def serving(self, pid: int, guest: User | None) -> "Catalog":
+        """The same one, for a client. A `guest` is given only what they could open themselves."""
+        theirs = copy.copy(self)
+        theirs._process, theirs._user = writers.process_mark(pid), guest
+        return theirs
 
     def describe(
         self,
@@ -81,7 +132,9 @@ class Catalog:
 
         `progress(done, total)` counts files, and the members of large groups as they turn up.
         """
-        found = self._find(tuple(files), Query(tuple(patterns), None, user), cwd, progress)
+        found = self._find(
+            tuple(files), Query(tuple(patterns), None, user or self._user), cwd, progress
+        )
         return [
             Match(file, name, layout)
             for file, findings in enumerate(found)
@@ -97,7 +150,9 @@ class Catalog:
         user: User | None = None,
     ) -> list[tuple[int, bytes, bytes]]:
         """For each dataset or group that matches: its file's index, its path, the packed value."""
-        found = self._find(tuple(files), Query(tuple(patterns), name, user), cwd, None)
+        found = self._find(
+            tuple(files), Query(tuple(patterns), name, user or self._user), cwd, None
+        )
         return [
             (file, path, value)
             for file, findings in enumerate(found)
@@ -113,7 +168,9 @@ class Catalog:
         user: User | None = None,
     ) -> list[Stamp]:
         """Those that `attributes` takes its values from."""
-        found = self._find(tuple(files), Query(tuple(patterns), name, user), cwd, None)
+        found = self._find(
+            tuple(files), Query(tuple(patterns), name, user or self._user), cwd, None
+        )
         return [stamp for findings in found for stamp in findings.stamps]
 
     def listing(self, file: bytes, path: bytes | None, cwd: bytes) -> list[Listed]:
@@ -121,38 +178,26 @@ class Catalog:
         frames = self._workers.call(List(file, path or b"/", cwd, self._rules(None)))
         return [msgspec.msgpack.decode(frame, type=Listed) for frame in frames]
 
-    def stamp(self, file: bytes, user: User | None) -> Stamp:
+    def stamp(self, file: bytes, user: User | None = None) -> Stamp:
         """Of a local file of any format."""
         with contextlib.closing(Gate(self._rules(user))) as gate:
             return gate.stamp(file)
 
     def _rules(self, user: User | None) -> Rules:
-        return Rules(self._roots, user, writers.locks_count())
+        return Rules(self._roots, user or self._user, writers.locks_count(), self._process)
 
     def _find(
         self, files: tuple[bytes, ...], query: Query, cwd: bytes, progress: Progress | None
     ) -> list[FileMatches]:
-        # What a URL leads to depends on who asks.
-        key, mine = (files, query, cwd, any(map(is_url, files)) and current.get()), _Flight()
-        with self._lock:
-            flight = self._flights.setdefault(key, mine)
-            if progress is not None:
-                flight.watchers.append(progress)
-        if flight is not mine:
-            return flight.result.result()
-        try:
+        def work(report: Progress) -> list[FileMatches]:
             try:
-                found = self._recall_or_search(files, query, cwd, flight.report)
+                return self._recall_or_search(files, query, cwd, report)
             except TouchedError:
-                found = self._recall_or_search(files, query, cwd, flight.report)
-            finally:
-                with self._lock:
-                    del self._flights[key]
-        except BaseException as error:
-            flight.result.set_exception(error)
-            raise
-        flight.result.set_result(found)
-        return found
+                return self._recall_or_search(files, query, cwd, report)
+
+        # What a URL leads to depends on who asks.
+        key = files, query, cwd, any(map(is_url, files)) and current.get()
+        return self._flights.join(key, work, progress)
 
     def _recall_or_search(
         self, files: tuple[bytes, ...], query: Query, cwd: bytes, progress: Progress
@@ -170,15 +215,12 @@ class Catalog:
             search = Search(self._workers, new, query, cwd, self._rules(query.user))
             for file, findings in zip(new, search.run(progress), strict=True):
                 found[file] = findings
-                self._remember(file, query, findings)
+                self._known.swap((file, query), findings if findings.settled else None)
         return [found[file] for file in files]
 
     def _recall(self, file: bytes, query: Query, cwd: bytes) -> FileMatches | None:
-        with self._lock:
-            findings = self._known.get((file, query))
-            if findings is None:
-                return None
-            self._known.move_to_end((file, query))
+        if (findings := self._known.get((file, query))) is None:
+            return None
         own, *others = findings.stamps
         if others and findings.cwd != cwd:
             return None
@@ -187,16 +229,6 @@ class Catalog:
         if file != own.path and not leads_to(file, own):
             return None
         return findings if all(leads_to(each.path, each) for each in findings.stamps) else None
-
-    def _remember(self, file: bytes, query: Query, findings: FileMatches) -> None:
-        with self._lock:
-            if (old := self._known.pop((file, query), None)) is not None:
-                self._known_bytes -= old.nbytes
-            if findings.settled and findings.nbytes <= _REMEMBERED_BYTES:
-                self._known[file, query] = findings
-                self._known_bytes += findings.nbytes
-            while self._known_bytes > _REMEMBERED_BYTES:
-                self._known_bytes -= self._known.popitem(last=False)[1].nbytes
 
 
 def _reaches(rights: Rights, file: bytes, findings: FileMatches) -> bool:
@@ -213,51 +245,27 @@ class ChunkIndexes:
     most recent `idle_bytes`.
     """
 
-    def __init__(self, workers: Workers, idle_bytes: int = IDLE_BYTES) -> None:
+    def __init__(self, workers: Workers, idle_bytes: int = _IDLE_INDEX_BYTES) -> None:
         self._workers = workers
-        self._idle_limit = idle_bytes
-        self._lock = threading.Lock()
         self._used: dict[Layout, ChunkIndex | None] = {}
-        self._idle: OrderedDict[Layout, ChunkIndex] = OrderedDict()
-        self._idle_bytes = 0
-        self._building: dict[Layout, Future[ChunkIndex | None]] = {}
+        self._idle, self._flights = _Recent[ChunkIndex](idle_bytes), _Flights[ChunkIndex | None]()
 
     def get(self, layout: Layout) -> ChunkIndex | None:
         """None if the index is damaged. h5py may still reach the chunks in its sound parts."""
-        with self._lock:
-            if layout in self._used:
-                return self._used[layout]
-            if layout in self._idle:
-                index = self._used[layout] = self._idle.pop(layout)
-                self._idle_bytes -= index.nbytes
-                return index
-            mine: Future[ChunkIndex | None] = Future()
-            future = self._building.setdefault(layout, mine)
-        if future is mine:
-            self._build(layout, mine)
-        return future.result()
+        try:
+            return self._used[layout]
+        except KeyError:
+            return self._flights.join(layout, lambda _: self._use(layout), None)
 
     def forget(self, layouts: Iterable[Layout]) -> None:
-        with self._lock:
-            for layout in layouts:
-                if (index := self._used.pop(layout, None)) is not None:
-                    self._idle[layout] = index
-                    self._idle_bytes += index.nbytes
-            while self._idle_bytes > self._idle_limit:
-                self._idle_bytes -= self._idle.popitem(last=False)[1].nbytes
+        for layout in layouts:
+            if (index := self._used.pop(layout, None)) is not None:
+                self._idle.swap(layout, index)
 
-    def _build(self, layout: Layout, future: Future[ChunkIndex | None]) -> None:
-        try:
-            index = self._fetch(layout)
-        except BaseException as error:
-            with self._lock:
-                del self._building[layout]
-            future.set_exception(error)
-        else:
-            with self._lock:
-                del self._building[layout]
-                self._used[layout] = index
-            future.set_result(index)
+    def _use(self, layout: Layout) -> ChunkIndex | None:
+        index = self._used.get(layout) or self._idle.swap(layout, None) or self._fetch(layout)
+        self._used[layout] = index
+        return index
 
     def _fetch(self, layout: Layout) -> ChunkIndex | None:
         chunks = math.prod(chunk_counts(layout.shape, layout.chunks or ()))

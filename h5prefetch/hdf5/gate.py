@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 
-from h5prefetch.errors import AccessError, DamagedError, Error, MissingFileError
+from h5prefetch.errors import AccessError, ChangedError, DamagedError, Error, MissingFileError
 from h5prefetch.hdf5.requests import Node, Rules
 from h5prefetch.hdf5.worker import formats
 from h5prefetch.model import urls
@@ -22,6 +22,8 @@ class Gate:
         self._rules, self._flush = rules, flush and functools.cache(flush)
         self.has_guest = rules.user is not None
         self._rights = Rights(rules.user) if rules.user else None
+        self.marks: dict[bytes, set[int]] = {}
+        """By path, for the files in which a `Writer` has rows to come."""
 
     def stamp(self, path: bytes) -> Stamp:
         user, ours = self._rules.user, self._flush and self._flush(path)
@@ -38,9 +40,18 @@ class Gate:
                 self._admit(os.path.realpath(path), path)
             raise refusal(path, error) from None
         self._admit(stamp.path, path)
-        if self._rules.locks and not ours:
-            writers.refuse_if_locked(stamp.path)
+        if self._rules.locks and not ours and (marks := writers.read_marks(stamp.path)):
+            self.marks[stamp.path] = marks
         return stamp
+
+    def check_written(self, node: Node) -> None:
+        marks = self.marks[node.file.path]
+        if node.address in marks and self._rules.process not in marks:
+            raise ChangedError(
+                f"a Writer in another process has rows of {node} still to write, which would read "
+                "as zeros. Wait until it is closed, or leave out its `length`, so that the dataset "
+                "has only the rows that were flushed"
+            )
 
     def close(self) -> None:
         if self._rights:
@@ -83,7 +94,7 @@ class Scope:
         """The files used, in order."""
         self.used_cwd = False
         self.settled = True
-        """False once a file that does not exist yet could change the result."""
+        """False once the result could change though none of those files does."""
         self.growing = False
         """True once the extent of a virtual dataset has come from those of its sources."""
 
@@ -94,6 +105,12 @@ class Scope:
     def use(self, *stamps: Stamp) -> None:
         for stamp in stamps:
             self.stamps[stamp] = None
+
+    def reach(self, node: Node) -> Node:
+        if node.file.path in self.gate.marks:
+            self.settled = False  # The next to ask may be another process.
+            self.gate.check_written(node)
+        return node
 
     def stamp(self, path: bytes, origin: Stamp | None = None) -> Stamp:
         """The identity of the regular file at an absolute path, or at a URL that `origin` names."""

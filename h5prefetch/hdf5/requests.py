@@ -83,6 +83,8 @@ class Branch(msgspec.Struct, gc=False):
     prefix: bytes
     links: list[GroupLink]
     rest: list[bytes]
+    marks: set[int] | None
+    """Those that a `Writer` had in the group's file."""
 
 
 class Rules(msgspec.Struct, frozen=True):
@@ -93,7 +95,9 @@ class Rules(msgspec.Struct, frozen=True):
     user: User | None = None
     """Only files that this user could open, where that is not our own."""
     locks: bool = False
-    """Only files that no writer has locked."""
+    """Only files that no writer has locked, and datasets that no other process has marked."""
+    process: int = 0
+    """The mark of the process that asks."""
 
 
 class Find(msgspec.Struct, tag=True):
@@ -118,7 +122,7 @@ class Found(msgspec.Struct, gc=False, omit_defaults=True):
     stamps: list[Stamp] = []
     """Every file that was looked at. The last frame of a file has them, its own first."""
     settled: bool = True
-    """False when a file that does not exist yet would change the answer."""
+    """False when the answer could change though none of those files does."""
 
 
 class Explain(msgspec.Struct, tag=True):

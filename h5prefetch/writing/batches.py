@@ -54,6 +54,11 @@ def fitted(batch: Batch, spec: OutputSpec, chosen_dtype: bool) -> Batch:
 def castable(batch: Batch, target: np.dtype[Any], chosen_dtype: bool) -> Batch:
     """The batch, once it is known that a cast to `target` loses nothing unasked."""
     source = batch.dtype
+    if source.names and _moves_members(source, target):
+        raise ArgumentTypeError(
+            f"a batch of {source} has its members in another order than a dataset of {target}, "
+            "and NumPy would cast them by position. Give them in the dataset's order"
+        )
     # NumPy calls it safe to cast 64-bit integers to floats, though those beyond 2**53 are rounded.
     rounds = source.kind in "iu" and source.itemsize == 8 and target.kind in "fc"
     same_family = (source.kind == "S") == (target.kind == "S")
@@ -98,6 +103,14 @@ def flat_bytes(array: npt.NDArray[Any]) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
+def _moves_members(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    names = target.names or ()
+    return any(
+        (ours != theirs and ours in names) or _moves_members(source[ours].base, target[theirs].base)
+        for ours, theirs in zip(source.names or (), names, strict=False)
+    )
+
+
 def _widened(value: Any) -> Any:
     # HDF5 and NumPy have no bfloat16, and float32 holds it exactly.
     if str(getattr(value, "dtype", "")) not in ("bfloat16", "torch.bfloat16"):
@@ -106,6 +119,11 @@ def _widened(value: Any) -> Any:
 
 
 def _on_host(value: Any) -> npt.NDArray[Any]:
+    if is_instance(value, "numpy.ma", "MaskedArray") and b"\1" in value.mask.tobytes():
+        raise ArgumentTypeError(
+            "HDF5 has no masks, so what a batch has masked would be stored as data. Say what to "
+            "store in its place, as batch.filled(np.nan) does"
+        )
     try:
         if is_instance(value, "torch", "Tensor"):
             value = value.numpy(force=True)

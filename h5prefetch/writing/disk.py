@@ -6,7 +6,7 @@ import os
 import threading
 from typing import Any
 
-from h5prefetch.storage.journal import LOCKED, Journal
+from h5prefetch.storage.writers import LOCKED, Journal
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SUPERBLOCK_BYTES = 48

@@ -10,7 +10,7 @@ import errno
 import os
 from typing import Any
 
-from h5prefetch.storage.journal import Journal
+from h5prefetch.storage.writers import Journal
 from h5prefetch.writing.disk import Disk, allocate, read_all, write_all
 
 _MOST_BYTES, _MOST_WRITES = 16 << 20, 4096

@@ -21,11 +21,10 @@ from h5prefetch.errors import (
     UsageError,
     WriteError,
 )
-from h5prefetch.storage import journal
+from h5prefetch.storage import writers
 from h5prefetch.system import in_use
 from h5prefetch.writing.disk import Disk, write_all
 from h5prefetch.writing.draft import Draft
-from h5prefetch.writing.keys import is_within
 
 # GPUDirect Storage wants large datasets to start on a page.
 _OPTIONS = {"alignment_threshold": 4 << 20, "alignment_interval": 4096, "rdcc_nbytes": 0}
@@ -47,6 +46,8 @@ class OutputFile:
         self._claims: set[str] = set()
         self._groups: list[str] = []
         """Those that writers of dicts have named. They claim only the datasets of their keys."""
+        self._marks: dict[str, int] = {}
+        """The addresses of the datasets that have rows still to come."""
         self._disk = Disk(name, fd)
         self._draft = Draft(self._disk)
         self._h5: Any = None
@@ -93,12 +94,27 @@ class OutputFile:
 
     def replace(self, path: str, **options: Any) -> Any:
         self.remove_dataset(path)
-        return self._opened().create_dataset(path, **options)
+        dataset = self._opened().create_dataset(path, **options)
+        if len(dataset):  # Marked before the commit shows it.
+            self.unmark(path)
+            self._marks[path] = h5py.h5o.get_info(dataset.id).addr
+            for at in writers.process_mark(os.getpid()), self._marks[path]:
+                writers.set_mark(self.fd, at, True)
+        return dataset
 
     def reserve(self, offset: int, nbytes: int) -> None:
         self._draft.reserve(offset, nbytes)
 
+    def unmark(self, path: str) -> None:
+        """Let other processes read a dataset of a given length."""
+        with self._lock:
+            if path in self._marks:
+                writers.set_mark(self.fd, self._marks.pop(path), False)
+                if not self._marks:
+                    writers.set_mark(self.fd, writers.process_mark(os.getpid()), False)
+
     def release(self, path: str) -> None:
+        self.unmark(path)
         with _open_lock:
             (self._claims if path in self._claims else self._groups).remove(path)
             self._close_if_unclaimed()
@@ -142,6 +158,7 @@ class OutputFile:
         """A change that is committed whole, or else undone at no loss to other writers."""
         with self._lock:
             self.commit()
+            marked = set(self._marks)
             try:
                 self._draft.check()
                 self._edited = True
@@ -149,12 +166,14 @@ class OutputFile:
                 self._commit()
             except BaseException:
                 self._discard()
+                for path in self._marks.keys() - marked:
+                    self.unmark(path)
                 raise
 
     def failed(self, error: Exception, outcome: str = _KEPT) -> WriteError:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some space, or write elsewhere. " if full else ""
-        outcome = journal.remedy(self.name) if self._disk.unfinished else outcome
+        outcome = writers.journal_remedy(self.name) if self._disk.unfinished else outcome
         result = WriteError(f"could not write {self.name}: {error}. {remedy}{outcome}")
         result.errno = getattr(error, "errno", None)
         return result
@@ -273,6 +292,10 @@ class OutputFile:
             os.close(self.fd)
         except OSError as error:  # NFS reports a full disk this late.
             raise self.failed(error) from error
+
+
+def is_within(path: str, group: str) -> bool:
+    return f"{path}/".startswith(f"{group}/")
 
 
 def _being_read(name: str) -> WriteError:

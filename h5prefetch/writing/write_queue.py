@@ -5,13 +5,14 @@ finish the work of one that has been dropped.
 """
 
 import atexit
+import contextlib
 import functools
 import itertools
 import logging
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -51,7 +52,7 @@ class WriteQueue:
         self._staging: Staging
         self._sink: _Sink | None = None
         self._failure: Error | None = None
-        self._reported = False
+        self._reported = self._dropped = False
         # Unlike other queues this one may be used from a finalizer.
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="h5prefetch-write", daemon=True)
@@ -64,7 +65,7 @@ class WriteQueue:
         return not self._thread.is_alive()
 
     def create(self, specs: dict["WriteQueue", OutputSpec]) -> None:
-        """Make this pipeline's dataset, or those of its group's keys, all in one commit."""
+        """Make this queue's dataset, or those of its group's keys, all in one commit."""
         self._file.check_unread()
         self._call(functools.partial(self._create, specs))
 
@@ -79,18 +80,17 @@ class WriteQueue:
         if isinstance(batch, DeviceArray) and row_bytes > self._staging.capacity:
             batch = batch.to_host()  # A huge row fits in staging only once it is narrowed.
         for start in range(0, len(rows), step):
-            self.check()
-            try:
+            with self._piece():
                 if isinstance(batch, DeviceArray):
                     self._send_device(rows[start : start + step], batch, start)
                 else:
                     self._send_host(rows[start : start + step], batch[start : start + step])
-            finally:
-                self._jobs.put(functools.partial(self._staging.free, self._staging.head))
 
-    def flush(self, sync: bool) -> None:
+    def flush(self, sync: bool, appended: int) -> None:
         self._call(functools.partial(self._attempt, self._flush, sync))
         self.check()
+        if self._sink is not None and appended == self._spec.length:
+            self._file.unmark(self._path)
 
     def settle(self) -> None:
         """Wait for the queued work, from any thread. The queue may have been closed."""
@@ -111,7 +111,7 @@ class WriteQueue:
         """Finish for a caller who is gone."""
         if self.pid != os.getpid():
             return
-        self._jobs.put(self._flush_or_log)
+        self._dropped = True
         self._jobs.put(None)
         # The collector can strike in a thread that holds what the writing thread needs. So the
         # wait has an end, and the work goes on after it.
@@ -122,6 +122,15 @@ class WriteQueue:
         if self._failure is not None:
             self._reported = True
             raise self._failure
+
+    @contextlib.contextmanager
+    def _piece(self) -> Iterator[None]:
+        """The staging that is taken within is freed once the work queued within is done."""
+        self.check()
+        try:
+            yield
+        finally:
+            self._jobs.put(functools.partial(self._staging.free, self._staging.head))
 
     def _send_host(self, rows: Rows, values: npt.NDArray[Any]) -> None:
         offset = self._staging.take(len(rows) * self._spec.row_bytes)
@@ -136,12 +145,9 @@ class WriteQueue:
         sizes = ragged.row_bytes(values)
         edges = run_edges(sizes.cumsum() // PIECE_BYTES).tolist()
         for start, stop in itertools.pairwise(edges):
-            self.check()
-            try:
+            with self._piece():
                 self._staging.take(min(int(sizes[start:stop].sum()), self._staging.capacity))
                 self._queue(self._put, rows[start:stop], values[start:stop])
-            finally:
-                self._jobs.put(functools.partial(self._staging.free, self._staging.head))
 
     def _send_device(self, rows: Rows, batch: DeviceArray, start: int) -> None:
         gpu, sink, row_bytes = batch.gpu, self._sink, batch.nbytes // len(batch)
@@ -199,8 +205,9 @@ class WriteQueue:
             self._release()
         except Exception as error:
             self._failure = self._failure or self._translated(error)
-        finally:
-            _running.discard(self)
+        if self._dropped and self._failure is not None and not self._reported:
+            _log.error("a Writer that was never closed failed: %s", self._failure)
+        _running.discard(self)
 
     def _attempt(self, work: Callable[..., None], *arguments: Any) -> None:
         if self._failure is None:
@@ -220,13 +227,13 @@ class WriteQueue:
         with self._file.transaction():
             self._file.remove_dataset(self._path)
             made = [
-                (pipeline, spec, Staging(spec.row_bytes), _sink(self._file, pipeline._path, spec))
-                for pipeline, spec in specs.items()
+                (each, spec, Staging(spec.row_bytes), _sink(self._file, each._path, spec))
+                for each, spec in specs.items()
             ]
-        for pipeline, spec, staging, sink in made:
-            if pipeline._sink is not None:
-                pipeline._sink.close()
-            pipeline._spec, pipeline._staging, pipeline._sink = spec, staging, sink
+        for each, spec, staging, sink in made:
+            if each._sink is not None:
+                each._sink.close()
+            each._spec, each._staging, each._sink = spec, staging, sink
 
     def _await_copy(self, copied: Event, _source: DeviceArray) -> None:
         # Even after a failure: staging and the source must outlive the copy.
@@ -244,11 +251,6 @@ class WriteQueue:
             self._sink.flush()
         if sync:
             self._file.sync()
-
-    def _flush_or_log(self) -> None:
-        self._attempt(self._flush, True)
-        if self._failure is not None and not self._reported:
-            _log.error("a Writer that was never closed failed: %s", self._failure)
 
     def _release(self) -> None:
         try:
@@ -270,5 +272,5 @@ def _sink(file: OutputFile, path: str, spec: OutputSpec) -> _Sink:
 
 @atexit.register
 def _finish_all() -> None:
-    for pipeline in list(_running):
-        pipeline.drop(None)
+    for each in list(_running):
+        each.drop(None)

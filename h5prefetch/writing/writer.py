@@ -4,22 +4,25 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn, Self, TypeAlias, TypeVar
 
+import numpy as np
 import numpy.typing as npt
 
 from h5prefetch.errors import ArgumentTypeError, Error, UsageError
-from h5prefetch.writing import keys, ragged
+from h5prefetch.writing import ragged
 from h5prefetch.writing.batches import Batch, Rows, TooManyRowsError, as_rows, fitted
-from h5prefetch.writing.keys import ONE_ARRAY
-from h5prefetch.writing.output_file import OutputFile
-from h5prefetch.writing.spec import Compression, OutputSpec
+from h5prefetch.writing.output_file import OutputFile, is_within
+from h5prefetch.writing.spec import Compression, OutputSpec, Request
 from h5prefetch.writing.write_queue import WriteQueue
 
 T = TypeVar("T")
 ByKey: TypeAlias = T | Mapping[str, Any]
 Fitted = dict[str, tuple[OutputSpec, Batch]]
+
+ONE_ARRAY = ""
+"""The key of a batch that is no dict. Any other key is a path below the Writer's own."""
 
 
 class Writer:
@@ -55,7 +58,7 @@ class Writer:
         compression: ByKey[Compression] = None,
         overwrite: bool = False,
     ) -> None:
-        self._requests = keys.Requests(
+        self._requests = _Requests(
             length, sample_shape=sample_shape, dtype=dtype, chunks=chunks, compression=compression
         )
         request, known = self._requests.of(ONE_ARRAY), None
@@ -70,9 +73,9 @@ class Writer:
         self._file, self._path = OutputFile.claim(_file_name(file), _checked(path), overwrite)
         self._first = WriteQueue(self._file, self._path)
         """It holds `path`. For dicts it does no more, and each key has one of its own."""
-        self._pipelines = {ONE_ARRAY: self._first}
-        self._finalizer = weakref.finalize(self, _drop, self._pipelines)
-        self._finalizer.atexit = False  # Pipelines have a more patient handler of their own.
+        self._queues = {ONE_ARRAY: self._first}
+        self._finalizer = weakref.finalize(self, _drop, self._queues)
+        self._finalizer.atexit = False  # Queues have a more patient handler of their own.
         if known is not None:
             try:
                 self._create({ONE_ARRAY: known})
@@ -113,8 +116,8 @@ class Writer:
         self._check_process()
         with self._lock:
             self._check_open()
-            for pipeline in reversed(self._pipelines.values()):
-                pipeline.flush(sync and pipeline is self._first)
+            for queue in reversed(self._queues.values()):
+                queue.flush(sync and queue is self._first, self._appended)
 
     def close(self) -> None:
         """Flush to the disk, and let go of the file. Closing again does nothing."""
@@ -122,8 +125,8 @@ class Writer:
             with self._lock, contextlib.ExitStack() as closing:
                 self._closed = True
                 self._finalizer.detach()
-                for pipeline in self._pipelines.values():
-                    closing.callback(pipeline.close)
+                for queue in self._queues.values():
+                    closing.callback(queue.close)
 
     def __enter__(self) -> Self:
         return self
@@ -136,12 +139,12 @@ class Writer:
 
     def _fit(self, batch: Any) -> tuple[Fitted, int]:
         """Each key's checked values, and the number of rows."""
-        values = keys.flattened(batch)
-        held = self._pipelines.keys() - {ONE_ARRAY} or self._specs.keys()
+        values = _flattened(batch)
+        held = self._queues.keys() - {ONE_ARRAY} or self._specs.keys()
         if held and values.keys() != held:
             raise UsageError(
-                f"this batch {keys.described(values)}, but what the Writer holds "
-                f"{keys.described(sorted(held))}. Give every batch the same keys"
+                f"this batch {_described(values)}, but what the Writer holds "
+                f"{_described(sorted(held))}. Give every batch the same keys"
             )
         self._requests.check_keys(values)
         arrays = {key: self._fit_one(key, value) for key, value in values.items()}
@@ -168,16 +171,16 @@ class Writer:
         if new := {key: spec for key, (spec, _) in arrays.items() if key not in self._specs}:
             self._create(new)
         for key, (_, batch) in arrays.items():
-            self._pipelines[key].send(rows, batch)
+            self._queues[key].send(rows, batch)
 
     def _create(self, specs: dict[str, OutputSpec]) -> None:
         if ONE_ARRAY in specs:
             self._file.check_no_group(self._path)
-        elif len(self._pipelines) == 1:
+        elif len(self._queues) == 1:
             paths = self._file.claim_keys(self._path, list(specs), self._overwrite)
             for key, path in zip(specs, paths, strict=True):
-                self._pipelines[key] = WriteQueue(self._file, path)
-        self._first.create({self._pipelines[key]: spec for key, spec in specs.items()})
+                self._queues[key] = WriteQueue(self._file, path)
+        self._first.create({self._queues[key]: spec for key, spec in specs.items()})
         self._specs |= specs
 
     def _check_process(self) -> None:
@@ -187,13 +190,71 @@ class Writer:
     def _check_open(self) -> None:
         if self._closed or self._first.ended:
             raise UsageError("the Writer is closed")
-        for pipeline in self._pipelines.values():
-            pipeline.check()
+        for queue in self._queues.values():
+            queue.check()
 
 
-def _drop(pipelines: dict[str, WriteQueue]) -> None:
-    for pipeline in pipelines.values():
-        pipeline.drop()
+def _flattened(batch: Any) -> dict[str, Any]:
+    """Each array by its key, with those of nested dicts joined by slashes."""
+    if not isinstance(batch, Mapping):
+        return {ONE_ARRAY: batch}
+    if not batch:
+        raise UsageError("a dict has no keys, and so nothing to write")
+    found: dict[str, Any] = {}
+    for key, value in batch.items():
+        if not isinstance(key, str) or "\0" in key or {"", "."} & set(key.split("/")):
+            raise ArgumentTypeError(f"a key must be the name of a dataset, not {key!r}")
+        for inner, array in _flattened(value).items():
+            path = f"{key}/{inner}" if inner else key
+            if any(is_within(path, other) or is_within(other, path) for other in found):
+                raise UsageError(f"two keys both need the name {path!r}. Rename one")
+            found[path] = array
+    return found
+
+
+class _Requests:
+    """A Writer's arguments. Each but `length` is one value for all keys, or a dict of some."""
+
+    def __init__(self, length: Any, **arguments: Any) -> None:
+        self._by_key = {
+            name: _flattened(value) for name, value in arguments.items() if _is_by_key(name, value)
+        }
+        self._shared = {name: None if name in self._by_key else v for name, v in arguments.items()}
+        self.length = Request.parse(length=length, **self._shared).length
+        self._parsed: dict[str, Request] = {}
+        for values in self._by_key.values():
+            for key in values:
+                self.of(key)
+
+    def of(self, key: str) -> Request:
+        if key not in self._parsed:
+            own = {name: values.get(key) for name, values in self._by_key.items()}
+            self._parsed[key] = Request.parse(length=self.length, **self._shared | own)
+        return self._parsed[key]
+
+    def check_keys(self, keys: Collection[str]) -> None:
+        for name, values in self._by_key.items():
+            if unknown := sorted(values.keys() - keys):
+                raise UsageError(
+                    f"`{name}` has the key {unknown[0]!r}, but the batch {_described(keys)}"
+                )
+
+
+def _described(keys: Collection[str]) -> str:
+    return "is one array" if ONE_ARRAY in keys else f"is a dict of {', '.join(map(repr, keys))}"
+
+
+def _is_by_key(name: str, value: Any) -> bool:
+    if name == "dtype" and isinstance(value, Mapping):
+        with contextlib.suppress(TypeError, ValueError, KeyError):
+            np.dtype(value)  # type: ignore[call-overload]
+            return False  # NumPy has dicts of its own, for records.
+    return isinstance(value, Mapping)
+
+
+def _drop(queues: dict[str, WriteQueue]) -> None:
+    for queue in queues.values():
+        queue.drop()
 
 
 def _file_name(file: Any) -> str:

@@ -65,6 +65,39 @@ def test_a_swmr_writers_flushed_rows_are_read(run_script, file):
     assert [batch.tolist() for batch in Loader(data, 6)] == [[1, 1, 1, 1, 2, 2]]
 
 
+WRITE_LENGTH = """
+import sys, h5prefetch
+batch = {"x": [1, 1], "text": ["a", "b"], "packed": [1, 1]}
+with h5prefetch.Writer(sys.argv[1], "/", length=4, compression={"packed": "gzip"}) as writer:
+    for _ in range(2):
+        writer.append(batch)
+        writer.flush()
+        print(flush=True)
+        input()
+"""
+
+
+@pytest.mark.parametrize("options", [{}, {"userblock_size": 512}], ids=str)
+def test_rows_that_another_processs_writer_has_yet_to_write_are_refused(run_script, file, options):
+    with h5py.File(file, "w", **options) as root:
+        root["old"], root["soft"] = [5], h5py.SoftLink("/x")
+        layout = h5py.VirtualLayout((4,), "i8")
+        layout[:] = h5py.VirtualSource(".", "x", (4,))
+        root.create_virtual_dataset("virtual", layout)
+    writer = run_script(WRITE_LENGTH, file)
+    writer.line()
+    for use in (Dataset, read):
+        for path in ("x", "text", "packed", "soft", "virtual", "pack*"):
+            with pytest.raises(ChangedError, match="still to write"):
+                use(file, path)
+        assert use(file, "old")[0] == 5
+    writer.go()
+    writer.line()
+    assert Dataset(file, "virtual")[:].tolist() == read(file, "packed").tolist() == [1] * 4
+    writer.go()
+    writer.finish()
+
+
 def test_read_flushes_this_processs_writer_behind_a_link_too(file):
     with h5py.File(links := file.with_name("links.h5"), "w") as root:
         root["x"] = h5py.ExternalLink(file, "x")

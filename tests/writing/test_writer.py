@@ -242,6 +242,18 @@ def test_a_dropped_writer_loses_nothing(out: Path, options: Any) -> None:
     check(out, VALUES)
 
 
+def test_members_are_not_swapped_and_masks_not_dropped(out: Path) -> None:
+    points = np.array([((1, 2),)], [("at", [("x", "i4"), ("y", "i4")])])
+    with Writer(out, "x") as writer:
+        writer.append(points)
+        with pytest.raises(errors.ArgumentTypeError, match="another order"):
+            writer.append(np.array([((2, 1),)], [("at", [("y", "i4"), ("x", "i4")])]))
+        with pytest.raises(errors.ArgumentTypeError, match="filled"):
+            writer.append(np.ma.array(points, mask=True))
+        writer.append(np.ma.array(points))
+    check(out, points.repeat(2))
+
+
 def test_large_integers_are_not_rounded_unasked(out: Path) -> None:
     with Writer(out, "x") as writer:
         writer.append([0.5])

@@ -16,9 +16,8 @@ from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.remote_file import RemoteFile
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.urls import is_url
-from h5prefetch.storage import journal, local
+from h5prefetch.storage import local, writers
 from h5prefetch.storage.stamps import are_versions, changed, is_current, is_open_as
-from h5prefetch.storage.writers import being_written
 from h5prefetch.user import absences
 
 ROOT = 0
@@ -166,13 +165,13 @@ def _open_error(stamp: Stamp, error: Exception) -> Error:
         return changed(stamp)
     if getattr(error, "errno", None) in (errno.EACCES, errno.EPERM):
         return refusal(stamp.path, PermissionError())
-    if unfinished := journal.refusal(stamp):
+    if unfinished := writers.unfinished_commit(stamp):
         return unfinished
     if "signature not found" in str(error):
         why = formats.of_file(stamp) or "check the path, and that it was copied whole"
         return DamagedError(f"{name} is not an HDF5 file: {why}")
     if "not already open for SWMR" in str(error):
-        return being_written(stamp.path, "if its writer has died, run `h5clear -s` on it")
+        return writers.being_written(stamp.path, "if its writer has died, run `h5clear -s` on it")
     if "truncated file" in str(error):
         return DamagedError(
             f"{name} is truncated; let its writer finish, or copy it again: {error}"

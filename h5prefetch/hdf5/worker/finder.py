@@ -42,6 +42,8 @@ class Finder:
     def run(self) -> None:
         if (branch := self._request.branch) is not None:
             self._links.scope.use(branch.group.file)
+            if branch.marks:
+                self._links.scope.gate.marks[branch.group.file.path] = branch.marks
             defer = functools.partial(self._defer, branch.pattern)
             hits = matching.through(
                 self._links, branch.group, branch.prefix, branch.links, branch.rest, defer
@@ -92,7 +94,8 @@ class Finder:
     ) -> bool:
         if len(hits) < _LARGE_GROUP:
             return False
-        self._found.branches.append(Branch(pattern, group, name, hits, rest))
+        marks = self._links.scope.gate.marks.get(group.file.path)
+        self._found.branches.append(Branch(pattern, group, name, hits, rest, marks))
         self._flush()
         return True
 

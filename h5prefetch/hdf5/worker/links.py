@@ -91,7 +91,8 @@ class Links:
     def _follow(self, group: Node, link: GroupLink) -> Node | None:
         if link.kind == h5l.TYPE_HARD:
             path = group.path.rstrip(b"/") + b"/" + link.name
-            return Node(group.file, group.opened_as, path, link.address, group.links)
+            node = Node(group.file, group.opened_as, path, link.address, group.links)
+            return self.scope.reach(node)
         self._hops += 1
         if self._hops > _MAX_HOPS or link.kind not in (h5l.TYPE_SOFT, h5l.TYPE_EXTERNAL):
             return None
