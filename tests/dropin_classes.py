@@ -13,6 +13,8 @@ from daemons import write
 from torch.utils import data as td
 
 from h5prefetch import DataLoader
+from h5prefetch.cli.verdict import verdict
+from h5prefetch.dropin.adoption import RECORD
 
 ROWS, WIDTH = 96, 1024
 
@@ -160,6 +162,16 @@ def compare(make, *arguments, epochs=2, options=dict, **fixed):
         results.append((history(loader, epochs), getattr(dataset, "calls", None)))
     assert_equal(*results)
     return loader.stats()
+
+
+def said(dataset, batch_size=4):
+    """The lines and the code with which `h5prefetch run` would end."""
+    loader = DataLoader(dataset, batch_size, True, collate_fn=len)
+    vars(loader)[RECORD].traces = []
+    list(loader)
+    counts = vars(loader)[RECORD].ledger.counts
+    counts["seconds"] = counts["wait_seconds"]  # Whatever else the machine was doing.
+    return verdict([vars(loader)[RECORD]], suggests=True)
 
 
 def assert_equal(theirs, ours):

@@ -14,11 +14,15 @@ import numpy as np
 
 from h5prefetch.dropin.lanes import common_pattern
 from h5prefetch.dropin.record import Record
-from h5prefetch.dropin.selections import Pick, as_index, bounds, count
+from h5prefetch.dropin.selections import Pick, as_index, bounds
 from h5prefetch.dropin.sources import Read
 
 _LEAST_SAMPLES = 8
 _CHECK_SECONDS = 10.0
+_PADDED = (
+    "# Where your class read fewer rows at an edge, the Mask is false and the edge repeats.\n"
+    '# If your class fills with zeros, write edge="zero".\n'
+)
 
 
 def declaration(record: Record) -> str:
@@ -58,48 +62,84 @@ class _Field:
         self.select: list[str] = []
         self.rows: Pick = 0
         """The first sample's, along the last of the axes."""
+        self.padded: range | None = None
+        """The window, if the edges of a part cut it short. `rows` is then the sample's own."""
+        self.ragged = False
         for axis, picks in enumerate(zip(*(read.picks for read in reads), strict=True)):
-            if all(read.picks[axis] == range(read.source.shape[axis]) for read in reads):
+            lengths = [read.source.shape[axis] for read in reads]
+            if picks == tuple(map(range, lengths)):
                 self.select.append(":")
+                self.ragged |= len(set(lengths)) > 1
             elif len(set(picks)) == 1:
                 self.select.append(_spelled(picks[0]))
-            elif len({_pattern(pick) for pick in picks}) == 1 and isinstance(self.rows, int):
-                self.axes.append(axis)
-                self.rows = picks[0]
+            elif self.padded or not isinstance(self.rows, int):
+                raise ValueError("a window lies along the last of the axes")
             else:
-                raise ValueError("the reads differ in more than their place")
+                self.axes.append(axis)
+                if len({_moved(pick, bounds(pick)[0]) for pick in picks}) > 1:
+                    self.padded = _cut_window(picks, lengths)
+                self.rows = _row(picks[0], self.padded) if self.padded else picks[0]
 
     def piece(self, read: Read, index: int) -> tuple[Any, ...]:
         """The same for samples that follow one another in one part."""
-        starts = [bounds(read.picks[axis])[0] for axis in self.axes] or [0]
-        return read.source, *starts[:-1], starts[-1] - index
+        *outer, last = [read.picks[axis] for axis in self.axes] or [0]
+        row = _row(last, self.padded) if self.padded else bounds(last)[0]
+        return read.source, *outer, row - index
 
-    def source(self, first: int, end: int) -> str:
-        """`first` and `end` bound the rows that the first sample takes in all fields."""
+    def source(self, first: int, last: int) -> str:
+        """Of the rows that are the first sample's own in any field. Windows count from `first`."""
         arguments = [repr(os.fsdecode(self.path))]
         if self.axes != [0]:
             axis = self.axes[0] if len(self.axes) == 1 else tuple(self.axes) or None
             arguments.append(f"axis={axis}")
-        if select := ", ".join(self.select).rstrip(":, ") and ", ".join(self.select):
-            arguments.append(f"select=np.s_[{select}]")
-        start, stop = bounds(self.rows)
-        if isinstance(window := _pattern(self.rows), range | tuple):
-            arguments.append(f"window={window}")
-        if self.axes and (start, stop) != (first, end):
-            arguments.append(f"span=slice({start - first}, {stop - end or None})")
+        if set(self.select) - {":"}:
+            arguments.append(f"select=np.s_[{', '.join(self.select)}]")
+        if self.padded:
+            arguments.append(f'window={self.padded}, edge="repeat"')
+        elif not isinstance(self.rows, int):
+            arguments.append(f"window={_moved(self.rows, first)}")
+        if self.ragged:
+            arguments.append("ragged=True")
+        if self.axes and first != last:
+            if self.padded:
+                raise ValueError("a span would move the edges")
+            row = self.rows if isinstance(self.rows, int) else first
+            arguments.append(f"span=slice({row - first}, {row - last or None})")
         return ", ".join(arguments)
 
 
+def _cut_window(picks: Sequence[Any], lengths: list[int]) -> range:
+    """The offsets of which each pick is the part that lies within its axis."""
+    inside = [pick for pick, n in zip(picks, lengths, strict=True) if pick.stop < n]
+    size = max(len(pick) for pick in inside if pick.start)
+    back = size - min(map(len, inside))
+    window = range(-back, size - back)
+    for pick, length in zip(picks, lengths, strict=True):
+        row = _row(pick, window)
+        if pick != range(max(0, row + window.start), min(length, row + window.stop)):
+            raise ValueError("the reads differ in more than their place")
+    return window
+
+
+def _row(pick: Pick, window: range) -> int:
+    start, stop = bounds(pick)
+    return start - window.start if start else stop - window.stop
+
+
 def _source(fields: list[_Field]) -> str:
-    edges = [bounds(field.rows) for field in fields if field.axes] or [(0, 0)]
-    first, end = min(start for start, _ in edges), max(stop for _, stop in edges)
-    lines = []
+    picks = [field.rows for field in fields if field.axes] or [0]
+    rows = [pick for pick in picks if isinstance(pick, int)] or [min(map(bounds, picks))[0]]
+    lines, masks = [], {}
     for field in fields:
         files = "" if field.files == fields[0].files else f", files={os.fsdecode(field.files)!r}"
-        lines.append(f"    h5prefetch.Field({field.source(first, end)}{files}),\n")
+        call = f"h5prefetch.Field({field.source(min(rows), max(rows))}{files})"
+        lines.append(call)
+        if field.padded:
+            masks[field.padded] = f"h5prefetch.Mask({call})"
     imports = "import h5prefetch\n" + "import numpy as np\n" * any("np.s_" in n for n in lines)
+    listed = "".join(f"    {line},\n" for line in (*lines, *masks.values()))
     files = repr(os.fsdecode(fields[0].files))
-    return f"{imports}\ndata = h5prefetch.Dataset({files}, (\n{''.join(lines)}))\n"
+    return f"{imports}\ndata = h5prefetch.Dataset({files}, (\n{listed}))\n" + _PADDED * bool(masks)
 
 
 def _agrees(data: Any, fields: list[_Field], samples: dict[int, list[Read]]) -> bool:
@@ -108,13 +148,17 @@ def _agrees(data: Any, fields: list[_Field], samples: dict[int, list[Read]]) -> 
         tuple(field.piece(read, index) for field, read in zip(fields, reads, strict=True)): index
         for index, reads in sorted(samples.items())
     }
+    windows = dict.fromkeys(field.padded for field in fields if field.padded)
     deadline = time.monotonic() + _CHECK_SECONDS
     for index in sorted(runs.values(), reverse=True):
-        for values, (source, picks) in zip(data[index], samples[index], strict=True):
+        arrays = data[index]
+        masks = dict(zip(windows, arrays[len(fields) :], strict=True))
+        for field, values, (source, picks) in zip(fields, arrays, samples[index], strict=False):
             with h5py.File(source.file) as file:
                 plain = tuple(p if isinstance(p, int) else as_index(p, 0) for p in picks)
                 wanted = np.asarray(file[source.path][plain])
-            given = np.asarray(values).astype(wanted.dtype, casting="equiv")
+            given = np.asarray(values[masks[field.padded]] if field.padded else values)
+            given = given.astype(wanted.dtype, casting="equiv")
             if (given.shape, given.tobytes()) != (wanted.shape, wanted.tobytes()):
                 return False
         if time.monotonic() > deadline:
@@ -122,11 +166,10 @@ def _agrees(data: Any, fields: list[_Field], samples: dict[int, list[Read]]) -> 
     return True
 
 
-def _pattern(pick: Pick) -> Pick:
-    """Moved to the start of its axis."""
+def _moved(pick: Pick, origin: int) -> Pick:
     if isinstance(pick, range):
-        return range(0, count(pick) * pick.step, pick.step)
-    return 0 if isinstance(pick, int) else tuple(position - pick[0] for position in pick)
+        return range(pick.start - origin, pick.stop - origin, pick.step)
+    return pick - origin if isinstance(pick, int) else tuple(each - origin for each in pick)
 
 
 def _spelled(pick: Pick) -> str:

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 _LONG_WAIT = 0.2
 """From this share of the loop's time on, declaring the data is worth the trouble."""
+_HEAVY_SECONDS = 1e-3
+"""From so much of the class's own time for each sample on, it is work on the values."""
+_DECLARE = "declare the data, and move the rest of __getitem__ to the Loader's transform"
 _MOST_RECORDS = 8
 _WORK = {
     "read": "reading",
@@ -78,21 +81,28 @@ def verdict(records: list["Record"], suggests: bool) -> tuple[list[str], str]:
     if reads and sum(work.values()):
         parts = (f"{_WORK[name]} {part / sum(work.values()):.0%}" for name, part in work.items())
         lines.append(f"the work on its first batches was {', '.join(parts)}")
-    if suggests and share > _LONG_WAIT and reads and Why.THREADS not in figures["not_served"]:
+    if Why.THREADS in figures["not_served"]:
+        step = "read on the fetching thread: with xarray, leave out chunks= and use h5netcdf"
+        return [*lines, f"next: {step}"], ""
+    if not reads:
+        step = 'if the data is in HDF5 files, read it with h5py, or xarray\'s engine="h5netcdf"'
+        return [*lines, f"next: {step}"], ""
+    step, code = _for_own_code(worst, work) or _DECLARE, ""
+    if suggests and share > _LONG_WAIT:
         from h5prefetch.cli.declaration import declaration
 
-        if code := declaration(worst):
-            step = "declare these reads, and move the rest of __getitem__ to the Loader's transform"
-            return [*lines, f"next: {step}:"], f"\n{code}\n"
-    return [*lines, f"next: {_next_step(worst, figures['not_served'], work)}"], ""
+        code = declaration(worst)
+    if code:
+        return [*lines, f"next: {step}", "this Dataset gives what your class read:"], f"\n{code}\n"
+    hint = "; `h5prefetch inspect FILE` writes a Dataset to start from" if step == _DECLARE else ""
+    return [*lines, f"next: {step}{hint}"], ""
 
 
-def _next_step(record: "Record", unserved: dict[str, int], work: dict[str, float]) -> str:
-    if Why.THREADS in unserved:
-        return "read on the fetching thread: with xarray, leave out chunks= and use h5netcdf"
-    if unserved and not any(unserved.values()):
-        return 'if the data is in HDF5 files, read it with h5py, or xarray\'s engine="h5netcdf"'
-    spare = len(os.sched_getaffinity(0)) - record.workers
-    if work["own"] > work["read"] and spare > 1:
-        return f"raise num_workers from {record.workers}, since {spare} more cores are allowed"
-    return "declare the data, which reads whole batches at once; `h5prefetch inspect FILE` helps"
+def _for_own_code(record: "Record", work: dict[str, float]) -> str:
+    """Empty unless that sets the speed. Declaring saves calls, but not work on the values."""
+    if work["own"] <= max(sum(work.values()) / 2, _HEAVY_SECONDS * len(record.traces or ())):
+        return ""
+    step = "most of the time is your own code, which no loader shortens, so"
+    if (spare := len(os.sched_getaffinity(0)) - record.workers) > 1:
+        return f"{step} raise num_workers from {record.workers}: {spare} more cores are allowed"
+    return f"{step} do that work on whole batches or on the GPU"

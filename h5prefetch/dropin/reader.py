@@ -74,7 +74,7 @@ class Dispatcher:
         self._steps: dict[Family, int] = {}
         """How many reads the present sample has made of each."""
         self.trace: list[tuple[int, Read | None]] | None = None
-        """While it is a list, it gets every read with its sample's place."""
+        """While it is a list, it gets each read's place, and the read if it gave stored values."""
         hooks.install()
 
     @contextlib.contextmanager
@@ -223,7 +223,7 @@ class Dispatcher:
             if values is not into and (into is not None or dtype is not source.dtype):
                 values = _copied(values, dtype, into)
         if self.trace is not None:
-            self.trace.append((self._coming.place, read))
+            self.trace.append((self._coming.place, read if dtype == source.dtype else None))
         return values
 
     def _step(self, source: Source) -> Step:

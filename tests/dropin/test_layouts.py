@@ -1,13 +1,14 @@
 """Classes in the habits of public projects, over their layouts, give torch's batches."""
 
 import itertools
+import time
 
 import fsspec
 import h5py
 import numpy as np
 import pytest
 import torch
-from dropin_classes import compare, opened
+from dropin_classes import compare, opened, said
 from torch.utils import data as td
 
 RNG, TURNS = np.random.default_rng(0), itertools.count()
@@ -306,3 +307,33 @@ def test_a_public_layout_gives_torchs_batches(tmp_path, kind):
     kind(tmp_path).write()
     stats = compare(lambda: kind(tmp_path), options=kind(tmp_path).options)
     assert stats["served"] == kind.served, stats
+
+
+DECLARED = {PCam, Robomimic, Era5, FastMRI, DeepCam, Minari}
+
+
+def noting(function, results):
+    return lambda *given, **named: results.append(function(*given, **named)) or results[-1]
+
+
+@pytest.mark.parametrize("kind", [each for each in descendants(Layout) if each is not AudioSet])
+def test_a_printed_dataset_gives_the_arrays_that_the_class_read(
+    tmp_path, daemon, monkeypatch, kind
+):
+    (theirs := kind(tmp_path)).write()
+    time.sleep(0.02)  # Until a further write would show in the files' times.
+    (_, code), pasted, read = said(kind(tmp_path)), {}, []
+    assert bool(code) == (kind in DECLARED), code
+    if code:
+        exec(code, pasted)
+        assert len(pasted["data"]) == len(theirs)
+        with pasted["loader"] as loader:
+            assert sum(len(batch[0]) for batch in loader) == len(theirs)
+        for name in ("__getitem__", "__array__"):
+            monkeypatch.setattr(h5py.Dataset, name, noting(getattr(h5py.Dataset, name), read))
+        for index in range(len(theirs)):
+            read.clear(), theirs[index]
+            arrays = pasted["data"][index]
+            if "Mask" in code:
+                arrays = [each[arrays[-1]] for each in arrays[:-1]]
+            assert [each.tolist() for each in arrays] == [each.tolist() for each in read]

@@ -47,7 +47,7 @@ def test_a_script_runs_as_under_python_with_one_private_daemon_for_all_epochs(ru
     assert f"h5prefetch: {SUMMARY}9" in done.stderr
     assert "h5prefetch: the loop waited for data for " in done.stderr
     pasted = {"daemon": request.getfixturevalue("daemon")}
-    exec(done.stderr.partition("transform:\n")[2], pasted)
+    exec(done.stderr.partition("class read:\n")[2], pasted)
     assert len(pasted["data"]) == ROWS
 
 
