@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from h5prefetch.daemon import disk_choice
 from h5prefetch.daemon.config import Config
 from h5prefetch.daemon.disk_cache import DiskCache
-from h5prefetch.daemon.job_threads import JobThreads, Pool
+from h5prefetch.daemon.job_threads import JobThreads
 from h5prefetch.errors import BudgetError, Failure
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.status import Tally
@@ -25,6 +25,7 @@ from h5prefetch.planner.window import Lane, Window
 from h5prefetch.storage.remote.current import working_with
 from h5prefetch.storage.remote.files import RemoteFiles
 from h5prefetch.system.memory import HostSegment
+from h5prefetch.system.threads import Pool
 from h5prefetch.transfer.runner import Runner
 from h5prefetch.transfer.store import Store
 from h5prefetch.wire import protocol

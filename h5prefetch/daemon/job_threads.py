@@ -9,7 +9,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from math import ceil
 
 from h5prefetch.daemon.config import Config
@@ -33,17 +33,6 @@ def decoders(config: Config) -> int:
     if config.threads < len(os.sched_getaffinity(0)):
         return config.threads
     return config.threads + config.reads
-
-
-class Pool(ThreadPoolExecutor):
-    """At a limit on threads, as on a login node, work waits for those that it has."""
-
-    def _adjust_thread_count(self) -> None:
-        try:
-            super()._adjust_thread_count()
-        except RuntimeError:
-            if not self._threads:
-                raise
 
 
 class JobThreads:

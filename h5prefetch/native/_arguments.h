@@ -30,4 +30,5 @@ static inline PyObject *outcome(bool done, const char *refusal) {
 
 PyObject *kernel_claim(PyObject *self, PyObject *args);
 PyObject *kernel_decode(PyObject *self, PyObject *args);
+PyObject *kernel_pack(PyObject *self, PyObject *args);
 PyObject *kernel_set_decoders(PyObject *self, PyObject *args);

@@ -360,6 +360,7 @@ static PyMethodDef methods[] = {
     {"write", kernel_write, METH_VARARGS, NULL},
     {"place", kernel_place, METH_VARARGS, NULL},
     {"can_cast", kernel_can_cast, METH_VARARGS, NULL},
+    {"pack", kernel_pack, METH_VARARGS, NULL},
     {"claim", kernel_claim, METH_VARARGS, NULL},
     {"decode", kernel_decode, METH_VARARGS, NULL},
     {"set_decoders", kernel_set_decoders, METH_VARARGS, NULL},

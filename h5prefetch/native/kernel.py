@@ -90,10 +90,22 @@ class Kernel(Protocol):
         It is told how many runs `lines` has: the links, offsets, sizes and places, a line of each.
         """
 
+    def pack(
+        self,
+        units: Array,
+        positions: Array,
+        places: Array,
+        position_bytes: int,
+        place_bytes: int,
+        plan: Array,
+        /,
+    ) -> int:
+        """Sort pieces by unit into a plan, with the low bytes of each number. Returns its size."""
+
     def claim(
         self, plans: tuple[Any, ...], heads: Array, firsts: Array, ends: Array, width: int, /
     ) -> bytearray:
-        """The places and then the positions that some bands have in plans from `backlog.pack`.
+        """The places and then the positions that some bands have in plans from `pack`.
 
         The bands have the ascending first units `heads`, and each is looked for from its plan in
         `firsts` on. `ends` learns where each one's pieces end. A position has `width` bytes.

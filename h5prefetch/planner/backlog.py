@@ -3,7 +3,7 @@
 Each slot's pieces are packed once into a *plan*, sorted by band, which never changes. A visit
 serves every slot that has come by then, so all that waits for a unit follows from one number: its
 *deadline*, the first slot that needs it. The event loop keeps just those, and its work does not
-grow with the window. A job looks its own pieces up in the plans, with `native/_claims.c`.
+grow with the window. A job looks its own pieces up in the plans, with `native/_plans.c`.
 """
 
 from dataclasses import dataclass
@@ -11,56 +11,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array, group_order, narrow, ranges, run_edges
+from h5prefetch.model.arrays import Array, ranges, run_edges
 from h5prefetch.native import kernel
 from h5prefetch.planner.demand import Pieces
 from h5prefetch.planner.table import Table
 
 _NOTHING: Array = np.empty(0, np.int64)
 _NEVER = 1 << 62
-
-
-def pack(table: Table, pieces: Pieces, base: int, nbytes: int) -> tuple[bytes, Array]:
-    """The plan of a slot's pieces, whose places count from `base`, and its bands' first units."""
-    order = group_order(pieces.unit)
-    units = pieces.unit.take(order)
-    edges = run_edges(units)
-    heads, step = units[edges[:-1]], table.uniform_bytes or 1
-    position = pieces.position if table.boxes else narrow(pieces.position, table.most_band_rows)
-    place = narrow(pieces.place // step, nbytes // step)
-    header = len(heads), len(order), position.nbytes // len(order), place.itemsize, base, step
-    sections = np.array(header), heads, edges.astype(np.uint32), position.take(order, axis=0)
-    return b"".join(each.data for each in (*sections, place.take(order))), heads
-
-
-class LazyPlan:
-    """For very many rows of one size, which the first job that needs them packs."""
-
-    def __init__(self, table: Table, rows: Array, base: int) -> None:
-        self._table, self._rows, self._base = table, rows, base
-        self._packed = b""
-
-    def bands(self) -> tuple[Array, Array]:
-        """Their first units in order, and how many rows each has."""
-        table, rows = self._table, self._rows
-        if len(table.parts) == table.rank == 1:
-            counts = np.bincount(rows // min(table.most_band_rows, int(rows.max()) + 1))
-            used = counts.nonzero()[0]
-            return table.first_unit[0] + used * table.most_band_units, counts[used]
-        units = table.locate(table.part_of_row(rows), rows.astype(np.int64))[0]
-        counts = np.bincount(units - (low := units.min()))
-        return low + counts.nonzero()[0], counts[counts > 0]
-
-    def packed(self) -> bytes:
-        """Two threads may both do the work. The rows go only once the plan is there."""
-        table, rows = self._table, self._rows
-        if not self._packed:
-            rows, nbytes = rows.astype(np.int64), len(rows) * table.uniform_bytes
-            places = np.arange(0, nbytes, table.uniform_bytes)
-            pieces = Pieces(*table.locate(table.part_of_row(rows), rows), places)
-            self._packed = pack(table, pieces, self._base, nbytes)[0]
-            self._rows = _NOTHING
-        return self._packed
 
 
 @dataclass(slots=True)
@@ -71,11 +28,9 @@ class Needs:
     units: Array
     """In ascending order."""
     deadlines: Array
-    plans: tuple[bytes | LazyPlan, ...]
+    plans: tuple[bytes, ...]
     first: int
     """The number of the first plan's slot."""
-    lazy: bool = False
-    """Whether any plan may not be packed yet."""
 
     @property
     def slots(self) -> range:
@@ -83,7 +38,7 @@ class Needs:
 
     def of(self, chosen: Array | slice) -> "Needs":
         units, deadlines = self.units[chosen], self.deadlines[chosen]
-        return Needs(self.table, units, deadlines, self.plans, self.first, self.lazy)
+        return Needs(self.table, units, deadlines, self.plans, self.first)
 
     def cut(self, count: int) -> list["Needs"]:
         """Into at most so many runs of slots, of which the first is its first slot alone."""
@@ -91,17 +46,13 @@ class Needs:
         step = max(1, -(-(high - low - 1) // max(1, count - 1)))
         edges = [low, *(range(low + 1, high, step) if count > 1 else ()), high]
         return [
-            Needs(
-                self.table, self.units, self.deadlines, self.plans[a:b], self.first + a, self.lazy
-            )
+            Needs(self.table, self.units, self.deadlines, self.plans[a:b], self.first + a)
             for a, b in pairwise(edges)
         ]
 
     def pieces(self) -> Pieces:
         """Sorted by unit. This is the work for each row, so jobs do it."""
         table, plans, heads = self.table, self.plans, self.units
-        if self.lazy:
-            plans = tuple([each if isinstance(each, bytes) else each.packed() for each in plans])
         if table.most_band_units > 1:
             heads = heads - table.bands_of(heads)[2]
         edges, width = np.zeros(len(heads) + 1, np.int64), 16 * table.rank if table.boxes else 8
@@ -116,9 +67,8 @@ class Backlog:
         self._table = table
         self.first_slot = _NEVER
         """The earliest deadline."""
-        self._plans: list[bytes | LazyPlan] = []
+        self._plans: list[bytes] = []
         """One for each slot from `first_slot` on. That of a slot that needs nothing is empty."""
-        self._lazy: dict[int, LazyPlan] = {}
         self._units = self._deadlines = _NOTHING
         self._added: list[tuple[Array, int]] = []
         self._waits: Array = np.empty(0, bool)
@@ -127,7 +77,7 @@ class Backlog:
     def __bool__(self) -> bool:
         return self.first_slot != _NEVER
 
-    def add(self, slot: int, plan: bytes | LazyPlan, heads: Array) -> None:
+    def add(self, slot: int, plan: bytes, heads: Array) -> None:
         """The newest slot waits for the bands with these first units."""
         table = self._table
         if table.most_band_units > 1:
@@ -141,13 +91,6 @@ class Backlog:
             self.first_slot = min(self.first_slot, slot)
         self._plans += [b""] * (slot - self.first_slot - len(self._plans))
         self._plans.append(plan)
-        if isinstance(plan, LazyPlan):
-            self._lazy[slot] = plan
-
-    def settle(self, slot: int, plan: LazyPlan) -> None:
-        """A job has packed it."""
-        if self._lazy.get(slot) is plan:
-            self._plans[slot - self.first_slot] = self._lazy.pop(slot).packed()
 
     def deadlines(self) -> tuple[Array, Array]:
         """Each waiting unit and the first slot that needs it, earliest first."""
@@ -178,7 +121,7 @@ class Backlog:
         order = units.argsort(kind="stable")
         order = order[run_edges(units[order])[:-1]]
         plans, first = tuple(self._plans), self.first_slot
-        claim = Needs(table, units[order], deadlines[taken[order]], plans, first, bool(self._lazy))
+        claim = Needs(table, units[order], deadlines[taken[order]], plans, first)
         self._keep(left)
         return claim
 
@@ -193,5 +136,4 @@ class Backlog:
         self._units, self._deadlines = self._units[left], self._deadlines[left]
         first = int(self._deadlines[0]) if len(self._units) else _NEVER
         del self._plans[: first - self.first_slot]
-        self.first_slot, stop = first, first + len(self._plans)
-        self._lazy = {slot: plan for slot, plan in self._lazy.items() if first <= slot < stop}
+        self.first_slot = first

@@ -1,15 +1,19 @@
 """What a slot asks of one field: rows or boxes, and where in the slot each one goes."""
 
+import struct
 from dataclasses import dataclass
 
 import numpy as np
 
 from h5prefetch.errors import OutOfRangeError, UsageError
 from h5prefetch.model.arrays import Array, index_type, offsets
+from h5prefetch.native import kernel
 from h5prefetch.planner import tuning
 from h5prefetch.planner.table import Table
 
 _FARTHEST = 1 << 62
+_PLAN_HEADER = 6
+"""How many numbers `native/_plans.c` puts before a plan's bands."""
 _NOTHING: Array = np.empty(0, np.int64)
 
 
@@ -44,6 +48,27 @@ class RowPlaces:
 _NO_PIECES = Pieces(_NOTHING, _NOTHING, _NOTHING)
 
 
+class Plan:
+    """Pieces of one slot, sorted by band and packed. Their places are in steps, below `steps`."""
+
+    def __init__(self, table: Table, pieces: Pieces, steps: int) -> None:
+        self._step = table.uniform_bytes or 1
+        widths = _position_bytes(table), index_type(steps).itemsize
+        data = np.empty(8 * (_PLAN_HEADER + 1) + len(pieces) * (12 + sum(widths)), np.uint8)
+        arrays = pieces.unit, pieces.position, pieces.place
+        self._data = data[: kernel.loops.pack(*arrays, *widths, data)].tobytes()
+        bands = int(np.frombuffer(self._data, np.int64, 3)[2])
+        self.heads: Array = np.frombuffer(self._data, np.int64, bands, 8 * _PLAN_HEADER)
+        """The first unit of each band."""
+        self.edges: Array = np.frombuffer(
+            self._data, np.uint32, bands + 1, 8 * (_PLAN_HEADER + bands)
+        )
+
+    def at(self, base: int) -> bytes:
+        """As the C takes it, for a field that starts at `base` in the window."""
+        return struct.pack("2q", base, self._step) + memoryview(self._data)[16:]
+
+
 class Demand:
     """One field's items in one slot. They lie end to end, in the order given.
 
@@ -58,6 +83,8 @@ class Demand:
         self.zero: Array | None = None
         self.skip: Array | None = None
         """Marks rows that something other than the planner fills."""
+        self.plan: Plan | None = None
+        """Of all its rows, if a job has packed them."""
         sizes: Array | None
         if table.boxes:
             sizes, pieces = self._check_boxes(items)
@@ -118,7 +145,7 @@ class Demand:
     def forget_items(self) -> None:
         """Once split, only `item_at` is needed."""
         self.rows = self.part = self.boxes = _NOTHING
-        self.zero = self.skip = None
+        self.zero = self.skip = self.plan = None
 
     def item_at(self, place: int) -> int:
         if self._edges is None:
@@ -138,6 +165,17 @@ class Demand:
         table = self.table
         unusual = self.zero is not None or self.skip is not None or table.any_as_runs
         return bool(table.uniform_bytes) and not unusual
+
+    def pack(self) -> Plan:
+        """For one that `is_plain`. Any thread may call it."""
+        table, rows = self.table, self.rows.astype(np.int64, copy=False)
+        pieces = Pieces(*table.locate(table.part_of_row(rows), rows), np.arange(self.count))
+        return Plan(table, pieces, self.count)
+
+    def pack_some(self, pieces: Pieces) -> Plan:
+        step = self.table.uniform_bytes or 1
+        pieces = Pieces(pieces.unit, pieces.position, pieces.place // step)
+        return Plan(self.table, pieces, self.nbytes // step)
 
     def split(self) -> tuple[Pieces, RowPlaces | None, RowPlaces | None]:
         """The pieces that come from bands, the rows read as runs, and the rows of zeros."""
@@ -185,8 +223,11 @@ def plan_bytes(table: Table, pieces: int) -> int:
     """The most memory that the plan for so many pieces takes while they wait."""
     if not table.units:
         return 0
-    each = 16 * table.rank if table.boxes else index_type(table.most_band_rows).itemsize
-    each += index_type(pieces).itemsize if table.uniform_bytes else 8
+    each = _position_bytes(table) + (index_type(pieces).itemsize if table.uniform_bytes else 8)
     return (
         pieces * each + min(pieces * table.most_band_units, table.units) * tuning.BAND_ENTRY_BYTES
     )
+
+
+def _position_bytes(table: Table) -> int:
+    return 16 * table.rank if table.boxes else index_type(table.most_band_rows).itemsize

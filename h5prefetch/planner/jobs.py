@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from h5prefetch.model.arrays import Array
-from h5prefetch.planner.backlog import LazyPlan, Needs
+from h5prefetch.planner.backlog import Needs
 from h5prefetch.planner.cache import Entry
-from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
+from h5prefetch.planner.demand import Demand, Pieces, Plan, RowPlaces
 from h5prefetch.planner.disk import DiskTable, Saving
-from h5prefetch.planner.window import Lane, Writes
+from h5prefetch.planner.window import Lane, Slot, Writes
 
 
 @dataclass(slots=True, eq=False)
@@ -81,10 +81,11 @@ class ReadRows(Job):
 
 @dataclass(slots=True, eq=False)
 class Pack(Job):
-    """Pack the plan of a slot of very many rows, which would hold up the event loop."""
+    """Pack very many rows before their slot is admitted, which would hold up the event loop."""
 
-    slot: int
-    plan: LazyPlan
+    slot: Slot
+    plan: Plan | None = None
+    """Set by whoever runs it."""
 
 
 @dataclass(slots=True, eq=False)

@@ -26,6 +26,12 @@ def slack(lane: Lane) -> int:
     return len(lane.window.slots) // tuning.LOOKS
 
 
+def awaits_plans(lane: Lane) -> bool:
+    """Whether enough slots are about to be admitted that a round should serve them too."""
+    waiting = lane.window.waiting
+    return len(waiting) > slack(lane) and waiting[0].packing > 0
+
+
 def due(lane: Lane, deadlines: Array, rivals: int) -> int:
     """How many of the units with these ascending deadlines are due."""
     window = lane.window

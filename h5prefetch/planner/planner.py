@@ -16,7 +16,7 @@ import numpy as np
 
 from h5prefetch.errors import Failure
 from h5prefetch.model.arrays import Array
-from h5prefetch.planner import events, invariants, tuning
+from h5prefetch.planner import events, invariants, pacing, tuning
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import Cache
 from h5prefetch.planner.disk import SAVED, UNSAVED, DiskTable, Saving
@@ -134,6 +134,7 @@ class Planner:
         window.expected += 1
         window.ended = window.given_up = False
         window.wait(slot)
+        self._rounds.pack(window, slot)
 
     def _step(self, event: events.Advanced) -> None:
         window = event.window
@@ -176,7 +177,10 @@ class Planner:
             self._give_up(job)
             return
         failures = event.failures
-        if isinstance(job, Visit | Fill):
+        if isinstance(job, Pack):
+            job.slot.demands[job.lane.index].plan = job.plan
+            job.slot.packing -= 1
+        elif isinstance(job, Visit | Fill):
             job.lane.unit_seconds = _smooth(
                 job.lane.unit_seconds, event.seconds / len(job.units), tuning.UNIT_WEIGHT
             )
@@ -186,8 +190,6 @@ class Planner:
             for writes in job.writes:
                 for slot in writes.slots():
                     slot.fail(writes.lane.index, 0, event.broken)
-        elif isinstance(job, Pack):
-            job.lane.backlog.settle(job.slot, job.plan)
         if isinstance(job, Fill):
             job.entry.failed.update(failures)
         elif isinstance(job, Visit) and failures:
@@ -317,7 +319,7 @@ class Planner:
             self._let_go(job)
 
     def _admit(self, window: Window) -> None:
-        while window.waiting:
+        while window.waiting and not window.waiting[0].packing:
             slot = window.waiting[0]
             if window.has_references:
                 slot.lay_out(list(map(Lane.room_for, window.lanes, slot.demands)))
@@ -383,7 +385,7 @@ class Planner:
 
     def _start_rounds(self, window: Window) -> None:
         for lane in window.lanes:
-            if lane.changed and lane.backlog and not lane.queued:
+            if lane.changed and lane.backlog and not (lane.queued or pacing.awaits_plans(lane)):
                 active = sum(other.planned and not other.idle for other in self.budget.windows)
                 self._rounds.start(lane, self._lanes(), max(1, active))
             if (disk := lane.disk_in_use) and len(disk.owed) and not (lane.queued or window.closed):

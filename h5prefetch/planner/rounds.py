@@ -14,10 +14,10 @@ import numpy as np
 from h5prefetch.model import limits
 from h5prefetch.model.arrays import Array, offsets, ranges, run_edges
 from h5prefetch.planner import pacing, tuning
-from h5prefetch.planner.backlog import LazyPlan, Needs, pack
+from h5prefetch.planner.backlog import Needs
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import ABSENT, Cache
-from h5prefetch.planner.demand import Demand, Pieces, RowPlaces
+from h5prefetch.planner.demand import Demand, Pieces, Plan, RowPlaces
 from h5prefetch.planner.disk import LEFT_OUT, SAVED, SAVING, UNSAVED, DiskTable, Saving
 from h5prefetch.planner.jobs import (
     Arrange,
@@ -49,14 +49,20 @@ class Rounds:
         self._led: list[Visit | Fill] = []
         """Both are set while the jobs of a round's siblings are made."""
 
+    def pack(self, window: Window, slot: Slot) -> None:
+        """For a slot that has just come. Rows that are at hand need no plan."""
+        for lane, demand in zip(window.lanes, slot.demands, strict=True):
+            at_hand = lane.resident or (lane.disk and lane.disk.layout.by_row)
+            if demand.count >= tuning.PACKED_APART_ROWS and demand.is_plain and not at_hand:
+                slot.packing += 1
+                self._queue(Pack(lane, window.wanted, slot))
+
     def admit(self, lane: Lane, slot: Slot, demand: Demand) -> None:
         """Queue what can be done at once for a new slot, and put the rest in the backlog."""
         base = slot.offset + slot.starts[lane.index]
         writes, table, disk = [Writes(lane, slot, slot.serial + 1)], lane.table, lane.disk_in_use
-        by_row = disk is not None and disk.layout.by_row
-        many = demand.count >= max(tuning.PACKED_APART_ROWS, len(table.unit_range) // 4)
-        if many and demand.is_plain and not (lane.resident or by_row):
-            self._admit_unsplit(lane, slot, LazyPlan(table, demand.rows, base))
+        if demand.plan:
+            self._admit_packed(writes[0], demand.plan, base)
             return
         pieces, as_runs, zero = demand.split()
         for kind, rows in ((ReadRows, as_runs), (Clear, zero)):
@@ -73,31 +79,27 @@ class Rounds:
         each_bytes = demand.nbytes / len(pieces)
         for some in self._lots(lane, slot, pieces, cached, each_bytes):
             self._gather(some, some.unit, writes[0])
-        if disk and disk.saved and by_row:
+        if disk and disk.saved and disk.layout.by_row:
             saved = ~cached & (disk.states_of(table, pieces.unit) == SAVED)
             for some in self._lots(lane, slot, pieces, saved, each_bytes):
                 self._queue(ReadSaved(lane, slot.number, some, writes=writes, disk=disk))
             at_hand = cached | saved
         if not at_hand.all():
-            rest = pieces[~at_hand] if at_hand.any() else pieces
-            lane.backlog.add(slot.number, *pack(table, rest, base, demand.nbytes))
+            plan = demand.pack_some(pieces[~at_hand] if at_hand.any() else pieces)
+            lane.backlog.add(slot.number, plan.at(base), plan.heads)
             lane.changed = True
 
-    def _admit_unsplit(self, lane: Lane, slot: Slot, plan: LazyPlan) -> None:
-        heads, counts = plan.bands()
-        cached = self._cache.address.take(heads) > ABSENT
-        lane.window.rows += int(counts.sum())
-        lane.window.hits += int(counts[cached].sum())
-        if len(units := heads[cached]):
-            claim = Needs(
-                lane.table, units, np.full(len(units), slot.number), (plan,), slot.number, True
-            )
-            self._gather(claim, units, Writes(lane, slot, slot.serial + 1))
-        if not cached.all():
-            lane.backlog.add(slot.number, plan, heads[~cached])
+    def _admit_packed(self, writes: Writes, plan: Plan, base: int) -> None:
+        lane, number, packed = writes.lane, writes.first.number, plan.at(base)
+        cached = self._cache.address.take(plan.heads) > ABSENT
+        lane.window.rows += int(plan.edges[-1])
+        if len(units := plan.heads[cached]):
+            lane.window.hits += int(np.diff(plan.edges)[cached].sum())
+            needs = Needs(lane.table, units, np.full(len(units), number), (packed,), number)
+            self._gather(needs, units, writes)
+        if len(units) < len(cached):
+            lane.backlog.add(number, packed, plan.heads[~cached])
             lane.changed = True
-            # Until it is packed, it takes more memory than its slot is charged for.
-            self._queue(Pack(lane, lane.window.wanted, slot.number, plan))
 
     def gather_filled(self, lane: Lane) -> None:
         """Queue copies of the waiting pieces whose bands have reached the cache."""

@@ -38,6 +38,8 @@ class Slot:
     """How many samples the window had admitted, with these."""
     serial: int = 0
     """Its place among all that the window has admitted. Numbers come again after a rewind."""
+    packing: int = 0
+    """The jobs that it waits for, before it can be admitted."""
     dropped: bool = False
     lent: bool = False
     """Whether the client may keep views of it. Otherwise it copies the values out at once."""

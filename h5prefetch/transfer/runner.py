@@ -80,7 +80,7 @@ class Runner:
             case Follow():
                 return self._follow(job, memory, tally)
             case Pack():
-                job.plan.packed()
+                job.plan = job.slot.demands[job.lane.index].pack()
             case Clear():
                 placing.clear(table, job.rows, memory)
         return {}

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from h5prefetch.daemon.job_threads import JobThreads, Pool, decoders
+from h5prefetch.daemon.job_threads import JobThreads, decoders
 from h5prefetch.model.status import Tally
 from h5prefetch.planner.jobs import Clear, Gather
+from h5prefetch.system.threads import Pool
 
 READS = {"reads": 10, "bytes_read": 1_500_000}
 

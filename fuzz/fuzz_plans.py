@@ -1,10 +1,39 @@
-"""`claim`, against a search through lists of the same pieces."""
+"""`pack` and `claim`, against sorting and searching lists of the same pieces."""
 
 from random import Random
 from typing import Any
 
 import numpy as np
 from buffers import damage, exact, int64s
+
+
+def try_pack(kernel: Any, chance: Random) -> str:
+    count, bits = chance.choice([1, 2, 50, 999]), chance.choice([0, 3, 12, 13, 30, 61])
+    width, sound = chance.choice([8, 8, 16, 32]), chance.random() < 0.6
+    low = chance.randrange(1 << 40)
+    units = [low + chance.getrandbits(bits) for _ in range(count)]
+    positions, places = [chance.randbytes(width) for _ in units], chance.sample(range(999), count)
+    sizes = [chance.choice([2, 4, 8]) if width == 8 else width, chance.choice([2, 4, 8])]
+    room = 52 + count * (12 + sum(sizes))
+    if not sound:
+        damage(chance, units, places)
+        damage(chance, sizes, resize=False) if chance.random() < 0.3 else None
+        room -= chance.choice([0, 0, 1, 50])
+    plan = exact(bytes(room))
+    try:
+        size = kernel.pack(int64s(units), exact(b"".join(positions)), int64s(places), *sizes, plan)
+    except ValueError:
+        assert not sound, "sound arguments were refused"
+        return "refused"
+    if not sound:
+        return "stayed in its buffers"
+    order, heads = sorted(range(count), key=units.__getitem__), sorted(set(units))
+    edges = [*np.searchsorted(sorted(units), heads), count]
+    right = [np.array([0, 1, len(heads), count, *sizes, *heads]), np.array(edges, "u4")]
+    right += [positions[i][: sizes[0]] for i in order]
+    right.append(np.array([places[i] for i in order], f"u{sizes[1]}"))
+    assert plan.raw[:size] == b"".join(map(bytes, right)), "they differ"
+    return "equal"
 
 
 def try_claim(kernel: Any, chance: Random) -> str:
@@ -17,7 +46,7 @@ def try_claim(kernel: Any, chance: Random) -> str:
         places = chance.choices(range(999), k=len(units))
         slots.append(list(zip(units, positions, [base + n * step for n in places], strict=True)))
         heads = sorted(set(units))
-        header = [len(heads), len(units), size, place_size, base, step]
+        header = [base, step, len(heads), len(units), size, place_size]
         edges = [*map(units.index, heads), len(units)]
         if not sound and chance.random() < 0.4:
             damage(chance, header, heads, edges)
@@ -49,4 +78,4 @@ def try_claim(kernel: Any, chance: Random) -> str:
     return "equal"
 
 
-CASES = [try_claim]
+CASES = [try_pack, try_claim]

@@ -1,9 +1,10 @@
-/* Finds, in the plans of many slots, the pieces that some bands serve. See `planner/backlog.py`. */
+/* Packs a slot's pieces into a plan, and finds in many plans the pieces that some bands serve.
+ * See `planner/backlog.py`. */
 #include "_arguments.h"
 
 /* Then come the bands' first units in ascending order, where each band's pieces start and the last
  * one's end, the positions and the places. The first two are int64 and uint32. */
-typedef struct { int64_t bands, pieces, position_bytes, place_bytes, base, step; } Header;
+typedef struct { int64_t base, step, bands, pieces, position_bytes, place_bytes; } Header;
 typedef struct { Header is; const char *units, *edges, *positions, *places; } Plan;
 typedef struct { const Plan *plan; int64_t band, start, stop; } Found;
 typedef struct { Found *at; int64_t count, room; } Finds;
@@ -15,6 +16,77 @@ INLINE int64_t number_at(const char *numbers, int64_t size, int64_t index) {
 }
 
 static bool is_width(int64_t size) { return size == 2 || size == 4 || size == 8; }
+
+/* ---- pack ---- */
+
+enum { DIGIT_BITS = 12 };
+
+/* A stable radix sort of the pieces' numbers. `room` is for twice as many, and holds the result. */
+static const uint32_t *order_of(Numbers units, uint32_t *room) {
+    int64_t low = INT64_MAX, high = INT64_MIN;
+    uint32_t *from = room, *to = room + units.count, starts[(1 << DIGIT_BITS) + 1];
+    for (int64_t i = 0; i < units.count; i++) {
+        low = units.at[i] < low ? units.at[i] : low, high = units.at[i] > high ? units.at[i] : high;
+        from[i] = i;
+    }
+    int bits = 64 - __builtin_clzll((uint64_t)(high - low) | 1), passes = (bits - 1) / DIGIT_BITS + 1;
+    int digit = (bits - 1) / passes + 1;
+    uint64_t mask = (1 << digit) - 1;
+    for (int shift = 0; shift < bits; shift += digit) {
+        memset(starts, 0, (mask + 2) * sizeof *starts);
+        for (int64_t i = 0; i < units.count; i++) starts[((units.at[i] - low) >> shift & mask) + 1]++;
+        for (uint64_t value = 0; value < mask; value++) starts[value + 1] += starts[value];
+        for (int64_t i = 0; i < units.count; i++)
+            to[starts[(units.at[from[i]] - low) >> shift & mask]++] = from[i];
+        uint32_t *sorted = to;
+        to = from, from = sorted;
+    }
+    return from;
+}
+
+INLINE void narrow(int64_t size, char *to, const char *from, int64_t width, const uint32_t *order,
+                   int64_t count) {
+    for (int64_t i = 0; i < count; i++) memcpy(to + i * size, from + order[i] * width, size);
+}
+
+#define NARROW(size, ...) (size == 2 ? narrow(2, __VA_ARGS__) : size == 4 ? narrow(4, __VA_ARGS__) : narrow(size, __VA_ARGS__))
+
+/* `b` is the units, positions and places, and the plan, which has room for a band for each piece. */
+static int64_t write_plan(const Py_buffer *b, Header is, uint32_t *room) {
+    Numbers units = numbers_of(b);
+    const uint32_t *order = order_of(units, room);
+    uint32_t *edges = order == room ? room + is.pieces : room, end = is.pieces;
+    char *at = (char *)b[3].buf + sizeof is;
+    for (int64_t i = 0, last = 0; i < is.pieces; last = units.at[order[i++]])
+        if (!i || units.at[order[i]] != last)
+            memcpy(at + 8 * is.bands, &units.at[order[i]], 8), edges[is.bands++] = i;
+    memcpy(b[3].buf, &is, sizeof is);
+    memcpy(at += 8 * is.bands, edges, 4 * is.bands), memcpy(at += 4 * is.bands, &end, 4);
+    NARROW(is.position_bytes, at += 4, b[1].buf, b[1].len / is.pieces, order, is.pieces);
+    NARROW(is.place_bytes, at += is.pieces * is.position_bytes, b[2].buf, 8, order, is.pieces);
+    return at + is.pieces * is.place_bytes - (char *)b[3].buf;
+}
+
+PyObject *kernel_pack(PyObject *self, PyObject *args) {
+    Py_buffer b[4];
+    long long position_bytes, place_bytes, size = 0;
+    if (!PyArg_ParseTuple(args, "y*y*y*LLw*", b, b + 1, b + 2, &position_bytes, &place_bytes, b + 3))
+        return NULL;
+    int64_t count = count_of(b);
+    bool sound = count && count <= UINT32_MAX && b[2].len == b[0].len && is_width(place_bytes) &&
+                 position_bytes > 0 && position_bytes <= b[1].len / count &&
+                 inside(&b[3], sizeof(Header) + 4, count * (12 + position_bytes + place_bytes));
+    uint32_t *room = sound ? malloc(2 * count * sizeof *room) : NULL;
+    Py_BEGIN_ALLOW_THREADS
+    if (room) size = write_plan(b, (Header){0, 1, 0, count, position_bytes, place_bytes}, room);
+    free(room);
+    Py_END_ALLOW_THREADS
+    release(b, 4);
+    if (!sound) return outcome(false, "the pieces do not make a plan");
+    return size ? PyLong_FromLongLong(size) : PyErr_NoMemory();
+}
+
+/* ---- claim ---- */
 
 /* `width` is that of a position once it is spelled out: 8 for a row, and more for a box. */
 static bool open_plan(Plan *plan, const char *data, int64_t size, int64_t width) {
