@@ -43,7 +43,7 @@ class IndexReader:
 
         `local` are their numbers in a subset, and `samples` those in the whole.
         """
-        group = prepared(self._binding, local, samples, each)
+        group = _prepared(self._binding, local, samples, each)
         if group.error:
             raise group.error
         if not group.batches:
@@ -123,7 +123,7 @@ class IndexReader:
                     into.start += size
 
 
-def prepared(binding: Binding, local: Array, samples: Array, each: bool) -> BatchGroup:
+def _prepared(binding: Binding, local: Array, samples: Array, each: bool) -> BatchGroup:
     """The samples with their seeds and boxes, which are drawn here."""
     edges = list(range(len(samples) + 1)) if each else [0, len(samples)]
     group = BatchGroup(samples, edges, local)

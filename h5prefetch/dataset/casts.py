@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.errors import UsageError
-from h5prefetch.model.arrays import Array
+from h5prefetch.model.arrays import Array, Type
 from h5prefetch.model.variable import element
 
-Type = np.dtype[Any]
 FAULTS = (ValueError, TypeError, OverflowError)
 """What NumPy raises for a value that will not convert."""
 

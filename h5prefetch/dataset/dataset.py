@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -108,7 +107,7 @@ class Dataset:
     def locate(self, samples: ArrayLike) -> tuple[Array, Array]:
         """For each sample: its place in `parts`, and its row within that part as it is stored."""
         numbers = self._whole_numbers(arguments.samples(np.ravel(samples), self._bound))
-        part, row = Locator(self._binding).locate(numbers)
+        part, row = self._locate(numbers)
         return part.reshape(np.shape(samples))[()], row.reshape(np.shape(samples))[()]
 
     def subset(self, indices: ArrayLike | slice) -> Self:
@@ -169,11 +168,12 @@ class Dataset:
             )
         in_use.settle(self._binding.inodes)
         self._refresh()
-        scan, names = (
-            statistics.Scan(self._endpoint, self._binding, self._indices),
-            self._recipe.leaves,
-        )
-        return statistics.gather(scan, self._binding.specs, [*map(repr, names)], self._build, keep)
+        scan = statistics.Scan(self._endpoint, self._binding, self._indices)
+        names = list(map(repr, self._recipe.leaves))
+        return statistics.gather(scan, self._binding.specs, names, self._build, keep)
+
+    def _locate(self, numbers: Array) -> tuple[Array, Array]:
+        return Locator(self._binding).locate(numbers)
 
     def _owners(self, by: str) -> Array:
         """For each sample, a number that it shares with those that a split keeps it with."""
@@ -206,7 +206,9 @@ class Dataset:
 
     def _defers_to(self, theirs: str, ours: str) -> bool:
         """An override of one method serves both, unless it is that override which is asking."""
-        return self._overrides(theirs) and not (self._overrides(ours) or _is_inside(self, theirs))
+        return self._overrides(theirs) and not (
+            self._overrides(ours) or subclasses.is_inside(self, theirs)
+        )
 
     def _whole_numbers(self, samples: Array) -> Array:
         return samples if self._indices is None else self._indices[samples]
@@ -242,17 +244,6 @@ class Dataset:
         if reader is None or not reader.serves(self._binding):
             reader = self._local.reader = IndexReader(self._endpoint, self._binding)
         return reader.read(local, self._whole_numbers(local), each)
-
-
-def _is_inside(dataset: Dataset, method: str) -> bool:
-    """Whether that method has called us. No flag can tell, as we do not see an override start."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        code = frame.f_code
-        receiver = code.co_name == method and code.co_argcount and code.co_varnames[0]
-        if receiver and frame.f_locals.get(receiver) is dataset:
-            return True
-    return False
 
 
 def _lookups(

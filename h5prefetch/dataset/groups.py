@@ -1,6 +1,7 @@
 """A few batches of an order, from when their samples are known until they are delivered."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from h5prefetch.model.arrays import Array
 
@@ -17,12 +18,12 @@ class BatchGroup:
     """Their numbers in a subset, if a field asks for those and they are others."""
     seeds: Array | None = None
     """If a field asks for them."""
-    boxes: dict[int, tuple[Array, ...]] = field(default_factory=dict)
+    boxes: dict[Any, tuple[Array, ...]] = field(default_factory=dict)
     """What each `boxes` function gave. It is called once, even if the plan is sent again."""
     error: BaseException | None = None
     """What the batch after these raises."""
-    shares: dict[int, "Share"] = field(default_factory=dict)
-    """In a `concat`, once the slot is ready: each binding's samples."""
+    shares: dict[int, Any] = field(default_factory=dict)
+    """A `concat` keeps each binding's samples here, once the slot is ready."""
 
     @property
     def batches(self) -> int:
@@ -53,15 +54,3 @@ class BatchGroup:
             None if self.seeds is None else self.seeds[at],
             {key: tuple(each[at] for each in arrays) for key, arrays in self.boxes.items()},
         )
-
-
-@dataclass(slots=True)
-class Share:
-    """The samples of a group that one of several bindings reads."""
-
-    group: BatchGroup
-    """In that binding's numbers, and without the batches that it has no part in."""
-    places: Array
-    """Of those samples, in the whole group."""
-    batches: dict[int, int]
-    """From a batch's number in the whole group to its number here."""

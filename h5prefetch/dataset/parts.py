@@ -13,7 +13,7 @@ from h5prefetch.dataset.sorts import Description
 from h5prefetch.dataset.translation import Translation
 from h5prefetch.errors import OutOfRangeError, UsageError
 from h5prefetch.model import dtypes, values
-from h5prefetch.model.arrays import Array, offsets
+from h5prefetch.model.arrays import Array, Type, offsets
 from h5prefetch.model.conversion import Conversion
 from h5prefetch.model.selection import Cut, View
 from h5prefetch.wire import protocol
@@ -84,7 +84,7 @@ class Parts:
     def __init__(
         self, field: Field, found: Description, how: Translation, edges: Offsets | None = None
     ) -> None:
-        described, wanted = found.described, how.decoding.dtype
+        described, wanted = found.described, how.unpacking.dtype
         self.field, self.lookup, self.digest = field, found.lookup, described.digest
         self.found = Description(found.lookup, described, member=found.member)
         self.names, self.inodes = described.name, described.inodes
@@ -95,20 +95,20 @@ class Parts:
         """Of the arrays that the field names, as their files have them."""
         self.kinds, self.kind, self.file = how.kinds, how.sort, np.array(described.file)
         self.examples, self.readings = how.examples, how.readings
-        self.categories, self.columns = how.decoding.categories, how.columns
+        self.categories, self.columns = how.unpacking.categories, how.columns
         self.column_parts: Parts | None = None
         """Of a sparse matrix: those that have the column of each value."""
         self._bounds, self._row_labels = how.bounds, how.row_labels
         self.cuts: list[Cut] = []
-        self.stored: list[casts.Type] = []
+        self.stored: list[Type] = []
         """Both are by kind, and of the members if the field names any."""
-        unpack, names = how.decoding.unpack, map(self.name, how.examples)
+        unpack, names = how.unpacking.unpack, map(self.name, how.examples)
         for kind, select, name in zip(self.kinds, how.selects, names, strict=True):
             stored = dtypes.native(dtypes.decode(kind.dtype))
             conversion = Conversion.of(stored, field.member, unpack, wanted, name)
             self.cuts.append(conversion.resolve(how.axes, select, kind.shape, name))
             self.stored.append(conversion.dtype)
-        self.cast: casts.Type | None = None
+        self.cast: Type | None = None
         """What the client casts to, where the daemon does not."""
         self.widths: Array | None = None
         """By kind: the bytes of an element, where each sample is cut back to its own."""
@@ -196,7 +196,7 @@ class Parts:
         cuts = self.spans.stored(np.setdiff1d(episodes, self.starts))
         return _cut(self.stored_starts, cuts)[0]
 
-    def _own_dtype(self) -> casts.Type:
+    def _own_dtype(self) -> Type:
         first, ragged = self.stored[0], self.field.ragged
         text = all(dtype.kind == "S" for dtype in self.stored)
         opaque = all(map(casts.is_opaque, self.stored))
@@ -219,7 +219,7 @@ class Parts:
                     f"{casts.type_name(dtype)}; {remedy}"
                 )
 
-    def _cast_dtype(self, wanted: casts.Type) -> casts.Type:
+    def _cast_dtype(self, wanted: Type) -> Type:
         for dtype, part in zip(self.stored, self.examples, strict=True):
             if not casts.is_possible(dtype, wanted):
                 raise casts.refusal(self.name(part), dtype, wanted)
@@ -235,7 +235,7 @@ class Parts:
             return self._sized(np.dtype(bytes))
         return self._sized(wanted)
 
-    def _sized(self, wanted: casts.Type) -> casts.Type:
+    def _sized(self, wanted: Type) -> Type:
         """A type such as `str` takes its length from what is cast."""
         cast = (np.empty(0, dtype).astype(wanted).dtype for dtype in self.stored)
         return wanted if wanted.itemsize else max(cast, key=lambda dtype: dtype.itemsize)
@@ -250,7 +250,7 @@ def _cut(starts: Array, episodes: Array | None) -> tuple[Array, Array]:
     return np.insert(starts, at, cuts), np.insert(owners, at, at - 1)
 
 
-def _row_bytes(cut: Cut, dtype: casts.Type, kind: protocol.Kind) -> int:
+def _row_bytes(cut: Cut, dtype: Type, kind: protocol.Kind) -> int:
     """For variable-length values it is an estimate, with the objects that a batch makes of them."""
     count = prod(cut.cell)
     if not (count and dtype.hasobject):

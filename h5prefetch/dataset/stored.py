@@ -15,7 +15,7 @@ from h5prefetch.dataset.rows import RowMap, RowWindows
 from h5prefetch.dataset.variable_length import VariableBatch
 from h5prefetch.errors import UsageError
 from h5prefetch.model import variable
-from h5prefetch.model.arrays import Array, offsets
+from h5prefetch.model.arrays import Array, Type, offsets
 from h5prefetch.model.conversion import Reading
 from h5prefetch.wire import protocol
 
@@ -185,7 +185,7 @@ class StoredField(ABC):
         uint8 = np.dtype(np.uint8)
         return self._ragged([each.reshape(-1).view(uint8) for each in samples], uint8, keep)
 
-    def _ragged(self, samples: list[Array], dtype: casts.Type, keep: Callable[..., Any]) -> Any:
+    def _ragged(self, samples: list[Array], dtype: Type, keep: Callable[..., Any]) -> Any:
         if self.field.ragged != "concat":
             return [keep(each.astype(dtype, copy=False)) for each in samples]
         joined = np.concatenate(samples, dtype=dtype) if samples else np.empty(0, dtype)
@@ -272,7 +272,7 @@ def common_shape(shapes: list[Any]) -> tuple[int | None, ...]:
     return tuple(each[0] if len(set(each)) == 1 else None for each in zip(*shapes, strict=True))
 
 
-def _element(parts: Parts) -> casts.Type | None:
+def _element(parts: Parts) -> Type | None:
     """The one type of the elements, if every part holds variable-length arrays."""
     found = [each for each in map(variable.element, parts.stored) if each is not None]
     if len(found) < len(parts.stored) or any(each.hasobject for each in found):

@@ -1,11 +1,12 @@
-"""Subsets of a `Dataset` subclass that reads its samples with code of its own.
+"""Subclasses of `Dataset` that read their samples with code of their own.
 
-That code must go on seeing the numbers of the whole, as under torch's `Subset`. It may look up
-labels by them.
+In a subset, that code must go on seeing the numbers of the whole, as under torch's `Subset`. It may
+look up labels by them.
 """
 
 import copy
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,17 @@ import numpy as np
 
 from h5prefetch.model.arrays import Array
 from h5prefetch.user import arguments
+
+
+def is_inside(dataset: object, method: str) -> bool:
+    """Whether that method has called us. No flag can tell, as we do not see an override start."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        receiver = code.co_name == method and code.co_argcount and code.co_varnames[0]
+        if receiver and frame.f_locals.get(receiver) is dataset:
+            return True
+    return False
 
 
 def subset(dataset: Any, picks: Array) -> Any:

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from h5prefetch.dataset import coordinates, decoding
+from h5prefetch.dataset import coordinates, unpacking
 from h5prefetch.dataset.coordinates import Select
-from h5prefetch.dataset.decoding import Decoding
 from h5prefetch.dataset.fields import Field
 from h5prefetch.dataset.sorts import Agreement, Description, Sort, Sorts
+from h5prefetch.dataset.unpacking import Unpacking
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.conversion import Reading
@@ -43,7 +43,7 @@ class Translation:
     select: Select
     """That of the parts whose readings have none."""
     selects: list[Select]
-    decoding: Decoding
+    unpacking: Unpacking
     readings: list[Reading]
     bounds: Array | None = None
     """By part: the first row and the stop of a span of labels."""
@@ -56,7 +56,7 @@ class Translation:
         examples = np.unique(sort, return_index=True)[1].tolist()
         assert self.columns is not None
         # Narrow numbers let the window hold more rows, so each chunk is decoded less often.
-        stored = Decoding(np.dtype("u2" if self.columns.shapes[:, 1].max() < 1 << 16 else "u4"))
+        stored = Unpacking(np.dtype("u2" if self.columns.shapes[:, 1].max() < 1 << 16 else "u4"))
         return Translation(
             sort, examples, kinds, (0,), (), [()] * len(kinds), stored, [], self.bounds
         )
@@ -83,7 +83,7 @@ def translate(field: Field, found: Description, agreement: Agreement) -> Transla
         selects = [()] * len(selects)
 
     usual = selects[0] if field.labels or columns else field.select
-    decided = decoding.decide(field, sorts, read, agreement)
+    decided = unpacking.decide(field, sorts, read, agreement)
     readings = [
         Reading(
             None if select == usual else select,
@@ -128,7 +128,7 @@ def _check_matrix(field: Field, sorts: Sorts) -> None:
         return
     for sort in sorts.all:
         if sort.meaning.by_column:
-            raise decoding.by_column(sort)
+            raise unpacking.by_column(sort)
         if sort.meaning.matrix is None or sort.shape[1] > _WIDEST:
             raise UsageError(
                 f"{sort.name} is no sparse matrix with a shape of up to {_WIDEST:,} columns, as "

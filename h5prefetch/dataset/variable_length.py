@@ -9,8 +9,7 @@ import numpy as np
 
 from h5prefetch.client.delivery import Contents, MakeArray, Shape
 from h5prefetch.model import variable
-from h5prefetch.model.arrays import Array, offsets, run_edges
-from h5prefetch.model.variable import Type
+from h5prefetch.model.arrays import Array, Type, offsets, run_edges
 
 _BYTE = np.dtype("V1")
 """No framework has this type, so an array of it stays a NumPy array on the host."""

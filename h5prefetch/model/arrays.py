@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Type = np.dtype[Any]
 
 
 def offsets(counts: Any) -> Array:

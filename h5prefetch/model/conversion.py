@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -11,13 +10,11 @@ from msgspec.structs import replace
 
 from h5prefetch.errors import UsageError
 from h5prefetch.model import dtypes, variable
-from h5prefetch.model.arrays import Array
+from h5prefetch.model.arrays import Array, Type
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.members import Members
 from h5prefetch.model.packing import Clock, Packing
 from h5prefetch.model.selection import Cut, Pick, Span, View, resolve
-
-Type = np.dtype[Any]
 
 
 @dataclass(frozen=True)

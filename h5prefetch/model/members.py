@@ -6,16 +6,14 @@ Its axes are the dataset's, then those of a member that is an array, then one fo
 import difflib
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from h5prefetch.errors import MissingMemberError, UsageError
 from h5prefetch.model import dtypes
-from h5prefetch.model.arrays import Array
+from h5prefetch.model.arrays import Array, Type
 from h5prefetch.model.selection import Cut, Pick, resolve
 
-Type = np.dtype[Any]
 _NAMES_SHOWN = 32
 
 

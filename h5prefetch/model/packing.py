@@ -1,13 +1,11 @@
 """Stored numbers that stand for others: scaled integers, times, codes, and marks for "missing"."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 import numpy as np
 
-from h5prefetch.model.arrays import Array
-
-Type = np.dtype[Any]
+from h5prefetch.model.arrays import Array, Type
 
 _BLOCK_ELEMENTS = 1 << 15
 """So that the steps in between stay in the processor's cache."""

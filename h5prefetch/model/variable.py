@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.model import dtypes, values
-from h5prefetch.model.arrays import Array
-
-Type = np.dtype[Any]
+from h5prefetch.model.arrays import Array, Type
 
 REFERENCE = np.dtype([("length", "<u4"), ("address", "<u8"), ("index", "<u4")])
 """As HDF5 stores it: the number of elements, a heap, and an object there. Zeros are empty."""

@@ -7,19 +7,19 @@ import numpy as np
 
 from h5prefetch.conventions import labels
 from h5prefetch.conventions.netcdf import same_units
-from h5prefetch.dataset.casts import Type, cast
+from h5prefetch.dataset.casts import cast
 from h5prefetch.dataset.fields import Field
 from h5prefetch.dataset.sorts import Agreement, Description, Sort, Sorts
 from h5prefetch.errors import UnsupportedError, UsageError
 from h5prefetch.model import dtypes
-from h5prefetch.model.arrays import Array
+from h5prefetch.model.arrays import Array, Type
 from h5prefetch.model.conversion import Conversion
 
 _AS_STORED = "unpack=False if the stored values are meant"
 
 
 @dataclass(frozen=True)
-class Decoding:
+class Unpacking:
     dtype: Type | None
     """What the field is to be delivered as. None leaves that to its parts."""
     unpack: bool = False
@@ -27,11 +27,11 @@ class Decoding:
     tables: dict[Sort, bytes] = field(default_factory=dict)
 
 
-def decide(field: Field, every: Sorts, sorts: list[Sort], agreement: Agreement) -> Decoding:
+def decide(field: Field, every: Sorts, sorts: list[Sort], agreement: Agreement) -> Unpacking:
     """`sorts` are those whose rows are read."""
     found = every.found
     if field.unpack is False:
-        return Decoding(field.dtype)
+        return Unpacking(field.dtype)
     for sort in sorts:
         _check_stand_ins(field, sort)
     # Codes have been named by their column, or by the dataset within it that holds them.
@@ -47,7 +47,7 @@ def decide(field: Field, every: Sorts, sorts: list[Sort], agreement: Agreement) 
         else:
             _check_packing(field, sort, agreement)
         _check_units(field, sort, agreement)
-    return _unpacked(field, sorts, agreement) if field.unpack else Decoding(field.dtype)
+    return _unpacked(field, sorts, agreement) if field.unpack else Unpacking(field.dtype)
 
 
 def _check_stand_ins(field: Field, sort: Sort) -> None:
@@ -140,7 +140,7 @@ def _check_units(field: Field, sort: Sort, agreement: Agreement) -> None:
         )
 
 
-def _unpacked(field: Field, sorts: list[Sort], agreement: Agreement) -> Decoding:
+def _unpacked(field: Field, sorts: list[Sort], agreement: Agreement) -> Unpacking:
     wanted, times = field.dtype, [sort for sort in sorts if sort.packing.clock]
     if times or (wanted is not None and wanted.kind == "M"):
         if other := next((sort for sort in sorts if not sort.packing.clock), None):
@@ -156,21 +156,21 @@ def _unpacked(field: Field, sorts: list[Sort], agreement: Agreement) -> Decoding
                         f"unpack to datetime64 and not to {wanted}; leave out dtype, or give "
                         f"{_AS_STORED}"
                     )
-            return Decoding(wanted, True)
+            return Unpacking(wanted, True)
         sized = wanted is not None and np.datetime_data(wanted)[0] != "generic"
-        return Decoding(wanted if sized else np.dtype("M8[ns]"), True)
+        return Unpacking(wanted if sized else np.dtype("M8[ns]"), True)
     if wanted is not None:
-        return Decoding(wanted, True)
+        return Unpacking(wanted, True)
     real = [sort.packing.real_type(_stored(field, sort)) for sort in sorts]
     whole = [
         dtype.kind in "iu" and not sort.packing.scales and sort.meaning.factor == 1
         for sort, dtype in zip(sorts, real, strict=True)
     ]
     if all(whole) and not any(sort.packing.missing for sort in sorts):
-        return Decoding(np.result_type(*real), any(sort.packing.kind for sort in sorts))
+        return Unpacking(np.result_type(*real), any(sort.packing.kind for sort in sorts))
     # NaN needs a float, and float32 would make neighbouring identifiers equal.
     wide = any(exact and dtype.itemsize > 2 for exact, dtype in zip(whole, real, strict=True))
-    return Decoding(np.dtype(np.float64 if wide else np.float32), True)
+    return Unpacking(np.dtype(np.float64 if wide else np.float32), True)
 
 
 def _stored(field: Field, sort: Sort) -> Type:
@@ -180,7 +180,7 @@ def _stored(field: Field, sort: Sort) -> Type:
 
 def _categories(
     field: Field, found: Description, sorts: list[Sort], agreement: Agreement
-) -> Decoding:
+) -> Unpacking:
     own: dict[Sort, Array] = {}
     for sort in sorts:
         if (codes := sort.meaning.codes) is None or not codes.digest:
@@ -215,7 +215,7 @@ def _categories(
         remedy = f". {sort.name} has it, so add it"
         places = labels.positions(union, each, f"categories= of {field}", remedy)
         tables[sort] = choices[np.append(places, -1)].tobytes()
-    return Decoding(choices.dtype, True, names.tolist(), tables)
+    return Unpacking(choices.dtype, True, names.tolist(), tables)
 
 
 def _code_type(field: Field, found: Description, sorts: list[Sort], count: int) -> Type:
