@@ -124,6 +124,14 @@ def are_tiles(one: Array, other: Array) -> bool:
     return np.allclose(steps[0], steps[1], rtol=0.01) and not globe
 
 
+def are_opposed(one: Array, other: Array) -> bool:
+    """Whether they cover a stretch in common, in opposite directions."""
+    if any(len(a) < 2 or a.dtype.kind not in "iuf" or disorder(a) for a in (one, other)):
+        return False
+    overlap = max(one.min(), other.min()) < min(one.max(), other.max())
+    return bool(overlap and (one[0] < one[1]) != (other[0] < other[1]))
+
+
 def between(labels: Array, wanted: slice, where: str) -> tuple[int, int]:
     """The first position, and the one after the last. Both ends count."""
     ends = [wanted.start, wanted.stop]

@@ -1,8 +1,7 @@
 """Turns labels into positions, part by part, so that a place in a sample is the same in all."""
 
 import contextlib
-from collections.abc import Callable
-from typing import NamedTuple
+from itertools import product
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from h5prefetch.conventions import labels, netcdf
 from h5prefetch.conventions.meaning import Dimension, Matters
 from h5prefetch.conventions.netcdf import same_units
 from h5prefetch.dataset.fields import Field
-from h5prefetch.dataset.sorts import BY_POSITION, Agreement, Sort, Sorts
+from h5prefetch.dataset.sorts import BY_POSITION, Agreement, Sort, Sorts, Taken
 from h5prefetch.errors import AxisError, Error, MissingLabelError, UsageError
 from h5prefetch.model.arrays import Array, offsets
 from h5prefetch.model.selection import Pick, Span, resolve
@@ -21,14 +20,6 @@ Select = tuple[Pick, ...]
 _ENDLESS = 1 << 60
 _RATE_TOLERANCE = 0.01
 """A recorder's calibrated rate differs a little from day to day."""
-
-
-class _Taken(NamedTuple):
-    """What the first part gives along one axis."""
-
-    where: str
-    dimension: Dimension
-    labels: Callable[[], Array]
 
 
 def selects(
@@ -76,6 +67,28 @@ def _check_rate(field: Field, sort: Sort, axes: tuple[int, ...], agreement: Agre
             raise UsageError(
                 f"rates differ: {name} has {first:g} rows a second, and {sort.name} {rate:g}, so "
                 f"their samples would last unequally long. Resample one of them; {BY_POSITION}"
+            )
+
+
+def check_orders(one: Agreement, other: Agreement) -> None:
+    """Of two fields from other files, such as an input whose north is its target's south.
+
+    Neither is turned round for the other, since a program may be doing that itself.
+    """
+    for a, b in product(one.axes.values(), other.axes.values()):
+        # Three letters make "lat" and "Latitude" one name.
+        alike = a.dimension.name[:3].lower() == b.dimension.name[:3].lower()
+        if not alike or a.listed or b.listed or a.dimension.digest == b.dimension.digest:
+            continue
+        ours, theirs = a.labels(), b.labels()
+        turned = labels.are_same_set(ours, theirs) and not labels.are_same(ours, theirs)
+        is_place = netcdf.PLACES.fullmatch(a.dimension.name)
+        if turned or (is_place and labels.are_opposed(ours, theirs)):
+            raise UsageError(
+                f"two fields have their labels in other orders: {a.where} gives "
+                f"{labels.listed(ours)}, but {b.where} gives {labels.listed(theirs)}. List them "
+                f"for one, as select={{{b.dimension.name!r}: [...]}}, or select ::-1 along "
+                "that axis. If that is meant, give one by_position=True"
             )
 
 
@@ -140,8 +153,8 @@ class _Selector:
             whole = resolve(self._sorts.axes, field.select, (_ENDLESS,) * len(sort.shape), where)
             by_position = whole.picks[place] != range(_ENDLESS)
             matter = place, repr(field.select if by_position else wanted)
-            own = _Taken(where, dimension, taken)
-            order = self._order(self._agreement.first(matter, own), own, by_position)
+            own = Taken(where, dimension, taken, isinstance(wanted, tuple))
+            order = self._order(self._agreement.axes.setdefault(matter, own), own, by_position)
             if order is not None:
                 at = order if at is None else at[order]
         return None if at is None else _as_pick(at)
@@ -152,7 +165,7 @@ class _Selector:
         single = length == 1 and (place or netcdf.TIMES.search(dimension.name))
         return dimension.is_time or bool(single)
 
-    def _order(self, first: _Taken, own: _Taken, by_position: bool) -> Array | None:
+    def _order(self, first: Taken, own: Taken, by_position: bool) -> Array | None:
         """Of a part's labels, to make them the first's. None if they are those already."""
         if first.dimension.digest == own.dimension.digest:
             return None

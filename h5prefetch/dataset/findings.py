@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import combinations
 
 import msgspec
 import numpy as np
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from h5prefetch.conventions import anndata, netcdf
 from h5prefetch.conventions.meaning import ASKED, Dimension, Meaning, Question
-from h5prefetch.dataset import casts
+from h5prefetch.dataset import casts, coordinates
 from h5prefetch.dataset.fields import Attr, Field, Leaf, encode_name
 from h5prefetch.dataset.parts import Offsets, Parts
 from h5prefetch.dataset.sorts import Agreement, Description
@@ -53,15 +54,22 @@ class Findings:
         """The values that the client holds, whose files the daemon has to watch."""
         self.parts: dict[Field, Parts] = {}
         self.attributes: dict[Attr, protocol.Attributes] = {}
+        fields = {f: each.files for f, each in recipe.lookups.items() if isinstance(f, Field)}
+        self._compares = bool(agreements) or len(set(fields.values())) > 1
+        """Whether even a field of one part has others to agree with."""
+        agreed = {field: agreements.get(field) or Agreement() for field in fields}
         for leaf, lookup in recipe.lookups.items():
             if isinstance(leaf, Attr):
                 self.attributes[leaf] = self._values(lookup, encode_name(leaf.name))
             else:
-                self.parts[leaf] = self._parts(leaf, lookup, agreements.get(leaf))
+                self.parts[leaf] = self._parts(leaf, lookup, agreed[leaf])
+        for one, other in combinations((field for field in fields if agreed[field].axes), 2):
+            if fields[one] != fields[other]:
+                coordinates.check_orders(agreed[one], agreed[other])
 
-    def _parts(self, field: Field, lookup: protocol.Lookup, agreement: Agreement | None) -> Parts:
-        found = self.find(field, lookup, agreement is not None)
-        how = translate(field, found, agreement or Agreement())
+    def _parts(self, field: Field, lookup: protocol.Lookup, agreement: Agreement) -> Parts:
+        found = self.find(field, lookup)
+        how = translate(field, found, agreement)
         if how.columns is not None:
             return self._matrix(field, lookup, found, how)
         offsets = field.offsets and self._offsets_at(replace(lookup, patterns=field.offsets))
@@ -87,7 +95,7 @@ class Findings:
             )
         return parts
 
-    def find(self, field: Field, lookup: protocol.Lookup, joined: bool = False) -> Description:
+    def find(self, field: Field, lookup: protocol.Lookup) -> Description:
         """What the files say of a field's parts, before any of it is judged."""
         member = ""
         try:
@@ -101,7 +109,7 @@ class Findings:
         question = Question(
             field.axes,
             rows=named or field.continuous or field.period is not None,
-            rest=joined or bool(field.labels) or len(described.kind) > 1 or not field.axes,
+            rest=self._compares or bool(field.labels) or len(described.kind) > 1 or not field.axes,
         )
         wanted = member or named or field.labels or field.period
         if not (wanted or self._says_more(field, lookup, described)):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -97,12 +97,24 @@ class Sort:
 _PLAIN, _NO_NOTES, _NO_MEANING = Packing(), Notes(), Meaning()
 
 
+class Taken(NamedTuple):
+    """The labels that a part gives along one axis."""
+
+    where: str
+    dimension: Dimension
+    labels: Callable[[], Array]
+    listed: bool
+    """Whether the field has named them one by one."""
+
+
 @dataclass
 class Agreement:
     """What the parts of a field have to share, and those of the fields that `concat` joins."""
 
     categories: dict[bytes, Array] = field(default_factory=dict)
     """Each list that some part has, by its digest."""
+    axes: dict[Hashable, Taken] = field(default_factory=dict)
+    """Along each axis of a sample, and under each way of selecting there: the first part's."""
     _firsts: dict[Hashable, Any] = field(default_factory=dict)
 
     def first(self, matter: Hashable, own: T) -> T:

@@ -237,6 +237,16 @@ def test_other_files_can_be_given_the_same_genes_and_categories(daemon, atlas, w
         Dataset(atlas, Field("obs/size", categories=names))
 
 
+def test_fields_from_other_files_have_their_genes_in_one_order(daemon, tmp_path, same):
+    before, after = cells(tmp_path / "a.h5ad", 5), cells(tmp_path / "b.h5ad", 5, GENES[::-1])
+    with pytest.raises(ValueError, match=r"orders: 'var' .*'gene0'.*'gene149'.*select="):
+        Dataset(before, ("X", Field("X", files=after)))
+    data = Dataset(before, ("X", Field("X", files=after, select={"var": GENES})))
+    same(data[:][1], anndata.read_h5ad(after)[:, GENES].X.toarray())
+    others = cells(tmp_path / "c.h5ad", 5, ["CD8A", "CD4"])
+    assert Dataset(before, ("X", Field("X", files=others)))[0][1].shape == (2,)
+
+
 def test_more_rows_by_index_than_one_slot_holds(tight_daemon, atlas, whole):
     data = Dataset(atlas, ("X", Field("X", sparse=True)), socket=tight_daemon.socket)
     rows = np.random.default_rng(0).integers(len(data), size=20_000)

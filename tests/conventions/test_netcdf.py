@@ -115,6 +115,24 @@ def test_a_slice_of_labels_follows_each_parts_own_coordinate(daemon, tmp_path, s
     assert len(Dataset(paths, Field("t", unpack=True, axis="time", span=slice("2001", None)))) == 3
 
 
+@pytest.mark.parametrize(
+    "lats", [LATS[::-1], [35.0, 40.0, 45.0, 50.0, 55.0]], ids=["same", "finer"]
+)
+def test_an_input_and_its_target_have_their_labels_in_one_order(daemon, tmp_path, same, lats):
+    source = weather(tmp_path / "x.nc", steps("2000", 3))
+    target = weather(tmp_path / "y.nc", steps("2000", 3), lats=lats)
+
+    def targets(**options):
+        return Dataset(source, ("t", Field("t", files=target, unpack=True, **options)))[:][1]
+
+    with pytest.raises(ValueError, match=r"orders: 'lat' .*x\.nc gives 60.1.*y\.nc.*by_position"):
+        targets()
+    stored = loaded(target)["t"].values.astype("f4")
+    same(targets(select=np.s_[:, ::-1]), stored[:, :, ::-1])
+    same(targets(select={"lat": lats[::-1]}), stored[:, :, ::-1])
+    same(targets(by_position=True), stored)
+
+
 def test_long_coordinates_are_matched_too(daemon, tmp_path, same):
     lats = np.linspace(-90, 90, 400)
     paths = [weather(tmp_path / f"{n}.nc", steps("2000", 2), lats=lats[::n]) for n in (1, -1)]
