@@ -1,25 +1,32 @@
 """Which bytes of which objects have been fetched, or are on their way, for all clients together.
 
 An extent is fetched once, however many threads and clients wait for it. It then stays in the disk
-cache, or else among the most recent ones in memory. Nothing here does I/O.
+cache, or else among the most recent ones in memory.
 """
 
 import bisect
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
-from h5prefetch.errors import Error
+from h5prefetch.errors import Error, RemoteError
 from h5prefetch.storage.cache_folder import CacheFolder
-from h5prefetch.storage.remote.downloads import Allowance
+from h5prefetch.storage.remote.objects import MOST_REQUESTS
 from h5prefetch.storage.remote.segments import SegmentPlace, Segments
+from h5prefetch.system.threads import Pool
+
+T = TypeVar("T")
 
 REQUEST_BYTES = 2 << 20
 """About what one connection carries in the time of a round trip. Longer runs go in parallel."""
 _LEAST_BYTES, _MOST_BYTES, _BUDGET_SHARE = 16 << 20, 256 << 20, 8
-"""For requests in flight: enough for 500 MB/s at 30 ms, and for a fast network card at 100 ms."""
+"""Of the allowance: enough for 500 MB/s at 30 ms, and for a fast network card at 100 ms."""
+_QUEUED = 16 * MOST_REQUESTS
+"""Each request that waits takes memory, and there may be a million files."""
+_ALWAYS = 2
+"""A client may have so many whatever the others hold, so that a stalled host stops no other."""
 _START, _STOP = attrgetter("start"), attrgetter("stop")
 
 Run = tuple[int, int]
@@ -53,15 +60,22 @@ class ByteRanges:
     """Safe to call from many threads."""
 
     def __init__(self, budget: int = 1 << 29, folder: CacheFolder | None = None) -> None:
-        self.allowance = Allowance(min(max(_LEAST_BYTES, budget // _BUDGET_SHARE), _MOST_BYTES))
+        self.allowance = min(max(_LEAST_BYTES, budget // _BUDGET_SHARE), _MOST_BYTES)
+        """For the bytes that are kept in memory, and as much again for those in flight."""
+        self.in_flight = 0
         self.segments = Segments(folder) if folder else None
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._objects: dict[bytes, list[ByteRange]] = {}
         """By key. They are in order, and do not overlap."""
         self._in_memory: OrderedDict[ByteRange, None] = OrderedDict()
-        self._room = self.allowance.limit
+        self._room = self.allowance
         self._on_disk: deque[ByteRange] = deque()
         self._disk_room = 2 * folder.limit if folder else 0
+
+    @property
+    def room_in_flight(self) -> int:
+        """While bytes go to disk, those in flight have the memory's allowance too."""
+        return self.allowance + self._room - self.in_flight
 
     def cover(
         self, key: bytes, run: Run, wide: Run, owner: object
@@ -71,7 +85,7 @@ class ByteRanges:
         A gap in `run` is filled as far as it goes on within `wide`.
         """
         (at, stop), new = run, []
-        with self._lock:
+        with self.lock:
             extents = self._objects.setdefault(key, [])
             if self.segments:
                 _adopt(extents, key, self.segments.inherited(key))
@@ -92,7 +106,7 @@ class ByteRanges:
 
     def settle(self, extent: ByteRange, outcome: Any) -> None:
         """With its bytes, their `SegmentPlace` or an `Error`."""
-        with self._lock:
+        with self.lock:
             if isinstance(outcome, Error):
                 extent.error = outcome
                 self._remove(extent)
@@ -106,7 +120,7 @@ class ByteRanges:
 
     def forget(self, extent: ByteRange) -> None:
         """For one whose place no longer holds it."""
-        with self._lock:
+        with self.lock:
             self._remove(extent)
 
     def _keep_in_memory(self, extent: ByteRange) -> None:
@@ -149,3 +163,62 @@ def _adopt(extents: list[ByteRange], key: bytes, places: Iterable[SegmentPlace])
         if at == len(extents) or place.stop <= extents[at].start:
             extents.insert(at, ByteRange(key, place.start, place.stop, None))
             extents[at].place = place
+
+
+class Downloads:
+    """One client's requests, which start in the order that they came in."""
+
+    def __init__(self, ranges: ByteRanges) -> None:
+        self.closed = False
+        self._threads = Pool(MOST_REQUESTS, "h5prefetch-remote")
+        self._ranges = ranges
+        self._waiting: deque[tuple[int, Callable[[], None]]] = deque()
+        self._running = 0
+
+    def submit(self, nbytes: int, work: Callable[[], None]) -> None:
+        """`work` is always called, even after `close`. It must not raise."""
+        with self._ranges.lock:
+            if not self.closed:
+                self._waiting.append((nbytes, work))
+                self._start()
+                return
+        work()
+
+    def each(self, work: Callable[[T], object], items: Sequence[T]) -> None:
+        """Make many small requests at once, and raise the first error."""
+        if len(items) == 1:
+            work(items[0])
+            return
+        for first in range(0, len(items), _QUEUED):
+            with self._ranges.lock:
+                if self.closed:
+                    raise RemoteError("the client has gone")
+                results = self._threads.map(work, items[first : first + _QUEUED])
+            list(results)
+
+    def close(self) -> None:
+        with self._ranges.lock:
+            self.closed = True
+            waiting, self._waiting = self._waiting, deque()
+        self._threads.shutdown(wait=False)
+        for _, work in waiting:
+            work()
+
+    def _start(self) -> None:
+        while self._waiting and self._running < MOST_REQUESTS:
+            nbytes, work = self._waiting[0]
+            if self._running >= _ALWAYS and nbytes > self._ranges.room_in_flight:
+                return
+            self._threads.submit(self._run, nbytes, work)
+            self._waiting.popleft()
+            self._running += 1
+            self._ranges.in_flight += nbytes
+
+    def _run(self, nbytes: int, work: Callable[[], None]) -> None:
+        try:
+            work()
+        finally:
+            with self._ranges.lock:
+                self._running -= 1
+                self._ranges.in_flight -= nbytes
+                self._start()

@@ -8,16 +8,18 @@ it, and only over bytes that the client's fields are stored in.
 import functools
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from h5prefetch.errors import Failure, RemoteError
+import numpy as np
+
+from h5prefetch.errors import DamagedError, Failure, RemoteError
 from h5prefetch.model.arrays import Array
 from h5prefetch.storage.remote import objects
-from h5prefetch.storage.remote.downloads import Downloads
-from h5prefetch.storage.remote.extents import REQUEST_BYTES, ByteRange, ByteRanges, Run
-from h5prefetch.storage.remote.pieces import NEAR_BYTES, Group, OpenObject, Piece, groups, stretches
-from h5prefetch.storage.remote.segments import HeldSegments
+from h5prefetch.storage.remote.extents import REQUEST_BYTES, ByteRange, ByteRanges, Downloads, Run
+from h5prefetch.storage.remote.objects import RemoteObject, Version
+from h5prefetch.storage.remote.segments import BLOCK_BYTES, HeldSegments
 
 T = TypeVar("T")
 
@@ -32,13 +34,109 @@ _DOWN_SECONDS = 5.0
 """Long enough for the error to reach the client, and short enough for it to try again."""
 _READS_IN_FLIGHT = 4
 """A long read runs only so far ahead of its copying that this many fit in the allowance."""
+_NEAR_BYTES = 32 << 10
+"""A gap of this size costs less to fetch than another request does."""
+_GROUP_BYTES = 2 * REQUEST_BYTES
+
+Ranges = Callable[[], tuple[Array, Array]]
+"""Gives offsets and sizes. It may block."""
+
+
+@dataclass(eq=False)
+class OpenObject:
+    """One version of an object, as one client reaches it."""
+
+    name: str
+    key: bytes
+    object: RemoteObject
+    version: Version
+    wanted: list[Ranges] = field(default_factory=list)
+    """Where the datasets that the client reads are stored."""
+    misses: int = 0
+    _stretches: tuple[Array, Array] | None = None
+
+    def blocks(self, start: int, stop: int) -> Run:
+        stop = -(-stop // BLOCK_BYTES) * BLOCK_BYTES
+        return start // BLOCK_BYTES * BLOCK_BYTES, min(stop, self.version.size)
+
+    def widened(self, run: Run, span: int) -> Run:
+        """Out to multiples of `span`, but only over what is wanted."""
+        starts, stops = self._stretches = self._stretches or _stretches(self.wanted)
+        at = starts.searchsorted(run[0], "right") - 1
+        first = max(run[0] // span * span, int(starts[at]))
+        last = min(-(-run[1] // span) * span, int(stops[at]))
+        return self.blocks(min(first, run[0]), max(last, run[1]))
+
+
+_Piece = tuple[OpenObject, int, memoryview]
+"""A place in an object, and the memory to fill from there."""
+
+
+@dataclass(slots=True)
+class _Group:
+    """Pieces that lie so close together that they share their requests."""
+
+    file: OpenObject
+    start: int
+    stop: int
+    pieces: list[tuple[int, memoryview]]
+
+    @property
+    def cost(self) -> int:
+        return self.stop - self.start + _NEAR_BYTES
+
+    def fill(self, start: int, data: memoryview) -> None:
+        """Copy what the pieces have of these bytes."""
+        stop = start + len(data)
+        for offset, target in self.pieces:
+            first, last = max(start, offset), min(stop, offset + len(target))
+            if first < last:
+                target[first - offset : last - offset] = data[first - start : last - start]
+
+
+def _groups(pieces: Iterable[_Piece]) -> Iterator[_Group]:
+    group = None
+    for file, start, target in _split(pieces):
+        stop = start + len(target)
+        near = group and group.file is file and group.start <= start <= group.stop + _NEAR_BYTES
+        if group and near and stop - group.start <= _GROUP_BYTES:
+            group.stop = max(group.stop, stop)
+            group.pieces.append((start, target))
+            continue
+        if group:
+            yield group
+        group = _Group(file, start, stop, [(start, target)])
+    if group:
+        yield group
+
+
+def _split(pieces: Iterable[_Piece]) -> Iterator[_Piece]:
+    for file, start, target in pieces:
+        if start < 0 or start + len(target) > file.version.size:
+            raise DamagedError(
+                f"cannot read {file.name}: it ends before byte {start + len(target)}. "
+                "Restore the file from a copy"
+            )
+        for at in range(0, len(target), _GROUP_BYTES):
+            yield file, start + at, target[at : at + _GROUP_BYTES]
+
+
+def _stretches(wanted: list[Ranges]) -> tuple[Array, Array]:
+    """The starts and stops of the runs of blocks that hold these. The first starts at 0."""
+    pairs = zip(*(ranges() for ranges in wanted), ([0], [0]), strict=True)
+    offsets, sizes = (np.concatenate(each, dtype="i8", casting="unsafe").clip(0) for each in pairs)
+    order = offsets.argsort()
+    starts = offsets[order] // BLOCK_BYTES * BLOCK_BYTES
+    stops = np.maximum.accumulate(-(-(offsets + sizes)[order] // BLOCK_BYTES) * BLOCK_BYTES)
+    breaks = starts[1:] > stops[:-1] + _NEAR_BYTES
+    return starts[np.append(True, breaks)], stops[np.append(breaks, True)]
 
 
 class Fetcher:
     """Blocking, and safe to call from many threads."""
 
     def __init__(self, extents: ByteRanges) -> None:
-        self.downloads = Downloads(extents.allowance)
+        self.downloads = Downloads(extents)
         self._extents = extents
         self._held = HeldSegments(extents.segments) if extents.segments else None
         self._misses = 0
@@ -62,7 +160,7 @@ class Fetcher:
     def read_later(self, file: OpenObject, offsets: Array, sizes: Array) -> None:
         """Start on values that are sure to be read, if they can wait on disk."""
         if self._has_room:
-            starts, stops = stretches([lambda: (offsets, sizes)])
+            starts, stops = _stretches([lambda: (offsets, sizes)])
             for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
                 if start < min(stop, file.version.size):
                     self._start(file, start, stop)
@@ -70,16 +168,16 @@ class Fetcher:
     def read_onward(self, file: OpenObject, start: int, target: memoryview) -> None:
         room = self._has_room
         ahead = _grown(_FIRST_AHEAD_BYTES[room], file.misses, _MOST_AHEAD_BYTES[room])
-        for group in groups([(file, start, target)]):
+        for group in _groups([(file, start, target)]):
             run = file.blocks(group.start, group.stop)
             found, missed = self._cover(file, run, file.blocks(run[0], max(run[1], run[0] + ahead)))
             file.misses += missed
             self._copy(group, group.start, group.stop, found)
 
-    def read(self, pieces: Iterable[Piece]) -> None:
-        started: deque[tuple[Group, list[ByteRange]]] = deque()
-        room = self._extents.allowance.limit // _READS_IN_FLIGHT
-        for group in groups(pieces):
+    def read(self, pieces: Iterable[_Piece]) -> None:
+        started: deque[tuple[_Group, list[ByteRange]]] = deque()
+        room = self._extents.allowance // _READS_IN_FLIGHT
+        for group in _groups(pieces):
             started.append((group, self._start(group.file, group.start, group.stop)))
             room -= group.cost
             while room < 0:
@@ -115,7 +213,7 @@ class Fetcher:
     def _start(self, file: OpenObject, start: int, stop: int) -> list[ByteRange]:
         wide = run = file.blocks(start, stop)
         if file.wanted and self._has_room:
-            wide = file.widened(run, _grown(NEAR_BYTES, self._misses, REQUEST_BYTES))
+            wide = file.widened(run, _grown(_NEAR_BYTES, self._misses, REQUEST_BYTES))
         found, missed = self._cover(file, run, wide)
         self._misses += missed
         return found
@@ -136,7 +234,7 @@ class Fetcher:
             outcome = Failure.of(error).error()
         self._extents.settle(extent, outcome)
 
-    def _copy(self, group: Group, first: int, last: int, found: Sequence[ByteRange]) -> None:
+    def _copy(self, group: _Group, first: int, last: int, found: Sequence[ByteRange]) -> None:
         """Fill the group's memory for the bytes from `first` to `last`, which `found` cover."""
         for extent in found:
             start, stop = max(first, extent.start), min(last, extent.stop)

@@ -23,8 +23,7 @@ from h5prefetch.storage.reader import Reader
 from h5prefetch.storage.remote import current, objects
 from h5prefetch.storage.remote.connections import Connections, Renewing
 from h5prefetch.storage.remote.extents import ByteRanges
-from h5prefetch.storage.remote.fetcher import Fetcher
-from h5prefetch.storage.remote.pieces import OpenObject
+from h5prefetch.storage.remote.fetcher import Fetcher, OpenObject
 from h5prefetch.storage.remote.policy import Policy
 
 

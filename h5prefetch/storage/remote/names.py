@@ -19,8 +19,7 @@ from h5prefetch.model.names import natural_key
 from h5prefetch.model.urls import StorageOptions, is_url
 from h5prefetch.storage.remote import credentials, options
 from h5prefetch.storage.remote.connections import Connections
-from h5prefetch.storage.remote.downloads import MOST_REQUESTS
-from h5prefetch.storage.remote.objects import require_extra
+from h5prefetch.storage.remote.objects import MOST_REQUESTS, require_extra
 from h5prefetch.storage.remote.policy import Policy
 
 if TYPE_CHECKING:

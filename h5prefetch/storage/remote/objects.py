@@ -23,6 +23,8 @@ from h5prefetch.storage.remote.options import Options, is_on
 
 T = TypeVar("T")
 
+MOST_REQUESTS = 64
+"""For each client. Stores serve one connection slowly, and many at once as fast."""
 TIMEOUTS_A_REQUEST = 30
 """`timeout` is for silence. A whole request may take so many times as long."""
 PASSING = {408, 429, 500, 502, 503, 504}

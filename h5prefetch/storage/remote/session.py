@@ -25,8 +25,7 @@ from urllib3 import BaseHTTPResponse, exceptions
 
 from h5prefetch.errors import AccessError, Error, RemoteError, UsageError
 from h5prefetch.storage.remote import objects
-from h5prefetch.storage.remote.downloads import MOST_REQUESTS
-from h5prefetch.storage.remote.objects import PassingError
+from h5prefetch.storage.remote.objects import MOST_REQUESTS, PassingError
 from h5prefetch.storage.remote.options import Options, is_on
 from h5prefetch.storage.remote.policy import Policy
 
