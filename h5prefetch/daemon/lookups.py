@@ -28,11 +28,11 @@ Progress = Callable[[int, int], None]
 
 
 class Lookups:
-    """For one client. A `guest` is given only what they could open themselves."""
+    """For one client, whom the catalog serves."""
 
-    def __init__(self, catalog: Catalog, pass_bytes: int, guest: User | None, named: bool) -> None:
+    def __init__(self, catalog: Catalog, pass_bytes: int, named: bool) -> None:
         """`named` says that the disk cache is a named folder, which other nodes may share."""
-        self._catalog, self._guest, self._named = catalog, guest, named
+        self._catalog, self._named = catalog, named
         self._block_bytes = min(tuning.BLOCK_BYTES, pass_bytes)
 
     def describe(self, lookup: protocol.Lookup, progress: Progress) -> protocol.Described:
@@ -40,9 +40,7 @@ class Lookups:
 
     def attributes(self, lookup: protocol.Lookup, name: bytes) -> protocol.Attributes:
         _check_paths(lookup)
-        found = self._catalog.attributes(
-            lookup.files, lookup.patterns, name, lookup.cwd, self._guest
-        )
+        found = self._catalog.attributes(lookup.files, lookup.patterns, name, lookup.cwd)
         return as_attributes(found)
 
     def attribute_files(self, request: protocol.Open) -> list[Stamp]:
@@ -52,7 +50,7 @@ class Lookups:
             lookup = known.lookup
             _check_paths(lookup)
             stamps += self._catalog.attribute_files(
-                lookup.files, lookup.patterns, known.name, lookup.cwd, self._guest
+                lookup.files, lookup.patterns, known.name, lookup.cwd
             )
             if self.attributes(lookup, known.name).digest != known.digest:
                 what = "offsets" if known.name == CONTENTS else "attribute"
@@ -87,7 +85,7 @@ class Lookups:
     def open_file(self, path: bytes) -> int:
         """A descriptor to read a local file through, which is the caller's."""
         _check_path(path)
-        stamp = self._catalog.stamp(path, self._guest)
+        stamp = self._catalog.stamp(path)
         try:
             return open_stamped(stamp)
         except OSError as error:
@@ -95,9 +93,7 @@ class Lookups:
 
     def _find(self, lookup: protocol.Lookup, progress: Progress) -> list[Match]:
         _check_paths(lookup)
-        return self._catalog.describe(
-            lookup.files, lookup.patterns, lookup.cwd, progress, self._guest
-        )
+        return self._catalog.describe(lookup.files, lookup.patterns, lookup.cwd, progress)
 
 
 def described(matches: list[Match]) -> protocol.Described:

@@ -153,7 +153,8 @@ class Server:
     def _admit(self, peer: Peer) -> Session:
         pass_bytes = self.engine.planner.machine.pass_bytes
         named = bool((folder := self.engine.disk_cache.folder) and folder.named)
-        lookups = Lookups(self._catalog, pass_bytes, peer.credentials.guest, named)
+        catalog = self._catalog.serving(peer.credentials.pid, peer.credentials.guest)
+        lookups = Lookups(catalog, pass_bytes, named)
         session = Session(self, peer, RemoteFiles(self._extents, self._policy), lookups)
         self._sessions.add(session)
         self._lifetime.connected()
