@@ -46,6 +46,15 @@ def test_a_few_samples_fetch_little(disk_daemon, server, url):
     assert sum(server.fetches) < 3 << 20
 
 
+def test_once_half_is_fetched_the_rest_follows(disk_daemon, server, url):
+    data = Dataset(url, "contiguous", socket=disk_daemon.socket)
+    for start in range(0, 800, 40):
+        assert np.array_equal(data[start : start + 40], NOISE[start : start + 40])
+    until(lambda: sum(server.fetches) >= NOISE.nbytes)
+    assert np.array_equal(data[1160:], NOISE[1160:])
+    assert sum(server.fetches) < 1.15 * NOISE.nbytes
+
+
 def test_two_loaders_share_their_fetches(disk_daemon, server, url):
     data = Dataset(url, ("contiguous", Index()), socket=disk_daemon.socket)
     ranks = [Loader(data, 20, shuffle=True, seed=n) for n in range(2)]

@@ -94,7 +94,7 @@ class ByteRanges:
                 ceiling = extents[number].start if number < len(extents) else wide[1]
                 if at < ceiling:
                     floor = max(wide[0], extents[number - 1].stop if number else 0)
-                    gap = _cut(floor, min(ceiling, wide[1]))
+                    gap = as_requests(floor, min(ceiling, wide[1]))
                     extents[number:number] = made = [ByteRange(key, *each, owner) for each in gap]
                     new += made
                 at, number = extents[number].stop, number + 1
@@ -153,7 +153,7 @@ def _cost(extent: ByteRange) -> int:
     return extent.stop - extent.start + 512
 
 
-def _cut(start: int, stop: int) -> list[Run]:
+def as_requests(start: int, stop: int) -> list[Run]:
     return [(at, min(at + REQUEST_BYTES, stop)) for at in range(start, stop, REQUEST_BYTES)]
 
 
@@ -174,6 +174,11 @@ class Downloads:
         self._ranges = ranges
         self._waiting: deque[tuple[int, Callable[[], None]]] = deque()
         self._running = 0
+
+    @property
+    def has_room(self) -> bool:
+        """Whether another request would start at once."""
+        return self._running < MOST_REQUESTS and self._ranges.room_in_flight >= REQUEST_BYTES
 
     def submit(self, nbytes: int, work: Callable[[], None]) -> None:
         """`work` is always called, even after `close`. It must not raise."""

@@ -17,7 +17,14 @@ import numpy as np
 from h5prefetch.errors import DamagedError, Failure, RemoteError
 from h5prefetch.model.arrays import Array
 from h5prefetch.storage.remote import objects
-from h5prefetch.storage.remote.extents import REQUEST_BYTES, ByteRange, ByteRanges, Downloads, Run
+from h5prefetch.storage.remote.extents import (
+    REQUEST_BYTES,
+    ByteRange,
+    ByteRanges,
+    Downloads,
+    Run,
+    as_requests,
+)
 from h5prefetch.storage.remote.objects import RemoteObject, Version
 from h5prefetch.storage.remote.segments import BLOCK_BYTES, HeldSegments
 
@@ -53,7 +60,10 @@ class OpenObject:
     wanted: list[Ranges] = field(default_factory=list)
     """Where the datasets that the client reads are stored."""
     misses: int = 0
+    requested_bytes: int = 0
     _stretches: tuple[Array, Array] | None = None
+    _wanted_bytes: int = 0
+    _rest: Iterator[Run] | None = None
 
     def blocks(self, start: int, stop: int) -> Run:
         stop = -(-stop // BLOCK_BYTES) * BLOCK_BYTES
@@ -61,11 +71,29 @@ class OpenObject:
 
     def widened(self, run: Run, span: int) -> Run:
         """Out to multiples of `span`, but only over what is wanted."""
-        starts, stops = self._stretches = self._stretches or _stretches(self.wanted)
+        starts, stops = self._wanted_runs()
         at = starts.searchsorted(run[0], "right") - 1
         first = max(run[0] // span * span, int(starts[at]))
         last = min(-(-run[1] // span) * span, int(stops[at]))
         return self.blocks(min(first, run[0]), max(last, run[1]))
+
+    def rest(self) -> Iterator[Run]:
+        """All that is wanted, a request at a time and only once, but nothing until half is asked.
+
+        A shuffle would else wait a round trip for each of the last gaps. This at most doubles what
+        is fetched.
+        """
+        starts, stops = self._wanted_runs()
+        if self._rest is None and 2 * self.requested_bytes >= self._wanted_bytes:
+            pairs = zip(starts.tolist(), stops.tolist(), strict=True)
+            self._rest = iter([run for pair in pairs for run in as_requests(*pair)])
+        return self._rest or iter(())
+
+    def _wanted_runs(self) -> tuple[Array, Array]:
+        if self._stretches is None:
+            starts, stops = (each.clip(0, self.version.size) for each in _stretches(self.wanted))
+            self._wanted_bytes, self._stretches = int((stops - starts).sum()), (starts, stops)
+        return self._stretches
 
 
 _Piece = tuple[OpenObject, int, memoryview]
@@ -211,17 +239,21 @@ class Fetcher:
         return bool(self._held and self._held.has_room)
 
     def _start(self, file: OpenObject, start: int, stop: int) -> list[ByteRange]:
-        wide = run = file.blocks(start, stop)
-        if file.wanted and self._has_room:
-            wide = file.widened(run, _grown(_NEAR_BYTES, self._misses, REQUEST_BYTES))
+        run = file.blocks(start, stop)
+        if not (file.wanted and self._has_room):
+            return self._cover(file, run, run)[0]
+        wide = file.widened(run, _grown(_NEAR_BYTES, self._misses, REQUEST_BYTES))
         found, missed = self._cover(file, run, wide)
         self._misses += missed
+        while missed and self.downloads.has_room and (more := next(file.rest(), None)):
+            self._cover(file, more, more)
         return found
 
     def _cover(self, file: OpenObject, run: Run, wide: Run) -> tuple[list[ByteRange], bool]:
         found, new = self._extents.cover(file.key, run, wide, self)
         for extent in new:
             work = functools.partial(self._fetch, file, extent)
+            file.requested_bytes += extent.stop - extent.start
             self.downloads.submit(extent.stop - extent.start, work)
         return found, bool(new)
 
