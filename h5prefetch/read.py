@@ -1,6 +1,7 @@
 """A whole dataset, or a selection of it, in one array."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from h5prefetch.hdf5.catalog import Catalog
 from h5prefetch.hdf5.worker.service import LocalWorker
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Layout
+from h5prefetch.system import in_use
 from h5prefetch.system.memory import Region
 from h5prefetch.transfer.selection import Selection
 from h5prefetch.user.arguments import parse_select
@@ -62,6 +64,9 @@ def describe(file: bytes, path: str | bytes) -> Layout:
     """`file` is from `reaching`."""
     if not isinstance(path, str | bytes):
         raise ArgumentTypeError(f"path must name one dataset, and {path!r} does not")
+    with contextlib.suppress(OSError, ValueError):  # The catalog says what is wrong.
+        status = os.stat(file)
+        in_use.settle([(status.st_dev, status.st_ino)])
     matches = Catalog(LocalWorker()).describe([file], [encode_name(path)], working_directory())
     if len(matches) > 1:
         raise UsageError(f"{path!r} matches {len(matches)} datasets; name one, or use a Dataset")

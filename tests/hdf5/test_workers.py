@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from daemons import FALLBACK, until
+from processes import is_alive
 
 from h5prefetch.errors import DaemonError, DamagedError
 from h5prefetch.hdf5 import pool as pool_module
@@ -68,8 +69,8 @@ def test_a_killed_worker_is_replaced_and_nothing_leaks(make_stack, pool, data, m
     stack.store.reader.close()
     pool.close()
     assert len(set(victims)) == 2
-    assert not any(process.is_running() for process in victims)
-    assert psutil.Process().num_fds() <= descriptors
+    until(lambda: not any(process.is_running() for process in victims))
+    until(lambda: psutil.Process().num_fds() <= descriptors)
 
 
 @pytest.mark.parametrize("request_sent", [False, True])
@@ -133,16 +134,7 @@ def test_a_worker_ignores_its_owners_folder_and_dies_with_it(data):
         assert not any("hdf5plugin" in region.path for region in worker.memory_maps())
         worker.suspend()  # So that it cannot just notice its socket closing.
         owner.kill()
-    until(lambda: has_ended(worker))
-
-
-def has_ended(process):
-    """An orphan stays a zombie where nothing reaps it, as in many containers."""
-    try:
-        process.wait(timeout=1)
-    except psutil.TimeoutExpired:
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
+    until(lambda: not is_alive(worker.pid))
 
 
 def test_no_lock_is_held_and_hdf5s_switch_has_a_stale_one_ignored(stack, data, monkeypatch):

@@ -267,6 +267,7 @@ def test_a_commit_by_another_writer_adds_no_half_of_a_row(tmp_path):
     with Writer(file, "wide", chunks=(1, 1 << 18)) as wide:
         for number, row in enumerate(rows):
             wide.append(row[None])
+            read(file, "wide")  # It waits for the writing thread, and commits nothing.
             Writer(file, f"other{number}", (), "u1").close()
             found.append(read(file, "wide"))
     assert len(found[-1])

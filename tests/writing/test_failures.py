@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 import pytest
-from standin import spawn
+from standin import spawn, until
 
 from h5prefetch.errors import UsageError, WriteError
 from h5prefetch.writing.writer import Writer
@@ -45,7 +45,9 @@ def flush_then_die(out: Path) -> None:
         for writer in writers:
             writer.append(VALUES[start : start + 8])
         if out.stat().st_size > flushed + (1 << 20):
-            os.kill(os.getpid(), signal.SIGKILL)
+            break
+    until(lambda: out.stat().st_size > flushed + (1 << 19))  # The writers may be far behind.
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_a_full_disk_raises_and_keeps_the_flushed_rows(tmp_path: Path) -> None:

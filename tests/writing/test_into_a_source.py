@@ -1,6 +1,7 @@
 """A `Writer` on a file that this process is reading."""
 
 import os
+import threading
 
 import h5py
 import numpy as np
@@ -78,6 +79,16 @@ def test_the_source_can_be_written_once_the_loop_has_ended(source, end):
     with Writer(source, "pred") as writer:
         writer.append(np.arange(3))
     assert read(source, "pred").tolist() == [0, 1, 2]
+
+
+def test_read_waits_for_rows_that_are_queued(source, monkeypatch):
+    done, write = threading.Event(), os.pwrite
+    with Writer(source, "pred", (), "i8", length=2) as writer:
+        monkeypatch.setattr(os, "pwrite", lambda *call: (done.wait(0.2), write(*call))[1])
+        writer.append([1, 2])
+        found = read(source, "pred")
+        done.set()
+    assert found.tolist() == [1, 2]
 
 
 def test_indexing_between_writes_works(source):
