@@ -224,46 +224,32 @@ class WorkerPool:
         self._starting += 1
 
     def _keep(self) -> None:
+        worker, failure = None, ""
         try:
-            worker = self._ready_worker()
-        except OSError as error:
+            worker = _Worker()
             with self._changed:
-                self._starting -= 1
-                self._failed_starts += 1
-                self._start_error = str(error)
-                self._retire(None)
-            return
+                self._live.add(worker)
+                if self._closed:
+                    worker.process.kill()
+            worker.answer()
+        except OSError as error:
+            failure = str(error)
         with self._changed:
             self._starting -= 1
-            self._give_back(worker)
-        worker.process.wait()
-        with self._changed:
-            self._retire(worker)
-
-    def _ready_worker(self) -> _Worker:
-        worker = _Worker()
-        with self._changed:
-            self._live.add(worker)
-            if self._closed:
-                worker.process.kill()
-        try:
-            worker.answer()
-        except OSError:
-            worker.discard()
-            worker.process.wait()
-            with self._changed:
-                self._live.discard(worker)
-            raise
-        return worker
-
-    def _retire(self, worker: _Worker | None) -> None:
+            if failure:
+                self._failed_starts += 1
+                self._start_error = failure
+            if worker is not None:
+                self._give_back(worker)  # One that never answered is discarded.
         if worker is not None:
-            self._live.discard(worker)
+            worker.process.wait()
+        with self._changed:
+            self._live -= {worker}
             if worker in self._idle:
                 self._idle.remove(worker)
                 worker.discard()
-        self._keepers.discard(threading.current_thread())
-        self._changed.notify_all()
+            self._keepers.discard(threading.current_thread())
+            self._changed.notify_all()
 
 
 def _launch(channel: int, buffer: int) -> subprocess.Popen[bytes]:

@@ -110,6 +110,8 @@ class Find(msgspec.Struct, tag=True):
     attribute: bytes | None = None
     """Read this attribute of each match, instead of describing it."""
     branch: Branch | None = None
+    explain: bool = False
+    """Only fail, with the reason why the first pattern matches nothing."""
 
 
 class Found(msgspec.Struct, gc=False, omit_defaults=True):
@@ -123,15 +125,6 @@ class Found(msgspec.Struct, gc=False, omit_defaults=True):
     """Every file that was looked at. The last frame of a file has them, its own first."""
     settled: bool = True
     """False when the answer could change though none of those files does."""
-
-
-class Explain(msgspec.Struct, tag=True):
-    """Fail with the reason why no pattern matches in a file."""
-
-    file: bytes
-    pattern: bytes
-    cwd: bytes
-    rules: Rules
 
 
 class List(msgspec.Struct, tag=True):
@@ -161,7 +154,15 @@ class ListChunks(msgspec.Struct, tag=True):
     dataset: Node
 
 
-class ReadChunks(msgspec.Struct, tag=True):
+class _ReadDataset(msgspec.Struct, tag=True):
+    dataset: Node
+    cwd: bytes
+    version: int
+    """Differs between layouts of one dataset, whose sources may have changed in between."""
+    shape: tuple[int, ...]
+
+
+class ReadChunks(_ReadDataset):
     """Read chunks through h5py.
 
     Frames: the raw bytes of each chunk, cropped to the dataset, and then an `Outcome`. A compound
@@ -169,25 +170,16 @@ class ReadChunks(msgspec.Struct, tag=True):
     end there, and only the `Outcome` is sent.
     """
 
-    dataset: Node
-    cwd: bytes
-    version: int
-    """Differs between layouts of one dataset, whose sources may have changed in between."""
-    shape: tuple[int, ...]
     block: tuple[int, ...]
     numbers: list[int]
 
 
-class ReadValues(msgspec.Struct, tag=True):
-    """Read variable-length values through h5py. The first four fields are those of `ReadChunks`.
+class ReadValues(_ReadDataset):
+    """Read variable-length values through h5py.
 
     Frames come in pairs, the sizes of some values as int64 and their bytes. An `Outcome` ends them.
     """
 
-    dataset: Node
-    cwd: bytes
-    version: int
-    shape: tuple[int, ...]
     member: Member
     places: bytes
     """As int64: the values' sorted numbers, and then their positions among the members."""
@@ -202,7 +194,7 @@ class Outcome(msgspec.Struct):
     """Whether the extents of sources, read or not, decided where values went."""
 
 
-Request = Find | Explain | List | ListChunks | ReadChunks | ReadValues
+Request = Find | List | ListChunks | ReadChunks | ReadValues
 
 
 class Workers(Protocol):
@@ -210,13 +202,13 @@ class Workers(Protocol):
 
     processes: int
 
-    def call(self, request: Request) -> list[bytes]:
-        """The frames of the answer. Raises the `Error` that the request met, if any."""
+    def call(self, request: Request, use: Use | None = None) -> list[bytes]:
+        """The frames of the answer. Raises the `Error` that the request met, if any.
 
-    def read(self, request: ReadChunks, use: Use) -> None:
-        """As `call`, but `use` is given the frames and the shared buffer, while that is valid."""
+        `use` is given the frames and the shared buffer, while that is valid.
+        """
 
-    def close(self) -> None: ...
+    def read(self, request: ReadChunks, use: Use) -> None: ...
 
 
 def subject(request: Request) -> str:

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import force_setattr, replace
 
 from h5prefetch.errors import DamagedError, UsageError
-from h5prefetch.hdf5.requests import Branch, Explain, Find, Found, Rules, Workers
+from h5prefetch.hdf5.requests import Branch, Find, Found, Rules, Workers
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.names import match_key
 from h5prefetch.model.urls import is_url
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.rights import User
-from h5prefetch.storage.stamps import changed
 
 Progress = Callable[[int, int], None]
 
@@ -92,7 +92,7 @@ class Search:
         return self._findings
 
     def _job(self, first: int, files: list[bytes], branch: Branch | None = None) -> _Job:
-        request = msgspec.structs.replace(self._template, files=files, branch=branch)
+        request = replace(self._template, files=files, branch=branch)
         if branch is not None:
             request.patterns = []
         return _Job(first, request)
@@ -128,16 +128,16 @@ class Search:
         findings.stamps += [self._shared.setdefault(stamp, stamp) for stamp in found.stamps]
         findings.settled &= found.settled
         return [
-            self._job(file, [self._files[file]], _slice(branch, start))
+            self._job(file, [self._files[file]], replace(branch, links=links))
             for branch in found.branches
-            for start in range(0, len(branch.links), _LINKS_A_CALL)
+            for links in _slices(branch.links, _LINKS_A_CALL)
         ]
 
     def _share(self, layout: Layout) -> None:
         """Hold one copy of what layouts have in common, which halves their memory."""
         for name in ("file", "shape", "dtype", "chunks", "filters"):
             if value := getattr(layout, name):
-                msgspec.structs.force_setattr(layout, name, self._shared.setdefault(value, value))
+                force_setattr(layout, name, self._shared.setdefault(value, value))
 
     def _finish(self, file: bytes, findings: FileMatches) -> None:
         if len(findings.stamps) > 1:
@@ -147,10 +147,8 @@ class Search:
             patterns = self._template.patterns
             matches.sort(key=lambda match: (match[0], match_key(patterns[match[0]], match[1])))
         elif not matches:
-            find = self._template
-            self._workers.call(Explain(file, find.patterns[0], find.cwd, find.rules))
-            raise changed(findings.stamps[0])  # It has a match now.
+            self._workers.call(replace(self._template, files=[file], explain=True))
 
 
-def _slice(branch: Branch, start: int) -> Branch:
-    return msgspec.structs.replace(branch, links=branch.links[start : start + _LINKS_A_CALL])
+def _slices(items: list[Any], step: int) -> list[list[Any]]:
+    return [items[start : start + step] for start in range(0, len(items), step)]

@@ -9,16 +9,17 @@ import msgspec
 from h5py import h5, h5d, h5s
 
 from h5prefetch.chunks import filters
+from h5prefetch.chunks.grid import Shape
 from h5prefetch.conventions import answers
 from h5prefetch.errors import UnsupportedError
 from h5prefetch.hdf5.requests import Node
-from h5prefetch.hdf5.worker import library, reads, stored_types
+from h5prefetch.hdf5.worker import external, library, reads, stored_types
 from h5prefetch.hdf5.worker.conventions import OpenItem
 from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
-from h5prefetch.hdf5.worker.sources import Sources, Virtual
+from h5prefetch.hdf5.worker.sources import NULL_SPACE, Sources, Virtual
 from h5prefetch.hdf5.worker.stored_types import StoredType
-from h5prefetch.hdf5.worker.survey import PlainBoxes, external_boxes, survey
+from h5prefetch.hdf5.worker.survey import PlainBoxes, survey
 from h5prefetch.model import dtypes, limits
 from h5prefetch.model.layout import Layout
 from h5prefetch.model.packing import Packing
@@ -60,7 +61,7 @@ def _describe(links: Links, node: Node) -> Layout | None:
         if stored.reason or (layout := _contiguous(node, dataset, stored)) is None:
             creation = dataset.get_create_plist()
             if creation.get_layout() == h5d.VIRTUAL or creation.get_external_count():
-                del dataset  # See `ExternalReferences.read`.
+                del dataset  # See `External.read`.
                 return _with_sources(links, node)
             layout = _self_contained(links, node, dataset, creation, stored)
         return _replace(layout, user_block=user_block) if user_block else layout
@@ -68,10 +69,16 @@ def _describe(links: Links, node: Node) -> Layout | None:
         raise UnsupportedError(f"dataset {node} cannot be read: {error}") from None
 
 
-def _fallback(node: Node, shape: tuple[int, ...] | None, stored: StoredType, why: str) -> Layout:
+def _fallback(node: Node, shape: Shape | None, stored: StoredType, why: str) -> Layout:
     if shape is None:
-        raise UnsupportedError("it has a null dataspace, and so no values; name another dataset")
-    _check_size(shape, stored)
+        raise UnsupportedError(NULL_SPACE)
+    nbytes = math.prod(max(1, length) for length in shape) * stored.dtype.itemsize
+    if nbytes > limits.DATASET_BYTES or max(shape, default=0) > limits.AXIS_LENGTH:
+        raise UnsupportedError(
+            f"it declares the shape {shape}, and the limits are "
+            f"{format_size(limits.DATASET_BYTES)} and {limits.AXIS_LENGTH:,} along an axis; "
+            "resize it to what has been written"
+        )
     return Layout(
         node.file,
         node.path,
@@ -84,16 +91,6 @@ def _fallback(node: Node, shape: tuple[int, ...] | None, stored: StoredType, why
     )
 
 
-def _check_size(shape: tuple[int, ...], stored: StoredType) -> None:
-    nbytes = math.prod(max(1, length) for length in shape) * stored.dtype.itemsize
-    if nbytes > limits.DATASET_BYTES or max(shape, default=0) > limits.AXIS_LENGTH:
-        raise UnsupportedError(
-            f"it declares the shape {shape}, and the limits are "
-            f"{format_size(limits.DATASET_BYTES)} and {limits.AXIS_LENGTH:,} along an axis; "
-            "resize it to what has been written"
-        )
-
-
 def _contiguous(node: Node, dataset: Id, stored: StoredType) -> Layout | None:
     """The commonest case, which needs no look at the creation properties."""
     offset = dataset.get_offset()
@@ -103,17 +100,7 @@ def _contiguous(node: Node, dataset: Id, stored: StoredType) -> Layout | None:
     # After a user block, data that was never written has an offset too, but no size.
     if not 0 < nbytes <= dataset.get_storage_size():
         return None
-    _check_size(shape, stored)
-    return Layout(
-        node.file,
-        node.path,
-        shape + stored.axes,
-        stored.code,
-        "contiguous",
-        offset=offset,
-        depends=node.links,
-        address=node.address,
-    )
+    return _replace(_fallback(node, shape, stored, ""), storage="contiguous", offset=offset)
 
 
 def _self_contained(
@@ -179,9 +166,12 @@ def _with_sources(links: Links, node: Node) -> Layout:
     sources = Sources(inner)
     dataset = sources.open(node)
     layout = _fallback(node, dataset.shape, dataset.type, "its values are in external files")
+    is_plain = not (dataset.type.reason or dataset.type.dtype.hasobject) and all(
+        dataset.shape or [0]
+    )
     if isinstance(dataset, Virtual):
         layout = _virtual(inner, sources, dataset, layout)
-    elif boxes := external_boxes(dataset, layout):
+    elif is_plain and (boxes := external.boxes(dataset.raw_files, layout)):
         layout = _replace(layout, storage="virtual", reason="", boxes=boxes)
     links.scope.use(*scope.stamps)
     links.scope.settled &= scope.settled
@@ -195,7 +185,7 @@ def _with_sources(links: Links, node: Node) -> Layout:
 
 def _virtual(links: Links, sources: Sources, dataset: Virtual, layout: Layout) -> Layout:
     stored, plain = dataset.type, PlainBoxes(dataset, lambda source: _describe(links, source))
-    block, whole = survey(sources, dataset, plain.add)
+    block, whole = survey(sources, dataset, plain)
     layout = _replace(layout, chunks=None if block is None else block + stored.axes)
     if why := plain.obstacle(layout.chunks) if whole else "a source is missing":
         return _replace(layout, reason=f"it is a virtual dataset, and {why}")

@@ -9,9 +9,8 @@ from collections.abc import Iterable
 import h5py
 import msgspec
 import numpy as np
-from h5py import h5a
+from h5py import h5a, h5d
 
-from h5prefetch.chunks.grid import chunk_box
 from h5prefetch.conventions import answers, nwb
 from h5prefetch.conventions.meaning import ASKED, Question
 from h5prefetch.errors import DamagedError, MissingDatasetError, UnsupportedError
@@ -19,9 +18,8 @@ from h5prefetch.hdf5.requests import Branch, Emit, Find, Found, GroupLink, Node
 from h5prefetch.hdf5.worker import matching
 from h5prefetch.hdf5.worker.alike import describe_quickly
 from h5prefetch.hdf5.worker.conventions import Names, OpenItem
-from h5prefetch.hdf5.worker.describe import describe
 from h5prefetch.hdf5.worker.links import Links, spellings
-from h5prefetch.hdf5.worker.reads import read_box
+from h5prefetch.hdf5.worker.reads import read_element
 from h5prefetch.hdf5.worker.sources import Sources
 from h5prefetch.model import values
 from h5prefetch.model.names import CONTENTS, EXAMPLES
@@ -64,6 +62,8 @@ class Finder:
         except DamagedError as error:
             wanted = os.fsdecode(self._request.patterns[0])
             raise DamagedError(f"cannot read {wanted!r}: {error}") from None
+        if self._request.explain:
+            raise matching.no_match(links, root, self._request.patterns[0])
         for number, pattern in enumerate(self._request.patterns):
             defer = functools.partial(self._defer, number)
             hits = matching.matches(links, root, *matching.start(pattern), defer)
@@ -105,14 +105,13 @@ class Finder:
 
     def _examples(self, node: Node) -> bytes:
         """A few values, from the first to the last."""
-        if (layout := describe(self._links, node)) is None:
+        if not isinstance(self._links.files.object(node), h5d.DatasetID):
             raise MissingDatasetError(f"{node} is not a dataset")
-        sources, shape = Sources(self._links), layout.shape
-        source, one, count = sources.open(node), (1,) * len(shape), math.prod(shape)
+        source = (sources := Sources(self._links)).open(node)
+        count = math.prod(source.shape + source.type.axes)
         found = np.empty(min(count, _EXAMPLES), object)
         for i in range(len(found)):
-            start, _ = chunk_box(shape, one, i * (count - 1) // max(1, len(found) - 1))
-            found[i] = read_box(sources, source, start, one).flat[0]
+            found[i] = read_element(sources, source, i * (count - 1) // max(1, len(found) - 1))
         return values.pack(found)
 
     def _contents(self, node: Node) -> bytes | None:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -25,15 +24,15 @@ _SAMPLED_ELEMENTS = 16
 _GUESSED_ELEMENT_BYTES = 256
 
 
-def open_unchanged(sources: Sources, dataset: Node, shape: Shape) -> OpenDataset:
+def _open_unchanged(sources: Sources, request: ReadChunks | ReadValues) -> OpenDataset:
     try:
-        source = sources.open(dataset)
+        source = sources.open(request.dataset)
     except Error:
         raise
     except library.FAULTS as error:
         raise library.explained(error) from None
-    if source.shape + source.type.axes != shape:
-        raise changed(dataset.file)
+    if source.shape + source.type.axes != request.shape:
+        raise changed(request.dataset.file)
     return source
 
 
@@ -42,8 +41,25 @@ def read_box(sources: Sources, source: OpenDataset, start: Shape, extent: Shape)
     return _BoxReader(sources, source, source.type.dtype, source.type.memory).read(start, extent)
 
 
-def read_chunks(request: ReadChunks, sources: Sources, buffer: Any, emit: Emit) -> None:
-    source = open_unchanged(sources, request.dataset, request.shape)
+def read_element(sources: Sources, source: OpenDataset, number: int) -> Any:
+    shape = source.shape + source.type.axes
+    start, one = chunk_box(shape, (1,) * len(shape), number)
+    return read_box(sources, source, start, one).flat[0]
+
+
+def answer(request: ReadChunks | ReadValues, sources: Sources, buffer: Any, emit: Emit) -> None:
+    source = _open_unchanged(sources, request)
+    if isinstance(request, ReadChunks):
+        failures = _read_chunks(request, sources, source, buffer, emit)
+    else:
+        failures = _read_values(request, sources, source, emit)
+    scope = sources.scope
+    emit(msgspec.msgpack.encode(Outcome(failures, list(scope.stamps), scope.growing)))
+
+
+def _read_chunks(
+    request: ReadChunks, sources: Sources, source: OpenDataset, buffer: Any, emit: Emit
+) -> dict[int, Failure]:
     dtype, memory = source.type.dtype, source.type.memory
     if dtype.hasobject:
         memory = h5t.py_create(dtype := variable.fixed_members(dtype))
@@ -60,8 +76,7 @@ def read_chunks(request: ReadChunks, sources: Sources, buffer: Any, emit: Emit) 
             out, failures[position] = np.empty(0, np.uint8), library.failure(error)
         if shared is None:
             emit(out.data)
-    scope = sources.scope
-    emit(msgspec.msgpack.encode(Outcome(failures, list(scope.stamps), scope.growing)))
+    return failures
 
 
 class _BoxReader:
@@ -113,13 +128,12 @@ def obstacle(file: Id, dataset: Id) -> str:
 
 def mean_bytes(sources: Sources, node: Node, shape: Shape) -> int:
     """The packed size of a few values, from all over. `shuffle="chunks"` depends on it."""
-    source, count, one = sources.open(node), math.prod(shape), (1,) * len(shape)
+    source, count = sources.open(node), math.prod(shape)
     samples = min(count, _SAMPLED_ELEMENTS)
     sizes = []
     for i in range(samples):
-        start, _ = chunk_box(shape, one, (2 * i + 1) * count // (2 * samples))
         try:
-            element = read_box(sources, source, start, one).flat[0]
+            element = read_element(sources, source, (2 * i + 1) * count // (2 * samples))
         except (AccessError, UnsupportedError):
             raise
         except (*library.FAULTS, ImportError):
@@ -128,8 +142,9 @@ def mean_bytes(sources: Sources, node: Node, shape: Shape) -> int:
     return math.ceil(np.mean(sizes)) if sizes else _GUESSED_ELEMENT_BYTES
 
 
-def read_values(request: ReadValues, sources: Sources, emit: Emit) -> None:
-    source = open_unchanged(sources, request.dataset, request.shape)
+def _read_values(
+    request: ReadValues, sources: Sources, source: OpenDataset, emit: Emit
+) -> dict[int, Failure]:
     numbers, inner = np.frombuffer(request.places, np.int64).reshape(2, -1)
     failures: dict[int, Failure] = {}
 
@@ -147,8 +162,7 @@ def read_values(request: ReadValues, sources: Sources, emit: Emit) -> None:
         found = read(first, min(first + request.at_once, len(numbers)))
         emit(as_bytes(np.array(list(map(len, found)), np.int64)).data)
         emit(b"".join(found))
-    scope = sources.scope
-    emit(msgspec.msgpack.encode(Outcome(failures, list(scope.stamps), scope.growing)))
+    return failures
 
 
 def _read(
@@ -178,7 +192,7 @@ def _points(sources: Sources, source: OpenDataset, points: Array) -> Array:
         return out
     # Mappings are followed for boxes alone, so each run along the last axis is a read.
     ones, runs = (1,) * len(shape), points + points // shape[-1] - np.arange(len(points))
-    for a, b in pairwise(run_edges(runs).tolist()):
+    for a, b in itertools.pairwise(run_edges(runs).tolist()):
         wanted, start = source.space(), chunk_box(shape, ones, int(points[a]))[0]
         wanted.select_hyperslab(start, ones, block=(*ones[1:], b - a))
         source.read(sources, wanted, h5s.create_simple((b - a,)), out[a:b], source.type.memory)

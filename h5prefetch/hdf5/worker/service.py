@@ -13,7 +13,6 @@ from h5prefetch.errors import DamagedError, Error, Failure
 from h5prefetch.hdf5.gate import Gate, Scope
 from h5prefetch.hdf5.requests import (
     Emit,
-    Explain,
     Find,
     List,
     ListChunks,
@@ -22,7 +21,6 @@ from h5prefetch.hdf5.requests import (
     ReadChunks,
     ReadValues,
     Request,
-    Rules,
     Use,
 )
 from h5prefetch.hdf5.worker import library, matching, reads
@@ -55,23 +53,18 @@ class Service:
     def _answer(self, request: Request, emit: Emit) -> Failure | None:
         try:
             match request:
-                case Find():
-                    with self._gate(request.rules) as gate:
-                        self._find(request, gate, emit)
-                case Explain():
-                    with self._gate(request.rules) as gate:
-                        self._explain(request, gate)
-                case List():
-                    with self._gate(request.rules) as gate:
-                        self._list(request, gate, emit)
+                case Find() | List():
+                    flush = flush_writers if self._shares_process else None
+                    with contextlib.closing(Gate(request.rules, flush)) as gate:
+                        if isinstance(request, Find):
+                            self._find(request, gate, emit)
+                        else:
+                            self._list(request, gate, emit)
                 case ListChunks():
                     self._index(request, emit)
-                case ReadChunks():
-                    links = Links(self._files, Scope(request.cwd))
-                    reads.read_chunks(request, Sources(links, request.version), self._buffer, emit)
-                case ReadValues():
-                    links = Links(self._files, Scope(request.cwd))
-                    reads.read_values(request, Sources(links, request.version), emit)
+                case ReadChunks() | ReadValues():
+                    sources = Sources(Links(self._files, Scope(request.cwd)), request.version)
+                    reads.answer(request, sources, self._buffer, emit)
         except Exception as error:
             return Failure.of(error)
         return None
@@ -79,20 +72,12 @@ class Service:
     def close_files(self) -> None:
         self._files.close()
 
-    def _gate(self, rules: Rules) -> contextlib.closing[Gate]:
-        return contextlib.closing(Gate(rules, flush_writers if self._shares_process else None))
-
     def _find(self, request: Find, gate: Gate, emit: Emit) -> None:
         for number, file in enumerate(request.files):
             if not number % OPENED_AHEAD and request.branch is None:
                 current.open_soon(request.files[number : number + 2 * OPENED_AHEAD])
             with self._exploring(file, Scope(request.cwd, gate)) as links:
                 Finder(request, number, links, emit).run()
-
-    def _explain(self, request: Explain, gate: Gate) -> None:
-        with self._exploring(request.file, Scope(request.cwd, gate)) as links:
-            root = self._files.root(request.file, links.scope)
-            raise matching.no_match(links, root, request.pattern)
 
     def _list(self, request: List, gate: Gate, emit: Emit) -> None:
         with self._exploring(request.file, Scope(request.cwd, gate)) as links:
@@ -128,16 +113,14 @@ class Service:
 
 
 def _listed(links: Links, file: bytes, name: bytes, found: Node | Exception) -> Listed:
-    if isinstance(found, Exception):
-        return Listed(name, failure=_failure(file, found))
     try:
-        return Listed(name, describe_quickly(links, found))
+        if isinstance(found, Node):
+            return Listed(name, describe_quickly(links, found))
     except (Error, *library.FAULTS) as error:
-        return Listed(name, failure=_failure(file, error))
-
-
-def _failure(file: bytes, error: Exception) -> Failure:
-    return Failure.of(error if isinstance(error, Error) else _damaged(file, error))
+        found = error
+    return Listed(
+        name, None, Failure.of(found if isinstance(found, Error) else _damaged(file, found))
+    )
 
 
 def _damaged(file: bytes, error: Exception) -> DamagedError:
@@ -172,7 +155,7 @@ class LocalWorker:
 
     processes = 1
 
-    def call(self, request: Request) -> list[bytes]:
+    def call(self, request: Request, use: Use | None = None) -> list[bytes]:
         frames: list[bytes] = []
         with h5py_alone():
             service = Service(shares_process=True)
@@ -182,10 +165,9 @@ class LocalWorker:
                 service.close_files()
         if failure is not None:
             raise failure.error()
+        if use:
+            use(frames, b"")
         return frames
 
     def read(self, request: ReadChunks, use: Use) -> None:
-        use(self.call(request), b"")
-
-    def close(self) -> None:
-        """Nothing outlives a call."""
+        self.call(request, use)

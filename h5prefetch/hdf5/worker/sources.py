@@ -25,6 +25,7 @@ from h5prefetch.errors import (
     MissingPackageError,
     UnsupportedError,
 )
+from h5prefetch.hdf5.gate import Scope
 from h5prefetch.hdf5.requests import Node
 from h5prefetch.hdf5.worker import external, library, stored_types
 from h5prefetch.hdf5.worker.files import ROOT
@@ -32,26 +33,23 @@ from h5prefetch.hdf5.worker.library import Id
 from h5prefetch.hdf5.worker.links import Links
 from h5prefetch.hdf5.worker.mappings import Mapping, bounds, read_mappings
 from h5prefetch.model import limits
-from h5prefetch.model.layout import Stamp
 from h5prefetch.model.urls import is_url
 
 _MAX_DEPTH = 16
 MISSING = (MissingFileError, MissingDatasetError)
+NULL_SPACE = "it has a null dataspace, and so no values; name another dataset"
 
 
 class OpenDataset(abc.ABC):
     """A dataset that is ready to be read."""
 
-    stamps: Sequence[Stamp] = ()
-    """Of its external storage."""
+    raw_files: Sequence[external.RawFile] = ()
     growing = False
     """Whether its extent comes from those of other datasets."""
 
     def __init__(self, node: Node, dataset: Id, creation: Id, shape: Shape | None) -> None:
         if shape is None:
-            raise UnsupportedError(
-                "it has a null dataspace, and so no values; name another dataset"
-            )
+            raise UnsupportedError(NULL_SPACE)
         self.node = node
         self.creation = creation
         self.shape = shape
@@ -94,42 +92,33 @@ class PlainDataset(OpenDataset):
                 )
 
 
-class ExternalReferences(OpenDataset):
-    """Variable-length values whose references are in raw files, which HDF5 has to open by name.
+class External(OpenDataset):
+    """A dataset whose values, or references to variable-length ones, are in raw files."""
 
-    Those with relative names are in `folder`.
-    """
-
-    def __init__(
-        self, node: Node, dataset: Id, creation: Id, stamps: list[Stamp], folder: bytes
-    ) -> None:
+    def __init__(self, node: Node, dataset: Id, creation: Id, scope: Scope) -> None:
         super().__init__(node, dataset, creation, dataset.shape)
-        self.stamps = stamps
-        self._access = h5p.create(h5p.DATASET_ACCESS)
-        self._access.set_efile_prefix(folder)
+        self.raw_files, self._folder = external.locate(scope, node, creation)
+        self._stored = dataset.get_type().copy()
+        if self.type.dtype.hasobject and (is_url(node.file.path) or scope.gate.has_guest):
+            raise UnsupportedError(
+                "its variable-length values are in external files; read it from a local path, "
+                "with a daemon of your own"
+            )
 
     def read(self, sources: "Sources", wanted: Id, places: Id, out: NDArray[Any], as_: Id) -> None:
-        # All the handles of a dataset must agree on the folder, so this one is not kept.
+        if not self.type.dtype.hasobject:
+            external.read(self.raw_files, self._stored, wanted, places, out, as_)
+            return
+        # To follow references, HDF5 has to open the files by name. All the handles of a dataset
+        # must agree on their folder, so this one is not kept.
+        access = h5p.create(h5p.DATASET_ACCESS)
+        access.set_efile_prefix(self._folder)
         try:
-            dataset = h5d.open(sources.files.file(self.node.file), self.node.path, self._access)
+            dataset = h5d.open(sources.files.file(self.node.file), self.node.path, access)
         except KeyError:
             # The user has it open in this process, so their rules hold.
             dataset = sources.files.object(self.node)
         dataset.read(places, wanted, out, as_)
-
-
-class External(OpenDataset):
-    """A dataset whose values are in raw files."""
-
-    def __init__(self, node: Node, dataset: Id, creation: Id, stamps: list[Stamp]) -> None:
-        super().__init__(node, dataset, creation, dataset.shape)
-        self.stamps, self._stored = stamps, dataset.get_type().copy()
-        self._files = [
-            external.RawFile(stamp, *creation.get_external(i)[1:]) for i, stamp in enumerate(stamps)
-        ]
-
-    def read(self, sources: "Sources", wanted: Id, places: Id, out: NDArray[Any], as_: Id) -> None:
-        external.read(self._files, self._stored, wanted, places, out, as_)
 
 
 class Virtual(OpenDataset):
@@ -218,7 +207,7 @@ class Sources:
         self.scope.use(*node.links, node.file)
         source: OpenDataset = self.files.kept(node.file, (node, self._version)) or self._open(node)
         self.keep(source)
-        self.scope.use(*source.stamps)
+        self.scope.use(*(file.stamp for file in source.raw_files))
         self.scope.growing |= source.growing
         return source
 
@@ -277,36 +266,9 @@ class Sources:
         creation = dataset.get_create_plist()
         if creation.get_layout() == h5d.VIRTUAL:
             return Virtual(node, dataset, creation, self)
-        if not creation.get_external_count():
-            return PlainDataset(node, dataset, creation)
-        stamps, folder = self._external_storage(node, creation)
-        if not stored_types.analyse(dataset).dtype.hasobject:
-            return External(node, dataset, creation, stamps)
-        if is_url(node.file.path) or self.scope.gate.has_guest:
-            raise UnsupportedError(
-                "its variable-length values are in external files; read it from a local path, "
-                "with a daemon of your own"
-            )
-        return ExternalReferences(node, dataset, creation, stamps, folder)
-
-    def _external_storage(self, node: Node, creation: Id) -> tuple[list[Stamp], bytes]:
-        """The raw files, and the one folder that the relative ones are in."""
-        names = [creation.get_external(i)[0] for i in range(creation.get_external_count())]
-        if is_url(node.file.path):
-            return [self.scope.beside_remote(name, node)[0] for name in names], b""
-        beside = os.path.dirname(node.opened_as)
-        folders = [beside, os.path.dirname(node.file.path), self.scope.cwd]
-        if prefix := os.environb.get(b"HDF5_EXTFILE_PREFIX"):  # It overrules ours.
-            folders = [os.path.abspath(prefix.replace(b"${ORIGIN}", beside))]
-        stamps = []
-        for name in names:
-            if os.path.isabs(name):
-                stamps.append(self.scope.stamp(name))
-            else:
-                stamp, folder = self.scope.search(name, folders, node)
-                stamps.append(stamp)
-                folders = [folder]
-        return stamps, folders[0]
+        if creation.get_external_count():
+            return External(node, dataset, creation, self.scope)
+        return PlainDataset(node, dataset, creation)
 
 
 def _flat_indices(places: Id) -> Any:

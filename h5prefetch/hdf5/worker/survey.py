@@ -23,9 +23,6 @@ from h5prefetch.model.virtual import BoxFinder
 
 _BLOCK_BYTES = 256 << 10
 
-Visit = Callable[[Mapping, OpenDataset, Id], None]
-"""Is shown a mapping, its open source, and what it selects there."""
-
 _SPARE_CHUNK_BYTES = 4 << 20
 """The budget has room for the virtual dataset's blocks. A source's chunk may be so much larger."""
 
@@ -40,7 +37,7 @@ class Survey(NamedTuple):
 def survey(
     sources: Sources,
     dataset: OpenDataset,
-    visit: Visit | None = None,
+    plain: "PlainBoxes | None" = None,
     seen: dict[tuple[object, int], Survey] | None = None,
 ) -> Survey:
     """Opening the sources checks them against the roots, and records their stamps."""
@@ -51,12 +48,15 @@ def survey(
     key = dataset.node.file, dataset.node.address
     if key not in seen:
         with sources.deeper(dataset.node):
-            seen[key] = _survey_virtual(sources, dataset, visit, seen)
+            seen[key] = _survey_virtual(sources, dataset, plain, seen)
     return seen[key]
 
 
 def _survey_virtual(
-    sources: Sources, dataset: Virtual, visit: Visit | None, seen: dict[tuple[object, int], Survey]
+    sources: Sources,
+    dataset: Virtual,
+    plain: "PlainBoxes | None",
+    seen: dict[tuple[object, int], Survey],
 ) -> Survey:
     block = None
     # Along each axis, what a block's length must divide if it is not to straddle a gap.
@@ -73,8 +73,8 @@ def _survey_virtual(
             whole = sources.scope.settled = False
             grain = list(map(math.gcd, grain, _grain(mapping.virtual, dataset.shape)))
             continue
-        if visit:
-            visit(mapping, source, selection)
+        if plain:
+            plain.add(mapping, source, selection)
         inner = survey(sources, source, None, seen)
         if not inner.whole:
             whole = False
@@ -124,7 +124,7 @@ def _largest_divisor(number: int, limit: int) -> int:
 
 
 class PlainBoxes:
-    """It is shown each mapping while its source is open."""
+    """It is shown each mapping, its open source, and what it selects there."""
 
     def __init__(self, dataset: OpenDataset, describe: Callable[[Node], Layout | None]) -> None:
         self._dataset, self._describe = dataset, describe
@@ -167,26 +167,6 @@ class PlainBoxes:
             MappedBox(layout, here[0] + zeros, here[1] + axes, there[0] + zeros, there[1] + axes)
         )
         return ""
-
-
-def external_boxes(dataset: OpenDataset, layout: Layout) -> tuple[MappedBox, ...]:
-    """One for each raw file, if all hold whole rows. Rows past a file's end are a gap of zeros."""
-    if dataset.type.reason or dataset.type.dtype.hasobject or not all(dataset.shape or [0]):
-        return ()
-    (rows, *rest), origin = layout.shape, (0,) * len(layout.shape)
-    row_bytes, boxes, first = math.prod(rest) * layout.itemsize, [], 0
-    for number, stamp in enumerate(dataset.stamps):
-        _, offset, nbytes = dataset.creation.get_external(number)
-        declared = min(nbytes, (rows - first) * row_bytes)
-        present = min(declared, max(0, stamp.size - offset))
-        if offset < 0 or declared % row_bytes or present % row_bytes:
-            return ()
-        if present:
-            shape = (present // row_bytes, *rest)
-            source = Layout(stamp, layout.path, shape, layout.dtype, "contiguous", offset=offset)
-            boxes.append(MappedBox(source, (first, *origin[1:]), shape, origin, shape))
-        first += declared // row_bytes
-    return tuple(boxes) if first == rows else ()
 
 
 def _box(selection: Id) -> tuple[Shape, Shape] | None:
