@@ -36,7 +36,7 @@ def warm(
         request = data._binding.open_request(
             None, planned=False, fills=True, rank=rank, world_size=world_size
         )
-        with Channel[Any](data._endpoint, request) as channel:
+        with Channel(data._endpoint, request, data._binding.plan) as channel:
             status = _await(channel)
     name, share = repr(field.path), status.disk_share
     if status.disk_advice not in ("", NO_ROOM):

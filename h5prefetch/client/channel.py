@@ -1,6 +1,6 @@
 """The client's end of a window: plans go out and ready slots come back, in order.
 
-    with Channel(endpoint, request, plan=plan) as channel:
+    with Channel(endpoint, request, plan) as channel:
         while channel.fill(items):
             item, slot = channel.next()
 
@@ -11,14 +11,11 @@ and is replaced, the same plans are sent again and the loop loses nothing.
 
 import contextlib
 import functools
-import math
 import mmap
-import operator
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -34,12 +31,7 @@ from h5prefetch.user import progress
 from h5prefetch.wire import protocol
 from h5prefetch.wire.connection import AbsentError, Connection
 
-if TYPE_CHECKING:
-    import typing_extensions
-
-    T = typing_extensions.TypeVar("T", default=Callable[[], "Plan"])
-else:
-    T = TypeVar("T")
+T = TypeVar("T")
 
 _MESSAGE_BYTES = 8 << 20
 _MESSAGE_PLANS = 4096
@@ -71,19 +63,19 @@ class Channel(Generic[T]):
         self,
         endpoint: Endpoint,
         request: protocol.Open,
+        plan: Callable[[T], Plan],
         delivery: Delivery | None = None,
         timeout: float = 0,
-        plan: Callable[[T], Plan] = operator.call,  # type: ignore[assignment]
     ) -> None:
         self._endpoint, self._request, self._plan = endpoint, request, plan
         self._delivery, self._timeout = delivery or Delivery("numpy"), timeout
         self._delivery.timeout = timeout
         self._planned: deque[_Planned[T]] = deque()
         """The slots that have not been taken. The first is slot `wanted`."""
-        self.wanted = self.planned_bytes = self.ahead_bytes = self.slot_bytes = 0
+        self.wanted = self.slot_bytes = self._planned_bytes = self._ahead_bytes = 0
         self.ended = False
         """Whether no more plans are coming."""
-        self.busy_seconds = self.wait_seconds = 0.0
+        self._busy_seconds = self._wait_seconds = 0.0
         """Not yet reported."""
         self.held_by: OwnCode | None = None
         self.left_at: float | None = None
@@ -92,7 +84,8 @@ class Channel(Generic[T]):
         """How many of `_planned` the daemon has, and their size."""
         self._plans: dict[int, Plan] = {}
         """New ones, until they are sent."""
-        self._ready: dict[int, ReadySlot] = {}
+        self._ready: dict[int, tuple[protocol.Ready, Any]] = {}
+        """Each with what `Leases.accept` made of it."""
         self._unwanted: list[int] = []
         self._told: tuple[int, int | None] | None = None
         self._connection: Connection | None = None
@@ -115,13 +108,13 @@ class Channel(Generic[T]):
 
     @property
     def has_room(self) -> bool:
-        return not self._planned or self.planned_bytes < self.ahead_bytes
+        return not self._planned or self._planned_bytes < self._ahead_bytes
 
     def push(self, item: T) -> int:
         """Add a slot, and give the size of its values."""
         plan = self._plans[self.wanted + len(self._planned)] = self._plan(item)
         self._planned.append(_Planned(item, max(mmap.PAGESIZE, plan.nbytes)))
-        self.planned_bytes += self._planned[-1].nbytes
+        self._planned_bytes += self._planned[-1].nbytes
         return plan.nbytes
 
     def fill(self, items: Iterator[T], last: bool = False) -> bool:
@@ -139,7 +132,7 @@ class Channel(Generic[T]):
     def poll(self) -> tuple[T, ReadySlot] | None:
         """The first item and its slot, if that is ready."""
         self._count_busy()
-        return self._take() if self.wait(0, self._timeout or PATIENCE_SECONDS) else None
+        return self._take() if self._await(0, self._timeout or PATIENCE_SECONDS) else None
 
     def next(
         self,
@@ -152,6 +145,7 @@ class Channel(Generic[T]):
         `meanwhile` does a little other work, and says whether it has more. An `impatient` caller
         gets an error if the daemon stops answering.
         """
+        assert self._planned
         began = answered = self._count_busy()
         while True:
             now = time.monotonic()
@@ -159,8 +153,8 @@ class Channel(Generic[T]):
             if wait is not None and left:
                 wait.ask(self.stats, left)
             has_work = meanwhile is not None and meanwhile()
-            if self.wait(0 if has_work else min(left, progress.TICK_SECONDS), left):
-                self.wait_seconds += time.monotonic() - began if self._request.planned else 0
+            if self._await(0 if has_work else min(left, progress.TICK_SECONDS), left):
+                self._wait_seconds += time.monotonic() - began if self._request.planned else 0
                 return self._take()
             if not left:
                 raise WaitError(
@@ -179,55 +173,11 @@ class Channel(Generic[T]):
         self._planned.clear()
         self._plans.clear()
         self._ready.clear()
-        self.planned_bytes = self._sent = self._sent_bytes = 0
+        self._planned_bytes = self._sent = self._sent_bytes = 0
         self.ended = False
         if self._connection is not None:
             self._connection.send(protocol.Restart(self.wanted))
             self._flush()
-
-    def wait(self, seconds: float | None, left: float = math.inf) -> bool:
-        """Tell the daemon what is new, then wait for the wanted slot or for other news.
-
-        `left` is what remains of the timeout, if there is one, for finding a daemon again.
-        """
-        try:
-            if self._connection is None:
-                if not self._planned:
-                    return False  # An epoch that has had all its batches needs no daemon to end.
-                self._connect(min(self._timeout, max(left, _LEAST_SECONDS)))
-            if not self._wait(seconds):
-                return False
-            kinds = [failure.kind for _, _, failure in self._ready[self.wanted].failures]
-            return not (AccessError.__name__ in kinds and self._renew())
-        except AbsentError:
-            self._lose()
-        except AccessError:
-            if not self._renew():
-                raise
-        return False
-
-    def take(self) -> ReadySlot:
-        """The wanted slot, which is ready."""
-        slot, planned = self._ready.pop(self.wanted), self._planned.popleft()
-        self.wanted += 1
-        self.planned_bytes -= planned.nbytes
-        self._sent -= 1
-        self._sent_bytes -= planned.nbytes
-        self._lost_at.clear()
-        self._renewed = False
-        slot.open(self._request.hold)
-        return slot
-
-    def _take(self) -> tuple[T, ReadySlot]:
-        self.left_at = time.monotonic()
-        return self._planned[0].item, self.take()
-
-    def _count_busy(self) -> float:
-        now = time.monotonic()
-        if self.left_at is not None and self._request.planned:
-            self.busy_seconds += now - self.left_at
-            self.left_at = now
-        return now
 
     def release(self) -> None:
         """Hand back what has been let go, without asking for more."""
@@ -239,15 +189,10 @@ class Channel(Generic[T]):
     def verify(self, seconds: float) -> None:
         """Raise if the files have changed. A new connection checks that by itself."""
         if self._connection is not None:
-            try:
+            with self._recovering():
                 self._connection.request(
                     protocol.Verify(), protocol.Done, self._handle, seconds or None
                 )
-            except AbsentError:
-                self._lose()
-            except AccessError:
-                if not self._renew():
-                    raise
         if self._connection is None:  # A new epoch may begin with new values.
             self._request = replace(self._request, resumes=b"")
 
@@ -264,8 +209,8 @@ class Channel(Generic[T]):
 
     def stats(self, seconds: float) -> ClientStatus | None:
         if self._connection is not None:
-            request = protocol.GetStats(self.busy_seconds, self.wait_seconds)
-            self.busy_seconds = self.wait_seconds = 0.0
+            request = protocol.GetStats(self._busy_seconds, self._wait_seconds)
+            self._busy_seconds = self._wait_seconds = 0.0
             with contextlib.suppress(AbsentError, WaitError):
                 return self._connection.request(
                     request, protocol.Stats, self._handle, seconds
@@ -273,38 +218,66 @@ class Channel(Generic[T]):
         return None
 
     def close(self) -> None:
-        connection, leases, self._connection, self._leases = (
-            self._connection,
-            self._leases,
-            None,
-            None,
-        )
+        connection, self._connection = self._connection, None
+        leases, self._leases = self._leases, None
         self._ready.clear()
         if connection is not None:
             connection.close()
         if leases is not None:
+            self._delivery.close()
             leases.close()
 
-    def _wait(self, seconds: float | None) -> bool:
+    def _count_busy(self) -> float:
+        now = time.monotonic()
+        if self.left_at is not None and self._request.planned:
+            self._busy_seconds += now - self.left_at
+            self.left_at = now
+        return now
+
+    def _take(self) -> tuple[T, ReadySlot]:
+        assert self._leases is not None
+        ready, planned = self._ready.pop(self.wanted), self._planned.popleft()
+        self.wanted += 1
+        self._planned_bytes -= planned.nbytes
+        self._sent -= 1
+        self._sent_bytes -= planned.nbytes
+        self._lost_at.clear()
+        self._renewed, self.left_at = False, time.monotonic()
+        return planned.item, ReadySlot(self._delivery, self._leases, *ready, self._request.hold)
+
+    def _await(self, seconds: float, left: float) -> bool:
+        """Tell the daemon what is new, then wait for the wanted slot or for other news.
+
+        `left` is what remains of the timeout, if there is one, for finding a daemon again.
+        """
+        if self._connection is None:
+            self._connect(min(self._timeout, max(left, _LEAST_SECONDS)))
+        with self._recovering():
+            if not self._receive(seconds):
+                return False
+            kinds = [failure.kind for _, _, failure in self._ready[self.wanted][0].failures]
+            return not (AccessError.__name__ in kinds and self._renew())
+        return False
+
+    def _receive(self, seconds: float) -> bool:
         connection, leases = self._connection, self._leases
         assert connection is not None
         assert leases is not None
         self._flush()
         while self.wanted not in self._ready:
-            if leases.pending and seconds != 0:
+            if leases.pending and seconds:
                 # The daemon may need a slot that the GPU is still reading.
                 self._unwanted += leases.released(wait=True)
                 if leases.pending and not self._unwanted:
                     seconds = 0  # The wait for the GPU has used up the time.
             if self._unwanted:
                 self._flush()
-            message = connection.receive(seconds)
-            if message is None:
+            if (message := connection.receive(seconds)) is None:
                 return False
             self._handle(message)
             if not isinstance(message, protocol.Ready):
-                return self.wanted in self._ready
-        return True
+                break
+        return self.wanted in self._ready
 
     def _flush(self) -> None:
         assert self._connection is not None
@@ -317,12 +290,12 @@ class Channel(Generic[T]):
             if not (released or slots or state != self._told):
                 return
             step = protocol.Step(
-                self.wanted, released, slots, state[1], self.busy_seconds, self.wait_seconds
+                self.wanted, released, slots, state[1], self._busy_seconds, self._wait_seconds
             )
             step.held_by = self.held_by
             self._connection.send(step)
             released, self._unwanted, self._told = [], [], state
-            self.busy_seconds = self.wait_seconds = 0.0
+            self._busy_seconds = self._wait_seconds = 0.0
 
     def _next_plans(self) -> list[protocol.SlotPlan]:
         plans: list[protocol.SlotPlan] = []
@@ -332,7 +305,7 @@ class Channel(Generic[T]):
             and nbytes < _MESSAGE_BYTES
             and len(plans) < _MESSAGE_PLANS
         ):
-            if self._sent and self._sent_bytes >= self.ahead_bytes:
+            if self._sent and self._sent_bytes >= self._ahead_bytes:
                 break
             number, planned = self.wanted + self._sent, self._planned[self._sent]
             plan = self._plans.pop(number, None) or self._plan(planned.item)
@@ -347,15 +320,15 @@ class Channel(Generic[T]):
             case protocol.Ready(number):
                 assert self._connection is not None
                 assert self._leases is not None
-                slot = self._delivery.accept(message, self._leases, self._connection)
+                accepted = self._leases.accept(message, self._connection)
                 if number >= self.wanted:
-                    self._ready[number] = slot
+                    self._ready[number] = message, accepted
                 else:
                     self._unwanted.append(number)
             case protocol.Extent(offset, size):
                 self._adopt(offset, size)
             case protocol.Grant(ahead_bytes, slot_bytes):
-                self.ahead_bytes, self.slot_bytes = ahead_bytes, slot_bytes
+                self._ahead_bytes, self.slot_bytes = ahead_bytes, slot_bytes
             case protocol.Rewind(number):
                 self._rewind(number)
             case protocol.Failed(failure):
@@ -366,8 +339,8 @@ class Channel(Generic[T]):
         assert self._leases is not None
         assert isinstance(self._leases.segment, PatchedSegment)
         try:
-            with open(self._connection.receive_descriptor(), "rb", 0) as file:
-                self._leases.segment.adopt(offset, size, file.fileno())
+            with self._connection.descriptor() as fd:
+                self._leases.segment.adopt(offset, size, fd)
         except BaseException:
             self._lose()  # Or the slot that follows would be read from the wrong pages.
             raise
@@ -378,31 +351,33 @@ class Channel(Generic[T]):
             self._sent -= 1
             self._sent_bytes -= self._planned[self._sent].nbytes
 
-    def _connect(self, timeout: float) -> Connection:
-        while True:
+    def _connect(self, timeout: float) -> None:
+        while self._connection is None:
             connection = self._connection = self._endpoint.connect(timeout)
             try:
-                opened = connection.request(
-                    self._request, protocol.Opened, self._handle, timeout or None
-                )
-                size, self._request = opened.size, replace(self._request, resumes=opened.edition)
-                fd = connection.receive_descriptor()
-                try:
-                    self._leases = self._delivery.leases(shared_segment_type().attach(fd, size))
-                finally:
-                    os.close(fd)
-                connection.send(protocol.Restart(self.wanted))
-            except AbsentError:
-                self._lose()
-            except AccessError:
-                self.close()
-                if not self._renew():
-                    raise
+                with self._recovering():
+                    self._open(connection, timeout)
             except BaseException:
                 self.close()
                 raise
-            else:
-                return connection
+
+    def _open(self, connection: Connection, timeout: float) -> None:
+        opened = connection.request(self._request, protocol.Opened, self._handle, timeout or None)
+        self._request = replace(self._request, resumes=opened.edition)
+        with connection.descriptor() as fd:
+            self._leases = self._delivery.leases(shared_segment_type().attach(fd, opened.size))
+        connection.send(protocol.Restart(self.wanted))
+
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """Ends the block early, with no connection, if a new one may do better."""
+        try:
+            yield
+        except AbsentError:
+            self._lose()
+        except AccessError:
+            if not self._renew():
+                raise
 
     def _renew(self) -> bool:
         """A store's keys may have expired. With new ones, go on as after a daemon's death."""

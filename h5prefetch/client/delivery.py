@@ -11,7 +11,6 @@ from h5prefetch.model.arrays import Array
 from h5prefetch.system.memory import HostSegment
 from h5prefetch.user.outputs import host_converter
 from h5prefetch.wire import protocol
-from h5prefetch.wire.connection import Connection
 
 Shape = tuple[int, ...]
 
@@ -37,13 +36,6 @@ class Contents:
     edges: list[int] = field(default_factory=list)
     """With `shapes`, and for sparse rows: each one's first element, then their number."""
 
-    @classmethod
-    def of(cls, memory: Any, start: int, values: protocol.Values | None) -> "Contents":
-        if values is None:
-            return cls(memory, start)
-        overflow = None if values.overflow is None else np.frombuffer(values.overflow, np.uint8)
-        return cls(memory, start, np.frombuffer(values.edges, np.int64), overflow)
-
 
 MakeArray = Callable[[Contents, int, Shape, np.dtype[Any]], Any]
 """Gives the array that starts at a byte offset within a field's contents."""
@@ -67,8 +59,11 @@ class Delivery:
     def leases(self, segment: HostSegment) -> Leases:
         return Leases(segment)
 
-    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> "ReadySlot":
-        return ReadySlot(self, ready, leases)
+    def finish_copies(self) -> None:
+        """Wait for those that `array` has begun."""
+
+    def close(self) -> None:
+        """Free what has been kept for the slots of the latest `leases`."""
 
     def array(
         self, memory: Any, offset: int, shape: Shape, dtype: np.dtype[Any], copy: bool
@@ -79,21 +74,23 @@ class Delivery:
 
 
 class ReadySlot:
-    """A ready slot. It holds its lease from `open` to `close`."""
+    """It holds the slot's lease until `close`."""
 
-    def __init__(self, delivery: Delivery, ready: protocol.Ready, leases: Leases) -> None:
-        self._delivery, self._ready, self._leases = delivery, ready, leases
-        self.size, self.failures = ready.size, ready.failures
+    def __init__(
+        self, delivery: Delivery, leases: Leases, ready: protocol.Ready, accepted: Any, hold: int
+    ) -> None:
+        self._delivery, self.size, self.failures = delivery, ready.size, ready.failures
         self.convert = delivery.convert
         """Gives an array that is not in the slot the form of those that are."""
-        self.contents: list[Contents] = []
-        """By field."""
-        self._copy = False
-
-    def open(self, hold: int) -> None:
         # Past a few held slots a user gets copies, and so cannot starve the window.
-        self._copy = not self._ready.lent or len(self._leases) >= hold
-        self.contents = self._lease()
+        self._copy = not leases.may_lend(ready, hold)
+        self.contents = [Contents(*place) for place in leases.take(ready, accepted)]
+        """By field."""
+        for field_number, values in ready.values.items():
+            contents = self.contents[field_number]
+            contents.value_edges = np.frombuffer(values.edges, np.int64)
+            if values.overflow is not None:
+                contents.overflow = np.frombuffer(values.overflow, np.uint8)
 
     def array(self, contents: Contents, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Any:
         """The array that starts at a byte offset within a field's contents."""
@@ -103,10 +100,4 @@ class ReadySlot:
     def close(self) -> None:
         """From here on, only arrays that were handed out hold the slot."""
         self.contents = []
-
-    def _lease(self) -> list[Contents]:
-        ready = self._ready
-        base = self._leases.take(ready)
-        return [
-            Contents.of(base, start, ready.values.get(n)) for n, start in enumerate(ready.starts)
-        ]
+        self._delivery.finish_copies()

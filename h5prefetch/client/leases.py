@@ -8,6 +8,7 @@ import os
 import sys
 import weakref
 from collections import deque
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from h5prefetch.client import forks
 from h5prefetch.model.arrays import Array
 from h5prefetch.system.memory import HostSegment
 from h5prefetch.wire import protocol
+from h5prefetch.wire.connection import Connection
 
 _alive: set["_Reference"] = set()
 """A weak reference only calls back if it outlives its array, and batches outlive loaders."""
@@ -28,16 +30,20 @@ class Leases:
         self._ended: deque[int] = deque()
         self._closed = False
 
-    def __len__(self) -> int:
-        """How many slots have views."""
-        return len(self._held) - len(self._ended)
+    def accept(self, ready: protocol.Ready, connection: Connection) -> Any:
+        """Receive whatever has been sent along with a slot. The result is for `take`."""
 
-    def take(self, ready: protocol.Ready) -> Array:
+    def may_lend(self, ready: protocol.Ready, hold: int) -> bool:
+        """Whether the user may have views of this slot too, and so hold up to so many."""
+        return ready.lent and len(self._held) - len(self._ended) < hold
+
+    def take(self, ready: protocol.Ready, accepted: Any) -> list[tuple[Any, int]]:
+        """For each field: an array that holds the lease, and where in it the field starts."""
         base = self.segment.base(ready.offset, ready.size)
-        self.hold(ready, base)
-        return base
+        self._hold(ready, base)
+        return [(base, start) for start in ready.starts]
 
-    def hold(self, ready: protocol.Ready, owner: object) -> None:
+    def _hold(self, ready: protocol.Ready, owner: object) -> None:
         """Keep the slot for as long as `owner` lives."""
         number = ready.number
         self._held[number] = ready.offset, ready.size

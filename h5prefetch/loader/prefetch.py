@@ -141,9 +141,8 @@ class Prefetcher:
             **self._ordering.window_options(),
             **self._delivery.options(),
         )
-        self._channel = Channel(
-            self._endpoint, request, self._delivery, self.timeout, self._ordering.data.plan
-        )
+        plan = self._ordering.data.plan
+        self._channel = Channel(self._endpoint, request, plan, self._delivery, self.timeout)
         return self._channel
 
     def _take(self, queue: EpochQueue, slot: SlotBatches) -> Batch:

@@ -1,5 +1,6 @@
 """A client's two sockets to a daemon."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -10,7 +11,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import msgspec
@@ -67,10 +68,6 @@ class Connection:
         except BaseException:
             self.close()
             raise
-
-    @property
-    def inherited(self) -> bool:
-        return self._pid != os.getpid()
 
     def send(self, message: protocol.Request) -> None:
         data = protocol.encode(message)
@@ -134,10 +131,19 @@ class Connection:
             raise DaemonError("this process has too many open files; raise `ulimit -n`")
         return fds[0]
 
+    @contextlib.contextmanager
+    def descriptor(self) -> Iterator[int]:
+        """As `receive_descriptor`, for the length of the block."""
+        fd = self.receive_descriptor()
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
     def close(self) -> None:
         self._close_side()
         dealer, self._dealer = self._dealer, None
-        if dealer is not None and not self.inherited:
+        if dealer is not None and self._pid == os.getpid():
             dealer.close()
 
     def _await(self, bar: ProgressBar, timeout: float | None) -> protocol.Reply:

@@ -6,11 +6,11 @@ GPU, after the loader has been made.
 
 import contextlib
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from h5prefetch.client.delivery import SMALL_BYTES, Contents, Delivery, ReadySlot, Shape
+from h5prefetch.client.delivery import SMALL_BYTES, Delivery, Shape
 from h5prefetch.client.leases import Leases
 from h5prefetch.errors import DeviceError
 from h5prefetch.gpu import arrays, driver, frameworks
@@ -21,8 +21,6 @@ from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.model.arrays import Array
 from h5prefetch.system.memory import HostSegment
 from h5prefetch.user.outputs import is_numeric
-from h5prefetch.wire import protocol
-from h5prefetch.wire.connection import Connection
 
 
 class Pinned(Delivery):
@@ -45,11 +43,6 @@ class Pinned(Delivery):
 
     def leases(self, segment: HostSegment) -> Leases:
         return PinnedLeases(segment, Gpu.find("cuda", self._framework))
-
-    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> ReadySlot:
-        assert isinstance(leases, PinnedLeases)
-        leases.listen(connection)
-        return super().accept(ready, leases, connection)
 
     def array(
         self, memory: Any, offset: int, shape: Shape, dtype: np.dtype[Any], copy: bool
@@ -84,12 +77,9 @@ class Uploaded(Delivery):
         frameworks.load(self._output)
         return gpu
 
-    @functools.cached_property
-    def _copies(self) -> DeviceCopies:
-        return DeviceCopies(self._gpu)
-
     def leases(self, segment: HostSegment) -> Leases:
-        return _HostLeases(segment, self._copies)
+        self._copies = DeviceCopies(self._gpu)
+        return Leases(segment)
 
     def array(
         self, memory: Any, offset: int, shape: Shape, dtype: np.dtype[Any], copy: bool
@@ -99,6 +89,9 @@ class Uploaded(Delivery):
 
     def finish_copies(self) -> None:
         self._copies.finish(self.timeout)
+
+    def close(self) -> None:
+        self._copies.clear()
 
     def _uploaded(self, array: Array) -> Any:
         if not is_numeric(array.dtype):
@@ -111,16 +104,6 @@ class Uploaded(Delivery):
         return arrays.adopt(copy, self._output)
 
 
-class _HostLeases(Leases):
-    def __init__(self, segment: HostSegment, copies: DeviceCopies) -> None:
-        super().__init__(segment)
-        self._copies = copies
-
-    def close(self) -> None:
-        self._copies.clear()
-        super().close()
-
-
 class OnDevice(Uploaded):
     """The daemon fills slots in GPU memory."""
 
@@ -131,64 +114,17 @@ class OnDevice(Uploaded):
         return {"device": self._gpu.uuid}
 
     def leases(self, segment: HostSegment) -> Leases:
-        return DeviceLeases(segment, self._output, self._gpu, self._copies.clear)
-
-    def accept(self, ready: protocol.Ready, leases: Leases, connection: Connection) -> ReadySlot:
-        assert isinstance(leases, DeviceLeases)
-        return _DeviceSlot(self, ready, leases, leases.map(ready, connection))
+        self._copies = DeviceCopies(self._gpu)
+        return DeviceLeases(segment, self._output, self._gpu)
 
     def array(
         self, memory: Any, offset: int, shape: Shape, dtype: np.dtype[Any], copy: bool
     ) -> Any:
-        lease, on_device = memory
-        if not on_device:
-            return super().array(lease.host, offset, shape, dtype, copy)
-        array = DeviceArray(lease.memory.pointer + offset, shape, dtype, self._gpu, lease.owner)
+        if not isinstance(memory, DeviceArray):
+            return super().array(memory, offset, shape, dtype, copy)
+        array = DeviceArray(memory.pointer + offset, shape, dtype, self._gpu, memory.owner)
         if not (copy or array.nbytes <= SMALL_BYTES):
             return arrays.adopt(array, self._output)
         if self._output == "jax":
             return arrays.adopt(array, "jax").copy()
         return arrays.adopt(self._copies.of_device(array), self._output)
-
-    def is_out_of_reach(self) -> bool:
-        """Whether this process uses a GPU that cannot read the slots, but can read copies."""
-        return not set(Gpu.in_use()) <= {self._gpu, *self._gpu.peers}
-
-
-class _Owner:
-    """What every view of a device slot keeps alive. It carries the lease and the mapping."""
-
-    def __init__(self, memory: DeviceArray | None) -> None:
-        self.memory = memory
-
-
-class _Lease(NamedTuple):
-    owner: _Owner
-    memory: Any
-    host: Array
-    """Host-only fields are copied out, so that a kept batch keeps nothing of the window."""
-
-
-class _DeviceSlot(ReadySlot):
-    def __init__(
-        self, delivery: OnDevice, ready: protocol.Ready, leases: Leases, memory: DeviceArray | None
-    ) -> None:
-        super().__init__(delivery, ready, leases)
-        self._on_device, self._memory = delivery, memory
-
-    def close(self) -> None:
-        super().close()
-        self._on_device.finish_copies()
-
-    def _lease(self) -> list[Contents]:
-        ready, leases, place = self._ready, self._leases, self._ready.device
-        if place is not None:
-            self._copy |= len(leases) >= place.slots - 1 or self._on_device.is_out_of_reach()
-        host = leases.segment.view(ready.offset, ready.size)
-        lease = _Lease(_Owner(self._memory), self._memory, host)
-        leases.hold(ready, lease.owner)
-        starts = place.starts if place else {}
-        return [
-            Contents.of((lease, n in starts), starts.get(n, start), ready.values.get(n))
-            for n, start in enumerate(ready.starts)
-        ]

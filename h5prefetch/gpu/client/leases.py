@@ -6,13 +6,14 @@ from a finalizer, which may run inside a graph capture.
 """
 
 import contextlib
+import dataclasses
 import os
 import select
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,6 @@ from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.gpu.fences import Fence, free_when_unused
 from h5prefetch.gpu.pins import Pins
 from h5prefetch.gpu.segment import DeviceSegment
-from h5prefetch.model.arrays import Array
 from h5prefetch.system.memory import HostSegment
 from h5prefetch.user.progress import TICK_SECONDS
 from h5prefetch.wire import protocol
@@ -43,12 +43,12 @@ class _FencedLeases(Leases):
         """Slots that are not lent. The daemon announces no other until they are back."""
         self._has_waited = False
 
-    def hold(self, ready: protocol.Ready, owner: object) -> None:
+    def _hold(self, ready: protocol.Ready, owner: object) -> None:
         self._record()
         self._has_waited = False
         if not ready.lent:
             self._borrowed.add(ready.number)
-        super().hold(ready, owner)
+        super()._hold(ready, owner)
 
     def released(self, wait: bool = False) -> list[int]:
         if wait:
@@ -85,7 +85,7 @@ class PinnedLeases(_FencedLeases):
         """A pipe of offsets. The daemon writes one before it uses that range again."""
         self._listening = self._warned = False
 
-    def listen(self, connection: Connection) -> None:
+    def accept(self, ready: protocol.Ready, connection: Connection) -> None:
         """The pipe comes with the first slot. A thread reads it, since the loop may be idle."""
         if not self._listening:
             self._freed = fd = connection.receive_descriptor()
@@ -93,7 +93,7 @@ class PinnedLeases(_FencedLeases):
             os.set_blocking(fd, False)
             driver.in_background(partial(self._watch, fd), or_here=False)
 
-    def take(self, ready: protocol.Ready) -> Array:
+    def take(self, ready: protocol.Ready, accepted: None) -> list[tuple[Any, int]]:
         if ready.lent and ready.size > SMALL_BYTES:
             try:
                 with self._lock:
@@ -104,7 +104,7 @@ class PinnedLeases(_FencedLeases):
                     self._warned = True
                     message = f"batches are not pinned, so copies to the GPU will wait: {error}"
                     warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return super().take(ready)
+        return super().take(ready, accepted)
 
     def close(self) -> None:
         """Batches that the user keeps become ordinary memory, once no copy is reading them."""
@@ -141,33 +141,47 @@ class PinnedLeases(_FencedLeases):
 class DeviceLeases(_FencedLeases):
     """With the segments of one daemon. Each stays mapped until its last view is gone."""
 
-    def __init__(
-        self, segment: HostSegment, output: str, gpu: Gpu, closed: Callable[[], None]
-    ) -> None:
+    def __init__(self, segment: HostSegment, output: str, gpu: Gpu) -> None:
         super().__init__(segment)
-        self._output, self._gpu, self._on_close = output, gpu, closed
+        self._output, self._gpu = output, gpu
         self._mapped: dict[int, DeviceArray] = {}
 
-    def map(self, ready: protocol.Ready, connection: Connection) -> DeviceArray | None:
+    def accept(self, ready: protocol.Ready, connection: Connection) -> DeviceArray | None:
         """The segment that holds the slot."""
         for number in ready.retired:
             self._mapped.pop(number, None)
         if (place := ready.device) is None:
             return None
         if place.segment not in self._mapped:
-            fd = connection.receive_descriptor()
-            try:
+            with connection.descriptor() as fd:
                 segment = DeviceSegment.attach(self._gpu, fd, place.size)
-            finally:
-                os.close(fd)
             self._mapped[place.segment] = segment.view(0, place.size)
         return self._mapped[place.segment]
+
+    def may_lend(self, ready: protocol.Ready, hold: int) -> bool:
+        if ready.device is None:
+            return False
+        # A GPU that is no peer cannot read the slots, but can read copies.
+        in_reach = set(Gpu.in_use()) <= {self._gpu, *self._gpu.peers}
+        return in_reach and super().may_lend(ready, min(hold, ready.device.slots - 1))
+
+    def take(self, ready: protocol.Ready, accepted: DeviceArray | None) -> list[tuple[Any, int]]:
+        """Host-only fields hold no lease: they are copied out, so they keep nothing alive."""
+        if accepted is None or ready.device is None:
+            return super().take(ready, None)
+        owner = dataclasses.replace(accepted)  # It carries both the lease and the mapping.
+        self._hold(ready, owner)
+        memory, starts = dataclasses.replace(accepted, owner=owner), ready.device.starts
+        host = self.segment.view(ready.offset, ready.size)
+        return [
+            (memory, starts[n]) if n in starts else (host, start)
+            for n, start in enumerate(ready.starts)
+        ]
 
     def close(self) -> None:
         # No page is freed from here: the daemon may be copying it into a cache that others use.
         self._mapped.clear()
         self._fences.clear()
-        self._on_close()
         self.segment.close()
 
     def _fence(self) -> Fence:
