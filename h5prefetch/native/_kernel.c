@@ -349,6 +349,57 @@ static PyObject *kernel_walk_heaps(PyObject *self, PyObject *args) {
     return outcome(sound, "a walk would leave its buffer");
 }
 
+/* ---- permute ---- */
+
+#define VALUES_AT_ONCE 256
+
+typedef struct {
+    const uint32_t *tables;
+    uint64_t pairs, bits, highs;
+} Feistel;
+
+/* Round by round, so that the look-ups of many values overlap. Any tables give a bijection. */
+static void encrypt_values(Feistel f, uint64_t *values, int count) {
+    uint64_t lows = 1ull << f.bits;
+    uint32_t high[VALUES_AT_ONCE], low[VALUES_AT_ONCE], highs = f.highs, mask = lows - 1;
+    for (int i = 0; i < count; i++) high[i] = values[i] >> f.bits, low[i] = values[i] & mask;
+    for (; f.pairs--; f.tables += lows + highs)
+        for (int i = 0; i < count; i++) {
+            uint32_t step = f.tables[low[i]], sum = high[i] + (step < highs ? step : 0);
+            high[i] = sum < sum - highs ? sum : sum - highs;
+            low[i] ^= f.tables[lows + high[i]] & mask;
+        }
+    for (int i = 0; i < count; i++) values[i] = (uint64_t)high[i] << f.bits | low[i];
+}
+
+static bool permute_all(Feistel f, uint64_t length, uint64_t *values, int64_t left) {
+    for (; left > 0; left -= VALUES_AT_ONCE, values += VALUES_AT_ONCE) {
+        int count = left < VALUES_AT_ONCE ? left : VALUES_AT_ONCE;
+        for (int i = 0; i < count; i++)
+            if (values[i] >= length) return false;
+        encrypt_values(f, values, count);
+        for (int i = 0; i < count; i++)
+            while (values[i] >= length) encrypt_values(f, values + i, 1);
+    }
+    return true;
+}
+
+static PyObject *kernel_permute(PyObject *self, PyObject *args) {
+    Py_buffer b[2];
+    long long length, bits;
+    if (!PyArg_ParseTuple(args, "w*y*LL", b, b + 1, &length, &bits)) return NULL;
+    bool done = length > 0 && bits >= 0 && bits <= 31 && (length - 1) >> bits < INT32_MAX;
+    if (done) {
+        Feistel f = {b[1].buf, 0, bits, ((length - 1) >> bits) + 1};
+        f.pairs = b[1].len / sizeof *f.tables / ((1ull << bits) + f.highs);
+        Py_BEGIN_ALLOW_THREADS
+        done = permute_all(f, length, b[0].buf, count_of(&b[0]));
+        Py_END_ALLOW_THREADS
+    }
+    release(b, 2);
+    return outcome(done, "a position is outside the permutation");
+}
+
 static PyMethodDef methods[] = {
     {"open", kernel_open, METH_VARARGS, NULL},
     {"read", kernel_read, METH_VARARGS, NULL},
@@ -368,6 +419,7 @@ static PyMethodDef methods[] = {
     {"unshuffle_bits", kernel_unshuffle_bits, METH_VARARGS, NULL},
     {"inflate", kernel_inflate, METH_VARARGS, NULL},
     {"walk_heaps", kernel_walk_heaps, METH_VARARGS, NULL},
+    {"permute", kernel_permute, METH_VARARGS, NULL},
     {0},
 };
 

@@ -164,6 +164,12 @@ class Kernel(Protocol):
         found. Offset and count are moved on. `starts` is negative for objects not yet found.
         """
 
+    def permute(self, values: Array, tables: Array, length: int, bits: int, /) -> None:
+        """Put values below `length` through the network of `order/permutation.py`, in place.
+
+        Each line of `tables` is a pair of rounds, as uint32: by the low `bits`, then by the rest.
+        """
+
     def inflate(
         self, streams: Sequence[Any], outs: Sequence[Any], few_matches: bool, /
     ) -> list[bool]:

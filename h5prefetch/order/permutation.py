@@ -8,13 +8,13 @@ generators do not promise the same stream in every release.
 import numpy as np
 
 from h5prefetch.model.arrays import Array
+from h5prefetch.native import kernel
 
 _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 _SORTED_UP_TO = 1 << 14
 """A Feistel network mixes small sets poorly. Sorting random keys is exact."""
 _ROUND_PAIRS = 3
-_BLOCK = 1 << 15
 
 
 def key_of(*numbers: int) -> int:
@@ -48,35 +48,15 @@ class Permutation:
             return
         self._bits = length.bit_length() // 2
         lows = 1 << self._bits
-        self._highs = -(-length // lows)
-        self._rounds = [
-            (
-                (hashes(key_of(key, pair, 0), lows) % np.uint64(self._highs)).astype(np.int64),
-                (hashes(key_of(key, pair, 1), self._highs) % np.uint64(lows)).astype(np.int64),
-            )
-            for pair in range(_ROUND_PAIRS)
-        ]
+        highs = -(-length // lows)
+        self._tables = np.empty((_ROUND_PAIRS, lows + highs), np.uint32)
+        for pair, table in enumerate(self._tables):
+            table[:lows] = hashes(key_of(key, pair, 0), lows) % np.uint64(highs)
+            table[lows:] = hashes(key_of(key, pair, 1), highs) % np.uint64(lows)
 
     def __call__(self, positions: Array) -> Array:
         if self._whole is not None:
             return self._whole[positions]
-        values = np.empty(len(positions), np.int64)
-        for start in range(0, len(positions), _BLOCK):
-            values[start : start + _BLOCK] = self._encrypt(positions[start : start + _BLOCK])
-        outside = np.flatnonzero(values >= self.length)
-        while len(outside):
-            values[outside] = again = self._encrypt(values[outside])
-            outside = outside[again >= self.length]
+        values = positions.astype(np.int64)
+        kernel.loops.permute(values, self._tables, self.length, self._bits)
         return values
-
-    def _encrypt(self, values: Array) -> Array:
-        high, low = values >> self._bits, values & ((1 << self._bits) - 1)
-        unsigned, highs = high.view(np.uint64), np.uint64(self._highs)
-        for by_low, by_high in self._rounds:
-            high += by_low.take(low)
-            # Modulo with no division: where the subtraction wraps, the minimum ignores it.
-            np.minimum(unsigned, unsigned - highs, out=unsigned)
-            low ^= by_high.take(high)
-        high <<= self._bits
-        high |= low
-        return high
