@@ -29,6 +29,7 @@ from h5prefetch.storage.stamps import leads_to
 _REMEMBERED_BYTES = 64 << 20
 _IDLE_INDEX_BYTES = 16 << 20
 
+Names = Sequence[bytes]
 T = TypeVar("T")
 Sized = TypeVar("Sized", FileMatches, ChunkIndex)
 
@@ -107,88 +108,62 @@ class Catalog:
         self._workers = workers
         # A URL among them admits no folder, but stays, since an empty list would admit all.
         real = [r if is_url(r) else os.path.realpath(r) for r in map(os.fsencode, roots)]
-        self._roots, self._process = real, writers.process_mark(os.getpid())
-        self._user: User | None = None
-        self._known, self._flights = (
-            _Recent[FileMatches](_REMEMBERED_BYTES),
-            _Flights[list[FileMatches]](),
-        )
+        self._rules = Rules(real, process=writers.process_mark(os.getpid()))
+        self._known = _Recent[FileMatches](_REMEMBERED_BYTES)
+        self._flights = _Flights[list[FileMatches]]()
 
     def serving(self, pid: int, guest: User | None) -> "Catalog":
         """The same one, for a client. A `guest` is given only what they could open themselves."""
         theirs = copy.copy(self)
-        theirs._process, theirs._user = writers.process_mark(pid), guest
+        theirs._rules = Rules(self._rules.roots, guest, process=writers.process_mark(pid))
         return theirs
 
     def describe(
-        self,
-        files: Sequence[bytes],
-        patterns: Sequence[bytes],
-        cwd: bytes,
-        progress: Progress | None = None,
-        user: User | None = None,
+        self, files: Names, patterns: Names, cwd: bytes, progress: Progress | None = None
     ) -> list[Match]:
         """The datasets that match, by file, then pattern, then natural order.
 
         `progress(done, total)` counts files, and the members of large groups as they turn up.
         """
-        found = self._find(
-            tuple(files), Query(tuple(patterns), None, user or self._user), cwd, progress
-        )
-        return [
-            Match(file, name, layout)
-            for file, findings in enumerate(found)
-            for _, name, layout in findings.layouts
-        ]
+        found = enumerate(self._find(files, patterns, None, cwd, progress))
+        return [Match(file, name, it) for file, each in found for _, name, it in each.layouts]
 
     def attributes(
-        self,
-        files: Sequence[bytes],
-        patterns: Sequence[bytes],
-        name: bytes,
-        cwd: bytes,
-        user: User | None = None,
+        self, files: Names, patterns: Names, name: bytes, cwd: bytes
     ) -> list[tuple[int, bytes, bytes]]:
         """For each dataset or group that matches: its file's index, its path, the packed value."""
-        found = self._find(
-            tuple(files), Query(tuple(patterns), name, user or self._user), cwd, None
-        )
-        return [
-            (file, path, value)
-            for file, findings in enumerate(found)
-            for _, path, value in findings.values
-        ]
+        found = enumerate(self._find(files, patterns, name, cwd))
+        return [(file, path, value) for file, each in found for _, path, value in each.values]
 
     def attribute_files(
-        self,
-        files: Sequence[bytes],
-        patterns: Sequence[bytes],
-        name: bytes,
-        cwd: bytes,
-        user: User | None = None,
+        self, files: Names, patterns: Names, name: bytes, cwd: bytes
     ) -> list[Stamp]:
         """Those that `attributes` takes its values from."""
-        found = self._find(
-            tuple(files), Query(tuple(patterns), name, user or self._user), cwd, None
-        )
-        return [stamp for findings in found for stamp in findings.stamps]
+        return [stamp for each in self._find(files, patterns, name, cwd) for stamp in each.stamps]
 
     def listing(self, file: bytes, path: bytes | None, cwd: bytes) -> list[Listed]:
         """Every dataset at or under `path`."""
-        frames = self._workers.call(List(file, path or b"/", cwd, self._rules(None)))
+        frames = self._workers.call(List(file, path or b"/", cwd, self._rules_now()))
         return [msgspec.msgpack.decode(frame, type=Listed) for frame in frames]
 
-    def stamp(self, file: bytes, user: User | None = None) -> Stamp:
+    def stamp(self, file: bytes) -> Stamp:
         """Of a local file of any format."""
-        with contextlib.closing(Gate(self._rules(user))) as gate:
+        with contextlib.closing(Gate(self._rules_now())) as gate:
             return gate.stamp(file)
 
-    def _rules(self, user: User | None) -> Rules:
-        return Rules(self._roots, user or self._user, writers.locks_count(), self._process)
+    def _rules_now(self) -> Rules:
+        return msgspec.structs.replace(self._rules, locks=writers.locks_count())
 
     def _find(
-        self, files: tuple[bytes, ...], query: Query, cwd: bytes, progress: Progress | None
+        self,
+        files: Names,
+        patterns: Names,
+        attribute: bytes | None,
+        cwd: bytes,
+        progress: Progress | None = None,
     ) -> list[FileMatches]:
+        query = Query(tuple(patterns), attribute, self._rules.user)
+
         def work(report: Progress) -> list[FileMatches]:
             try:
                 return self._recall_or_search(files, query, cwd, report)
@@ -196,11 +171,11 @@ class Catalog:
                 return self._recall_or_search(files, query, cwd, report)
 
         # What a URL leads to depends on who asks.
-        key = files, query, cwd, any(map(is_url, files)) and current.get()
+        key = tuple(files), query, cwd, any(map(is_url, files)) and current.get()
         return self._flights.join(key, work, progress)
 
     def _recall_or_search(
-        self, files: tuple[bytes, ...], query: Query, cwd: bytes, progress: Progress
+        self, files: Names, query: Query, cwd: bytes, progress: Progress
     ) -> list[FileMatches]:
         current.look_ahead(files)
         found = {
@@ -212,7 +187,7 @@ class Catalog:
             with contextlib.closing(Rights(query.user)) as rights:
                 found = {file: each for file, each in found.items() if _reaches(rights, file, each)}
         if new := [file for file in dict.fromkeys(files) if file not in found]:
-            search = Search(self._workers, new, query, cwd, self._rules(query.user))
+            search = Search(self._workers, new, query, cwd, self._rules_now())
             for file, findings in zip(new, search.run(progress), strict=True):
                 found[file] = findings
                 self._known.swap((file, query), findings if findings.settled else None)

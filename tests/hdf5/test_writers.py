@@ -6,7 +6,7 @@ import h5py
 import pytest
 from daemons import write
 
-from h5prefetch import Dataset, Loader, read
+from h5prefetch import Dataset, Loader, Writer, read
 from h5prefetch.errors import ChangedError
 
 pytestmark = pytest.mark.usefixtures("daemon")
@@ -96,6 +96,25 @@ def test_rows_that_another_processs_writer_has_yet_to_write_are_refused(run_scri
     assert Dataset(file, "virtual")[:].tolist() == read(file, "packed").tolist() == [1] * 4
     writer.go()
     writer.finish()
+
+
+READ = """
+import sys, h5prefetch
+try:
+    print(h5prefetch.Dataset(*sys.argv[1:])[0], flush=True)
+except OSError as error:
+    print(error, flush=True)
+"""
+
+
+def test_a_writers_own_process_reads_its_rows_and_others_do_once_it_is_closed(run_script, file):
+    write(file, **{f"g/old{number}": [number] for number in range(1100)})  # Workers share it out.
+    with Writer(file, "g/new", length=4) as writer:
+        writer.write([0], [7])
+        writer.flush()
+        assert Dataset(file, "g/*")[0] == read(file, "g/new")[0] == 7
+        assert "still to write" in run_script(READ, file, "g/*").line()
+    assert run_script(READ, file, "g/*").line().strip() == "7"
 
 
 def test_read_flushes_this_processs_writer_behind_a_link_too(file):

@@ -7,7 +7,6 @@ the roots or for the client's directory.
 import os
 import posixpath
 import unicodedata
-from collections import Counter
 
 from h5py import h5, h5g, h5l
 
@@ -46,7 +45,7 @@ class Links:
     def __init__(self, files: Files, scope: Scope) -> None:
         self.files = files
         self.scope = scope
-        self._lookups: Counter[Node] = Counter()
+        self._lookups: dict[Node, int] = {}
         self._listings: dict[Node, dict[bytes, GroupLink]] = {}
         self._hops = 0
 
@@ -134,7 +133,7 @@ class Links:
             return self._listings[group]
         if len(self._lookups) > 4096:
             self._lookups.clear()
-        self._lookups[group] += 1
+        self._lookups[group] = self._lookups.get(group, 0) + 1
         if self._lookups[group] < _LOOKUPS_BEFORE_LISTING:
             return None
         if len(self._listings) == _MAX_LISTINGS:
