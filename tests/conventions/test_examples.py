@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import torch
 import xarray
 from conventional import steps
 
@@ -20,6 +21,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def run(daemon, tmp_path, monkeypatch, capsys):
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, str(tmp_path / "*"), *arguments])
+        torch.manual_seed(0)  # The first weights decide how far a few epochs get.
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return [float(n) for n in re.findall(r": \D*([\d.]+)", capsys.readouterr().out)]
 

@@ -92,14 +92,14 @@ def test_indices_may_be_unsorted_and_repeat_in_every_column(daemon, file, option
     assert [y for _, y, _ in data] == list(range(10))
 
 
-def test_reads_by_index_use_the_loaders_cache(daemon, file):
+def test_reads_by_index_use_the_loaders_cache(start_daemon, file):
+    daemon = start_daemon("64MiB")  # A shared one may still be decoding for an earlier test.
     data = Dataset(id_file(file, 64, chunks=(8, 8), compression="gzip"), "x")
-    before = daemon.status()["chunks_decoded"]
     assert [data[i][0] for i in (3, 4, 3)] == [3, 4, 3]
-    assert daemon.status()["chunks_decoded"] - before == 1
+    assert daemon.status()["chunks_decoded"] == 1
     list(Loader(data, 8, shuffle=True))
     data[[63, 9]]
-    assert daemon.status()["chunks_decoded"] - before == 8
+    assert daemon.status()["chunks_decoded"] == 8
 
 
 def test_a_large_read_by_index_leaves_its_room_to_the_next_loader(start_daemon, file):

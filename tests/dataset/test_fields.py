@@ -42,17 +42,16 @@ def test_index_lists_act_each_on_its_own_axis(socket, same, file):
 
 def test_a_selection_decodes_only_the_chunks_that_it_touches(daemon, file):
     write(file, x=(np.ones((8, 10, 50)), {"chunks": (4, 1, 50), "compression": "gzip"}))
-    before = daemon.status()["chunks_decoded"]
-    everything(Dataset(file, Field("x", select=[7, 2])))
-    assert daemon.status()["chunks_decoded"] - before == 2 * 2
+    with Loader(Dataset(file, Field("x", select=[7, 2])), 8) as loader:
+        list(loader)
+        assert loader.stats()["chunks_decoded"] == 2 * 2
 
 
 def test_overlapping_windows_decode_each_chunk_once(daemon, file):
     id_file(file, 200, chunks=(10, 8), compression="gzip")
-    before = daemon.status()["chunks_decoded"]
     with Loader(Dataset(file, Field("x", window=range(16))), 8, shuffle=True) as loader:
         list(loader)
-    assert daemon.status()["chunks_decoded"] - before == 20
+        assert loader.stats()["chunks_decoded"] == 20
 
 
 def test_a_list_of_paths_keeps_its_order_and_a_star_stays_in_one_level(daemon, same, file):
