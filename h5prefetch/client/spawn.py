@@ -1,14 +1,15 @@
-"""Starts a private daemon as a subprocess."""
+"""Starts a private daemon. One rank does, but it gets the cores and GPUs of them all."""
 
 import contextlib
 import fcntl
 import logging
+import multiprocessing
 import os
 import subprocess
 import sys
 import threading
 
-from h5prefetch.client import confinement
+from h5prefetch.client import ranks
 from h5prefetch.errors import MORE_THREADS, ConfigError, DaemonError
 from h5prefetch.system import libc
 from h5prefetch.wire import addresses
@@ -38,7 +39,7 @@ class Spawned:
         # Where this process has closed its standard streams, the lock may have one's number.
         inherited = fcntl.fcntl(lock, fcntl.F_DUPFD_CLOEXEC, 3)
         arguments = ["h5prefetchd", "--socket", path, "--private", str(os.getpid()), str(inherited)]
-        if (cores := confinement.cores()) != os.sched_getaffinity(0):
+        if (cores := _cores()) != os.sched_getaffinity(0):
             arguments += ["--cores", *map(str, sorted(cores))]
         try:
             self._process = subprocess.Popen(
@@ -46,7 +47,7 @@ class Spawned:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._output,
-                env=confinement.environment(),
+                env=_environment(),
                 pass_fds=[inherited],
                 start_new_session=True,  # Ctrl-C in a notebook must not take the cache with it.
             )
@@ -101,3 +102,47 @@ def _module_path() -> list[str]:
         last = os.getcwd(), os.path.dirname(os.path.realpath(script))
         folders = sorted(map(os.path.abspath, folders), key=lambda f: os.path.realpath(f) in last)
     return list(filter(os.path.isabs, folders))
+
+
+def _cores() -> set[int]:
+    """The job's on this node. The kernel holds the daemon to its cgroup whatever this says."""
+    own = os.sched_getaffinity(0)
+    return own | (_slurm_cores() or _launcher_cores()) if _has_siblings() else own
+
+
+def _environment() -> dict[str, str]:
+    """Clients name GPUs by UUID, and the daemon uses no others, so it may see them all."""
+    variables = dict(os.environ)
+    visible = variables.get("CUDA_VISIBLE_DEVICES", "")
+    local_ranks = variables.get("LOCAL_WORLD_SIZE", "")
+    # A list with a GPU for each rank is the job's, and settings may count on its numbering.
+    whole = local_ranks.isdecimal() and len(visible.split(",")) >= int(local_ranks)
+    # A MIG instance can only be reached by naming it.
+    if _has_siblings() and not whole and "MIG-" not in visible:
+        variables.pop("CUDA_VISIBLE_DEVICES", None)
+    return variables
+
+
+def _has_siblings() -> bool:
+    return ranks.are_several() or multiprocessing.parent_process() is not None
+
+
+def _slurm_cores() -> set[int]:
+    """`srun` lists the binding of every task on the node."""
+    kind = os.environ.get("SLURM_CPU_BIND_TYPE", "")
+    items = [each.partition("*")[0] for each in os.getenv("SLURM_CPU_BIND_LIST", "").split(",")]
+    with contextlib.suppress(ValueError):
+        if kind.startswith("map_cpu"):
+            return {int(each, 16 if each.startswith("0x") else 10) for each in items}
+        if kind.startswith("mask_cpu"):
+            masks = [int(each, 16) for each in items]
+            return {n for mask in masks for n in range(mask.bit_length()) if mask >> n & 1}
+    return set()
+
+
+def _launcher_cores() -> set[int]:
+    """A launcher divides its own cores between its ranks."""
+    try:
+        return os.sched_getaffinity(os.getppid())
+    except OSError:
+        return set()

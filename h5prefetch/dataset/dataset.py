@@ -10,8 +10,8 @@ from typing import Any, Literal, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from h5prefetch.client import tracebacks
 from h5prefetch.client.endpoint import Endpoint
+from h5prefetch.client.leases import clear_frames
 from h5prefetch.dataset import files as paths
 from h5prefetch.dataset import splits, statistics, subclasses
 from h5prefetch.dataset.binding import Binding
@@ -235,7 +235,7 @@ class Dataset:
             self._refresh()
             return self._read_once(indices, each)
         except BaseException as error:
-            tracebacks.let_go(error)
+            clear_frames(error)
             raise
 
     def _read_once(self, indices: Any, each: bool) -> list[list[Any]]:

@@ -13,19 +13,13 @@ import numpy.typing as npt
 
 from h5prefetch.errors import ArgumentTypeError, DeviceError, UnsupportedError, UsageError
 from h5prefetch.gpu import frameworks
-from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, Stream
+from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu
 from h5prefetch.gpu.device_array import DeviceArray, check_dtype
+from h5prefetch.gpu.streams import Stream
 from h5prefetch.user.outputs import check_fits_jax
 
 ALIGNMENT = 256
 """JAX refuses a pointer that is less aligned than its own allocations."""
-
-
-def wrap(
-    pointer: int, shape: tuple[int, ...], dtype: npt.DTypeLike, gpu: Gpu, owner: object, output: str
-) -> Any:
-    """An array over finished data, with no copy. `owner` lives as long as any view of it."""
-    return adopt(DeviceArray(pointer, tuple(map(int, shape)), np.dtype(dtype), gpu, owner), output)
 
 
 def adopt(array: DeviceArray, output: str) -> Any:

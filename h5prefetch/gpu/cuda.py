@@ -1,4 +1,4 @@
-"""GPUs, streams, events and copies: the thin layer over the CUDA driver.
+"""GPUs and copies: the thin layer over the CUDA driver.
 
 Work runs in a GPU's primary context, which torch, CuPy and JAX share. Each call makes that
 context current and restores the caller's, so any thread may call anything. Pointers and streams
@@ -20,8 +20,6 @@ from h5prefetch.gpu import driver, frameworks
 
 DEFAULT_STREAM = 0
 
-_NON_BLOCKING = 1
-_BLOCKING_SYNC, _DISABLE_TIMING = 1, 2
 _PORTABLE = 1
 _DEVICE_MEMORY = 2
 _CAPTURE_SECONDS = 0.01
@@ -174,18 +172,19 @@ class Gpu:
             driver.check(name, code)
         return not code
 
-    def _push(self) -> Any:
-        api = driver.api()  # Before the lock, which a fork may have copied while it was held.
+    @property
+    def context(self) -> Any:
+        """The primary one. It is never released: arrays may live until the process ends."""
         if self._context is None:
             with self._lock:
                 if self._context is None:
-                    # Never released: arrays that were handed out may live until the process ends.
                     self._context = driver.call("cuDevicePrimaryCtxRetain", self._device)
-        driver.check("cuCtxPushCurrent", int(api.cuCtxPushCurrent(self._context)[0]))
-        return api
+        return self._context
 
-    def free_memory(self) -> int:
-        return int(self.call("cuMemGetInfo")[0])
+    def _push(self) -> Any:
+        api = driver.api()  # Before the lock, which a fork may have copied while it was held.
+        driver.check("cuCtxPushCurrent", int(api.cuCtxPushCurrent(self.context)[0]))
+        return api
 
     def copy_to_device(self, target: int, source: int, nbytes: int, stream: int) -> None:
         """Queue a copy from the host. It is asynchronous if the source is registered."""
@@ -212,10 +211,6 @@ class Gpu:
         while stream is None and not self.try_call("cuCtxSynchronize", driver.CAPTURING):
             time.sleep(_CAPTURE_SECONDS)
 
-    def wait_event(self, stream: int, event: "Event") -> None:
-        """Hold later work on `stream` until the event's latest record. The caller goes on."""
-        self.call("cuStreamWaitEvent", stream, event.handle, 0)
-
     def register(self, pointer: int, nbytes: int) -> None:
         """Page-lock host memory for every GPU. Unregister it before it is unmapped."""
         with self.current():
@@ -228,53 +223,6 @@ class Gpu:
 
     def unregister(self, pointer: int) -> None:
         self.call("cuMemHostUnregister", pointer)
-
-
-class Stream:
-    """A stream that never waits for the default one. Pass its `handle` to copies and events."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
-        self.handle = int(gpu.call("cuStreamCreate", _NON_BLOCKING))
-        self._destroy = on_collection(self, gpu.call, "cuStreamDestroy", self.handle)
-
-    def synchronize(self) -> None:
-        self.gpu.synchronize(self.handle)
-
-    def close(self) -> None:
-        """Work already queued still runs."""
-        self._destroy()
-
-
-class Event:
-    """A point in a stream. It may be recorded again, and counts as done until it first is."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
-        # A waiting thread sleeps: by default it would spin on a core that decoders need.
-        self.handle = int(gpu.call("cuEventCreate", _BLOCKING_SYNC | _DISABLE_TIMING))
-        self._destroy = on_collection(self, gpu.call, "cuEventDestroy", self.handle)
-
-    def record(self, stream: int) -> None:
-        self.gpu.call("cuEventRecord", self.handle, stream)
-
-    def record_context(self) -> bool:
-        """Record it behind every stream. False before CUDA 12.5, and during a graph capture."""
-        try:
-            self.gpu.call("cuCtxRecordEvent", self.gpu._context, self.handle)
-        except RuntimeError:  # Also how cuda-bindings says that the driver lacks a function.
-            return False
-        return True
-
-    def query(self) -> bool:
-        """Whether all the work before the latest record has ended."""
-        return self.gpu.try_call("cuEventQuery", driver.NOT_READY, self.handle)
-
-    def synchronize(self) -> None:
-        self.gpu.call("cuEventSynchronize", self.handle)
-
-    def close(self) -> None:
-        self._destroy()
 
 
 def on_collection(owner: object, free: Callable[..., object], *arguments: Any) -> Callable[[], Any]:

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from h5prefetch.errors import OutOfRangeError, UnsupportedError
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, on_collection
-from h5prefetch.gpu.fences import free_when_unused
+from h5prefetch.gpu.streams import free_when_unused
 
 _DLPACK_CUDA = 2
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.errors import DeviceError
-from h5prefetch.gpu.cuda import Gpu, Stream
+from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.gpu.streams import Stream
 from h5prefetch.model.arrays import Array, run_edges
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
-"""GPU memory that processes share by file descriptor, through CUDA virtual memory management.
+"""Memory that a GPU shares: device segments with other processes, and locked pages with the host.
 
-The memory lives until the last process has unmapped it and closed its descriptors, so a client's
-batches outlive the daemon.
+Device segments go by file descriptor, through CUDA virtual memory management. One lives until the
+last process has unmapped it and closed its descriptors, so a client's batches outlive the daemon.
 """
 
 import contextlib
@@ -14,7 +14,8 @@ from h5prefetch.errors import DeviceError, UsageError
 from h5prefetch.gpu import driver
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, on_collection
 from h5prefetch.gpu.device_array import DeviceArray
-from h5prefetch.gpu.fences import free_when_unused
+from h5prefetch.gpu.streams import free_when_unused
+from h5prefetch.system.memory import HostSegment
 
 
 class DeviceSegment:
@@ -122,3 +123,34 @@ def _read_write(gpu: Gpu) -> Any:
 def _locate(location: Any, gpu: Gpu) -> None:
     location.type = driver.api().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     location.id = gpu.index
+
+
+class Pins:
+    """The page-locked ranges of one host segment, in this process.
+
+    A slot's extent is reused and freed whole, so its offset names it.
+    """
+
+    def __init__(self, gpu: Gpu, segment: HostSegment) -> None:
+        self._gpu, self._pointer = gpu, segment.pointer
+        self._bytes: object = segment.bytes
+        """Keeps the segment mapped until its ranges have been let go."""
+        self._locked: dict[int, bool] = {}
+
+    def pin(self, offset: int, nbytes: int) -> None:
+        """Raises DeviceError the first time that a range cannot be locked."""
+        if offset not in self._locked:
+            self._locked[offset] = False
+            self._gpu.register(self._pointer + offset, nbytes)
+            self._locked[offset] = True
+
+    def unpin(self, offset: int) -> None:
+        """Call this once a range's pages are replaced: the GPU would go on reading the old ones."""
+        if self._locked.pop(offset, False):
+            with contextlib.suppress(DeviceError):  # A ruined context has nothing to let go of.
+                self._gpu.unregister(self._pointer + offset)
+
+    def close(self) -> None:
+        for offset in list(self._locked):
+            self.unpin(offset)
+        self._bytes = None

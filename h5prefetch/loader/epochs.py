@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from h5prefetch.client import forks, tracebacks
+from h5prefetch.client.leases import clear_frames
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.errors import ChangedError, UsageError
@@ -21,6 +21,17 @@ from h5prefetch.loader.transforms import InLoop, OnThreads, Transform
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.state import Position
 from h5prefetch.system import in_use
+
+_pid = os.getpid()
+"""A system call for each batch would cost too much. A fork from C leaves this stale."""
+
+
+def _note_pid() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_pid)
 
 
 class LoopError(UsageError, RuntimeError):
@@ -201,7 +212,7 @@ class Epoch:
         except BaseException as error:
             if isinstance(error, StopIteration) and self._begun is not None:
                 self._begun[0].cursor.leave(self._begun[2].position)
-            tracebacks.let_go(error)
+            clear_frames(error)
             del self
             raise
 
@@ -209,7 +220,7 @@ class Epoch:
         loops, generation, loop = self._begun or self._begin()
         if loop.over or self._ended:
             raise StopIteration
-        if loops.pid != forks.pid and loops.pid != os.getpid():
+        if loops.pid != _pid and loops.pid != os.getpid():
             raise LoopError("this loop began before the fork; start a new one in this process")
         with loops.lock:
             if loop.broken or generation != loops.generation:

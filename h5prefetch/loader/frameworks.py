@@ -1,19 +1,90 @@
-"""Where a framework counts on torch's loader, and would fail or mislead with a `Loader`.
+"""Where a program or a framework counts on torch's loader, and a `Loader` differs.
 
-None of them asks first, so they are known by who is calling.
+Each argument that it cannot honour has a remedy. No framework asks first, so they are known by who
+is calling.
 """
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
+from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.fields import Index
-from h5prefetch.errors import UsageError
+from h5prefetch.errors import ArgumentTypeError, UsageError
+from h5prefetch.order.cursor import Cursor
+from h5prefetch.user import arguments
 
 _LIGHTNING = "lightning.pytorch", "pytorch_lightning"
 OTHER_LOADER = "h5prefetch.DataLoader, which is torch's and takes the same Dataset"
+_ARGUMENTS: dict[str, tuple[Any, str]] = {
+    "collate_fn": (
+        None,
+        "batches come stacked, so give transform= a function of a whole batch, and "
+        "Field(ragged=True) for samples of unequal shapes",
+    ),
+    "generator": (
+        None,
+        "give seed=generator.initial_seed(), or for torch's very order, "
+        "sampler=RandomSampler(dataset, generator=generator)",
+    ),
+    "prefetch_factor": (
+        None,
+        "leave it out, since the daemon reads as far ahead as its budget allows; lookahead= limits "
+        "that",
+    ),
+    "persistent_workers": (False, "leave it out, since the daemon and its cache always persist"),
+    "worker_init_fn": (
+        None,
+        "there are no worker processes, so do that work once before the loop, and seed "
+        "augmentation from a Seed() field",
+    ),
+    "multiprocessing_context": (None, "leave it out, since num_workers are threads"),
+    "pin_memory_device": ("", "give pin_memory=True alone, or device= for batches on a GPU"),
+    "in_order": (True, "leave it out, since batches always come in order"),
+}
+"""torch's default, which asks for nothing, and what to do about any other value."""
+
+TORCH_NAMES = frozenset(_ARGUMENTS)
+
+
+class OwnOrder:
+    """Stands where a `DataLoader` has its batch sampler, so that a framework can name the epoch.
+
+    Lightning restores no loader's state from a checkpoint at an epoch's end. All it does is call
+    `batch_sampler.sampler.set_epoch()`.
+    """
+
+    def __init__(self, cursor: Cursor[Binding]) -> None:
+        self._cursor = cursor
+
+    def __len__(self) -> int:
+        return self._cursor.ordering.batches()
+
+    @property
+    def sampler(self) -> Self:
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        self._cursor.name_epoch(arguments.integer(epoch, "epoch", least=0))
+
+
+def check_torch_arguments(given: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        if name not in _ARGUMENTS:
+            raise ArgumentTypeError(f"Loader got an unexpected keyword argument {name!r}")
+        default, remedy = _ARGUMENTS[name]
+        if value is not None and value != default:
+            raise ArgumentTypeError(f"a Loader takes no {name}; {remedy}")
+
+
+def check_batch_size(batch_size: Any) -> None:
+    if batch_size is None:
+        raise ArgumentTypeError(
+            "a Loader always makes batches, so batch_size cannot be None; give a sampler of index "
+            "lists as batch_sampler= with no batch_size, or index the Dataset for single samples"
+        )
 
 
 def check_missing_attribute(name: str) -> None:

@@ -10,18 +10,20 @@ import msgspec
 from h5prefetch.client import ranks
 from h5prefetch.client.delivery import Delivery
 from h5prefetch.client.endpoint import PATIENCE_SECONDS
+from h5prefetch.client.waits import Timing
 from h5prefetch.dataset import concat
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.dataset import Dataset
 from h5prefetch.errors import ArgumentTypeError, UsageError
-from h5prefetch.loader import frameworks, options, transforms
+from h5prefetch.loader import frameworks, transforms
 from h5prefetch.loader.epochs import Epoch, Loops
 from h5prefetch.loader.prefetch import Prefetcher
-from h5prefetch.loader.waits import Timing
+from h5prefetch.model.sizes import parse_size
 from h5prefetch.model.status import ClientStatus
-from h5prefetch.order import seeds
+from h5prefetch.order import samplers, seeds
 from h5prefetch.order.cursor import Cursor
 from h5prefetch.order.ordering import Ordering
+from h5prefetch.order.state import Kind
 from h5prefetch.user import arguments
 from h5prefetch.user.outputs import resolve
 
@@ -33,7 +35,7 @@ _HELD_SLOTS = 3
 """The batch in hand, the one before it, and one that the user keeps."""
 _SHOWN = frozenset({"dataset", "batch_size", "sampler", "batch_sampler", "drop_last"})
 """The arguments that are attributes too."""
-_NOT_SHOWN = options.TORCH_NAMES | {
+_NOT_SHOWN = frameworks.TORCH_NAMES | {
     *("shuffle", "seed", "shuffle_buffer", "lookahead", "shard", "even", "output", "device"),
     *("pin_memory", "transform", "num_workers", "timeout", "strict_resume"),
 }
@@ -86,15 +88,15 @@ class Loader:
         **torch_arguments: Any,
     ) -> None:
         data = self._data = concat.plain(dataset)
-        options.check_torch_arguments(torch_arguments)
-        options.check_batch_size(batch_size)
+        frameworks.check_torch_arguments(torch_arguments)
+        frameworks.check_batch_size(batch_size)
         share = ranks.parse(shard)
         if transform is not None and not callable(transform):
             raise ArgumentTypeError(f"transform must be a function, not {transform!r}")
         if not isinstance(timeout, int | float) or not timeout >= 0:
             raise UsageError(f"timeout must be a number of seconds, or 0 for none, not {timeout!r}")
         size = arguments.integer(batch_size, "batch_size", least=1)
-        kind = options.order_kind(shuffle, sampler, batch_sampler, share, size != 1 or drop_last)
+        kind = _order_kind(shuffle, sampler, batch_sampler, share, size != 1 or drop_last)
         self.dataset = dataset
         self.batch_size = None if batch_sampler is not None else size
         self.drop_last = drop_last
@@ -118,7 +120,7 @@ class Loader:
             size,
             bool(drop_last),
             0 if seed is None else int(arguments.integer(seed, "seed")),
-            options.buffer_bytes(shuffle_buffer),
+            _buffer_bytes(shuffle_buffer),
             share,
             bool(even),
             is_seed_given=seed is not None and seed is not seeds.DEFAULT,
@@ -131,7 +133,7 @@ class Loader:
         self._cursor = Cursor(ordering)
         self.sampler = sampler
         has_epochs = batch_sampler is None and not ordering.one_shot
-        self.batch_sampler = OwnOrder(self._cursor) if has_epochs else batch_sampler
+        self.batch_sampler = frameworks.OwnOrder(self._cursor) if has_epochs else batch_sampler
         self._loops: Loops | None = None
         self._last_stats: ClientStatus | None = None
 
@@ -233,27 +235,6 @@ class FixedError(UsageError, AttributeError):
     """An assignment to a loader's setting."""
 
 
-class OwnOrder:
-    """Stands where a `DataLoader` has its batch sampler, so that a framework can name the epoch.
-
-    Lightning restores no loader's state from a checkpoint at an epoch's end. All it does is call
-    `batch_sampler.sampler.set_epoch()`.
-    """
-
-    def __init__(self, cursor: Cursor[Binding]) -> None:
-        self._cursor = cursor
-
-    def __len__(self) -> int:
-        return self._cursor.ordering.batches()
-
-    @property
-    def sampler(self) -> Self:
-        return self
-
-    def set_epoch(self, epoch: int) -> None:
-        self._cursor.name_epoch(arguments.integer(epoch, "epoch", least=0))
-
-
 def _delivery(output: str | None, device: Any, pin_memory: bool, in_place: bool) -> Delivery:
     name, on_gpu = resolve(output, device)
     if not (on_gpu or pin_memory):
@@ -267,6 +248,42 @@ def _delivery(output: str | None, device: Any, pin_memory: bool, in_place: bool)
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    if isinstance(old, OwnOrder) and new is None:
+    if isinstance(old, frameworks.OwnOrder) and new is None:
         return True
     return old is new or (isinstance(old, int) and isinstance(new, Integral) and old == int(new))
+
+
+def _order_kind(shuffle: Any, sampler: Any, batch_sampler: Any, shard: Any, batching: bool) -> Kind:
+    if shuffle not in (None, False, True, "chunks"):
+        raise UsageError(f'shuffle must be False, True or "chunks", not {shuffle!r}')
+    if sampler is None and batch_sampler is None:
+        return "chunks" if shuffle == "chunks" else "shuffle" if shuffle else "sequential"
+    name: Kind = "sampler" if batch_sampler is None else "batch_sampler"
+    given = sampler if batch_sampler is None else batch_sampler
+    if not isinstance(given, Iterable) and not hasattr(given, "__getitem__"):
+        raise ArgumentTypeError(f"{name} must be an iterable of indices, not {given!r}")
+    if shuffle:
+        raise UsageError(f"{name} decides the order, so it cannot go with shuffle; leave that out")
+    for each in samplers.nested(given):
+        if shard and shard != (0, 1) and getattr(each, "num_replicas", 1) > 1:
+            raise UsageError(
+                f"a {type(each).__name__} already gives each rank its share, which shard would "
+                "divide again; leave out shard"
+            )
+    if batch_sampler is not None and (sampler is not None or batching):
+        raise UsageError(
+            "batch_sampler makes the batches, so it cannot go with batch_size, sampler or "
+            "drop_last; leave those out"
+        )
+    return name
+
+
+def _buffer_bytes(size: int | str) -> int:
+    if isinstance(size, str) and "%" in size:
+        raise UsageError(
+            f"shuffle_buffer={size!r} would make the order depend on the machine; give a size such "
+            'as "1GiB"'
+        )
+    return max(
+        1, parse_size(size if isinstance(size, str) else arguments.integer(size, "shuffle_buffer"))
+    )

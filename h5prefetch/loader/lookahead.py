@@ -10,9 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
+from h5prefetch.client.waits import Timing
 from h5prefetch.dataset.binding import Binding
 from h5prefetch.dataset.groups import BatchGroup
-from h5prefetch.loader.waits import Timing
 from h5prefetch.model.arrays import Array
 from h5prefetch.order.batching import Batches
 from h5prefetch.order.cursor import Cursor

@@ -8,16 +8,15 @@ order is ours. A user's sampler is never started early.
 import time
 from typing import Any, NamedTuple
 
-from h5prefetch.client import tracebacks
 from h5prefetch.client.channel import Channel
 from h5prefetch.client.delivery import Delivery
 from h5prefetch.client.endpoint import Endpoint
-from h5prefetch.client.waits import BatchWait
+from h5prefetch.client.leases import clear_frames
+from h5prefetch.client.waits import BatchWait, Timing
 from h5prefetch.dataset.binding import Binding, SlotBatches
 from h5prefetch.dataset.groups import BatchGroup
 from h5prefetch.errors import WaitError
 from h5prefetch.loader.lookahead import EpochQueue
-from h5prefetch.loader.waits import Timing
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.status import ClientStatus
 from h5prefetch.order.cursor import Cursor
@@ -155,7 +154,7 @@ class Prefetcher:
             return Batch(slot.next(), samples, queue.is_over)
         except Exception as error:
             slot.close()
-            tracebacks.let_go(error)
+            clear_frames(error)
             if self._slot is not None:
                 self.let_go()  # A slot tells only of its first fault.
             return Batch(None, samples, queue.is_over, error)

@@ -130,7 +130,7 @@ class OnThreads(InLoop):
 
     def _submit(self, batch: Batch) -> None:
         # Imported only here, so that a plain loop loads nothing of the GPU layer.
-        from h5prefetch.gpu.threads import as_on_this_thread
+        from h5prefetch.gpu.streams import as_on_this_thread
 
         try:
             self._futures.append(self._pool.submit(as_on_this_thread(self._finish), batch))

@@ -10,7 +10,7 @@ import numpy as np
 from h5prefetch.client import ranks
 from h5prefetch.errors import ArgumentTypeError, UsageError
 from h5prefetch.model.arrays import Array
-from h5prefetch.order import agreement, seeds
+from h5prefetch.order import seeds
 from h5prefetch.order.blocks import Blocks, by_blocks, find_blocks
 from h5prefetch.order.orders import Data, Earlier, Order, Shard, Strided
 from h5prefetch.order.permutation import key_of
@@ -82,7 +82,7 @@ class Ordering(Generic[Data]):
 
     def pick_seed(self) -> None:
         kind = "seed", self.identity(), self.kind, self.shard
-        self.random_seed = seeds.RandomSeed(agreement.take_turn(kind))
+        self.random_seed = seeds.RandomSeed(ranks.take_turn(kind))
 
     def settle_seed(self) -> None:
         """For a loop, or for a state from before one."""
@@ -106,7 +106,7 @@ class Ordering(Generic[Data]):
         if self.shard is not True or world_size == 1 or self.kind == "sequential":
             return
         kind = "epoch", self.identity(), self.kind
-        if other := agreement.other_than((kind, agreement.take_turn(kind)), epoch):
+        if other := ranks.other_than((kind, ranks.take_turn(kind)), epoch):
             raise UsageError(
                 f"rank {rank} ran epoch {epoch} where another ran epoch {other}, so their shares "
                 "overlap: one has begun more loops than the other; call set_epoch() before each"
@@ -201,14 +201,14 @@ class Ordering(Generic[Data]):
         if world_size == 1:
             return
         kind = "shuffle", self.identity(), self.kind, self.shard
-        self._turn = self._turn or agreement.take_turn(kind)
+        self._turn = self._turn or ranks.take_turn(kind)
         if self.shard:
-            if seed := agreement.other_than((kind, self._turn), self.seed):
+            if seed := ranks.other_than((kind, self._turn), self.seed):
                 raise UsageError(
                     f"rank {rank} shuffles with seed {self.seed} and another with {seed}, so their "
                     "shares would overlap; give every rank the same seed, and the same state"
                 )
-        elif not self.is_seed_given or agreement.other_than((kind, self._turn, self.seed), rank):
+        elif not self.is_seed_given or ranks.other_than((kind, self._turn, self.seed), rank):
             raise UsageError(
                 f"this is one of {world_size} ranks, and all would get the same batches; "
                 + SAME_BATCHES

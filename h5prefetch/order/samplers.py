@@ -14,9 +14,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from h5prefetch.client import ranks
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
-from h5prefetch.order import agreement
 from h5prefetch.order.batching import (
     Batcher,
     Batches,
@@ -120,14 +120,14 @@ class Sampled(Batcher):
         if world_size == 1:
             return own
         kind = "sampler", ordering.identity(), bool(ordering.shard), epoch
-        self._key = kind, agreement.take_turn((kind, rank))
+        self._key = kind, ranks.take_turn((kind, rank))
         if not (ordering.shard and own):
             return own
-        if text := agreement.agree(self._key, msgspec.json.encode(own).decode(), leads=rank == 0):
+        if text := ranks.agree(self._key, msgspec.json.encode(own).decode(), leads=rank == 0):
             return msgspec.json.decode(text, type=dict[str, bytes])
         torch = sys.modules["torch"]
         if torch.initial_seed() >> 32:  # Nobody has seeded it, so it differs on every rank.
-            turn = agreement.take_turn((kind, hash(ordering.data.files), rank, world_size))
+            turn = ranks.take_turn((kind, hash(ordering.data.files), rank, world_size))
             seeded = torch.Generator().manual_seed(key_of(ordering.seed, epoch, turn))
             return own | {GLOBAL: _state(seeded)}
         return own
@@ -150,14 +150,14 @@ class Sampled(Batcher):
         rank, world_size = ordering.ranks()
         if ordering.shard is True and self._shares is not None:
             head = [np.asarray(each).tolist() for each in self._shares.head]
-            if agreement.other_than(self._key, zlib.crc32(repr(head).encode())):
+            if ranks.other_than(self._key, zlib.crc32(repr(head).encode())):
                 raise UsageError(
                     f"rank {rank}'s sampler gives other indices than another rank's, so their "
                     "shares would overlap; seed it alike on every rank, or leave out shard if it "
                     "already gives each rank its own"
                 )
         draws_alone = not ordering.shard and world_size > 1 and generators
-        if draws_alone and agreement.other_than((self._key, generators, first.tolist()), rank):
+        if draws_alone and ranks.other_than((self._key, generators, first.tolist()), rank):
             raise UsageError(
                 f"rank {rank}'s sampler draws the same samples as another rank's; {SAME_BATCHES}"
             )

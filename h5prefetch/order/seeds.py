@@ -9,9 +9,9 @@ from functools import partial
 
 import numpy as np
 
+from h5prefetch.client import ranks
 from h5prefetch.errors import UsageError
 from h5prefetch.model.arrays import Array
-from h5prefetch.order import agreement
 from h5prefetch.order.permutation import hashes_at, key_of
 from h5prefetch.order.state import Position
 
@@ -79,8 +79,8 @@ class RandomSeed:
 
     def seed(self, is_shared: bool) -> int:
         """It can change until `torch.distributed` runs, which a framework may start late."""
-        self.stored = self.stored or agreement.agree("seed", secrets.token_hex(16))
-        if job := self.stored or agreement.job_name():
+        self.stored = self.stored or ranks.agree("seed", secrets.token_hex(16))
+        if job := self.stored or ranks.job_name():
             text = f"{job} {self.turn}".encode(errors="surrogateescape")
             return int.from_bytes(hashlib.blake2b(text, digest_size=_BYTES).digest())
         if is_shared:

@@ -20,8 +20,8 @@ import numpy as np
 import numpy.typing as npt
 
 from h5prefetch.errors import Error
-from h5prefetch.gpu.cuda import Event
 from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.gpu.streams import Event
 from h5prefetch.model.arrays import run_edges
 from h5prefetch.system import in_use
 from h5prefetch.writing import ragged

@@ -41,7 +41,7 @@ wanted = ("torch", "cupy", "jax", "kvikio", "cuda-bindings", "numpy", "h5py")
 found = {(each.name or "").lower(): each.version for each in importlib.metadata.distributions()}
 print(", ".join(f"{name} {found[name]}" for name in sorted(found) if name.startswith(wanted)))
 print("CUDA", driver.call("cuDriverGetVersion"), Gpu.all())
-print(Gpu.at(0).free_memory() >> 20, "MiB free")
+print(Gpu.at(0).call("cuMemGetInfo")[0] >> 20, "MiB free")
 """
 
 

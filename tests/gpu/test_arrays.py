@@ -9,9 +9,9 @@ from standin import Card, on_both, on_standin
 
 from h5prefetch.errors import ArgumentTypeError, DeviceError, UnsupportedError, UsageError
 from h5prefetch.gpu import frameworks
-from h5prefetch.gpu.arrays import device_view, upload, wrap
+from h5prefetch.gpu.arrays import adopt, device_view, upload
 from h5prefetch.gpu.cuda import Gpu
-from h5prefetch.gpu.device_array import capsule
+from h5prefetch.gpu.device_array import DeviceArray, capsule
 from h5prefetch.gpu.segment import DeviceSegment
 
 CPU = (1, 0)
@@ -82,13 +82,13 @@ def test_jax_adopts_a_capsule_and_keeps_its_owner() -> None:
 def test_a_wrapped_array_is_on_its_gpu_and_holds_its_memory(card: Card) -> None:
     gpu = Gpu.find("cuda:1")
     view = DeviceSegment.create(gpu, 1).view(256, 24)
-    array = wrap(view.pointer, (2, 3), "f4", gpu, view, "dlpack")
+    array = adopt(DeviceArray(view.pointer, (2, 3), np.dtype("f4"), gpu, view), "dlpack")
     assert array.__dlpack_device__() == (2, 1)
     with pytest.raises((BufferError, RuntimeError), match="device"):
         np.from_dlpack(array)
     for dtype in (">f4", "S4", np.longdouble):
         with pytest.raises(UnsupportedError):
-            wrap(view.pointer, (1,), dtype, gpu, view, "dlpack")
+            adopt(DeviceArray(view.pointer, (1,), np.dtype(dtype), gpu, view), "dlpack")
     unconsumed = array.__dlpack__()
     del view, array
     assert card.mapped() > 0

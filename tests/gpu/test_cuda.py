@@ -9,9 +9,10 @@ from standin import Card, on_both, on_standin, spawn
 
 from h5prefetch.errors import DeviceError, MissingPackageError, UsageError
 from h5prefetch.gpu import driver
-from h5prefetch.gpu.cuda import Event, Gpu, Stream
+from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.gpu.segment import DeviceSegment
+from h5prefetch.gpu.streams import Event, Stream
 
 
 @pytest.mark.skipif(driver.installed(), reason="this machine has a driver")
@@ -65,7 +66,7 @@ def test_exclusive_mode_is_found_without_taking_the_gpu(card: Card) -> None:
     with pytest.raises(DeviceError, match=r"exclusive-process.*nvidia-smi -c DEFAULT"):
         Gpu.by_uuid(Gpu.at(0).uuid)
     assert card.contexts() == 0
-    assert Gpu.at(0).free_memory() == Gpu.at(0).total_memory
+    assert Gpu.at(0).call("cuMemGetInfo")[0] == Gpu.at(0).total_memory
     assert spawn(find_the_gpu_busy).wait() == 0
 
 
@@ -114,7 +115,7 @@ def test_copies_run_in_order_from_any_thread() -> None:
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(work).result()
-    gpu.wait_event(0, event)
+    event.synchronize()
     gpu.copy_to_host(result.ctypes.data, second.pointer, 100, 0)
     gpu.synchronize(0)
     assert result.tolist() == [*range(90), *[7] * 10]

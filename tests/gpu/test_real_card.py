@@ -17,11 +17,11 @@ import pytest
 from standin import on_both, on_gpu, spawn, until
 
 from h5prefetch.gpu import driver
-from h5prefetch.gpu.arrays import current_stream, device_view, upload, wrap
-from h5prefetch.gpu.cuda import Event, Gpu, Stream
+from h5prefetch.gpu.arrays import adopt, current_stream, device_view, upload
+from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.device_array import DeviceArray
-from h5prefetch.gpu.fences import Fence
 from h5prefetch.gpu.segment import DeviceSegment
+from h5prefetch.gpu.streams import Event, Fence, Stream
 from h5prefetch.storage.backend import choose
 from h5prefetch.system.memory import HostSegment
 from h5prefetch.writing.writer import Writer
@@ -53,9 +53,10 @@ def open_every_type(output: str, fd: int, size: int) -> None:
         owner = segment.view(256 * number, values.nbytes)
         gpu.copy_to_device(owner.pointer, values.ctypes.data, values.nbytes, 0)
         gpu.synchronize(0)
-        array, alive = wrap(owner.pointer, (2, 3), code, gpu, owner, output), weakref.ref(owner)
-        assert device_view(array).pointer == owner.pointer
-        assert tuple(wrap(owner.pointer, (0, 3), code, gpu, None, output).shape) == (0, 3)
+        array = adopt(DeviceArray(owner.pointer, (2, 3), values.dtype, gpu, owner), output)
+        empty = adopt(DeviceArray(owner.pointer, (0, 3), values.dtype, gpu, None), output)
+        alive = weakref.ref(owner)
+        assert (device_view(array).pointer, tuple(empty.shape)) == (owner.pointer, (0, 3))
         del owner
         assert alive() is not None
         np.testing.assert_array_equal(device_view(array[1]).to_host(), values[1], strict=True)
@@ -68,7 +69,7 @@ def open_every_type(output: str, fd: int, size: int) -> None:
 def test_a_fence_follows_the_frameworks_kernels(output: str) -> None:
     gpu = gpu_for(output)
     ones = DeviceArray.from_host(gpu, np.ones((4096, 4096), np.float32))
-    array = wrap(ones.pointer, ones.shape, ones.dtype, gpu, ones, output)
+    array = adopt(ones, output)
     # Neither the kernels nor the overwriting use the default stream, which would order them itself.
     other, stream = Stream(gpu), partial(current_stream, "jax") if output == "jax" else None
     with side_stream(output):
@@ -108,7 +109,7 @@ def test_a_frameworks_batches_are_written(output: str, options: Any, tmp_path: P
 @on_both
 def test_shared_host_memory_can_be_page_locked_writable_and_read_only() -> None:
     gpu, segment = Gpu.find("cuda"), HostSegment.create(1 << 30)
-    gpu.free_memory()
+    assert gpu.context
     start = time.perf_counter()
     gpu.register(segment.pointer, segment.size)
     print(f"page-locking 1 GiB took {time.perf_counter() - start:.3f} s on {gpu}")

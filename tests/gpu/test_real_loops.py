@@ -13,10 +13,10 @@ from standin.loops import GZIP, WIDTH, serve
 import h5prefetch
 from h5prefetch import Dataset, Field, Index, Loader
 from h5prefetch.gpu.arrays import device_view, on_device
-from h5prefetch.gpu.cuda import Gpu, Stream
+from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.device_array import DeviceArray
-from h5prefetch.gpu.fences import Fence
 from h5prefetch.gpu.rows import KernelMover, best_mover
+from h5prefetch.gpu.streams import Fence, Stream
 
 each_framework = pytest.mark.parametrize("output", ["torch", "cupy", "jax"])
 

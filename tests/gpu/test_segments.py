@@ -14,8 +14,9 @@ import pytest
 from standin import Card, on_both, on_standin, spawn, until
 
 from h5prefetch.errors import DeviceError, OutOfRangeError
-from h5prefetch.gpu.cuda import Gpu, Stream
+from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.segment import DeviceSegment
+from h5prefetch.gpu.streams import Stream
 from h5prefetch.system.memory import HostSegment
 
 SIZE = 3 << 20

@@ -13,8 +13,9 @@ from standin.loops import GZIP, WIDTH, ids, on_device, serve
 
 from h5prefetch import Dataset, Index, Loader, concat
 from h5prefetch.gpu import driver
-from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu, Stream
+from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu
 from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.gpu.streams import Stream
 
 ROWS = 400
 

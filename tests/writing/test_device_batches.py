@@ -7,8 +7,9 @@ import h5py
 import numpy as np
 from standin import Card, on_both, on_standin, until
 
-from h5prefetch.gpu.cuda import Gpu, Stream
+from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.device_array import DeviceArray
+from h5prefetch.gpu.streams import Stream
 from h5prefetch.writing.writer import Writer
 
 VALUES = np.random.default_rng(0).random((12, 5001), np.float32)

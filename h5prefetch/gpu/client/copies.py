@@ -15,9 +15,9 @@ from h5prefetch.client.delivery import SMALL_BYTES, Shape
 from h5prefetch.errors import DeviceError, WaitError
 from h5prefetch.gpu import frameworks
 from h5prefetch.gpu.arrays import ALIGNMENT
-from h5prefetch.gpu.cuda import Gpu, Stream
+from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.device_array import DeviceArray
-from h5prefetch.gpu.fences import Fence
+from h5prefetch.gpu.streams import Fence, Stream
 from h5prefetch.model.arrays import Array, round_up
 
 _SMALL_BLOCK, _LARGE_BLOCK = 256 << 10, 2 << 20

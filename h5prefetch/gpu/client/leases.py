@@ -24,9 +24,8 @@ from h5prefetch.gpu import driver, frameworks
 from h5prefetch.gpu.arrays import current_stream
 from h5prefetch.gpu.cuda import DEFAULT_STREAM, Gpu
 from h5prefetch.gpu.device_array import DeviceArray
-from h5prefetch.gpu.fences import Fence, free_when_unused
-from h5prefetch.gpu.pins import Pins
-from h5prefetch.gpu.segment import DeviceSegment
+from h5prefetch.gpu.segment import DeviceSegment, Pins
+from h5prefetch.gpu.streams import Fence, free_when_unused
 from h5prefetch.system.memory import HostSegment
 from h5prefetch.user.progress import TICK_SECONDS
 from h5prefetch.wire import protocol

@@ -10,9 +10,10 @@ import numpy as np
 
 from h5prefetch.errors import DeviceError, MissingPackageError, UsageError
 from h5prefetch.gpu import arrays, frameworks
-from h5prefetch.gpu.cuda import Gpu, Stream
+from h5prefetch.gpu.cuda import Gpu
 from h5prefetch.gpu.device_array import DeviceArray, check_dtype
-from h5prefetch.gpu.pins import Pins
+from h5prefetch.gpu.segment import Pins
+from h5prefetch.gpu.streams import Stream
 from h5prefetch.model.selection import Pick, Span
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.storage.kvikio_library import GUEST_THREADS

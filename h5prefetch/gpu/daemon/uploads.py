@@ -18,10 +18,10 @@ import numpy as np
 
 from h5prefetch.errors import BudgetError, DeviceError, Error, Failure
 from h5prefetch.gpu.arrays import ALIGNMENT
-from h5prefetch.gpu.cuda import Stream
 from h5prefetch.gpu.daemon.memory import Cached, GpuMemory, Ring
 from h5prefetch.gpu.device_array import DeviceArray
-from h5prefetch.gpu.pins import Pins
+from h5prefetch.gpu.segment import Pins
+from h5prefetch.gpu.streams import Stream
 from h5prefetch.model.arrays import Array, round_up, run_edges
 from h5prefetch.model.status import Tally
 from h5prefetch.planner.demand import Demand
