@@ -69,7 +69,7 @@ class Fallback:
     def _load(self, numbers: list[int], first: int) -> None:
         layout = self._layout
         which = Node.of(layout), layout.cwd, hash(layout), layout.shape
-        self._workers.read(
+        self._workers.call(
             ReadChunks(*which, self._block, numbers), partial(self._place, numbers, first)
         )
 
