@@ -4,7 +4,6 @@ imagecodecs loads an extension when one of its functions is first named, so a pi
 the codecs that it uses.
 """
 
-import bz2
 import functools
 from collections.abc import Callable
 from itertools import count
@@ -13,30 +12,26 @@ from typing import Any, NamedTuple
 import imagecodecs
 import numpy as np
 
-from h5prefetch.chunks import blosc, framed
-from h5prefetch.chunks.codec import Codec, UnusualError, fitted
-from h5prefetch.chunks.scale_offset import scale_offset
-from h5prefetch.chunks.zfp import zfp
+from h5prefetch.chunks import blosc, codec, framed, packed
+from h5prefetch.chunks.codec import Codec, UnusualError
 from h5prefetch.model.layout import Filter
-from h5prefetch.native import kernel
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 
-_CHECKSUM_BYTES = 4
 _WAYS = range(3)
 _OPENING_TURNS = 2 * len(_WAYS)
 _TURNS_BETWEEN_TRIALS = 32
 _CODECS: dict[int, Callable[[tuple[int, ...]], Codec | None]] = {
     DEFLATE: lambda _: imagecodecs.deflate_decode,
-    SHUFFLE: lambda parameters: _shuffle(parameters),
-    4: lambda parameters: _szip(parameters),
-    6: scale_offset,
-    307: lambda _: _bzip2,
+    SHUFFLE: codec.shuffle,
+    4: codec.szip,
+    6: packed.scale_offset,
+    307: lambda _: codec.bzip2,
     32000: lambda _: imagecodecs.lzf_decode,
     32001: lambda _: blosc.blosc,
     32004: lambda _: framed.lz4,
     32008: framed.bitshuffle,
-    32013: zfp,
+    32013: packed.zfp,
     32015: lambda _: imagecodecs.zstd_decode,
     32026: lambda _: blosc.blosc2,
 }
@@ -100,7 +95,7 @@ def pipeline(filters: tuple[Filter, ...], mask: int, nbytes: int) -> Pipeline:
     for stage in stages:
         decode = _before(stage, limit, decode)
         if stage.id == FLETCHER32:
-            limit += _CHECKSUM_BYTES
+            limit += codec.CHECKSUM_BYTES
         elif stage.id != SHUFFLE:
             # Compression can grow data, most of all in tiny blocks, though never by this much.
             limit += 2 * nbytes + 1024
@@ -111,12 +106,12 @@ def pipeline(filters: tuple[Filter, ...], mask: int, nbytes: int) -> Pipeline:
 def _before(stage: Filter, limit: int, rest: Codec | None) -> Codec:
     """Undo `stage`, which gives at most `limit` bytes, and then the `rest`."""
     if stage.id == FLETCHER32:
-        then = rest or _copy
-        return lambda data, out: then(_verified(data), out=out)
-    codec = _codec(stage) or _leave_to_hdf5
+        then = rest or codec.copy
+        return lambda data, out: then(codec.verified(data), out=out)
+    undo = _codec(stage) or _leave_to_hdf5
     if rest is None:
-        return codec
-    return lambda data, out: rest(memoryview(codec(data, out=np.empty(limit, np.uint8))), out=out)
+        return undo
+    return lambda data, out: rest(memoryview(undo(data, out=np.empty(limit, np.uint8))), out=out)
 
 
 def _codec(stage: Filter) -> Codec | None:
@@ -125,62 +120,3 @@ def _codec(stage: Filter) -> Codec | None:
 
 def _leave_to_hdf5(data: memoryview, out: Any) -> Any:
     raise UnusualError
-
-
-def _copy(data: memoryview, out: Any) -> Any:
-    out = fitted(out, len(data))
-    np.asarray(out)[:] = data
-    return out
-
-
-def _shuffle(parameters: tuple[int, ...]) -> Codec | None:
-    sound = len(parameters) == 1 and parameters[0] > 0
-    return functools.partial(_unshuffle_one, parameters[0]) if sound else None
-
-
-def _unshuffle_one(size: int, data: memoryview, out: Any) -> Any:
-    source, target = np.asarray(data), np.asarray(fitted(out, len(data)))
-    whole = len(data) - len(data) % size
-    if whole:
-        kernel.loops.unshuffle(source[:whole], target[:whole], whole, size)
-    target[whole:] = source[whole:]
-    return target
-
-
-def _verified(data: memoryview) -> memoryview:
-    body, stored = data[:-_CHECKSUM_BYTES], bytes(data[-_CHECKSUM_BYTES:])
-    if body:
-        right = imagecodecs.h5checksum_fletcher32(body).to_bytes(_CHECKSUM_BYTES, "little")
-        # Before 1.6.3, HDF5 swapped the bytes of each half. It still accepts that.
-        if stored == right or stored == bytes((right[1], right[0], right[3], right[2])):
-            return body
-    raise ValueError("its fletcher32 checksum is wrong")
-
-
-def _szip(parameters: tuple[int, ...]) -> Codec | None:
-    if len(parameters) != 4:
-        return None
-    # libaec divides by these, and allocates by them, unchecked.
-    _, block, bits, scanline = parameters
-    sound = block in range(2, 33, 2) and 0 < scanline <= 4096 and (0 < bits <= 32 or bits == 64)
-    return functools.partial(_unszip, parameters) if sound else None
-
-
-def _unszip(parameters: tuple[int, ...], data: memoryview, out: Any) -> Any:
-    if len(data) <= 4:
-        raise ValueError("its szip header is cut short")
-    out = fitted(out, int.from_bytes(data[:4], "little"))
-    # Given the header, imagecodecs reports that length even when the data ends early.
-    return imagecodecs.szip_decode(data[4:], *parameters, out=out)
-
-
-def _bzip2(data: memoryview, out: Any) -> Any:
-    """imagecodecs would not say whether the stream ended, and so whether its checksum held."""
-    stream = bz2.BZ2Decompressor()
-    try:
-        values = stream.decompress(data, len(out) + 1)
-    except OSError as error:
-        raise ValueError(f"bzip2 refuses it: {error}") from None
-    if not stream.eof:
-        raise ValueError("its bzip2 stream does not end with the chunk")
-    return _copy(memoryview(values), out)

@@ -9,8 +9,7 @@ import numpy as np
 
 from h5prefetch.chunks import filters
 from h5prefetch.chunks.codec import Codec
-from h5prefetch.chunks.grid import Shape
-from h5prefetch.chunks.index import UNWRITTEN, ChunkIndex
+from h5prefetch.chunks.grid import UNWRITTEN, ChunkIndex, Shape
 from h5prefetch.errors import Error
 from h5prefetch.model.arrays import Array, offsets, run_edges
 from h5prefetch.model.layout import Layout, Stamp

@@ -13,8 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from h5prefetch.chunks.grid import chunk_counts
-from h5prefetch.chunks.index import ChunkIndex
+from h5prefetch.chunks.grid import ChunkIndex, chunk_counts
 from h5prefetch.errors import DamagedError, TouchedError
 from h5prefetch.hdf5.gate import Gate
 from h5prefetch.hdf5.requests import List, ListChunks, Listed, Node, Rules, Workers

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5prefetch.chunks import codec
-from h5prefetch.chunks.grid import Shape, as_bytes, chunk_error, damage
-from h5prefetch.chunks.index import ChunkIndex
+from h5prefetch.chunks.grid import ChunkIndex, Shape, as_bytes, chunk_error, damage
 from h5prefetch.chunks.sources import ChunkSource, ChunkSources
 from h5prefetch.errors import DamagedError, Error
 from h5prefetch.hdf5.catalog import ChunkIndexes
