@@ -66,7 +66,7 @@ def digests(table: Table, portable: bool) -> tuple[bytes, bytes]:
 
 def _view(geometry: Geometry, boxes: bool) -> bytes:
     picks = [repr(pick) for pick in geometry.cut.picks]
-    grid = geometry.block, geometry.to_device, geometry.unit_columns, block_rows(geometry, boxes)
+    grid = geometry.block, geometry.as_runs, geometry.unit_columns, block_rows(geometry, boxes)
     members = geometry.conversion.members
     converted = members and (members.paths, members.stacked), geometry.conversion.unpack
     view = geometry.cut.axes, picks, dtypes.encode(geometry.dtype), converted, boxes, grid

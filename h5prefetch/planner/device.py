@@ -12,7 +12,7 @@ from h5prefetch.planner import tuning
 
 
 class Tier:
-    """It sees numbers only. The caller allocates what is taken here, and frees what is evicted."""
+    """Keys with sizes, of which those that nobody uses can be evicted."""
 
     def __init__(self) -> None:
         self.bytes = 0

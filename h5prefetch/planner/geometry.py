@@ -88,8 +88,6 @@ class Geometry:
         rows = self.by_row and large and (narrowed or self.cast is not None)
         self.as_runs = not divided and (strided if boxes else rows)
         """Whether samples are read straight into slots. The page cache already holds them."""
-        self.to_device = self.as_runs and self.one_run and not boxes
-        """Whether they can be read straight into a GPU too."""
 
     def _is_strided(self) -> bool:
         # Text may refuse a cast, and that is reported by the block.

@@ -1,4 +1,4 @@
-"""When to visit a unit: as late as the trainer allows, and no later than waiting pays.
+"""When to visit a unit, and in how large jobs.
 
 A visit serves every slot in the window. The later it comes, the further the window has rolled and
 the fewer visits an epoch takes. So a unit is due when one of these holds:
@@ -13,11 +13,14 @@ asked for, which takes the fewest visits.
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array
+from h5prefetch.model.arrays import Array, run_edges
 from h5prefetch.planner import tuning
+from h5prefetch.planner.disk import SAVED
+from h5prefetch.planner.shares import Machine
 from h5prefetch.planner.window import Lane
 
 
@@ -66,3 +69,70 @@ def _last_settled(lane: Lane) -> int | None:
         range(first, first + len(window.slots)), horizon, key=lambda n: window.slots[n].end_sample
     )
     return first + count - 1 if count else None
+
+
+def costs(lane: Lane, units: Array) -> Array:
+    """The work of each, as the bytes that could be decoded in its time."""
+    table, disk = lane.table, lane.disk_in_use
+    each: Array = table.unit_bytes[parts := table.part_of_unit(units)]
+    if table.contiguous:
+        each //= tuning.READING_SPEEDUP
+    elif disk and disk.saved:
+        each[disk.states_of(table, units) == SAVED] //= tuning.READING_SPEEDUP
+    pieces = lane.window.grant / lane.window.sample_bytes * lane.sample_items / max(1, table.units)
+    each += table.unit_chunks[parts] * tuning.CHUNK_OVERHEAD_BYTES
+    each += tuning.UNIT_OVERHEAD_BYTES + int(pieces * tuning.PIECE_OVERHEAD_BYTES)
+    return each
+
+
+class JobSizes:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self.depth = machine.reads
+        """How many jobs may be out at once."""
+        self.urgent_bytes = 0
+        """Of the round that is being made. Threads share all of that, not each band of it."""
+
+    def round_bytes(self, lane: Lane) -> int:
+        return self.depth * self.job_bytes(lane)
+
+    def job_bytes(self, lane: Lane, decodes: bool = True) -> int:
+        """Every job costs a turn of the event loop, so they are as large as leaves enough."""
+        # Past two a thread, jobs are out for slow reads, and a long one would hold up its slot.
+        threads = self._machine.threads
+        jobs = threads + min(
+            self.depth + 1 - threads, tuning.WAITING_JOBS + threads // tuning.WAITING_JOBS_SHARE
+        )
+        jobs += 3 * max(0, self.depth - 2 * threads)
+        most = tuning.MOST_JOB_BYTES * (1 + (threads >= tuning.MANY_THREADS))
+        most = most if decodes else tuning.MOST_COPY_BYTES
+        return min(most, max(tuning.LEAST_JOB_BYTES, lane.window.grant // jobs))
+
+    def _shared_bytes(self, lane: Lane, nbytes: int) -> int:
+        """For work that a client needs now or next, which all threads should share."""
+        share = -(-nbytes // self._machine.threads)
+        least = tuning.LEAST_JOB_BYTES * self._machine.slot_factor
+        return min(self.job_bytes(lane), max(least, share))
+
+    def edges(self, lane: Lane, costs: Array, deadlines: Array) -> Array:
+        """Cut work into jobs. The slot that the client waits for shares none with later ones."""
+        before = costs.cumsum() - costs
+        urgent = np.broadcast_to(deadlines <= lane.window.wanted, len(costs))
+        nbytes = int(costs[urgent].sum())
+        rest = int(before[-1] + costs[-1]) - nbytes
+        even = -(-rest // max(1, round(rest / self.job_bytes(lane))))
+        shared = self._shared_bytes(lane, max(nbytes, self.urgent_bytes))
+        return run_edges(np.where(urgent, before // shared, -1 - (before - nbytes) // max(1, even)))
+
+    def copy_bytes(self, lane: Lane, deadline: int, nbytes: int) -> int:
+        # The slot after the wanted one may have a single step to get ready in, as at the start.
+        urgent = deadline <= lane.window.wanted + 1
+        size = self._shared_bytes(lane, nbytes) if urgent else self.job_bytes(lane, decodes=False)
+        # Many threads would end short copies faster than Python starts them, and have other slots.
+        least = lane.window.planned * self._machine.threads * tuning.THREAD_COPY_BYTES
+        return max(size, min(least, tuning.MOST_COPY_BYTES))
+
+    def copy_cuts(self, lane: Lane, deadline: int, length: int, nbytes: int) -> Iterator[slice]:
+        size = self.copy_bytes(lane, deadline, nbytes)
+        step = -(-length // max(1, round(nbytes / size)))
+        return (slice(start, start + step) for start in range(0, length, step))

@@ -50,7 +50,7 @@ class Planner:
 
     def set_depth(self, depth: int) -> None:
         """Say how many jobs may be out at once. Any commands come with the next `handle`."""
-        self._rounds.depth = depth
+        self._rounds.sizes.depth = depth
         # Past two a thread, jobs are only out because reads stall.
         slow = depth > 2 * self.machine.threads
         self._doubts = self._doubts + 1 if slow != self.budget.slow_storage else 0
@@ -346,7 +346,7 @@ class Planner:
         while passed < len(windows):
             window = windows[(self._turn + passed) % len(windows)]
             passed += 1
-            if window.running and len(self.running) >= self._rounds.depth:
+            if window.running and len(self.running) >= self._rounds.sizes.depth:
                 continue
             if buffers_free and self.budget.may_buffer(window, 1):
                 self._start_rounds(window)

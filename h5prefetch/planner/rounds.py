@@ -41,10 +41,7 @@ class Rounds:
     def __init__(self, cache: Cache, machine: Machine, budget: Budget) -> None:
         self._cache, self._machine, self._budget = cache, machine, budget
         self._serial = count()
-        self.depth = machine.reads
-        """How many jobs may be out at once."""
-        self._urgent_bytes = 0
-        """Of the round that is being made. Threads share all of that, not each band of it."""
+        self.sizes = pacing.JobSizes(machine)
         self._leaders: Leaders | None = None
         self._led: list[Visit | Fill] = []
         """Both are set while the jobs of a round's siblings are made."""
@@ -68,7 +65,7 @@ class Rounds:
         for kind, rows in ((ReadRows, as_runs), (Clear, zero)):
             if rows is not None:
                 nbytes = demand.nbytes * len(rows.part) // demand.count
-                for cut in self._cuts(lane, slot.number, len(rows.part), nbytes):
+                for cut in self.sizes.copy_cuts(lane, slot.number, len(rows.part), nbytes):
                     part = RowPlaces(rows.part[cut], rows.row[cut], rows.place[cut] + base)
                     self._queue(kind(lane, slot.number, part, writes=writes))
         if not len(pieces):
@@ -111,7 +108,7 @@ class Rounds:
         parts = table.part_of_unit(claim.units)
         held = int((table.unit_bytes[parts] * table.band_units[parts]).sum())
         nbytes = min(held, len(slots) * lane.window.slots[slots.start].nbytes)
-        for each in claim.cut(round(nbytes / self._copy_bytes(lane, slots.start, nbytes))):
+        for each in claim.cut(round(nbytes / self.sizes.copy_bytes(lane, slots.start, nbytes))):
             self._gather(each, claim.units, Writes.to(lane, each.slots))
 
     def start(self, lane: Lane, lanes: list[Lane], rivals: int) -> None:
@@ -132,19 +129,19 @@ class Rounds:
         first = rivals > 1 and not window.wanted
         size = len(units) // (tuning.FIRST_ROUNDS if first else tuning.ROUNDS)
         if due > size:
-            costs = _costs(
+            costs = pacing.costs(
                 lane, units[: min(due, tuning.ROUND_UNITS * self._machine.threads)]
             ).cumsum()
-            enough = self.depth * self._job_bytes(lane)
+            enough = self.sizes.round_bytes(lane)
             size = max(size, int(costs.searchsorted(enough)) + 1)
         size = min(size, due)
         lane.changed = size < due
         lane.wake = window.wanted + margin + 1 if margin and size == due else 0
         mark = next(self._serial)
         urgent = units[: min(size, int(deadlines.searchsorted(window.wanted, "right")))]
-        self._urgent_bytes = int(_costs(lane, urgent).sum()) if len(urgent) else 0
+        self.sizes.urgent_bytes = int(pacing.costs(lane, urgent).sum()) if len(urgent) else 0
         self._serve(lane, lanes, units[:size], deadlines[:size])
-        self._urgent_bytes = 0
+        self.sizes.urgent_bytes = 0
         if size and lane.siblings:
             made = (job for _, serial, job in window.queue if serial > mark)
             self._add_companions([job for job in made if isinstance(job, Visit | Fill)], lanes)
@@ -154,7 +151,7 @@ class Rounds:
         if disk.buffer_bytes > self._budget.buffer_limit:
             disk.crowded = not lane.window.idle
             return
-        saving, units = disk.begin_owed(lane.table, self.depth * self._job_bytes(lane))
+        saving, units = disk.begin_owed(lane.table, self.sizes.round_bytes(lane))
         deadline = lane.window.wanted
         cuts = self._unit_cuts(lane, units, deadline)
         jobs = [Visit(lane, deadline, units[cut], [], disk=disk, saving=saving) for cut in cuts]
@@ -198,7 +195,7 @@ class Rounds:
             waiting = np.isin(units, lane.backlog.deadlines()[0])
             units, deadlines = units[waiting], deadlines[waiting]
         if len(units):
-            costs = _costs(lane, units)
+            costs = pacing.costs(lane, units)
             edges = pairwise(self._job_edges(lane, units, costs, deadlines).tolist())
             jobs = [Visit(lane, int(deadlines[a]), np.sort(units[a:b]), []) for a, b in edges]
             self._deliver(jobs, lanes)
@@ -234,7 +231,7 @@ class Rounds:
         """Queue the second round for those of these bands that need one."""
         disk = saving.disk
         groups, sizes = disk.groups(lane.table, saving.strips)
-        for a, b in pairwise(run_edges(offsets(sizes)[:-1] // self._job_bytes(lane)).tolist()):
+        for a, b in pairwise(run_edges(offsets(sizes)[:-1] // self.sizes.job_bytes(lane)).tolist()):
             job = Arrange(lane, deadline, groups[a:b], disk=disk, saving=saving)
             job.buffer_bytes, job.pass_bytes = disk.arrange_bytes, disk.pass_bytes
             self._queue(job)
@@ -246,7 +243,7 @@ class Rounds:
         if count := int(np.count_nonzero(chosen)):
             pieces = pieces if count == len(pieces) else pieces[chosen]
             places = pieces.place + (slot.offset + slot.starts[lane.index])
-            for cut in self._cuts(lane, slot.number, count, int(count * each_bytes)):
+            for cut in self.sizes.copy_cuts(lane, slot.number, count, int(count * each_bytes)):
                 yield Pieces(pieces.unit[cut], pieces.position[cut], places[cut])
 
     def _use_disk(
@@ -324,12 +321,17 @@ class Rounds:
         heads = units - (units - table.first_unit[part]) % table.band_units[part]
         first = np.sort(np.unique(heads, return_index=True)[1])
         heads, deadlines, part = heads[first], deadlines[first], part[first]
-        costs = _costs(lane, heads) * table.band_units[part]
+        costs = pacing.costs(lane, heads) * table.band_units[part]
         for a, b in pairwise(self._job_edges(lane, heads, costs, deadlines).tolist()):
             yield np.sort(heads[a:b]), int(deadlines[a])
 
+    def _job_edges(self, lane: Lane, units: Array, costs: Array, deadlines: Array) -> Array:
+        if self._leaders:
+            return run_edges(self._leaders.jobs_of(lane.table, units))
+        return self.sizes.edges(lane, costs, deadlines)
+
     def _unit_cuts(self, lane: Lane, units: Array, deadline: int) -> list[slice]:
-        edges = self._job_edges(lane, units, _costs(lane, units), np.array([deadline]))
+        edges = self._job_edges(lane, units, pacing.costs(lane, units), np.array([deadline]))
         return [slice(a, b) for a, b in pairwise(edges.tolist())]
 
     def _gather(self, pieces: Pieces | Needs, units: Array, writes: Writes) -> None:
@@ -340,49 +342,6 @@ class Rounds:
         self._queue(
             Gather(writes.lane, writes.first.number, pieces, addresses, pinned, writes=[writes])
         )
-
-    def _job_bytes(self, lane: Lane, decodes: bool = True) -> int:
-        """Every job costs a turn of the event loop, so they are as large as leaves enough."""
-        # Past two a thread, jobs are out for slow reads, and a long one would hold up its slot.
-        threads = self._machine.threads
-        jobs = threads + min(
-            self.depth + 1 - threads, tuning.WAITING_JOBS + threads // tuning.WAITING_JOBS_SHARE
-        )
-        jobs += 3 * max(0, self.depth - 2 * threads)
-        most = tuning.MOST_JOB_BYTES * (1 + (threads >= tuning.MANY_THREADS))
-        most = most if decodes else tuning.MOST_COPY_BYTES
-        return min(most, max(tuning.LEAST_JOB_BYTES, lane.window.grant // jobs))
-
-    def _shared_bytes(self, lane: Lane, nbytes: int) -> int:
-        """For work that a client needs now or next, which all threads should share."""
-        share = -(-nbytes // self._machine.threads)
-        least = tuning.LEAST_JOB_BYTES * self._machine.slot_factor
-        return min(self._job_bytes(lane), max(least, share))
-
-    def _job_edges(self, lane: Lane, units: Array, costs: Array, deadlines: Array) -> Array:
-        """Cut work into jobs. The slot that the client waits for shares none with later ones."""
-        if self._leaders:
-            return run_edges(self._leaders.jobs_of(lane.table, units))
-        before = costs.cumsum() - costs
-        urgent = np.broadcast_to(deadlines <= lane.window.wanted, len(costs))
-        nbytes = int(costs[urgent].sum())
-        rest = int(before[-1] + costs[-1]) - nbytes
-        even = -(-rest // max(1, round(rest / self._job_bytes(lane))))
-        shared = self._shared_bytes(lane, max(nbytes, self._urgent_bytes))
-        return run_edges(np.where(urgent, before // shared, -1 - (before - nbytes) // max(1, even)))
-
-    def _copy_bytes(self, lane: Lane, deadline: int, nbytes: int) -> int:
-        # The slot after the wanted one may have a single step to get ready in, as at the start.
-        urgent = deadline <= lane.window.wanted + 1
-        size = self._shared_bytes(lane, nbytes) if urgent else self._job_bytes(lane, decodes=False)
-        # Many threads would end short copies faster than Python starts them, and have other slots.
-        least = lane.window.planned * self._machine.threads * tuning.THREAD_COPY_BYTES
-        return max(size, min(least, tuning.MOST_COPY_BYTES))
-
-    def _cuts(self, lane: Lane, deadline: int, length: int, nbytes: int) -> Iterator[slice]:
-        size = self._copy_bytes(lane, deadline, nbytes)
-        step = -(-length // max(1, round(nbytes / size)))
-        return (slice(start, start + step) for start in range(0, length, step))
 
     def _queue_decoding(self, jobs: Sequence[Visit | Fill]) -> None:
         """The jobs are one lane's."""
@@ -441,16 +400,3 @@ def _gains_from_saving(lane: Lane, disk: DiskTable) -> bool:
 
 def _units_of(table: Table, heads: Array) -> Array:
     return ranges(heads, table.band_units[table.part_of_unit(heads)])
-
-
-def _costs(lane: Lane, units: Array) -> Array:
-    table, disk = lane.table, lane.disk_in_use
-    costs: Array = table.unit_bytes[parts := table.part_of_unit(units)]
-    if table.contiguous:
-        costs //= tuning.READING_SPEEDUP
-    elif disk and disk.saved:
-        costs[disk.states_of(table, units) == SAVED] //= tuning.READING_SPEEDUP
-    pieces = lane.window.grant / lane.window.sample_bytes * lane.sample_items / max(1, table.units)
-    costs += table.unit_chunks[parts] * tuning.CHUNK_OVERHEAD_BYTES
-    costs += tuning.UNIT_OVERHEAD_BYTES + int(pieces * tuning.PIECE_OVERHEAD_BYTES)
-    return costs

@@ -83,8 +83,10 @@ class Table:
         self.band_shape = by_part("band_shape").reshape(len(grids), self.rank)
         self.band_grid = by_part("band_grid").reshape(len(grids), self.rank)
         self.band_units, self.unit_bytes = by_part("band_units"), by_part("unit_bytes")
-        self.row_bytes, self.to_device = by_part("row_bytes"), by_part("to_device").astype(bool)
+        self.row_bytes = by_part("row_bytes")
         self.as_runs, self.one_run = by_part("as_runs") > 0, by_part("one_run") > 0
+        self.to_device = self.as_runs & self.one_run & (not boxes)
+        """Whether a part's rows can be read straight into a GPU."""
         self.band_rows, self.unit_chunks = by_part("band_rows"), by_part("unit_columns")
         self.chunks = int((by_part("bands") * by_part("columns"))[by_part("contiguous") == 0].sum())
         self.units, self.cached_bytes = (
@@ -103,7 +105,7 @@ class Table:
         if boxes or any(kind.row_bytes != self.uniform_bytes for kind in kinds):
             self.uniform_bytes = 0
         planned = [kind for kind in kinds if kind.units]
-        self.any_to_device = any(kind.to_device for kind in kinds)
+        self.any_to_device = bool(self.to_device.any())
         self.any_as_runs = any(kind.as_runs for kind in kinds)
         self.has_empty = not all(kind.row_bytes for kind in kinds)
         self.contiguous = all(kind.contiguous for kind in kinds)
