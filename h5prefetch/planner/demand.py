@@ -1,6 +1,5 @@
 """What a slot asks of one field: rows or boxes, and where in the slot each one goes."""
 
-import struct
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,7 +65,7 @@ class Plan:
 
     def at(self, base: int) -> bytes:
         """As the C takes it, for a field that starts at `base` in the window."""
-        return struct.pack("2q", base, self._step) + memoryview(self._data)[16:]
+        return np.array([base, self._step]).tobytes() + memoryview(self._data)[16:]
 
 
 class Demand:

@@ -45,13 +45,7 @@ class Machine:
 
     def buffer_bytes(self, table: Table) -> int:
         """The memory that one job for this table needs while it runs."""
-        sizes = (
-            kind.buffer_factor * kind.pass_chunks(self.pass_bytes) * kind.chunk_bytes
-            + min(self.pass_bytes // 2, tuning.TEMPORARY_BYTES)
-            for kind in table.geometries
-            if kind.units
-        )
-        return max(sizes, default=0)
+        return table.passes(self.pass_bytes).buffer_bytes
 
 
 @dataclass(slots=True)

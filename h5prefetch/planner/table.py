@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,6 +41,13 @@ class TablePart:
         result = np.zeros(values.shape, dtype) if dtype.names else np.empty(values.shape, dtype)
         result[...] = values
         return result
+
+
+class Passes(NamedTuple):
+    nbytes: int
+    """How much of a table a job decodes at a time."""
+    buffer_bytes: int
+    """The memory that it needs for that."""
 
 
 class Table:
@@ -117,7 +124,7 @@ class Table:
         """Whether the rows of any unit can be read without their block."""
         self.plain = all(kind.plain for kind in planned)
         self.converts = any(kind.cast is None for kind in planned)
-        self._pass_bytes: dict[int, int] = {}
+        self._passes: dict[int, Passes] = {}
         self.forms = TableForms(kinds, self.kind)
         per_chunk = self.chunks * tuning.CHUNK_ENTRY_BYTES
         self.own_bytes = len(layouts) * tuning.PART_ENTRY_BYTES + per_chunk
@@ -166,14 +173,16 @@ class Table:
         band, inside = np.divmod(units - self.first_unit[part], self.band_units[part])
         return part, band, inside
 
-    def pass_bytes(self, wish: int) -> int:
-        """How much of it a job decodes at a time."""
-        if wish not in self._pass_bytes:
+    def passes(self, wish: int) -> Passes:
+        if wish not in self._passes:
             kinds = [kind for kind in self.geometries if kind.units]
             sizes = [kind.pass_chunks(wish) * kind.chunk_bytes for kind in kinds]
             grows = any(kind.growth > tuning.MOST_GROWTH for kind in kinds)
-            self._pass_bytes[wish] = min(sizes) if grows else max(sizes)
-        return self._pass_bytes[wish]
+            spare = min(wish // 2, tuning.TEMPORARY_BYTES)
+            buffers = (k.buffer_factor * size + spare for k, size in zip(kinds, sizes, strict=True))
+            nbytes = min(sizes) if grows else max(sizes, default=0)
+            self._passes[wish] = Passes(nbytes, max(buffers, default=0))
+        return self._passes[wish]
 
     def part_of_row(self, rows: Array) -> Array | int:
         """An array, or a plain 0 for a single part: NumPy divides much faster by a scalar."""

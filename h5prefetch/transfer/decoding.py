@@ -63,7 +63,7 @@ def decode(store: Store, works: Sequence[Work], tally: Tally) -> dict[int, Error
     chunks = Chunks(store, table.sources, *_join(shares), tally)
     in_place = shares[0].in_place() if len(shares) == 1 else None
     outputs = () if in_place else tuple(each for share in shares for each in share.outputs(chunks))
-    chunks.decode(table.pass_bytes(pass_bytes), outputs, in_place)
+    chunks.decode(table.passes(pass_bytes).nbytes, outputs, in_place)
     errors: dict[int, Error] = {}
     for share in shares:
         share.count_rows(chunks, tally)
