@@ -12,10 +12,12 @@ import secrets
 from collections.abc import Callable
 
 from h5prefetch.errors import AccessError
+from h5prefetch.system import libc
 from h5prefetch.wire import addresses
 
 _POLL_SECONDS = 0.5
 _TEXT_BYTES = 256
+_CREATE, _DELETE = 0x100, 0x200
 
 
 class Claim:
@@ -25,7 +27,6 @@ class Claim:
         digest = hashlib.blake2b(os.fsencode(resource), digest_size=8).hexdigest()
         self._prefix, self._path = f"claim-{digest}-", ""
         self._lock: int | None = None
-        self._timer: asyncio.TimerHandle | None = None
         self._text = b""
         self.others()
 
@@ -36,17 +37,13 @@ class Claim:
             with contextlib.suppress(OSError):
                 os.pwrite(self._lock, text.ljust(_TEXT_BYTES, b"\0"), 0)
 
-    def count(self) -> int:
-        """The live daemons that claim it, this one included."""
-        return 1 + len(self.others())
-
     def others(self) -> list[bytes]:
         """What each of the live ones has said. Dead ones' files are removed."""
         folder, texts = addresses.private_directory(), []
         # A service in a container may have no /tmp to write to, and then has no neighbours there.
         with contextlib.suppress(OSError, AccessError):
             while not os.path.exists(addresses.lock_file(self._path)) or self._lock is None:
-                self._release()  # A cleaner of /tmp has removed it.
+                self.close()  # A cleaner of /tmp has removed it.
                 addresses.make_private_directory()
                 self._path = os.path.join(folder, self._prefix + secrets.token_hex(8))
                 self._lock = addresses.take_lock(self._path)
@@ -60,23 +57,61 @@ class Claim:
                         addresses.remove_lock(path, lock)
         return texts
 
-    def watch(self, changed: Callable[[int], None], known: int = 1) -> None:
-        """Call `changed` with the count whenever that changes from `known`, on the event loop."""
-        count = self.count()
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(_POLL_SECONDS, self.watch, changed, count)
-        if count != known:
-            changed(count)
-
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._release()
-
-    def _release(self) -> None:
         if self._lock is not None:
             addresses.remove_lock(self._path, self._lock)
             self._lock = None
+
+
+class Shares:
+    """One daemon's claims on equal shares, counted on the event loop.
+
+    A daemon that has each thing to itself sleeps until a file in the folder comes or goes.
+    """
+
+    def __init__(self) -> None:
+        self._loop, self._inotify = asyncio.get_running_loop(), libc.Inotify()
+        self._claims: dict[str, tuple[Claim, Callable[[int], None]]] = {}
+        self._counts: dict[str, int] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def take(self, name: str, resource: str, changed: Callable[[int], None]) -> None:
+        """`changed` hears how many live daemons claim the resource, now and when that changes."""
+        self._claims[name] = Claim(resource), changed
+        self._count()
+
+    def drop(self, name: str) -> None:
+        if name in self._claims:
+            self._claims.pop(name)[0].close()
+            del self._counts[name]
+
+    def close(self) -> None:
+        self._stop_waiting()
+        for name in list(self._claims):
+            self.drop(name)
+
+    def _count(self) -> None:
+        self._stop_waiting()
+        self._inotify.events()
+        watch = self._inotify.watch(os.fsencode(addresses.private_directory()), _CREATE | _DELETE)
+        for name, (claim, changed) in self._claims.items():
+            if (count := 1 + len(claim.others())) != self._counts.get(name):
+                self._counts[name] = count
+                changed(count)
+        if self._claims and (watch < 0 or max(self._counts.values()) > 1):
+            self._count_soon()  # A daemon that is killed removes no file.
+        elif self._claims:
+            self._loop.add_reader(self._inotify.descriptor, self._count_soon)
+
+    def _count_soon(self) -> None:
+        self._stop_waiting()
+        self._timer = self._loop.call_later(_POLL_SECONDS, self._count)
+
+    def _stop_waiting(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._inotify.descriptor >= 0:
+            self._loop.remove_reader(self._inotify.descriptor)
 
 
 def _text(path: str) -> bytes:

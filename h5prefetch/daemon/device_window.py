@@ -90,7 +90,7 @@ class DeviceWindow(ServedWindow):
     ) -> None:
         """It is among the `closing` from its end until it has given its GPU memory back."""
         super().__init__(engine, request, lanes, peer)
-        self._peer, self._loop = peer, asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "h5prefetch-upload")
         self._started: Future[Uploader]
         self._stopped, self._closing = False, closing

@@ -4,7 +4,7 @@ import asyncio
 from concurrent.futures import Future
 from functools import partial
 
-from h5prefetch.daemon.claims import Claim
+from h5prefetch.daemon.claims import Shares
 from h5prefetch.daemon.config import DEFAULT_DEVICE_CACHE, Config
 from h5prefetch.daemon.device_window import PATIENCE_SECONDS, DeviceWindow, PinnedWindow
 from h5prefetch.daemon.engine import Engine
@@ -23,8 +23,8 @@ from h5prefetch.wire import protocol
 
 
 class Devices:
-    def __init__(self, config: Config, backend: Backend, engine: Engine) -> None:
-        self._config, self._backend, self._engine = config, backend, engine
+    def __init__(self, config: Config, backend: Backend, engine: Engine, shares: Shares) -> None:
+        self._config, self._backend, self._engine, self._shares = config, backend, engine, shares
         self._opening: dict[str, Future[GpuMemory]] = {}
         self._memories: dict[str, GpuMemory] = {}
         self._direct: DirectReads | None = None
@@ -71,7 +71,7 @@ class Devices:
         if uuid not in self._memories:
             self._memories[uuid] = gpu_memory
             if self._config.device_cache == DEFAULT_DEVICE_CACHE:
-                Claim(f"gpu {uuid}").watch(partial(self._share, uuid))
+                self._shares.take(uuid, f"gpu {uuid}", partial(self._share, uuid))
             gpu_memory.budget.limit = self._limit(gpu_memory.gpu)
         return gpu_memory
 
@@ -83,8 +83,9 @@ class Devices:
         return GpuMemory(gpu, self._limit(gpu), kvikio_library.start_cufile() or 0)
 
     def _share(self, uuid: str, daemons: int) -> None:
-        self._daemons[uuid] = daemons
-        self.resize(self._config)
+        if self._daemons.get(uuid, 1) != daemons:
+            self._daemons[uuid] = daemons
+            self.resize(self._config)
 
     def _resize(self, gpu_memory: GpuMemory) -> None:
         gpu_memory.resize(self._limit(gpu_memory.gpu))

@@ -8,12 +8,9 @@ write, or, where inotify saw nothing, the same inode has another mode, owner or 
 
 import array
 import asyncio
-import contextlib
-import ctypes
 import hashlib
 import os
 import secrets
-import struct
 from collections import defaultdict
 from concurrent.futures import Executor
 from itertools import islice
@@ -21,27 +18,24 @@ from itertools import islice
 from h5prefetch.errors import ChangedError
 from h5prefetch.model.layout import Stamp
 from h5prefetch.model.urls import is_url
+from h5prefetch.system.libc import Inotify
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_TO, _CREATE = 0x2, 0x4, 0x8, 0x80, 0x100
 _WRITTEN = _MODIFY | _CLOSE_WRITE | _MOVED_TO | _CREATE
 _OVERFLOW, _EXCL_UNLINK = 0x4000, 0x4000000
 _WATCHED = _ATTRIB | _WRITTEN | _EXCL_UNLINK
 """The last leaves out temporary files, such as those of the disk cache."""
-_EVENT = struct.Struct("iIII")
-_QUEUE_BYTES = 1 << 20
 _MOST_FOLDERS = 1024
 """All of a user's programs share a limit, which is 8,192 on older kernels."""
 _AWAY_SECONDS = 3600.0
 """How long a client may be in its step before it notices that the daemon has hung up."""
 _DIGEST_BYTES = 8
 
-_libc = ctypes.CDLL(None)
-
 
 class Edition:
     """One window's files, and what has happened to them since it was opened."""
 
-    def __init__(self, stamps: list[Stamp], inotify: int) -> None:
+    def __init__(self, stamps: list[Stamp], inotify: Inotify) -> None:
         """It blocks."""
         self.stamps = {stamp.path: stamp for stamp in stamps if not is_url(stamp.path)}
         self.events: defaultdict[bytes, int] = defaultdict(int)
@@ -51,8 +45,7 @@ class Edition:
         self.access = _digest([stamp.access_mark for stamp in ordered])
         self.name = self.status + self.access + secrets.token_bytes(_DIGEST_BYTES)
         folders = islice({path.rpartition(b"/")[0] + b"/" for path in self.stamps}, _MOST_FOLDERS)
-        watch = _libc.inotify_add_watch
-        self.folders = {watch(inotify, each, _WATCHED): each for each in folders}
+        self.folders = {inotify.watch(each, _WATCHED): each for each in folders}
         self.folders.pop(-1, None)
 
     def was_only_touched(self, now: Stamp) -> bool:
@@ -72,13 +65,20 @@ class Editions:
     def __init__(self, pool: Executor) -> None:
         self._pool, self._loop = pool, asyncio.get_running_loop()
         self._editions: dict[bytes, Edition] = {}
-        self._inotify: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        if self._inotify >= 0:
-            self._loop.add_reader(self._inotify, self._note_events)
+        self._inotify = Inotify()
+        self._watches: set[int] = set()
+        self._opening = 0
+        if self._inotify.descriptor >= 0:
+            self._loop.add_reader(self._inotify.descriptor, self._note_events)
 
     async def open(self, stamps: list[Stamp], resumes: bytes) -> Edition:
         """Raises unless the files have the values of the edition that it `resumes`, if any."""
-        new = await self._loop.run_in_executor(self._pool, Edition, stamps, self._inotify)
+        self._opening += 1
+        try:
+            new = await self._loop.run_in_executor(self._pool, Edition, stamps, self._inotify)
+        finally:
+            self._opening -= 1
+        self._watches |= new.folders.keys()
         self._note_events()
         self._editions[new.name] = new
         try:
@@ -110,20 +110,15 @@ class Editions:
                 new.events[path] = old.events[path]  # Since it was described.
 
     def _forget(self, name: bytes) -> None:
-        if edition := self._editions.pop(name, None):
-            kept = (other.folders for other in self._editions.values())
-            for watch in set(edition.folders).difference(*kept):
-                _libc.inotify_rm_watch(self._inotify, watch)
+        self._editions.pop(name, None)
+        if not self._opening:  # Or the new edition may have been given one of these watches.
+            kept = {watch for edition in self._editions.values() for watch in edition.folders}
+            for watch in self._watches - kept:
+                self._inotify.unwatch(watch)
+            self._watches = kept
 
     def _note_events(self) -> None:
-        data, at = b"", 0
-        with contextlib.suppress(OSError):
-            while len(data) < _QUEUE_BYTES:
-                data += os.read(self._inotify, 1 << 16)
-        while at < len(data):
-            watch, mask, _, length = _EVENT.unpack_from(data, at)
-            at += _EVENT.size + length
-            name = data[at - length : at].rstrip(b"\0")
+        for watch, mask, name in self._inotify.events():
             for edition in self._editions.values():
                 edition.overflowed |= bool(mask & _OVERFLOW)
                 if (path := edition.folders.get(watch, b"") + name) in edition.stamps:

@@ -1,5 +1,6 @@
 """Turns the daemon's counters into the figures that `status` and `stats` show."""
 
+import os
 import time
 from dataclasses import astuple, dataclass
 from operator import sub
@@ -108,6 +109,10 @@ def counts(tally: Tally, report: type[Struct]) -> dict[str, Any]:
     }
 
 
+def shown(path: str | bytes) -> str:
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def _disk_share(served: ServedWindow) -> float:
     lanes = [lane for lane in served.window.lanes if lane.wants_disk and not lane.resident]
     held = sum(
@@ -157,4 +162,4 @@ def _name(served: ServedWindow) -> str:
     if not served.window.lanes:
         return "(no stored field)"
     layout = served.window.lanes[0].table.parts[0].layout
-    return (layout.file.path + b":" + layout.path).decode(errors="backslashreplace")
+    return shown(layout.file.path + b":" + layout.path)

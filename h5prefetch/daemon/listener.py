@@ -20,6 +20,7 @@ from h5prefetch.wire.router import Receive, RouterConnection
 log = logging.getLogger(__name__)
 
 _DESCRIPTORS_PER_CLIENT = 5
+_POLL_SECONDS = 1.0
 
 
 class Receiver(Protocol):
@@ -45,7 +46,7 @@ class Peer:
         # A client sends nothing here, so readable means closed.
         self._loop.add_reader(connection, self.close)
         # A forked child can keep a dead client's socket open.
-        self._pidfd = watch_process(credentials.pid, self.close)
+        self._watch = watch_process(credentials.pid, self.close) if credentials.pid else None
 
     def send(self, message: protocol.Reply) -> None:
         if not self._closed and not (self.router and self.router.send(message)):
@@ -70,9 +71,8 @@ class Peer:
         self._connection.close()
         if self.router:
             self.router.close()
-        if self._pidfd is not None:
-            self._loop.remove_reader(self._pidfd)
-            os.close(self._pidfd)
+        if self._watch:
+            self._watch.cancel()
         del self._listener.peers[self.token]
         self.receiver.close()
 
@@ -173,11 +173,31 @@ class Listener:
         return peer.token
 
 
-def watch_process(pid: int, ended: Callable[[], None]) -> int | None:
-    """Have `ended` called when a process ends. Returns the descriptor, if it can be watched."""
+def watch_process(pid: int, ended: Callable[[], None]) -> asyncio.Task[None]:
+    """Calls `ended` when a process ends, unless it is cancelled."""
+
+    async def watch() -> None:
+        loop, gone = asyncio.get_running_loop(), asyncio.Event()
+        try:
+            pidfd = libc.open_process(pid)
+        except OSError:  # It has ended, or the kernel has no pidfds.
+            while _exists(pid):
+                await asyncio.sleep(_POLL_SECONDS)
+        else:
+            loop.add_reader(pidfd, gone.set)
+            try:
+                await gone.wait()
+            finally:
+                loop.remove_reader(pidfd)
+                os.close(pidfd)
+        loop.call_soon(ended)
+
+    return asyncio.create_task(watch())
+
+
+def _exists(pid: int) -> bool:
     try:
-        pidfd = libc.open_process(pid)
-    except OSError:
-        return None
-    asyncio.get_running_loop().add_reader(pidfd, ended)
-    return pidfd
+        os.kill(pid, 0)
+    except OSError as error:
+        return error.errno != errno.ESRCH
+    return True

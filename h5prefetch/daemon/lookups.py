@@ -8,15 +8,17 @@ from itertools import filterfalse
 
 import msgspec
 
-from h5prefetch.daemon import checks
-from h5prefetch.errors import ChangedError, TouchedError, UsageError
+from h5prefetch.errors import ChangedError, TouchedError, UnsupportedError, UsageError
 from h5prefetch.hdf5.catalog import Catalog, Match
 from h5prefetch.hdf5.gate import refusal
+from h5prefetch.model import limits
 from h5prefetch.model.conversion import as_read
 from h5prefetch.model.layout import Layout, Stamp
 from h5prefetch.model.names import CONTENTS
+from h5prefetch.model.selection import Span, View
 from h5prefetch.model.urls import is_url
 from h5prefetch.planner import tuning
+from h5prefetch.planner.geometry import conversion_of
 from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane
 from h5prefetch.storage.remote.files import active
@@ -64,6 +66,8 @@ class Lookups:
         for field in request.fields:
             if field.files >= len(request.files):
                 raise UsageError("a field names a list of files that the request does not have")
+            if any(isinstance(pick, Span) and pick.step == 0 for pick in field.view.select):
+                raise UsageError("a field selects a slice whose step is zero; give a nonzero step")
             files = request.files[field.files]
             lookup = protocol.Lookup(files, field.patterns, request.cwd, field.storage)
             matches = self._find(lookup, progress)
@@ -72,9 +76,9 @@ class Lookups:
             layouts = [match.layout for match in matches]
             layouts, views = as_read(layouts, field.view, field.readings, field.reading)
             plain = (a for a, view in zip(layouts, views, strict=True) if view is field.view)
-            checks.check_rows(list(plain), field.view)
+            _check_rows(list(plain), field.view)
             table = Table(layouts, views, field.boxes, self._block_bytes, shared)
-            checks.check_table(table)
+            _check_table(table)
             lanes.append(
                 Lane(
                     table, field.sample_items, field.sample_bytes, field.reused, field.repeat_edges
@@ -124,6 +128,40 @@ def verify(stamps: list[Stamp], guest: User | None) -> None:
         with contextlib.closing(Rights(guest)) as rights:
             if not all(is_url(stamp.path) or rights.reaches(stamp.path) for stamp in stamps):
                 raise TouchedError  # The client opens its files again, and is told which.
+
+
+def _check_rows(layouts: list[Layout], view: View) -> None:
+    """Only a slice that runs backwards is spelled out in memory, position by position."""
+    if not any(isinstance(pick, Span) and (pick.step or 1) < 0 for pick in view.select):
+        return
+    for layout in {(layout.shape, layout.dtype): layout for layout in layouts}.values():
+        conversion = conversion_of(layout, view)
+        picks = conversion.resolve(view.axes, view.select, layout.shape, layout).picks
+        backwards = (pick for pick in picks if isinstance(pick, range) and pick.step < 0)
+        if max(map(len, backwards), default=0) > limits.REVERSED_LENGTH:
+            raise UnsupportedError(
+                f"select reverses more than {limits.REVERSED_LENGTH:,} positions of {layout}, "
+                "which is the limit; reverse it in a transform"
+            )
+
+
+def _check_table(table: Table) -> None:
+    for count, most, noun in (
+        (table.chunks, limits.FIELD_CHUNKS, "chunks"),
+        (table.units, limits.FIELD_UNITS, "groups of chunks that are decoded together"),
+    ):
+        if count > most:
+            part = max(table.parts, key=lambda part: part.geometry.units)
+            raise UnsupportedError(
+                f"the field of {part.layout} declares {count:,} {noun}, and the limit is "
+                f"{most:,}; resize it to what has been written, or store it in larger chunks"
+            )
+    if max(kind.columns for kind in table.geometries) > limits.ROW_CHUNKS:
+        part = max(table.parts, key=lambda part: part.geometry.columns)
+        raise UnsupportedError(
+            f"one sample of {part.layout} spans {part.geometry.columns:,} chunks, and the "
+            f"limit is {limits.ROW_CHUNKS:,}; select less of it, or choose another axis"
+        )
 
 
 def _outdated(name: str) -> ChangedError:

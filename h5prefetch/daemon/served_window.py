@@ -1,4 +1,7 @@
-"""One client's window, as the daemon runs it: plans in, announcements out."""
+"""One client's window, as the daemon runs it: plans in, announcements out.
+
+An exception in the planner stops the daemon, so a request that makes no sense is refused first.
+"""
 
 import asyncio
 import contextlib
@@ -23,6 +26,7 @@ from h5prefetch.system.memory import PatchedSegment, shared_segment_type
 from h5prefetch.wire import protocol
 
 _IDLE_SECONDS = 2.0
+_MOST_SLOT_SAMPLES = 1 << 28
 
 
 @dataclass(slots=True)
@@ -67,11 +71,8 @@ class ServedWindow:
             hold=request.hold,
             planned=request.planned,
         )
-        self.window.rank, self.window.world_size = (
-            request.rank % request.world_size,
-            request.world_size,
-        )
-        self.window.fills = request.fills
+        self.window.rank = request.rank % request.world_size
+        self.window.world_size, self.window.fills = request.world_size, request.fills
         self._unread: set[Stamp] = set()
         self.stamps = list({stamp: None for lane in lanes for stamp in _stamps(lane)})
 
@@ -107,6 +108,10 @@ class ServedWindow:
         lanes = self.window.lanes
         if any(len(plan.fields) != len(lanes) for plan in step.slots):
             raise UsageError(f"a plan must have items for each of the {len(lanes)} fields")
+        if any(max(plan.samples, plan.batches) > _MOST_SLOT_SAMPLES for plan in step.slots):
+            raise UsageError(
+                f"a batch may have at most {_MOST_SLOT_SAMPLES:,} samples; use a smaller batch_size"
+            )
         slots: list[Slot] = []
         nbytes = 0
         for plan in step.slots:

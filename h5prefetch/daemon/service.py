@@ -8,6 +8,8 @@ import logging
 import os
 import resource
 import signal
+import socket
+import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +17,6 @@ import msgspec
 
 from h5prefetch.daemon.access import Access
 from h5prefetch.daemon.config import Config
-from h5prefetch.daemon.notify import Notifier
 from h5prefetch.daemon.socket_lock import SocketLock, sweep_private_sockets
 from h5prefetch.errors import DaemonError, Error
 from h5prefetch.hdf5.pool import WorkerPool
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 LoadConfig = Callable[[], Awaitable[Config]]
 _MOST_WORKERS = 16
+_RESIZED = ("host_cache", "host_is_default", "device_cache")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -53,18 +55,48 @@ async def serve(
         stack.callback(workers.close)
         # The worker imports h5py while this process imports NumPy and the rest.
         workers.prestart(1 if private_to is not None else 2)
-        from h5prefetch.daemon.lifetime import Lifetime
         from h5prefetch.daemon.server import Server
 
-        lifetime = Lifetime(private_to, stop.set)
-        server = Server(config, path, access, workers, lifetime)
+        server = Server(config, path, access, workers, private_to, stop.set)
         stack.callback(server.close)
         if config.metrics:
             stack.callback(_serve_metrics(config.metrics, server))
         if private_to is not None:
             sweep_private_sockets(os.path.dirname(path))
         gc.freeze()
-        await _run(server, config, load_config, path, stop, hangup)
+        _announce(server)
+        async with asyncio.TaskGroup() as group:
+            reloads = _reload_on(hangup, server, config, load_config)
+            tasks = [group.create_task(each) for each in (keep_alive(), reloads)]
+            await stop.wait()
+            for task in tasks:
+                task.cancel()
+        notify("STOPPING=1")
+    if stop.error:
+        raise DaemonError(f"stopped by an internal error, please report it: {stop.error!r}")
+
+
+def notify(*lines: str) -> None:
+    """Tell systemd, as sd_notify(3) describes. Outside a unit it does nothing."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        message = "\n".join(" ".join(line.splitlines()) for line in lines)
+        address = "\0" + address[1:] if address.startswith("@") else address
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.sendto(message.encode(errors="replace"), socket.MSG_DONTWAIT, address)
+        except OSError as error:
+            log.warning("cannot send %s to systemd: %s", lines[0], error)
+
+
+async def keep_alive() -> None:
+    """Reset systemd's watchdog until cancelled, on the event loop so as to prove it alive."""
+    microseconds = os.environ.get("WATCHDOG_USEC", "")
+    # The variables may be inherited from the process that systemd really watches.
+    watched = os.environ.get("WATCHDOG_PID") in (None, "", str(os.getpid()))
+    seconds = int(microseconds) / 1e6 if watched and microseconds.isdecimal() else 0.0
+    while seconds and "NOTIFY_SOCKET" in os.environ:
+        notify("WATCHDOG=1")
+        await asyncio.sleep(seconds / 2)
 
 
 class _Stop(asyncio.Event):
@@ -86,51 +118,29 @@ def _stop_signal() -> _Stop:
     return stop
 
 
-async def _run(
-    server: "Server",
-    config: Config,
-    load_config: LoadConfig,
-    path: str,
-    stop: _Stop,
-    hangup: asyncio.Event,
+def _announce(server: "Server") -> None:
+    budget = format_size(server.engine.planner.budget.asked)
+    message = f"serving on {server.path} with {budget} of host memory"
+    log.info("%s; reading with %s", message, server.backend.reason)
+    notify("READY=1", f"STATUS={message}")
+
+
+async def _reload_on(
+    hangup: asyncio.Event, server: "Server", running: Config, load_config: LoadConfig
 ) -> None:
-    notifier = Notifier()
-
-    def announce() -> None:
-        budget = server.engine.planner.budget.asked
-        message = f"serving on {path} with {format_size(budget)} of host memory"
-        log.info("%s; reading with %s", message, server.backend.reason)
-        notifier.ready(message)
-
-    async def reload_on_hangup() -> None:
-        while await hangup.wait():
-            hangup.clear()
-            notifier.reloading()
-            await _reload(server, config, load_config)
-            announce()
-
-    announce()
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(each) for each in (notifier.keep_alive(), reload_on_hangup())]
-        await stop.wait()
-        for task in tasks:
-            task.cancel()
-    notifier.stopping()
-    if stop.error:
-        raise DaemonError(f"stopped by an internal error, please report it: {stop.error!r}")
-
-
-async def _reload(server: "Server", running: Config, load_config: LoadConfig) -> None:
-    try:
-        config = await load_config()
-    except Error as error:
-        log.error("keeping the present settings: %s", error)
-        return
-    server.resize(config)
-    for name in config.__struct_fields__:
-        changed = getattr(config, name) != getattr(running, name)
-        if changed and name not in ("host_cache", "host_is_default", "device_cache"):
-            log.warning("the new value of %s takes effect at the next restart", name)
+    while await hangup.wait():
+        hangup.clear()
+        notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            config = await load_config()
+        except Error as error:
+            log.error("keeping the present settings: %s", error)
+        else:
+            server.resize(config)
+            for name in config.__struct_fields__:
+                if name not in _RESIZED and getattr(config, name) != getattr(running, name):
+                    log.warning("the new value of %s takes effect at the next restart", name)
+        _announce(server)
 
 
 def _serve_metrics(address: tuple[str, int], server: "Server") -> Callable[[], None]:

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import aiofiles.ospath
 
-from h5prefetch.daemon import checks, figures, lending, lookups
+from h5prefetch.daemon import figures, lending, lookups
 from h5prefetch.daemon.copies import CopyFile, DiskCopies
 from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.editions import Edition, Editions
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 _verify = aiofiles.ospath.wrap(lookups.verify)  # type: ignore[attr-defined]
 _PROGRESS_SECONDS = 0.2
+_LAST_SLOT = 1 << 56
 _CHECKING_THREADS, _FILES_A_THREAD = 16, 2048
 
 
@@ -71,7 +72,7 @@ class Session:
             self._task.cancel()
         if self.served:
             self.served.close()
-        else:
+        if not (self.served and self.served.remote):
             self._server.engine.release(self._remote)
         if self._edition:
             resumable = self.peer.hung_up and not self._between_epochs
@@ -90,14 +91,14 @@ class Session:
                 raise UsageError("the first message must be Attach")
             case protocol.Step():
                 served = self._open_window()
-                checks.check_step(request)
                 slots = served.parse(request)
                 if served.window.planned or not slots:
                     served.step(request, slots)
                 else:
                     self._begin(self._read_by_index(served, request, slots))
             case protocol.Restart(number):
-                checks.check_restart(number)
+                if number > _LAST_SLOT:
+                    raise UsageError(f"slots are numbered up to {_LAST_SLOT}; open a new window")
                 self._open_window().restart(number)
             case protocol.BorrowDisk(known):
                 send(lending.lend_disk(self._open_window().window, self.peer, known))
@@ -187,7 +188,6 @@ class Session:
         if self.served is not None:
             raise UsageError("this connection has a window already")
         server = self._server
-        checks.check_open(request)
         lanes = await self._in_thread(self._lookups.lanes, request, self._reporter())
         watched = await self._in_thread(self._lookups.attribute_files, request)
         layouts = [part.layout for lane in lanes for part in lane.table.parts]

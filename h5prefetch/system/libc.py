@@ -3,10 +3,12 @@
 conda-forge builds against an old one, so that its Python runs anywhere.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import mmap
 import os
+import struct
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
@@ -19,6 +21,8 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS = 1033
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 _SYS_PIDFD_OPEN = 434  # The same on every architecture, and glibc has no name for it before 2.36.
+_EVENT = struct.Struct("iIII")
+_MOST_EVENT_BYTES = 1 << 20
 
 
 def memory_file(name: str) -> int:
@@ -45,6 +49,32 @@ def advise(address: int, nbytes: int, advice: int) -> None:
 def open_process(pid: int) -> int:
     """A descriptor that becomes readable when the process ends."""
     return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+class Inotify:
+    """Tells what happens in folders. Past the user's limits, the descriptor or a watch is -1."""
+
+    def __init__(self) -> None:
+        self.descriptor: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def watch(self, folder: bytes, mask: int) -> int:
+        """A number, which is the same each time that one folder is given."""
+        return int(_libc.inotify_add_watch(self.descriptor, folder, mask))
+
+    def unwatch(self, watch: int) -> None:
+        _libc.inotify_rm_watch(self.descriptor, watch)
+
+    def events(self) -> list[tuple[int, int, bytes]]:
+        """The watch, mask and file name of each that has happened since the last call."""
+        data, at, events = b"", 0, []
+        with contextlib.suppress(OSError):
+            while len(data) < _MOST_EVENT_BYTES:
+                data += os.read(self.descriptor, 1 << 16)
+        while at < len(data):
+            watch, mask, _, length = _EVENT.unpack_from(data, at)
+            at += _EVENT.size + length
+            events.append((watch, mask, data[at - length : at].rstrip(b"\0")))
+        return events
 
 
 def _checked(result: int) -> int:

@@ -2,11 +2,13 @@
 
 import os
 import shutil
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
+from pathlib import Path
 
 import h5py
 import pytest
-from daemons import id_file
+from daemons import id_file, until
 
 from h5prefetch import Dataset, Loader
 from h5prefetch.errors import ChangedError
@@ -73,6 +75,35 @@ def test_a_chmod_that_changes_nothing_ends_no_run_and_hides_no_twin(tight_daemon
         copy(twin, file)
         with pytest.raises(ChangedError):
             ids(loop)
+
+
+HOLD_WATCHED = """
+import os, time
+from h5prefetch.daemon.editions import Edition
+def make(self, stamps, *arguments, real=Edition.__init__):
+    real(self, stamps, *arguments)
+    while os.path.exists(stamps[0].path + b".hold"):
+        open(stamps[0].path + b".held", "w").close()
+        time.sleep(0.01)
+Edition.__init__ = make
+"""
+
+
+def test_a_loader_that_ends_as_another_begins_leaves_it_watched(start_daemon, file):
+    id_file(file, ROWS, width=8192)
+    daemon = start_daemon("2MiB", "--disk-cache", 0, prelude=HOLD_WATCHED)
+    data = Dataset(file, "x")
+    with Loader(data, 2) as old, Loader(data, 2) as new, ThreadPoolExecutor() as pool:
+        next(iter(old))
+        (hold := Path(f"{file}.hold")).touch()
+        first = pool.submit(next, loop := chain.from_iterable([new]))
+        until(Path(f"{file}.held").exists)
+        old.close()
+        until(lambda: not daemon.status()["clients"])
+        hold.unlink()
+        first.result()
+        file.chmod(file.stat().st_mode)  # Only a watch can tell this from a twin.
+        assert ids(loop) == [*range(2, ROWS)]
 
 
 def test_a_restarted_daemon_tells_them_apart_too(start_daemon, file, twin):

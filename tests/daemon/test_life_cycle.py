@@ -61,7 +61,7 @@ def test_it_stops_cleanly_although_a_read_never_ends(start_daemon, tmp_path):
     daemon.process.terminate()
     assert daemon.process.wait(60) == 0
     assert os.listdir(daemon.folder) == ["log"]
-    assert not any(map(is_alive, workers))
+    until(lambda: not any(map(is_alive, workers)), "the workers to end")
 
 
 def test_systemd_hears_of_readiness_life_reloads_and_the_end(start_daemon, folder):
@@ -78,8 +78,10 @@ def test_systemd_hears_of_readiness_life_reloads_and_the_end(start_daemon, folde
         assert daemon.socket in await_message("READY=1")
         await_message("WATCHDOG=1")
         await_message("WATCHDOG=1")
+        before = time.monotonic_ns() // 1000
         daemon.process.send_signal(signal.SIGHUP)
-        await_message("RELOADING=1")
+        _, sent = await_message("RELOADING=1").split("\nMONOTONIC_USEC=")
+        assert before <= int(sent) <= time.monotonic_ns() // 1000
         await_message("READY=1")
         daemon.process.terminate()
         await_message("STOPPING=1")
@@ -112,12 +114,14 @@ def test_sighup_resizes_the_cache_under_a_running_loop(start_daemon, id_path, tm
         until(lambda: "did you mean [cache] host" in daemon.log)
         assert is_epoch(found + ids(loop))
         assert is_epoch(ids(loader))
-        until(lambda: daemon.status()["host_bytes_used"] <= 6 << 20, seconds=20)
+        until(lambda: daemon.status()["host_bytes_used"] <= 6 << 20)
         assert daemon.status()["host_bytes_limit"] == 6 << 20
         assert loader.stats()["id"] == client
 
 
-def test_clients_that_come_and_go_leak_nothing_and_leave_the_daemon_asleep(start_daemon, id_path):
+def test_clients_that_come_and_go_leak_nothing_and_leave_the_daemon_asleep(
+    start_daemon, id_path, folder
+):
     def visit():
         with shuffled(id_path) as loader:
             ids(islice(loader, 2))
@@ -136,7 +140,10 @@ def test_clients_that_come_and_go_leak_nothing_and_leave_the_daemon_asleep(start
         time.sleep(1.5)
         return switches() == before
 
-    daemon = start_daemon("8MiB", "--disk-cache", 0)  # A disk cache watches the free space.
+    # With the default budget it watches for other daemons, so it gets a folder that has none.
+    alone = f"from h5prefetch.wire import addresses as a; a.private_directory = lambda: '{folder}'"
+    env = {"SLURM_MEM_PER_NODE": "32"}
+    daemon = start_daemon(None, "--disk-cache", 0, env=env, prelude=alone)
     pid = daemon.process.pid
     visit()
     until(lambda: not segments(pid))
@@ -145,5 +152,5 @@ def test_clients_that_come_and_go_leak_nothing_and_leave_the_daemon_asleep(start
         visit()
     until(lambda: not segments(pid) and daemon.status()["window_bytes"] == 0)
     until(lambda: all(now <= then for now, then in zip(usage(), before, strict=True)))
-    until(is_asleep, "the daemon to make no wake-ups", seconds=20)
+    until(is_asleep, "the daemon to make no wake-ups")
     assert str(id_path) not in descriptors(pid).values()

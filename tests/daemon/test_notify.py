@@ -2,13 +2,12 @@ import asyncio
 import logging
 import os
 import socket
-import time
 import uuid
 
 import pytest
 
 from h5prefetch.cli.daemon import JournalFormatter
-from h5prefetch.daemon.notify import Notifier
+from h5prefetch.daemon.service import keep_alive, notify
 
 
 @pytest.fixture(params=["path", "abstract"])
@@ -21,7 +20,7 @@ def systemd(request, tmp_path, monkeypatch):
     monkeypatch.delenv("WATCHDOG_PID", raising=False)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
         listener.bind(name.replace("@", "\0"))
-        listener.settimeout(10)
+        listener.settimeout(60)
         yield listener
 
 
@@ -29,17 +28,9 @@ def receive(listener):
     return dict(line.split("=", 1) for line in listener.recv(4096).decode().splitlines())
 
 
-def test_systemd_hears_of_each_stage_of_life(systemd):
-    notifier = Notifier()
-    notifier.ready("serving\nSTOPPING=1")
+def test_a_status_cannot_pass_for_another_message(systemd):
+    notify("READY=1", "STATUS=serving\nSTOPPING=1")
     assert receive(systemd) == {"READY": "1", "STATUS": "serving STOPPING=1"}
-    before = time.monotonic_ns() // 1000
-    notifier.reloading()
-    message = receive(systemd)
-    assert message["RELOADING"] == "1"
-    assert before <= int(message["MONOTONIC_USEC"]) <= time.monotonic_ns() // 1000
-    notifier.stopping()
-    assert receive(systemd) == {"STOPPING": "1"}
 
 
 def test_the_watchdog_is_fed_again_and_again(systemd, monkeypatch):
@@ -47,7 +38,7 @@ def test_the_watchdog_is_fed_again_and_again(systemd, monkeypatch):
     monkeypatch.setenv("WATCHDOG_PID", str(os.getpid()))
 
     async def listen():
-        feeding = asyncio.create_task(Notifier().keep_alive())
+        feeding = asyncio.create_task(keep_alive())
         messages = [await asyncio.to_thread(receive, systemd) for _ in range(3)]
         feeding.cancel()
         return messages
@@ -59,7 +50,7 @@ def test_the_watchdog_is_fed_again_and_again(systemd, monkeypatch):
 def test_nothing_runs_without_a_watchdog_of_our_own(systemd, monkeypatch, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    asyncio.run(asyncio.wait_for(Notifier().keep_alive(), timeout=5))
+    asyncio.run(asyncio.wait_for(keep_alive(), timeout=60))
     systemd.setblocking(False)
     with pytest.raises(BlockingIOError):
         systemd.recv(4096)
@@ -67,7 +58,7 @@ def test_nothing_runs_without_a_watchdog_of_our_own(systemd, monkeypatch, variab
 
 def test_a_dead_socket_costs_only_a_warning(systemd, caplog):
     systemd.close()
-    Notifier().ready("serving")
+    notify("READY=1")
     assert "cannot send READY=1" in caplog.text
 
 

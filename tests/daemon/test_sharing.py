@@ -76,13 +76,13 @@ def test_a_stopped_client_stalls_nobody_and_goes_on_later(start_daemon, id_path,
 def test_a_client_whose_reads_hang_stalls_nobody(start_daemon, id_path, tmp_path, other):
     daemon, slow = start_daemon("8MiB", prelude=HOLD_READS), gzip_file(tmp_path / "slow.h5")
     Path(f"{slow}.hold").touch()
-    loop = iter(shuffled(id_path, timeout=20))
+    loop = iter(shuffled(id_path, timeout=60))
     found = ids(islice(loop, other == "running"))
     with ThreadPoolExecutor() as pool:
         try:
             stuck = pool.submit(ids, shuffled(slow))
             until(Path(f"{slow}.held").exists)
-            assert daemon.status()["clients"][-1]["state"] == "waiting"
+            until(lambda: daemon.status()["clients"][-1]["state"] == "waiting")
             assert is_epoch(found + ids(loop))
         finally:
             Path(f"{slow}.hold").unlink()

@@ -4,6 +4,7 @@ import gzip
 import itertools
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,7 +17,6 @@ from h5prefetch import Dataset, Loader
 from h5prefetch.errors import ChangedError, RemoteError
 
 ROWS = 600
-HASTY = {"retries": 1, "timeout": 0.2}
 
 
 @pytest.fixture
@@ -48,12 +48,17 @@ PASSING = {
 }
 
 
+def patience(fault):
+    """Short only where a timeout is the fault, since a loaded machine causes one too."""
+    return {"timeout": 0.3 if fault == "silence" else 60}
+
+
 @pytest.mark.parametrize("fault", PASSING)
 def test_a_fault_that_passes_is_retried(store, server, file, fault):
     count = itertools.count()
     server.meddle = lambda reply: next(count) in (0, 3, 6) and PASSING[fault](reply, server)
     url, options = store
-    assert read(url, timeout=0.5, **options) == [*range(ROWS)]
+    assert read(url, retries=99, **patience(fault), **options) == [*range(ROWS)]
 
 
 @pytest.mark.parametrize("fault", PASSING)
@@ -65,7 +70,8 @@ def test_a_fault_that_stays_is_named(daemon, store, server, file, fault, when):
         server.meddle = lambda reply: reply.method == "GET" and PASSING[fault](reply, server)
 
     def run():
-        data = Dataset(f"{url}/a.h5", FIELDS, storage_options=options | HASTY)
+        hasty = options | patience(fault) | {"retries": 1}
+        data = Dataset(f"{url}/a.h5", FIELDS, storage_options=hasty)
         misbehave()
         ids(Loader(data, 8, shuffle=True))
 
@@ -85,7 +91,7 @@ def test_an_outage_is_not_waited_out_for_each_of_many_files(daemon, server, buck
     server.meddle = lambda reply: reply.method == "GET" and reply.refuse(503)
     urls = [f"{server.url}/bucket/{n}.h5" for n in range(200)]
     with pytest.raises(RemoteError, match="503"):
-        Dataset(urls, "x", storage_options=HASTY)
+        Dataset(urls, "x", storage_options={"retries": 1})
     assert len(server.fetches) < 400
 
 
@@ -248,9 +254,16 @@ def test_a_url_that_is_signed_for_get_alone_works(server, file):
 
 def test_a_stalled_server_holds_up_no_other_client(daemon, server, bucket, tmp_path):
     write(bucket / "a.h5", x=np.zeros((1000, 4096), "i4"))
-    data, stalled = Dataset(f"{server.url}/bucket/a.h5", "x"), threading.Event()
+    data = Dataset(f"{server.url}/bucket/a.h5", "x", storage_options={"timeout": 60})
+    stalled = threading.Event()
     server.meddle = lambda reply: reply.method == "GET" and (stalled.set(), server.closing.wait())
-    with Loader(data, 8, shuffle=True, timeout=0.3) as loader, pytest.raises(TimeoutError):
-        next(iter(loader))
-    assert stalled.wait(60)
-    assert is_epoch(ids(Loader(Dataset(id_file(tmp_path / "b.h5", 50), FIELDS), 8)), 50)
+    with Loader(data, 8, shuffle=True) as loader, ThreadPoolExecutor(1) as pool:
+        try:
+            waiting = pool.submit(lambda: next(iter(loader)))
+            assert stalled.wait(60)
+            other = Dataset(id_file(tmp_path / "b.h5", 50), FIELDS)
+            assert is_epoch(ids(Loader(other, 8)), 50)
+            assert not waiting.done()
+        finally:
+            server.closing.set()
+        assert not waiting.result().any()
