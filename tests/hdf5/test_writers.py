@@ -1,5 +1,6 @@
 """A file that another process is writing is refused, as by h5py, unless that is by SWMR."""
 
+import fcntl
 import os
 
 import h5py
@@ -65,6 +66,15 @@ def test_a_swmr_writers_flushed_rows_are_read(run_script, file):
     assert [batch.tolist() for batch in Loader(data, 6)] == [[1, 1, 1, 1, 2, 2]]
 
 
+@pytest.fixture
+def _range_locks(tmp_path):
+    with open(tmp_path / "lock", "w+") as file:
+        try:
+            fcntl.fcntl(file, 37, bytes(32))  # F_OFD_SETLK
+        except OSError:
+            pytest.skip("it needs open file description locks")
+
+
 WRITE_LENGTH = """
 import sys, h5prefetch
 batch = {"x": [1, 1], "text": ["a", "b"], "packed": [1, 1]}
@@ -77,6 +87,7 @@ with h5prefetch.Writer(sys.argv[1], "/", length=4, compression={"packed": "gzip"
 """
 
 
+@pytest.mark.usefixtures("_range_locks")
 @pytest.mark.parametrize("options", [{}, {"userblock_size": 512}], ids=str)
 def test_rows_that_another_processs_writer_has_yet_to_write_are_refused(run_script, file, options):
     with h5py.File(file, "w", **options) as root:
@@ -107,6 +118,7 @@ except OSError as error:
 """
 
 
+@pytest.mark.usefixtures("_range_locks")
 def test_a_writers_own_process_reads_its_rows_and_others_do_once_it_is_closed(run_script, file):
     write(file, **{f"g/old{number}": [number] for number in range(1100)})  # Workers share it out.
     with Writer(file, "g/new", length=4) as writer:
