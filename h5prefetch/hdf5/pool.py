@@ -25,7 +25,6 @@ from h5prefetch.hdf5.requests import (
     HEADER,
     TOO_LARGE,
     Frame,
-    ReadChunks,
     Request,
     Use,
     reply_to,
@@ -136,9 +135,6 @@ class WorkerPool:
         with self._changed:
             while not self._closed and len(self._keepers) < min(n, self.processes):
                 self._start()
-
-    def read(self, request: ReadChunks, use: Use) -> None:
-        self.call(request, use)
 
     def call(self, request: Request, use: Use | None = None) -> list[bytes]:
         """The frames of the answer. A worker that dies is replaced, and the request repeated."""

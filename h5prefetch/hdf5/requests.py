@@ -208,8 +208,6 @@ class Workers(Protocol):
         `use` is given the frames and the shared buffer, while that is valid.
         """
 
-    def read(self, request: ReadChunks, use: Use) -> None: ...
-
 
 def subject(request: Request) -> str:
     """What a request works on, for messages."""

@@ -22,9 +22,7 @@ class TooManyRowsError(OutOfRangeError, UsageError):
 
 def as_batch(value: Any) -> Batch:
     """The same values, and where possible the same memory."""
-    value = _widened(value)
-    batch = device_view(value) if on_device(value) else _on_host(value)
-    if not batch.shape:
+    if not (batch := _view(value)).shape:
         raise UsageError(f"a batch is one array with rows along its first axis, not {value!r:.80}")
     return batch
 
@@ -67,7 +65,7 @@ def castable(batch: Batch, target: np.dtype[Any], chosen_dtype: bool) -> Batch:
     if chosen_dtype and target.kind in "fc" and np.can_cast(source, target, "same_kind"):
         return batch  # Asking for a narrower float is asking for rounding.
     if source.kind in "iu" and (target.kind in "iu" or (rounds and np.can_cast(source, target))):
-        values = _to_host(batch)
+        values = host_array(batch)
         low, high = (-(2**53), 2**53) if rounds else (np.iinfo(target).min, np.iinfo(target).max)
         if not values.size or low <= int(values.min()) <= int(values.max()) <= high:
             return values
@@ -94,13 +92,8 @@ def runs(rows: Rows, stride: int | None = None) -> Iterator[tuple[int, int, int]
 
 
 def host_array(value: Any) -> npt.NDArray[Any]:
-    value = _widened(value)
-    return device_view(value).to_host() if on_device(value) else _on_host(value)
-
-
-def flat_bytes(array: npt.NDArray[Any]) -> memoryview:
-    """The memory of a contiguous array, of any type."""
-    return array.reshape(-1).view(np.uint8).data
+    batch = _view(value)
+    return batch.to_host() if isinstance(batch, DeviceArray) else batch
 
 
 def _moves_members(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
@@ -111,29 +104,22 @@ def _moves_members(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     )
 
 
-def _widened(value: Any) -> Any:
+def _view(value: Any) -> Batch:
+    is_torch = is_instance(value, "torch", "Tensor")
     # HDF5 and NumPy have no bfloat16, and float32 holds it exactly.
-    if str(getattr(value, "dtype", "")) not in ("bfloat16", "torch.bfloat16"):
-        return value
-    return value.float() if is_instance(value, "torch", "Tensor") else value.astype("float32")
-
-
-def _on_host(value: Any) -> npt.NDArray[Any]:
+    if str(getattr(value, "dtype", "")) in ("bfloat16", "torch.bfloat16"):
+        value = value.float() if is_torch else value.astype("float32")
+    if on_device(value):
+        return device_view(value)
     if is_instance(value, "numpy.ma", "MaskedArray") and b"\1" in value.mask.tobytes():
         raise ArgumentTypeError(
             "HDF5 has no masks, so what a batch has masked would be stored as data. Say what to "
             "store in its place, as batch.filled(np.nan) does"
         )
     try:
-        if is_instance(value, "torch", "Tensor"):
-            value = value.numpy(force=True)
-        return np.asarray(value)
+        return np.asarray(value.numpy(force=True) if is_torch else value)
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(f"expected one array, not this {type(value)}: {error}") from error
-
-
-def _to_host(batch: Batch) -> npt.NDArray[Any]:
-    return batch.to_host() if isinstance(batch, DeviceArray) else batch
 
 
 def _slice_rows(rows: slice, length: int) -> Rows:

@@ -17,8 +17,9 @@ from typing import IO, Any
 import numpy as np
 import numpy.typing as npt
 
+from h5prefetch.chunks.grid import as_bytes
 from h5prefetch.system import machine
-from h5prefetch.writing.batches import Rows, flat_bytes, runs
+from h5prefetch.writing.batches import Rows, runs
 from h5prefetch.writing.disk import read_all, write_all
 from h5prefetch.writing.output_file import OutputFile
 from h5prefetch.writing.spec import OutputSpec
@@ -126,7 +127,7 @@ class ChunkedSink:
 
     def _encode(self, chunks: _Chunks) -> _Encoded:
         encode = self._spec.codec.encode
-        return [(corner, *encode(flat_bytes(self._padded(part)))) for corner, part in chunks]
+        return [(corner, *encode(as_bytes(self._padded(part)).data)) for corner, part in chunks]
 
     def _padded(self, part: npt.NDArray[Any]) -> npt.NDArray[Any]:
         if part.shape == self._chunks:
@@ -216,13 +217,13 @@ class OpenBands:
             memory[row : row + len(values)] = values
         else:
             offset = number * self._band_bytes + row * self._spec.row_bytes
-            write_all(self._spill_fd(), flat_bytes(values), offset)
+            write_all(self._spill_fd(), as_bytes(values), offset)
 
     def _values(self, number: int) -> npt.NDArray[Any]:
         values = self._bands[number].values
         if values is None:
             values = np.empty(self._shape, self._spec.dtype)
-            read_all(self._spill_fd(), flat_bytes(values), number * self._band_bytes)
+            read_all(self._spill_fd(), as_bytes(values).data, number * self._band_bytes)
         return values
 
     def _spill_fd(self) -> int:

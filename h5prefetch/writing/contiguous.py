@@ -6,10 +6,11 @@ from typing import Any
 import h5py
 import numpy.typing as npt
 
+from h5prefetch.chunks.grid import as_bytes
 from h5prefetch.errors import Error
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.storage import kvikio_library
-from h5prefetch.writing.batches import Rows, flat_bytes, runs
+from h5prefetch.writing.batches import Rows, runs
 from h5prefetch.writing.disk import write_all
 from h5prefetch.writing.output_file import OutputFile
 from h5prefetch.writing.spec import OutputSpec
@@ -34,7 +35,7 @@ class ContiguousSink:
 
     def put(self, rows: Rows, values: npt.NDArray[Any]) -> None:
         for row, start, stop in runs(rows):
-            write_all(self._file.fd, flat_bytes(values[start:stop]), self._place(row))
+            write_all(self._file.fd, as_bytes(values[start:stop]), self._place(row))
 
     def takes_device_rows(self) -> bool:
         """Whether kvikio is there to write from GPU memory. The first call imports it."""
@@ -60,7 +61,7 @@ class ContiguousSink:
             cause = str(error)
         # cuFile refuses some memory and some file systems. If the disk is at fault, this fails
         # too, and with the errno that kvikio leaves out.
-        write_all(self._file.fd, flat_bytes(values.to_host()), place)
+        write_all(self._file.fd, as_bytes(values.to_host()), place)
         self._give_up(cause)
 
     def flush(self) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import h5py
 import numpy as np
-import numpy.typing as npt
 from h5py import h5s
 
 from h5prefetch.errors import ArgumentTypeError, UsageError
@@ -18,36 +17,6 @@ from h5prefetch.writing.output_file import OutputFile
 from h5prefetch.writing.spec import TEXT, OutputSpec, element_type, storable
 
 Type = np.dtype[Any]
-
-
-class HeapSink:
-    """Like all of HDF5's own structures, the heap changes on disk only at a commit."""
-
-    def __init__(self, file: OutputFile, path: str, spec: OutputSpec) -> None:
-        self._file, self._path = file, path
-        file.replace(path, **spec.options())
-
-    def put(self, rows: Rows, values: npt.NDArray[Any]) -> None:
-        # Of a row that is named twice, the last value stays.
-        rows, from_end = np.unique(np.asarray(rows)[::-1], return_index=True)
-        values = values[::-1][from_end]
-        places = np.indices(values.shape).reshape(values.ndim, -1)
-        places[0] = rows[places[0]]
-        with self._file.editing():
-            dataset = self._file.dataset(self._path).id
-            if rows[-1] >= dataset.shape[0]:
-                dataset.set_extent((int(rows[-1]) + 1, *dataset.shape[1:]))
-            if values.size:
-                # h5py's own indexing takes rows of one length for a further axis.
-                space = dataset.get_space()
-                space.select_elements(places.T)
-                dataset.write(h5s.create_simple((values.size,)), space, values.reshape(-1))
-
-    def flush(self) -> None:
-        self._file.commit()
-
-    def close(self) -> None:
-        """It holds nothing."""
 
 
 def to_batch(value: Any, stored: Type | None, ragged: bool, chosen_dtype: bool) -> Batch:
@@ -83,6 +52,36 @@ def row_bytes(batch: Array) -> Array:
     sizes = [len(each) if isinstance(each, bytes) else each.nbytes for each in batch.flat]
     by_row: Array = np.array(sizes, np.int64).reshape(len(batch), -1).sum(axis=1)
     return by_row
+
+
+class HeapSink:
+    """HDF5 itself puts the values in its heap, which changes on disk only at a commit."""
+
+    def __init__(self, file: OutputFile, path: str, spec: OutputSpec) -> None:
+        self._file, self._path = file, path
+        file.replace(path, **spec.options())
+
+    def put(self, rows: Rows, values: Array) -> None:
+        # Of a row that is named twice, the last value stays.
+        rows, from_end = np.unique(np.asarray(rows)[::-1], return_index=True)
+        values = values[::-1][from_end]
+        places = np.indices(values.shape).reshape(values.ndim, -1)
+        places[0] = rows[places[0]]
+        with self._file.editing():
+            dataset = self._file.dataset(self._path).id
+            if rows[-1] >= dataset.shape[0]:
+                dataset.set_extent((int(rows[-1]) + 1, *dataset.shape[1:]))
+            if values.size:
+                # h5py's own indexing takes rows of one length for a further axis.
+                space = dataset.get_space()
+                space.select_elements(places.T)
+                dataset.write(h5s.create_simple((values.size,)), space, values.reshape(-1))
+
+    def flush(self) -> None:
+        self._file.commit()
+
+    def close(self) -> None:
+        """It holds nothing."""
 
 
 def _strings(value: Any) -> Array | None:

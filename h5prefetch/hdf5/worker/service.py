@@ -168,6 +168,3 @@ class LocalWorker:
         if use:
             use(frames, b"")
         return frames
-
-    def read(self, request: ReadChunks, use: Use) -> None:
-        self.call(request, use)
