@@ -146,18 +146,22 @@ class Prefetcher:
 
     def _take(self, queue: EpochQueue, slot: SlotBatches) -> Batch:
         self._slot = slot if slot.left > 1 else None
+        value = error = None
+        try:
+            value = slot.next()
+        except Exception as raised:
+            slot.close()
+            if isinstance(raised, WaitError):  # For a GPU. The queue still has the batch.
+                self.let_go()
+                raise
+            clear_frames(error := raised)
         samples = queue.take()
+        if error is not None and self._slot is not None:
+            self.let_go()  # A slot tells only of its first fault.
         # A state saved after the last batch means the next epoch, so look whether this is it.
         if queue.needs_more and (self.lookahead is None or queue.should_be_complete()):
             queue.extend(1)
-        try:
-            return Batch(slot.next(), samples, queue.is_over)
-        except Exception as error:
-            slot.close()
-            clear_frames(error)
-            if self._slot is not None:
-                self.let_go()  # A slot tells only of its first fault.
-            return Batch(None, samples, queue.is_over, error)
+        return Batch(value, samples, queue.is_over, error)
 
     def _next_slot(self, queue: EpochQueue) -> SlotBatches | None:
         channel = self._channel or self._open(queue)

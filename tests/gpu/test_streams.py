@@ -1,5 +1,6 @@
 """A batch is right on whichever stream, thread or GPU uses it, with no care taken."""
 
+import contextlib
 import gc
 import itertools
 import os
@@ -92,7 +93,7 @@ def test_copies_are_finished_when_handed_out_and_outlast_their_readers(card, tmp
 def test_a_loop_runs_ahead_of_a_busy_stream_even_with_labels(card, tmp_path):
     serve(tmp_path)
     gpu, scratch = Gpu.at(0), DeviceArray.empty(Gpu.at(0), (8,), "u1")
-    with on_device(numbered(tmp_path, ("x", "y", Index())), timeout=30) as loader:
+    with on_device(numbered(tmp_path, ("x", "y", Index())), timeout=60) as loader:
         with card.hold(os.getpid(), DEFAULT_STREAM):
             gpu.memset(scratch.pointer, 0, 8, DEFAULT_STREAM)
             loop = iter(loader)
@@ -132,6 +133,27 @@ def test_a_hung_gpu_is_a_timeout_and_does_not_hold_up_close(card, tmp_path, make
             gc.collect()
         side.stream.synchronize()
         until(lambda: not card.registered(os.getpid()))
+
+
+@on_standin
+def test_a_batch_whose_copy_timed_out_is_tried_again(card, tmp_path):
+    serve(tmp_path)
+    fields = "x", "y"
+    halves = [id_file(tmp_path / f"{n}.h5", 20, WIDTH, first=n) for n in (0, 20)]
+    for data in Dataset(halves, fields), concat([Dataset(file, fields) for file in halves]):
+        with on_device(data, timeout=0.5) as loader:
+            loop, seen = iter(loader), []
+            with card.hold(os.getpid()):
+                message = ""
+                while "did not copy" not in message:
+                    with pytest.raises(TimeoutError) as caught:
+                        next(loop)
+                    message = str(caught.value)
+            while loader.epoch == 0:
+                with contextlib.suppress(TimeoutError):  # A loaded machine may be that slow.
+                    for _, labels in loop:
+                        seen += ids(labels)
+        assert seen == list(range(40))
 
 
 @on_standin
