@@ -1,5 +1,6 @@
 """`Loader`: batches of a dataset, in order and ahead of time."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
@@ -30,7 +31,8 @@ from h5prefetch.user.outputs import resolve
 if TYPE_CHECKING:
     from torch.utils.data import ConcatDataset, Subset
 
-_FAREWELL_SECONDS = 0.5
+_FAREWELL_SECONDS = 5.0
+"""How long `close` waits for the last figures, unless the timeout is shorter."""
 _HELD_SLOTS = 3
 """The batch in hand, the one before it, and one that the user keeps."""
 _SHOWN = frozenset({"dataset", "batch_size", "sampler", "batch_sampler", "drop_last"})
@@ -105,7 +107,7 @@ class Loader:
         )
         workers = arguments.integer(num_workers, "num_workers", least=0)
         self._workers = 0 if transform is None else workers
-        self._transform, self._timeout = transform, timeout
+        self._transform, self._timeout = transform, 0 if math.isinf(timeout) else timeout
         self._target = output, device, pin_memory, data._binding.in_place
         self._delivery: Delivery | None = _delivery(*self._target)
 
@@ -211,7 +213,8 @@ class Loader:
         """Give the window back. Batches stay valid, and a later loop opens a new one."""
         if loops := self._own_loops():
             with loops.lock:
-                self._last_stats = loops.source.stats(_FAREWELL_SECONDS) or self._last_stats
+                seconds = min(_FAREWELL_SECONDS, self._timeout or math.inf)
+                self._last_stats = loops.source.stats(seconds) or self._last_stats
                 loops.close()
 
     def _own_loops(self) -> Loops | None:
