@@ -1,11 +1,13 @@
 """What a sandbox, a login node or a batch system takes away."""
 
+import contextlib
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
-from processes import descriptors
+from daemons import until
+from processes import segments
 
 from h5prefetch.system import machine
 
@@ -53,10 +55,17 @@ def test_the_budget_holds_where_holes_cannot_be_punched(limits, start_daemon, ru
     daemon = start_daemon("6MiB", "--disk-cache", 0, env=env)
     client = run_script(TWO_LOADERS, id_path, env=env)
     client.line()
-    links = descriptors(daemon.process.pid).items()
-    files = [link for link, name in links if name.startswith("/memfd:h5prefetch ")]
-    assert len(files) > 4, "each extent has a file"
-    assert 2 << 20 < sum(os.stat(link).st_blocks * 512 for link in files if link.exists()) < 6 << 20
+
+    def extents():
+        """The bytes of each one's file."""
+        sizes = []
+        for link in segments(daemon.process.pid):
+            with contextlib.suppress(FileNotFoundError):
+                sizes.append(os.stat(link).st_blocks * 512)
+        assert sum(sizes) < 6 << 20
+        return sizes
+
+    until(lambda: len(sizes := extents()) > 4 and sum(sizes) > 2 << 20, "the windows to fill")
     client.go()
     client.finish()
 

@@ -17,9 +17,11 @@ JOB = """
 import os, sys
 {before}
 import h5prefetch
+from h5prefetch.user import progress
 from h5prefetch.wire import addresses
 from h5prefetch.client.endpoint import Endpoint, fetch_status
 path, folder = sys.argv[1:]
+progress.DELAY_SECONDS = 1e9  # Or a slow start would add lines to the log.
 addresses.SYSTEM_SOCKET = folder + "/system.sock"
 addresses.private_directory = lambda: folder + "/private"
 print("loaded", flush=True)

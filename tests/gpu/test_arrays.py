@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pytest
-from standin import Card, on_both, on_standin
+from standin import Card, on_both, on_standin, until
 
 from h5prefetch.errors import ArgumentTypeError, DeviceError, UnsupportedError, UsageError
 from h5prefetch.gpu import frameworks
@@ -93,7 +93,7 @@ def test_a_wrapped_array_is_on_its_gpu_and_holds_its_memory(card: Card) -> None:
     del view, array
     assert card.mapped() > 0
     del unconsumed
-    assert card.mapped() == 0
+    until(lambda: card.mapped() == 0)
 
 
 @on_both

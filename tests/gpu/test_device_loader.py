@@ -163,7 +163,8 @@ def test_a_batch_is_not_announced_before_its_upload_has_ended(card, tmp_path):
 
 @on_standin
 def test_a_loader_gets_the_room_that_a_closed_one_has_yet_to_give_back(card, tmp_path):
-    daemon = serve(tmp_path, device="2MiB")
+    patient = "from h5prefetch.daemon import devices; devices.PATIENCE_SECONDS = 60"
+    daemon = serve(tmp_path, device="2MiB", prelude=patient)
     data = numbered(id_file(tmp_path / "a.h5", 400, WIDTH, **GZIP))
     with ThreadPoolExecutor(1) as pool, on_device(data) as second:
         with card.hold(pid=daemon.process.pid):

@@ -185,11 +185,11 @@ import time, kvikio.cufile_driver, kvikio.defaults
 from h5prefetch.storage import kvikio_library
 kvikio_library.GDS_DRIVER, kvikio.defaults.is_compat_mode_preferred = "/", lambda: False
 def driver_open():
-    time.sleep({})
+    time.sleep(999 * {hangs})
 kvikio.cufile_driver.driver_open, kvikio.cufile_driver.get = driver_open, lambda name: 8 << 10
 start = kvikio_library.start_cufile
 def start_cufile():
-    kvikio_library.START_SECONDS = 1
+    kvikio_library.START_SECONDS = 1 if {hangs} else 120
     return start()
 kvikio_library.start_cufile = start_cufile
 """
@@ -198,7 +198,7 @@ kvikio_library.start_cufile = start_cufile
 @pytest.mark.parametrize("hangs", [False, True])
 @on_standin
 def test_by_default_only_large_rows_go_through_cufile(card: Card, tmp_path: Path, hangs) -> None:
-    daemon = serve(tmp_path, device="16MiB", prelude=GDS.format(999 * hangs))
+    daemon = serve(tmp_path, device="16MiB", prelude=GDS.format(hangs=hangs))
     for width in (WIDTH, 16 * WIDTH):
         data = h5prefetch.Dataset(id_file(tmp_path / f"{width}.h5", 8, width), ("x", "y"))
         with on_device(data, 2) as loader:

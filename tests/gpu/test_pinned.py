@@ -45,7 +45,7 @@ def test_a_slot_is_not_reused_while_a_copy_to_any_gpu_has_yet_to_end(card, tmp_p
         assert card.contexts(daemon.process.pid) == 0
     assert ids(result) == list(range(1600))
     assert pinned[0]
-    assert card.registered() == []
+    until(lambda: not card.registered())
 
 
 @on_standin

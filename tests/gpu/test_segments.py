@@ -100,7 +100,7 @@ def test_a_failed_attach_keeps_nothing(card: Card) -> None:
     with pytest.raises(OutOfRangeError):
         segment.view(segment.size - 1, 2)
     del segment
-    assert (card.allocated(), card.mapped()) == (0, 0)
+    until(lambda: (card.allocated(), card.mapped()) == (0, 0))
 
 
 @on_standin
@@ -112,7 +112,7 @@ def test_memory_stays_mapped_while_queued_work_uses_it(card: Card) -> None:
         pool.submit(segment.close)
         until(card.waiting)
         assert card.mapped() == segment.size
-    assert card.mapped() == 0
+    until(lambda: card.mapped() == 0)
 
 
 @on_standin

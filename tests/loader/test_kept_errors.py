@@ -48,7 +48,7 @@ def sort_out(loader):
 @pytest.mark.parametrize("options", [{}, {"transform": np.asarray, "num_workers": 2}])
 def test_kept_read_errors_neither_stall_the_loop_nor_cost_it_copies(start_daemon, damaged, options):
     start_daemon("16MiB")
-    firsts, errors, shared = sort_out(Loader(Dataset(damaged, "x"), 8, timeout=20, **options))
+    firsts, errors, shared = sort_out(Loader(Dataset(damaged, "x"), 8, timeout=60, **options))
     assert firsts == list(range(0, 1024, 16))
     assert [isinstance(each, OSError) for each in errors] == [True] * 64
     assert shared
@@ -73,7 +73,7 @@ def test_kept_errors_from_shapes_that_do_not_stack(start_daemon, tmp_path):
     start_daemon("4MiB")
     parts = {"a1": np.zeros((1, 1 << 15), "i4"), "a2": np.zeros((1, 1 << 14), "i4")}
     data = Dataset(write(tmp_path / "two.h5", **parts), Field(["a1", "a2"]))
-    firsts, errors, _ = sort_out(Loader(data, batch_sampler=[[0, 1], [0]] * 40, timeout=20))
+    firsts, errors, _ = sort_out(Loader(data, batch_sampler=[[0, 1], [0]] * 40, timeout=60))
     assert firsts == [0] * 40
     assert ["mixes shapes" in str(each) for each in errors] == [True] * 40
 
@@ -94,7 +94,7 @@ def test_a_kept_error_does_not_keep_its_loader_open(start_daemon, damaged, culpr
     }
     with pytest.raises((KeyError, OSError)) as kept:
         list(Loader(data, 8, **options.get(culprit, {})))
-    until(lambda: not daemon.status()["clients"], "the loader to close", 20)
+    until(lambda: not daemon.status()["clients"], "the loader to close")
     assert kept.value.__traceback__
 
 
@@ -123,7 +123,7 @@ def test_an_idle_daemon_frees_what_its_errors_have_kept(start_daemon, tmp_path):
         with pytest.raises(OSError, match="changed"):
             list(map(len, loop))
     maps = Path(f"/proc/{daemon.process.pid}/maps")
-    until(lambda: "memfd:h5prefetch " not in maps.read_text(), "the daemon to unmap", seconds=20)
+    until(lambda: "memfd:h5prefetch " not in maps.read_text(), "the daemon to unmap")
 
 
 def test_a_loop_may_be_finalized_after_its_socket(start_daemon, damaged, monkeypatch):

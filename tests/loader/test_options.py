@@ -220,13 +220,22 @@ def test_integers_that_jax_would_wrap_are_refused(daemon, tmp_path):
         next(batches)
 
 
-def slowly(value):
-    time.sleep(0.03)
-    return value
+@pytest.fixture
+def slowly(monkeypatch):
+    """A function that takes a minute by the loader's clock, so that no load can outweigh it."""
+    clock, calls = time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 60 * len(calls))
+
+    def slowly(value):
+        time.sleep(0.02)
+        calls.append(None)
+        return value
+
+    return slowly
 
 
 @pytest.mark.parametrize("case", ["transform", "transform threads", "sampler", "boxes", "trainer"])
-def test_stats_blames_the_users_slow_code(daemon, path, case):
+def test_stats_blames_the_users_slow_code(daemon, path, slowly, case):
     slow = Field("y", boxes=lambda samples, _: (0, slowly(samples), samples + 1))
     options = {
         "transform": {"transform": slowly},

@@ -1,12 +1,16 @@
 """A long wait says what it is for."""
 
 import threading
+from pathlib import Path
 
 import hdf5plugin
 import pytest
 from daemons import id_file
+from processes import HOLD_READS
 
 from h5prefetch import Dataset, Loader
+from h5prefetch.client.waits import BatchWait
+from h5prefetch.model.status import ClientStatus
 from h5prefetch.user import progress
 
 
@@ -20,19 +24,38 @@ def shown(monkeypatch):
     return shown
 
 
-@pytest.mark.parametrize(
-    ("name", "note"), [("_shared_daemon", "first epoch only"), ("tight_daemon", "in every epoch")]
-)
-def test_a_batchs_wait_has_a_share_and_says_whether_it_recurs(request, file, shown, name, note):
-    id_file(file, 4096, 512, chunks=(64, 512), **hdf5plugin.BZip2())
-    data = Dataset(file, "x", socket=request.getfixturevalue(name).socket)
+@pytest.mark.parametrize(("disk", "note"), [("1GiB", "first epoch only"), ("0", "in every epoch")])
+def test_a_batchs_wait_has_a_size_and_says_whether_it_recurs(
+    start_daemon, file, shown, monkeypatch, disk, note
+):
+    start_daemon("2MiB", "--disk-cache", disk, prelude=HOLD_READS)
+    data = Dataset(id_file(file, 4096, 256, chunks=(64, 256), **hdf5plugin.LZ4()), "x")
+    (hold := Path(f"{file}.hold")).touch()
+
+    def show(wait):
+        if wait.label.endswith("a batch") and wait.total:
+            shown.append(wait)
+            hold.unlink(missing_ok=True)
+
+    shown.clear()
+    monkeypatch.setattr(progress, "forward", show)
     with Loader(data, 128, True) as loader:
         next(iter(loader))
-    measured = [wait for wait in shown if wait.label.endswith("a batch") and wait.total]
-    assert (measured[-1].label, measured[-1].note) == ("h5prefetch: decoding a batch", note)
-    done = [wait.done for wait in measured]
-    assert done == sorted(done)
-    assert 0 < done[-1] < measured[-1].total <= 64
+    assert (shown[0].note, shown[0].done) == (note, 0)
+    assert 1 < shown[0].total <= 64
+
+
+def test_a_waits_share_follows_the_daemons_work(shown, monkeypatch):
+    monkeypatch.setattr(progress, "TICK_SECONDS", 0)
+    wait = BatchWait()
+    for left, decoding in (40, 0), (50, 0.1), (20, 2):
+        status = ClientStatus(pid=1, work_left=left, read_seconds=1, decode_seconds=decoding)
+        wait.ask(lambda _, status=status: status, 1)
+    assert [(each.label.split()[1], each.done, each.total) for each in shown] == [
+        ("reading", 0, 40),
+        ("reading", 0, 50),
+        ("decoding", 30, 50),
+    ]
 
 
 def test_a_wait_for_transform_is_not_blamed_on_the_data(data, shown, monkeypatch):

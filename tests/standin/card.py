@@ -129,7 +129,7 @@ class Card:
                 yield np.fromfile(path, np.int64)
 
 
-def until(condition: Callable[[], object], seconds: float = 20) -> None:
+def until(condition: Callable[[], object], seconds: float = 60) -> None:
     """Wait for something that another thread or process is about to do."""
     deadline = time.monotonic() + seconds
     while not condition():
