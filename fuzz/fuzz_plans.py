@@ -14,14 +14,12 @@ def try_pack(kernel: Any, chance: Random) -> str:
     units = [low + chance.getrandbits(bits) for _ in range(count)]
     positions, places = [chance.randbytes(width) for _ in units], chance.sample(range(999), count)
     sizes = [chance.choice([2, 4, 8]) if width == 8 else width, chance.choice([2, 4, 8])]
-    room = 52 + count * (12 + sum(sizes))
     if not sound:
         damage(chance, units, places)
-        damage(chance, sizes, resize=False) if chance.random() < 0.3 else None
-        room -= chance.choice([0, 0, 1, 50])
-    plan = exact(bytes(room))
+        if chance.random() < 0.3:
+            damage(chance, sizes, resize=False)
     try:
-        size = kernel.pack(int64s(units), exact(b"".join(positions)), int64s(places), *sizes, plan)
+        plan = kernel.pack(int64s(units), exact(b"".join(positions)), int64s(places), 7, *sizes)
     except ValueError:
         assert not sound, "sound arguments were refused"
         return "refused"
@@ -29,10 +27,10 @@ def try_pack(kernel: Any, chance: Random) -> str:
         return "stayed in its buffers"
     order, heads = sorted(range(count), key=units.__getitem__), sorted(set(units))
     edges = [*np.searchsorted(sorted(units), heads), count]
-    right = [np.array([0, 1, len(heads), count, *sizes, *heads]), np.array(edges, "u4")]
+    right = [np.array([0, 7, len(heads), count, *sizes, *heads]), np.array(edges, "u4")]
     right += [positions[i][: sizes[0]] for i in order]
     right.append(np.array([places[i] for i in order], f"u{sizes[1]}"))
-    assert plan.raw[:size] == b"".join(map(bytes, right)), "they differ"
+    assert plan == b"".join(map(bytes, right)), "they differ"
     return "equal"
 
 
@@ -54,7 +52,7 @@ def try_claim(kernel: Any, chance: Random) -> str:
         plan = b"".join(
             [*map(bytes, sections), *positions, bytes(np.array(places, f"u{place_size}"))]
         )
-        plans.append(plan if units else b"")
+        plans.append(bytearray(plan if units else b""))
     heads = sorted(chance.choices(range(40), k=chance.choice([0, 2, 30])))
     firsts, numbers = chance.choices(range(-1, 4), k=len(heads)), [width]
     if not sound and chance.random() < 0.4:

@@ -17,6 +17,10 @@ INLINE int64_t number_at(const char *numbers, int64_t size, int64_t index) {
 
 static bool is_width(int64_t size) { return size == 2 || size == 4 || size == 8; }
 
+static int64_t plan_size(const Header *is) {
+    return sizeof *is + 12 * is->bands + 4 + is->pieces * (is->position_bytes + is->place_bytes);
+}
+
 /* ---- pack ---- */
 
 enum { DIGIT_BITS = 12 };
@@ -51,39 +55,46 @@ INLINE void narrow(int64_t size, char *to, const char *from, int64_t width, cons
 
 #define NARROW(size, ...) (size == 2 ? narrow(2, __VA_ARGS__) : size == 4 ? narrow(4, __VA_ARGS__) : narrow(size, __VA_ARGS__))
 
-/* `b` is the units, positions and places, and the plan, which has room for a band for each piece. */
-static int64_t write_plan(const Py_buffer *b, Header is, uint32_t *room) {
-    Numbers units = numbers_of(b);
-    const uint32_t *order = order_of(units, room);
-    uint32_t *edges = order == room ? room + is.pieces : room, end = is.pieces;
-    char *at = (char *)b[3].buf + sizeof is;
-    for (int64_t i = 0, last = 0; i < is.pieces; last = units.at[order[i++]])
-        if (!i || units.at[order[i]] != last)
-            memcpy(at + 8 * is.bands, &units.at[order[i]], 8), edges[is.bands++] = i;
-    memcpy(b[3].buf, &is, sizeof is);
-    memcpy(at += 8 * is.bands, edges, 4 * is.bands), memcpy(at += 4 * is.bands, &end, 4);
-    NARROW(is.position_bytes, at += 4, b[1].buf, b[1].len / is.pieces, order, is.pieces);
-    NARROW(is.place_bytes, at += is.pieces * is.position_bytes, b[2].buf, 8, order, is.pieces);
-    return at + is.pieces * is.place_bytes - (char *)b[3].buf;
+/* `b` is the units, positions and places. Is called with the GIL, which it needs only to allocate. */
+static PyObject *pack(const Py_buffer *b, Header is, uint32_t *room) {
+    const int64_t *units = b[0].buf;
+    const uint32_t *order, end = is.pieces;
+    uint32_t *edges;
+    Py_BEGIN_ALLOW_THREADS
+    order = order_of(numbers_of(b), room), edges = order == room ? room + is.pieces : room;
+    for (int64_t i = 0, last = 0; i < is.pieces; last = units[order[i++]]) {
+        edges[is.bands] = i;
+        is.bands += !i || units[order[i]] != last;
+    }
+    Py_END_ALLOW_THREADS
+    PyObject *plan = PyByteArray_FromStringAndSize(NULL, plan_size(&is));
+    if (!plan) return NULL;
+    char *at = PyByteArray_AsString(plan);
+    Py_BEGIN_ALLOW_THREADS
+    memcpy(at, &is, sizeof is), at += sizeof is;
+    for (int64_t band = 0; band < is.bands; band++, at += 8) memcpy(at, &units[order[edges[band]]], 8);
+    memcpy(at, edges, 4 * is.bands), memcpy(at += 4 * is.bands, &end, 4), at += 4;
+    NARROW(is.position_bytes, at, b[1].buf, b[1].len / is.pieces, order, is.pieces);
+    NARROW(is.place_bytes, at + is.pieces * is.position_bytes, b[2].buf, 8, order, is.pieces);
+    Py_END_ALLOW_THREADS
+    return plan;
 }
 
 PyObject *kernel_pack(PyObject *self, PyObject *args) {
-    Py_buffer b[4];
-    long long position_bytes, place_bytes, size = 0;
-    if (!PyArg_ParseTuple(args, "y*y*y*LLw*", b, b + 1, b + 2, &position_bytes, &place_bytes, b + 3))
+    Py_buffer b[3];
+    long long step, position_bytes, place_bytes;
+    if (!PyArg_ParseTuple(args, "y*y*y*LLL", b, b + 1, b + 2, &step, &position_bytes, &place_bytes))
         return NULL;
-    int64_t count = count_of(b);
-    bool sound = count && count <= UINT32_MAX && b[2].len == b[0].len && is_width(place_bytes) &&
-                 position_bytes > 0 && position_bytes <= b[1].len / count &&
-                 inside(&b[3], sizeof(Header) + 4, count * (12 + position_bytes + place_bytes));
-    uint32_t *room = sound ? malloc(2 * count * sizeof *room) : NULL;
-    Py_BEGIN_ALLOW_THREADS
-    if (room) size = write_plan(b, (Header){0, 1, 0, count, position_bytes, place_bytes}, room);
+    Header is = {0, step, 0, count_of(b), position_bytes, place_bytes};
+    bool sound = is.pieces && is.pieces <= UINT32_MAX && b[2].len == b[0].len &&
+                 is_width(place_bytes) && position_bytes > 0 && position_bytes <= b[1].len / is.pieces;
+    uint32_t *room = sound ? malloc(2 * is.pieces * sizeof *room) : NULL;
+    PyObject *plan = room    ? pack(b, is, room)
+                     : sound ? PyErr_NoMemory()
+                             : outcome(false, "the pieces do not make a plan");
     free(room);
-    Py_END_ALLOW_THREADS
-    release(b, 4);
-    if (!sound) return outcome(false, "the pieces do not make a plan");
-    return size ? PyLong_FromLongLong(size) : PyErr_NoMemory();
+    release(b, 3);
+    return plan;
 }
 
 /* ---- claim ---- */
@@ -97,7 +108,7 @@ static bool open_plan(Plan *plan, const char *data, int64_t size, int64_t width)
     if (is->bands < 0 || is->bands > size || is->pieces < 0 || is->pieces > size ||
         !is_width(is->place_bytes) ||
         (width == 8 ? !is_width(is->position_bytes) : is->position_bytes != width) ||
-        size != (int64_t)sizeof *is + 12 * is->bands + 4 + is->pieces * (is->position_bytes + is->place_bytes))
+        size != plan_size(is))
         return false;
     plan->units = data + sizeof *is, plan->edges = plan->units + 8 * is->bands;
     plan->positions = plan->edges + 4 * (is->bands + 1);
@@ -159,13 +170,13 @@ static void spell(const Finds *finds, int64_t width, int64_t *edges, char *posit
 }
 
 static PyObject *claim(PyObject *tuple, Plan *plans, Py_buffer *b, int64_t width, Finds *finds) {
-    Py_ssize_t count = PyTuple_Size(tuple), size;
+    Py_ssize_t count = PyTuple_Size(tuple);
     int64_t *ends = b[2].buf, total = 0;
     bool sound = b[1].len == b[0].len && b[2].len == b[0].len && width >= 8 && width <= 1 << 12;
     for (Py_ssize_t i = 0; sound && i < count; i++) {
-        char *data;
-        if (PyBytes_AsStringAndSize(PyTuple_GetItem(tuple, i), &data, &size)) return NULL;
-        plans[i].units = data, plans[i].is.pieces = size; /* The rest needs no GIL. */
+        PyObject *plan = PyTuple_GetItem(tuple, i);
+        if ((sound = PyByteArray_Check(plan))) /* The rest needs no GIL. */
+            plans[i].units = PyByteArray_AsString(plan), plans[i].is.pieces = PyByteArray_Size(plan);
     }
     Py_BEGIN_ALLOW_THREADS
     memset(ends, 0, b[2].len);

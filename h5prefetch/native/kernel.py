@@ -95,12 +95,12 @@ class Kernel(Protocol):
         units: Array,
         positions: Array,
         places: Array,
+        step: int,
         position_bytes: int,
         place_bytes: int,
-        plan: Array,
         /,
-    ) -> int:
-        """Sort pieces by unit into a plan, with the low bytes of each number. Returns its size."""
+    ) -> bytearray:
+        """A plan: pieces sorted by unit, with each number's low bytes. Places count steps."""
 
     def claim(
         self, plans: tuple[Any, ...], heads: Array, firsts: Array, ends: Array, width: int, /

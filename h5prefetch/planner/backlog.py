@@ -28,7 +28,7 @@ class Needs:
     units: Array
     """In ascending order."""
     deadlines: Array
-    plans: tuple[bytes, ...]
+    plans: tuple[bytearray, ...]
     first: int
     """The number of the first plan's slot."""
 
@@ -67,7 +67,7 @@ class Backlog:
         self._table = table
         self.first_slot = _NEVER
         """The earliest deadline."""
-        self._plans: list[bytes] = []
+        self._plans: list[bytearray] = []
         """One for each slot from `first_slot` on. That of a slot that needs nothing is empty."""
         self._units = self._deadlines = _NOTHING
         self._added: list[tuple[Array, int]] = []
@@ -77,7 +77,7 @@ class Backlog:
     def __bool__(self) -> bool:
         return self.first_slot != _NEVER
 
-    def add(self, slot: int, plan: bytes, heads: Array) -> None:
+    def add(self, slot: int, plan: bytearray, heads: Array) -> None:
         """The newest slot waits for the bands with these first units."""
         table = self._table
         if table.most_band_units > 1:
@@ -89,7 +89,7 @@ class Backlog:
             self._waits[places] = True
             self._added.append((new, slot))
             self.first_slot = min(self.first_slot, slot)
-        self._plans += [b""] * (slot - self.first_slot - len(self._plans))
+        self._plans += [bytearray()] * (slot - self.first_slot - len(self._plans))
         self._plans.append(plan)
 
     def deadlines(self) -> tuple[Array, Array]:

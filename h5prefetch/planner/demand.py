@@ -51,21 +51,18 @@ class Plan:
     """Pieces of one slot, sorted by band and packed. Their places are in steps, below `steps`."""
 
     def __init__(self, table: Table, pieces: Pieces, steps: int) -> None:
-        self._step = table.uniform_bytes or 1
-        widths = _position_bytes(table), index_type(steps).itemsize
-        data = np.empty(8 * (_PLAN_HEADER + 1) + len(pieces) * (12 + sum(widths)), np.uint8)
-        arrays = pieces.unit, pieces.position, pieces.place
-        self._data = data[: kernel.loops.pack(*arrays, *widths, data)].tobytes()
-        bands = int(np.frombuffer(self._data, np.int64, 3)[2])
-        self.heads: Array = np.frombuffer(self._data, np.int64, bands, 8 * _PLAN_HEADER)
+        sizes = table.uniform_bytes or 1, _position_bytes(table), index_type(steps).itemsize
+        self._data = data = kernel.loops.pack(pieces.unit, pieces.position, pieces.place, *sizes)
+        self._header = np.frombuffer(data, np.int64, _PLAN_HEADER)
+        bands = int(self._header[2])
+        self.heads: Array = np.frombuffer(data, np.int64, bands, 8 * _PLAN_HEADER)
         """The first unit of each band."""
-        self.edges: Array = np.frombuffer(
-            self._data, np.uint32, bands + 1, 8 * (_PLAN_HEADER + bands)
-        )
+        self.edges: Array = np.frombuffer(data, np.uint32, bands + 1, 8 * (_PLAN_HEADER + bands))
 
-    def at(self, base: int) -> bytes:
-        """As the C takes it, for a field that starts at `base` in the window."""
-        return np.array([base, self._step]).tobytes() + memoryview(self._data)[16:]
+    def at(self, base: int) -> bytearray:
+        """As the C takes it, once it is known where its field starts in the window."""
+        self._header[0] = base
+        return self._data
 
 
 class Demand:

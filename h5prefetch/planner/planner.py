@@ -353,6 +353,8 @@ class Planner:
             if not window.queue:
                 continue
             job = window.queue[0][2]
+            if isinstance(job, Pack):
+                job.buffer_bytes = min(job.buffer_bytes, self.budget.buffer_limit)
             if job.companions and not self._can_run_together(job):
                 self._rounds.separate(job)
                 passed = 0

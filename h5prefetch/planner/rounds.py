@@ -52,7 +52,8 @@ class Rounds:
             at_hand = lane.resident or (lane.disk and lane.disk.layout.by_row)
             if demand.count >= tuning.PACKED_APART_ROWS and demand.is_plain and not at_hand:
                 slot.packing += 1
-                self._queue(Pack(lane, window.wanted, slot))
+                nbytes = demand.count * tuning.PACKING_BYTES
+                self._queue(Pack(lane, window.wanted, slot, buffer_bytes=nbytes))
 
     def admit(self, lane: Lane, slot: Slot, demand: Demand) -> None:
         """Queue what can be done at once for a new slot, and put the rest in the backlog."""

@@ -36,6 +36,8 @@ DEMAND_BYTES = 512
 """These three are about what their Python objects take."""
 BAND_ENTRY_BYTES = 28
 """A band's line in a slot's plan, and its deadline."""
+PACKING_BYTES = 40
+"""For each row, while a job packs its plan."""
 OWNER_BYTES = 8
 """The part of an item of variable-length values."""
 

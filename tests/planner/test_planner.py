@@ -70,7 +70,8 @@ def run_to_the_end(world, clients, **timing):
 
 
 @pytest.mark.parametrize("seed", [*range(30), *range(60, 70)])
-def test_values_are_right_and_all_finish_whatever_happens(seed, tmp_path):
+def test_values_are_right_and_all_finish_whatever_happens(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "PACKED_APART_ROWS", 8)
     siblings = seed >= 60  # With fewer rows, since checking takes longer with each lane.
     rng = np.random.default_rng(seed)
     budget, rows = int(rng.choice([150, 400, 1500, 6000])) << 10, 20 if siblings else 100
