@@ -34,11 +34,7 @@ class Reader(Protocol):
         """
 
     def read_many(
-        self,
-        files: Sequence[Stamp],
-        edges: list[int],
-        reads: Array | Sequence[Array],
-        memory: Array,
+        self, files: Sequence[Stamp], edges: list[int], reads: Sequence[Array], memory: Array
     ) -> bool:
         """Read from several files at once, or say False: `read` then tells what is wrong.
 

@@ -100,11 +100,7 @@ class RemoteFiles(Reader):
         self._fetcher.read((opened, at, view.cast("B")) for at, view in pairs if view.nbytes)
 
     def read_many(
-        self,
-        files: Sequence[Stamp],
-        edges: list[int],
-        reads: Array | Sequence[Array],
-        memory: Array,
+        self, files: Sequence[Stamp], edges: list[int], reads: Sequence[Array], memory: Array
     ) -> bool:
         if len(files) == 1:
             return False  # `read` is as quick, and a failure is then not waited for twice.
@@ -163,10 +159,8 @@ class RemoteFiles(Reader):
             objects.check_identity(os.fsdecode(name), version, connections.options(name))
             identity = msgspec.msgpack.encode((found.address, version.identity))
             key = hashlib.blake2b(identity, digest_size=16).digest()
-            stamp, opened = (
-                Stamp(name, version.size, key),
-                OpenObject(name.decode(), key, found, version),
-            )
+            stamp = Stamp(name, version.size, key)
+            opened = OpenObject(name.decode(), key, found, version)
             self._opened.setdefault(stamp, (connections, opened))
             stamp = self._looks.setdefault((connections, name), stamp)
         return stamp
@@ -212,11 +206,7 @@ class WithRemote(Reader):
         (active() if is_url(file.path) else self._local).read(file, offsets, buffers)
 
     def read_many(
-        self,
-        files: Sequence[Stamp],
-        edges: list[int],
-        reads: Array | Sequence[Array],
-        memory: Array,
+        self, files: Sequence[Stamp], edges: list[int], reads: Sequence[Array], memory: Array
     ) -> bool:
         remote = sum(is_url(file.path) for file in files) if current.peek() else 0
         if 0 < remote < len(files):

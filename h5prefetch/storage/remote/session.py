@@ -1,7 +1,7 @@
 """One client's dealings with web servers: connections, redirects, logins and rate limits.
 
 This uses urllib3, because obstore follows every redirect and cannot be told to ask first, which
-`roots` needs. No message quotes the library's own, since those hold the URL's query.
+`roots` and credentials need. No message quotes the library's own, since those hold the URL's query.
 """
 
 import base64
