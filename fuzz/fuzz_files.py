@@ -1,4 +1,4 @@
-"""`open`, `read` and `write`, against the calls of `os`, on files in the scratch folder."""
+"""`open` and `read`, against the calls of `os`, on files in the scratch folder."""
 
 import contextlib
 import os
@@ -91,80 +91,10 @@ def try_read(kernel: Any, chance: Random) -> str:
     return "equal" if done else "refused"
 
 
-def try_read_verified(kernel: Any, chance: Random) -> str:
-    """Against `checksums`, which has an equal of its own."""
-    choices = [0, 9, 100, 4096, 5000, 200_000, 1 << 18, 600_001]
-    sizes = chance.choices(choices, [9] * 5 + [1] * 3, k=chance.randint(1, 6))
-    *offsets, end = accumulate(sizes, initial=0)
-    data, seeds = chance.randbytes(end), [chance.getrandbits(62) for _ in sizes]
-    kernel.checksums(exact(data), int64s(offsets), int64s(sizes), sums := int64s(seeds))
-    stored, marks = bytearray(data + sums.raw), list(range(end, end + 8 * len(sizes), 8))
-    gap = chance.choice([0, 3])
-    lists = [offsets, sizes, [at + gap * n for n, at in enumerate(offsets)], marks, seeds]
-    if (harm := chance.choice(["", "", "file", "arguments"])) == "file":
-        stored[chance.randrange(len(stored))] ^= 1 << chance.randrange(8)
-    elif harm:
-        damage(chance, *lists)
-    if chance.random() < 0.3:
-        kernel.set_depth(chance.choice([1, 5]))
-    with open("verified", "w+b", 0) as file:
-        file.write(stored)
-        out = exact(bytes(end + 20))
-        files = [file.fileno(), -1, 0, len(marks)]
-        done = kernel.read_verified(*map(int64s, (files, *lists)), out)
-    if harm == "arguments":
-        return "stayed in its buffers"
-    assert done == (not harm), f"it said {done}"
-    found = b"".join(out.raw[at : at + size] for at, size in zip(lists[2], sizes, strict=True))
-    assert harm or found == data, "the bytes differ"
-    return "refused" if harm else "equal"
-
-
 def try_set_depth(kernel: Any, chance: Random) -> str:
     """The read after it starts with helper threads."""
     kernel.set_depth(chance.choice([-1, 0, 1, 2, 5, 1000]))
     return try_read(kernel, chance)
-
-
-def try_write(kernel: Any, chance: Random) -> str:
-    memory, (offsets, sizes, places) = chance.randbytes(300), ([], [], [])
-    offset = 0
-    for _ in range(chance.choice([0, 1, 5, 600])):
-        offset = (
-            chance.choice([offset, chance.randint(0, 2000)]) if chance.random() < 0.1 else offset
-        )
-        offsets.append(offset)
-        sizes.append(chance.randint(0, 30))
-        places.append(chance.randint(0, len(memory) - sizes[-1]))
-        offset += sizes[-1]
-    if chance.random() < 0.5:
-        damage(chance, offsets, sizes, places)
-    if any(1 << 20 < offset < 1 << 62 for offset in offsets):
-        return "too large to try"
-    right = _write(memory, offsets, sizes, places)
-    with open("written", "w+b", 0) as file:
-        try:
-            kernel.write(file.fileno(), *map(int64s, (offsets, sizes, places)), exact(memory))
-        except OSError:
-            assert right is None, "sound arguments were refused"
-            return "refused"
-        if max(offsets, default=0) >= 1 << 62:
-            return "up to the file system"
-        assert file.read() == right, "the bytes differ"
-    return "equal"
-
-
-def _write(memory: bytes, offsets: Line, sizes: Line, places: Line) -> bytes | None:
-    if not len(offsets) == len(sizes) == len(places):
-        return None
-    out = bytearray()
-    for offset, size, place in zip(offsets, sizes, places, strict=True):
-        if not (0 <= place <= place + size <= len(memory) and 0 <= offset < 1 << 62):
-            return None
-        if size:
-            out += bytes(max(0, offset - len(out)))
-            out[offset : offset + size] = memory[place : place + size]
-    return bytes(out)
 
 
 def _overlap(places: Line, sizes: Line) -> bool:
@@ -195,4 +125,4 @@ def _read(files: list[Line], offsets: Line, sizes: Line, places: Line, end: int)
     return bytes(out)
 
 
-CASES = [try_open, try_read, try_read_verified, try_set_depth, try_write]
+CASES = [try_open, try_read, try_set_depth]

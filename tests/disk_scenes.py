@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from daemons import until, write
+from processes import preloading
 
 from h5prefetch import Dataset, Index, Loader
 
@@ -15,6 +16,23 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (1000, 40, 40, 3), np.uint8)
 BUDGET = 1 << 20
 """Less than one band."""
 CHUNKS = 4 * 4 * 4 * 3
+
+
+def on_write(code):
+    """A daemon's prelude. The code defines `verdict(size)`, for each write to the disk cache.
+
+    That gives None to go on, an errno to fail, or -1 to lose the write in silence.
+    """
+    return f"""{preloading("watched_writes.c")}
+import ctypes, errno
+{code}
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_size_t)
+def before_write(descriptor, size):
+    path = os.readlink(f"/proc/self/fd/{{descriptor}}")
+    return (".h5prefetch/" in path or "/#" in path) and verdict(size) or 0
+pointer = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "before_write")
+pointer.value = ctypes.cast(before_write, ctypes.c_void_p).value
+"""
 
 
 def images_file(path, values=IMAGES):

@@ -147,7 +147,8 @@ class CopyFile:
                     or version_of(os.fstat(file.fileno())) != stretch.version
                 ):
                     raise OSError("it has changed")
-                to.write_blocks(copied.pages(shift, size, start, stop), data)
+                to.check_room()
+                to.write(*copied.pages(shift, size, start), data)
 
 
 def _is_quick(descriptor: int) -> bool:

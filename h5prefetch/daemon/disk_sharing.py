@@ -187,8 +187,7 @@ class Sharing:
         await self._look()  # Its last node may have published it and let go, since the listing.
         if disk.shared:
             disk.owed = disk.missing(*lots.edges[lot : lot + 2])
-            table = self._lanes[0].table
-            rounds = 1 + any(map(disk.takes_two_rounds, table.geometries)) + bool(self._file.local)
+            rounds = 1 + bool(disk.takes_two_rounds.any()) + bool(self._file.local)
             self._lot_bytes = rounds * int(disk.layout.measure(disk.owed)[0].sum())
             self._moved_before, self._moved_at = self._file.moved_bytes, time.monotonic()
             self._changed(disk)

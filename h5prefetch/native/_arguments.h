@@ -28,6 +28,10 @@ static inline PyObject *outcome(bool done, const char *refusal) {
     return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "%s", refusal);
 }
 
+PyObject *kernel_read_blocks(PyObject *self, PyObject *args);
+PyObject *kernel_write_blocks(PyObject *self, PyObject *args);
+PyObject *kernel_write_slab(PyObject *self, PyObject *args);
+PyObject *kernel_arrange(PyObject *self, PyObject *args);
 PyObject *kernel_claim(PyObject *self, PyObject *args);
 PyObject *kernel_decode(PyObject *self, PyObject *args);
 PyObject *kernel_pack(PyObject *self, PyObject *args);

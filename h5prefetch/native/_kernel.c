@@ -4,10 +4,8 @@
  */
 #include "_arguments.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include "_bits.h"
@@ -54,8 +52,8 @@ static PyObject *kernel_open(PyObject *self, PyObject *args) {
 
 /* ---- read ---- */
 
-/* `b` is the files, offsets, sizes, places and memory, and then any offsets and seeds of checksums. */
-static bool read_all(const Py_buffer *b, int64_t cast, bool verifies) {
+/* `b` is the files, offsets, sizes, places and memory. */
+static bool read_all(const Py_buffer *b, int64_t cast) {
     const File *files = b[0].buf, *end = files + b[0].len / sizeof(File);
     Runs runs = {files, b[1].buf, b[2].buf, b[3].buf, count_of(&b[1]), b[4].buf};
     int64_t left = runs.count;
@@ -70,16 +68,7 @@ static bool read_all(const Py_buffer *b, int64_t cast, bool verifies) {
             return false;
         if (!inside(&b[4], runs.places[i], size)) return false;
     }
-    if (!verifies) return read_runs(&runs) && are_unchanged(files, end - files);
-    int64_t count = runs.count, *sums = malloc((3 * count + 1) * sizeof *sums);
-    if (!sums) return false;
-    int64_t *sizes = sums + count, *places = sizes + count;
-    for (int64_t i = 0; i < count; i++) sizes[i] = sizeof *sums, places[i] = i * sizeof *sums;
-    Runs marks = {files, b[5].buf, sizes, places, count, (char *)sums};
-    runs.sums = sums, runs.seeds = b[6].buf;
-    bool done = b[5].len == b[1].len && b[6].len == b[1].len && read_runs(&marks) && read_runs(&runs);
-    free(sums);
-    return done;
+    return read_runs(&runs) && are_unchanged(files, end - files);
 }
 
 static PyObject *kernel_read(PyObject *self, PyObject *args) {
@@ -88,21 +77,9 @@ static PyObject *kernel_read(PyObject *self, PyObject *args) {
     bool done;
     if (!PyArg_ParseTuple(args, "y*y*y*y*w*|L", b, b + 1, b + 2, b + 3, b + 4, &cast)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    done = read_all(b, cast, false);
+    done = read_all(b, cast);
     Py_END_ALLOW_THREADS
     release(b, 5);
-    return PyBool_FromLong(done);
-}
-
-static PyObject *kernel_read_verified(PyObject *self, PyObject *args) {
-    Py_buffer b[7];
-    bool done;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*y*y*w*", b, b + 1, b + 2, b + 3, b + 5, b + 6, b + 4))
-        return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    done = read_all(b, 0, true);
-    Py_END_ALLOW_THREADS
-    release(b, 7);
     return PyBool_FromLong(done);
 }
 
@@ -111,56 +88,6 @@ static PyObject *kernel_set_depth(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "i", &depth)) return NULL;
     set_read_depth(depth);
     Py_RETURN_NONE;
-}
-
-/* ---- write ---- */
-
-#define RUNS_AT_ONCE 256
-
-static int write_fully(int fd, struct iovec *runs, int count, int64_t offset) {
-    while (count) {
-        ssize_t done = pwritev(fd, runs, count, offset);
-        if (done < 0 && errno == EINTR) continue;
-        if (done < 0) return errno;
-        if (!done && runs->iov_len) return EIO;
-        offset += done;
-        for (; count && (size_t)done >= runs->iov_len; count--) done -= runs++->iov_len;
-        if (count) runs->iov_base = (char *)runs->iov_base + done, runs->iov_len -= done;
-    }
-    return 0;
-}
-
-static int write_all(int fd, const Py_buffer *b) {
-    const int64_t *offsets = b[0].buf, *sizes = b[1].buf, *places = b[2].buf;
-    if (b[1].len != b[0].len || b[2].len != b[0].len) return EINVAL;
-    for (int64_t i = 0, end = count_of(b); i < end;) {
-        struct iovec runs[RUNS_AT_ONCE];
-        int64_t offset = offsets[i], size = 0;
-        int count = 0;
-        /* Runs that follow each other in the file are one call. */
-        do {
-            if (!inside(&b[3], places[i], sizes[i])) return EINVAL;
-            runs[count++] = (struct iovec){(char *)b[3].buf + places[i], sizes[i]};
-            size += sizes[i++];
-        } while (i < end && count < RUNS_AT_ONCE && offsets[i] >= size &&
-                 offsets[i] - size == offset);
-        int error = write_fully(fd, runs, count, offset);
-        if (error) return error;
-    }
-    return 0;
-}
-
-static PyObject *kernel_write(PyObject *self, PyObject *args) {
-    Py_buffer b[4];
-    int fd, error;
-    if (!PyArg_ParseTuple(args, "iy*y*y*y*", &fd, b, b + 1, b + 2, b + 3)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    error = write_all(fd, b);
-    Py_END_ALLOW_THREADS
-    release(b, 4);
-    if (!error) Py_RETURN_NONE;
-    errno = error;
-    return PyErr_SetFromErrno(PyExc_OSError);
 }
 
 /* ---- place ---- */
@@ -403,12 +330,14 @@ static PyObject *kernel_permute(PyObject *self, PyObject *args) {
 static PyMethodDef methods[] = {
     {"open", kernel_open, METH_VARARGS, NULL},
     {"read", kernel_read, METH_VARARGS, NULL},
-    {"read_verified", kernel_read_verified, METH_VARARGS, NULL},
     {"set_depth", kernel_set_depth, METH_VARARGS, NULL},
     {"copy", kernel_copy, METH_VARARGS, NULL},
     {"checksums", kernel_checksums, METH_VARARGS, NULL},
     {"list_runs", kernel_list_runs, METH_VARARGS, NULL},
-    {"write", kernel_write, METH_VARARGS, NULL},
+    {"read_blocks", kernel_read_blocks, METH_VARARGS, NULL},
+    {"write_blocks", kernel_write_blocks, METH_VARARGS, NULL},
+    {"write_slab", kernel_write_slab, METH_VARARGS, NULL},
+    {"arrange", kernel_arrange, METH_VARARGS, NULL},
     {"place", kernel_place, METH_VARARGS, NULL},
     {"can_cast", kernel_can_cast, METH_VARARGS, NULL},
     {"pack", kernel_pack, METH_VARARGS, NULL},

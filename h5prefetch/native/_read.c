@@ -24,7 +24,7 @@
 #define CALL_BYTES 4096
 /* It stays in a core's cache. */
 #define BUFFER_BYTES (64 << 10)
-/* The same for runs that are cast or verified, where a long one is read in parts of this size. */
+/* The same for runs that are cast or summed, where a long one is read in parts of this size. */
 #define PART_BYTES (256 << 10)
 /* A read that takes this much longer than 2 GB/s would may not have come from the page cache. */
 #define STALL_NANOSECONDS 50000
@@ -119,42 +119,41 @@ static void deliver(const Runs *runs, int64_t place, const char *from, int64_t s
     else memcpy(to, from, size);
 }
 
-static bool are_sound(const Runs *runs, const Span *span) {
+static bool sum_runs(const Runs *runs, const Span *span) {
     for (int64_t i = span->first; runs->sums && i < span->end; i++)
-        if (checksum(runs->memory + runs->places[i], runs->sizes[i], runs->seeds[i]) !=
-            (uint64_t)runs->sums[i])
-            return false;
+        runs->sums[i] = checksum(runs->memory + runs->places[i], runs->sizes[i], runs->sums[i]);
     return true;
 }
 
 /* Each part is summed while it is in the core's cache. */
-static bool read_and_verify(const Runs *runs, int fd, int64_t i) {
+static bool read_and_sum(const Runs *runs, int fd, int64_t i) {
     char *to = runs->memory + runs->places[i];
     int64_t whole = runs->sizes[i];
     Folded folded;
-    start_checksum(&folded, runs->seeds[i]);
+    start_checksum(&folded, runs->sums[i]);
     for (int64_t done = 0, size; done < whole; done += size) {
         size = whole - done < PART_BYTES || was_slow ? whole - done : PART_BYTES;
         if (!read_fully(fd, to + done, size, runs->offsets[i] + done)) return false;
         add_to_checksum(&folded, to + done, size);
     }
-    return end_checksum(&folded, to, whole, runs->seeds[i]) == (uint64_t)runs->sums[i];
+    runs->sums[i] = end_checksum(&folded, to, whole, runs->sums[i]);
+    return true;
 }
 
 static bool read_span(Reader *reader, const Span *span) {
     const Runs *runs = reader->work->runs;
     int64_t offset = runs->offsets[span->first], place = runs->places[span->first];
     int fd = reader->file->fd;
-    if (runs->sums && span->size > PART_BYTES) return read_and_verify(runs, fd, span->first);
+    if (runs->sums && span->size > PART_BYTES) return read_and_sum(runs, fd, span->first);
     if (!span->buffered && !casts(runs))
-        return read_fully(fd, runs->memory + place, span->size, offset) && are_sound(runs, span);
+        return read_fully(fd, runs->memory + place, span->size, offset) && sum_runs(runs, span);
     if (!reader->buffer && !(reader->buffer = malloc(casts(runs) ? PART_BYTES : BUFFER_BYTES)))
         return false;
     if (span->buffered) {
         if (!read_fully(fd, reader->buffer, span->size, offset)) return false;
         for (int64_t i = span->first; i < span->end; i++)
             deliver(runs, runs->places[i], reader->buffer + (runs->offsets[i] - offset), runs->sizes[i]);
-        return are_sound(runs, span);
+        return sum_runs(runs, span);
     }
     for (int64_t done = 0; done < span->size; done += PART_BYTES) {
         int64_t size = span->size - done < PART_BYTES ? span->size - done : PART_BYTES;

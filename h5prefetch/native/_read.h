@@ -12,10 +12,10 @@ typedef struct {
     int64_t count;
     char *memory;
     Cast cast; /* Sizes count the bytes in the file. */
-    const int64_t *sums, *seeds; /* Of the checksums that the runs must have, if any. No cast then. */
+    int64_t *sums; /* If given, each run's seed, which its checksum replaces. No cast then. */
 } Runs;
 
-/* False if a read fails, a file ends early or a checksum is wrong. No read outlasts the call. */
+/* False if a read fails or a file ends early. No read outlasts the call. */
 bool read_runs(const Runs *runs);
 
 /* Whether these still have their sizes and times. A size of -1 asks for no check. */

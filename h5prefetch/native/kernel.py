@@ -33,19 +33,6 @@ class Kernel(Protocol):
         from `records.cast_code`, and `sizes` count the bytes in the file.
         """
 
-    def read_verified(
-        self,
-        files: Array,
-        offsets: Array,
-        sizes: Array,
-        places: Array,
-        marks: Array,
-        seeds: Array,
-        memory: Array,
-        /,
-    ) -> bool:
-        """As `read`, but it checks no file, and each run against the checksum at its mark."""
-
     def set_depth(self, depth: int, /) -> None:
         """How many reads the process keeps in flight, over all calls, while storage is slow."""
 
@@ -57,10 +44,42 @@ class Kernel(Protocol):
     def checksums(self, memory: Array, places: Array, sizes: Array, sums: Array, /) -> None:
         """Replace each seed in `sums` by its run's checksum."""
 
-    def write(
-        self, descriptor: int, offsets: Array, sizes: Array, places: Array, memory: Array, /
+    def read_blocks(self, blocks: Array, memory: Array, outputs: tuple[Any, ...], /) -> float:
+        """Read and verify each line of `runs.Blocks`. Gives the seconds that reading took.
+
+        With `outputs`, which each have the first five arguments of `place`, the memory is a buffer.
+        A pass then begins at each line whose place is 0, and is followed by the links of its lines.
+        This and the next three raise OSError.
+        """
+
+    def write_blocks(self, blocks: Array, memory: Array, /) -> None:
+        """Write each line and its checksums. Their bytes lie end to end, whatever their places."""
+
+    def write_slab(
+        self,
+        descriptor: int,
+        offset: int,
+        rows: int,
+        group_rows: int,
+        row_bytes: int,
+        start: int,
+        width: int,
+        memory: Array,
+        sums: Array,
+        /,
     ) -> None:
-        """Write runs of `memory` to a file. Raises OSError."""
+        """Write `width` bytes a row of the strip at `offset`, and note each group's checksum.
+
+        Within a group they lie end to end, after the `start` bytes a row of the slabs before.
+        """
+
+    def arrange(
+        self, group: Array, edges: Array, sums: Array, forms: Array, links: Array, /
+    ) -> None:
+        """Read a group's slabs, verify them, put its rows in order, and write it as that one line.
+
+        The slabs lie between `edges` in a row. Each link is a column of the slab that it names.
+        """
 
     def place(
         self,

@@ -11,6 +11,19 @@ from h5prefetch.model.arrays import Array
 from h5prefetch.native import kernel
 
 
+class Blocks:
+    """The columns of a line of int64, for blocks of the disk cache that follow each other."""
+
+    COLUMNS = 7
+    DESCRIPTOR, OFFSET = 0, 1
+    MARKS, SEED = 2, 3
+    """Where the first block's checksum is, and its seed. Those of the others follow."""
+    STEP, SIZE = 4, 5
+    """The bytes of each but the last, and of all."""
+    PLACE = 6
+    """In memory."""
+
+
 def copy(source: Array, starts: Array, target: Array, places: Array, size: int | Array) -> None:
     """Copy runs between two flat arrays of bytes. They have one size, or each its own."""
     kernel.loops.copy(source, starts, target, places, np.array(size, np.int64, ndmin=1))
@@ -40,8 +53,3 @@ def read(descriptor: int, offsets: Array, sizes: Array, places: Array, memory: A
             if not (count := os.preadv(descriptor, [memory.data[place:end]], offset)):
                 raise OSError(f"it ends before byte {offset + end - place}")
             offset, place = offset + count, place + count
-
-
-def write(descriptor: int, offsets: Array, sizes: Array, places: Array, memory: Array) -> None:
-    """Raises OSError."""
-    kernel.loops.write(descriptor, offsets, sizes, places, memory)

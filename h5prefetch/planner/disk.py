@@ -20,7 +20,8 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.model.arrays import Array, distinct, offsets, ranges
-from h5prefetch.model.strips import LINE_BYTES, MARK_BYTES, StripBlocks
+from h5prefetch.model.strips import LINE_BYTES, MARK_BYTES, STRIP_SEEDS
+from h5prefetch.native.runs import Blocks
 from h5prefetch.planner import tuning
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
@@ -85,22 +86,25 @@ class DiskLayout:
         each: Array = sizes + MARK_BYTES * blocks + LINE_BYTES
         return np.add.reduceat(each, np.arange(0, len(each), self.slices))
 
-    def block_sizes(self, bands: Array, numbers: Array) -> tuple[Array, Array]:
-        """The size of the blocks before these in their bands, and their own."""
+    def blocks(self, bands: Array, numbers: Array, places: Array) -> tuple[Array, Array]:
+        """The strips and the `Blocks` of these blocks' slices. Offsets count within a strip."""
         part = self.part_of_band(bands) if len(self.rows) > 1 else 0
-        size, step = self.row_bytes[part], self.block_rows[part]
-        if self.by_row:
-            return size, np.full(len(bands), size)
-        return step * size, np.minimum(step, self._rows(part, bands) - numbers * step) * size
-
-    def blocks(self, bands: Array, numbers: Array, places: Array) -> StripBlocks:
-        """For these blocks of these bands, with all their slices."""
-        if not self.cuts:
-            step, sizes = self.block_sizes(bands, numbers)
-            return StripBlocks(bands, numbers, numbers * step, sizes, places)
-        sizes, numbers = np.tile(np.diff(self.edges), len(bands)), numbers.repeat(self.slices)
-        places = (places[:, None] + self.edges[:-1]).ravel()
-        return StripBlocks(self.strips_of(bands), numbers, numbers * sizes, sizes, places)
+        strips, size = bands, self.row_bytes[part]
+        step = size * self.block_rows[part]
+        if self.cuts:
+            strips, numbers = self.strips_of(bands), numbers.repeat(self.slices)
+            step = np.tile(np.diff(self.edges), len(bands))
+            places = (places[:, None] + self.edges[:-1]).ravel()
+        lines = np.zeros((len(strips), Blocks.COLUMNS), np.int64)
+        lines[:, Blocks.OFFSET], lines[:, Blocks.PLACE] = numbers * step, places
+        lines[:, Blocks.MARKS] = numbers * MARK_BYTES
+        lines[:, Blocks.SEED] = strips * STRIP_SEEDS + numbers
+        lines[:, Blocks.STEP] = lines[:, Blocks.SIZE] = step
+        if not self.by_row:
+            lines[:, Blocks.SIZE] = np.minimum(
+                step, self._rows(part, bands) * size - numbers * step
+            )
+        return strips, lines
 
     def _rows(self, part: Array | int, bands: Array) -> Array:
         depth = self.band_rows[part]
@@ -142,6 +146,8 @@ class DiskTable:
         self.pass_bytes = max(1, min(tuning.UNIT_BYTES, buffer_bytes // 4))
         self._group_bytes = buffer_bytes - self.pass_bytes
         kinds = [kind for kind in table.geometries if kind.units]
+        self.takes_two_rounds = np.array([*map(self._is_large, table.geometries)])[table.kind]
+        """By part."""
         self.save_bytes = max(map(self._save_bytes, kinds))
         self.arrange_bytes = max(self._arrange_bytes(kind, table.boxes) for kind in kinds)
         self.load_bytes = 0 if layout.by_row else layout.block_bytes + tuning.TEMPORARY_BYTES
@@ -170,9 +176,6 @@ class DiskTable:
     def states_of(self, table: Table, units: Array) -> Array:
         return self.states.take(self.bands(table, units))
 
-    def takes_two_rounds(self, geometry: Geometry) -> bool:
-        return geometry.band_units > 1 or geometry.columns > geometry.pass_chunks(self.pass_bytes)
-
     def group_rows(self, geometry: Geometry, boxes: bool) -> int:
         step = block_rows(geometry, boxes)
         blocks = max(1, self._group_bytes // (step * geometry.row_bytes))
@@ -182,9 +185,7 @@ class DiskTable:
         """The groups of those strips that take two rounds, and about the bytes of each."""
         layout, groups, sizes = self.layout, [], []
         parts = layout.part_of_band(strips // layout.slices)
-        large = np.array([self.takes_two_rounds(kind) for kind in table.geometries])[
-            table.kind[parts]
-        ]
+        large = self.takes_two_rounds[parts]
         for strip, part in zip(strips[large].tolist(), parts[large].tolist(), strict=True):
             geometry, band = table.parts[part].geometry, strip // layout.slices
             rows = prod(geometry.cached_band_shape(band - layout.first_band[part]))
@@ -285,13 +286,16 @@ class DiskTable:
             if (room := room - int(edges[-1])) < 0:
                 return
 
+    def _is_large(self, kind: Geometry) -> bool:
+        return kind.band_units > 1 or kind.columns > kind.pass_chunks(self.pass_bytes)
+
     def _save_bytes(self, kind: Geometry) -> int:
         chunks = kind.pass_chunks(self.pass_bytes)
         finished = kind.band_rows * int(np.diff(kind.column_edges).max())
         return (kind.buffer_factor * kind.chunk_bytes + finished) * chunks
 
     def _arrange_bytes(self, kind: Geometry, boxes: bool) -> int:
-        if not self.takes_two_rounds(kind):
+        if not self._is_large(kind):
             return 0
         rows = self.group_rows(kind, boxes)
         width = kind.pass_chunks(self.pass_bytes) * int(np.diff(kind.column_edges).max())

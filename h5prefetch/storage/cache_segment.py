@@ -8,10 +8,8 @@ kill, a lost write or another program does to a file is found out when it is rea
 import contextlib
 import itertools
 import os
-import struct
 import weakref
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import msgspec
 import numpy as np
@@ -20,24 +18,8 @@ from h5prefetch.model.arrays import Array, lots, offsets, ranges
 from h5prefetch.model.strips import MARK_BYTES
 from h5prefetch.native import kernel, runs
 
-_END = struct.Struct("<QQ")
-"""The label's length and its checksum."""
 _COPY_BYTES = 4 << 20
 _numbers = itertools.count(1)
-
-
-class Runs(NamedTuple):
-    """Blocks in a file and in memory."""
-
-    offsets: Array
-    sizes: Array
-    places: Array
-    marks: Array
-    """The offsets of their checksums."""
-    seeds: Array
-
-    def take(self, index: Array | slice) -> "Runs":
-        return Runs(*(each[index] for each in self))
 
 
 class Label(msgspec.Struct):
@@ -65,27 +47,22 @@ class Segment:
         self.may_write: Callable[[], bool] = lambda: True
         self.damaged = self.cut = False
         """`cut` says that its space was given back, in part or whole."""
-        self.read_bytes = self.reads = 0
+        self.read_cost = 0
+        """As the bytes that could have been copied instead."""
         with contextlib.suppress(OSError):
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
-    def write(self, offsets: Array, sizes: Array, places: Array, memory: Array) -> None:
-        """With no checksums, which the caller then has to keep."""
+    def check_room(self) -> None:
         if self.cut or not self.may_write():
             raise OSError("other programs are filling the disk")
-        runs.write(self.descriptor, offsets, sizes, places, memory)
 
-    def write_blocks(self, blocks: Runs, memory: Array) -> None:
-        sums = runs.checksums(memory, blocks.places, blocks.sizes, blocks.seeds)
-        self.write(blocks.offsets, blocks.sizes, blocks.places, memory)
-        sizes, places = np.full(len(sums), MARK_BYTES), np.arange(0, sums.nbytes, MARK_BYTES)
-        runs.write(self.descriptor, blocks.marks, sizes, places, sums.view(np.uint8))
+    def write(self, offset: int, marks: int, seed: int, step: int, data: Array) -> None:
+        """The numbers are those of `Blocks`."""
+        line = np.array([self.descriptor, offset, marks, seed, step, len(data), 0])
+        kernel.loops.write_blocks(line, data)
 
-    def read_run(self, offset: int, size: int) -> Array:
-        """With no checksums."""
-        memory = np.empty(size, np.uint8)
-        runs.read(self.descriptor, np.array([offset]), np.array([size]), np.array([0]), memory)
-        return memory
+    def read(self, offset: int, marks: int, seed: int, step: int, size: int) -> Array:
+        return read_blocks(self.descriptor, offset, marks, seed, step, size)
 
     def append(
         self, source: "Segment", starts: Array, sizes: Array, report: Callable[[int], None]
@@ -99,7 +76,9 @@ class Segment:
         for a, b in itertools.pairwise(lots(edges, _COPY_BYTES)):
             runs.read(source.descriptor, starts[a:b], sizes[a:b], edges[a:b] - edges[a], buffer)
             nbytes = int(edges[b] - edges[a])
-            self.write(np.array([self.size]), np.array([nbytes]), np.array([0]), buffer)
+            self.check_room()
+            if os.pwrite(self.descriptor, buffer.data[:nbytes], self.size) < nbytes:
+                raise OSError("the disk took only a part of a write")
             self.size += nbytes
             report(nbytes)
 
@@ -111,43 +90,19 @@ class Segment:
 
     def seal(self, label: Label, seed: int) -> None:
         body = np.frombuffer(msgspec.msgpack.encode(label), np.uint8)
-        data = np.frombuffer(body.tobytes() + _END.pack(len(body), checksum(body, seed)), np.uint8)
-        runs.write(
-            self.descriptor, np.array([self.size]), np.array([len(data)]), np.array([0]), data
-        )
+        self.write(self.size + MARK_BYTES, self.size, seed, len(body), body)
 
     def label(self, seed: int) -> Label:
-        data = self.read_run(self.size, max(0, os.fstat(self.descriptor).st_size - self.size))
-        body = data[: -_END.size]
-        if data[-_END.size :].tobytes() != _END.pack(len(body), checksum(body, seed)):
-            raise OSError("its index is damaged")
+        size = max(1, os.fstat(self.descriptor).st_size - self.size - MARK_BYTES)
+        body = self.read(self.size + MARK_BYTES, self.size, seed, size, size)
         return msgspec.msgpack.decode(body.data, type=Label)
 
 
-def read_blocks(
-    segments: Sequence[Segment], edges: Sequence[int], blocks: Runs, memory: Array
-) -> None:
-    """Each segment has the blocks between two `edges`. One that fails is marked as damaged."""
-    counts = [b - a for a, b in itertools.pairwise(edges)]
-    files = np.array([(s.descriptor, -1, 0, n) for s, n in zip(segments, counts, strict=True)])
-    offsets, sizes, places, marks, seeds = [each[edges[0] : edges[-1]] for each in blocks]
-    if kernel.loops.read_verified(files, offsets, sizes, places, marks, seeds, memory):
-        return
-    # The memory may be a slot, which its client can change or free at any time.
-    for segment, (a, b) in zip(segments, itertools.pairwise(edges), strict=True):
-        try:
-            for offset, size, place, mark, seed in np.stack(blocks.take(slice(a, b)), 1).tolist():
-                data, expected = segment.read_run(offset, size), segment.read_run(mark, MARK_BYTES)
-                if checksum(data, seed) != expected.view(np.uint64)[0]:
-                    raise OSError("a checksum is wrong")
-                memory[place : place + size] = data
-        except OSError:
-            segment.damaged = True
-            raise
-
-
-def checksum(data: Array, seed: int) -> int:
-    return int(runs.checksums(data, np.array([0]), np.array([len(data)]), np.array([seed]))[0])
+def read_blocks(descriptor: int, offset: int, marks: int, seed: int, step: int, size: int) -> Array:
+    """The numbers are those of `Blocks`. Raises OSError."""
+    data = np.empty(size, np.uint8)
+    kernel.loops.read_blocks(np.array([descriptor, offset, marks, seed, step, size, 0]), data, ())
+    return data
 
 
 def seed_of(digest: bytes) -> int:

@@ -12,17 +12,19 @@ import contextlib
 import os
 import threading
 import time
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array, distinct, offsets, run_edges
-from h5prefetch.model.strips import MARK_BYTES, STRIP_SEEDS, StripBlocks
+from h5prefetch.model.arrays import Array, offsets
+from h5prefetch.model.status import Tally
+from h5prefetch.model.strips import MARK_BYTES
+from h5prefetch.native import kernel
+from h5prefetch.native.runs import Blocks
 from h5prefetch.storage.cache_entry import DiskEntry, NamedEntry
-from h5prefetch.storage.cache_segment import Runs, Segment, read_blocks
+from h5prefetch.storage.cache_segment import Segment
 
 _SEGMENTS, _SEGMENT_BYTES = 16, (8 << 20, 64 << 30)
 """A daemon that is alone cuts its room into about so many, within these sizes."""
@@ -31,43 +33,19 @@ _READ_BYTES = 256 << 10
 _NO_STRIPS: Array = np.empty(0, np.int64)
 
 
-class LocatedBlocks(NamedTuple):
-    """Blocks to read. Each segment has those between two edges."""
-
-    segments: list[Segment]
-    edges: list[int]
-    runs: Runs
-    nbytes: int
-    foreign_bytes: int
-    """Those that other daemons decoded."""
-
-    def read(self, first: int, stop: int, memory: Array) -> None:
-        a, b = bisect_left(self.edges, first), bisect_left(self.edges, stop)
-        read_blocks(self.segments[a:b], self.edges[a : b + 1], self.runs, memory)
-
-
 @dataclass(eq=False)
 class Unfinished:
     """The place of a strip that takes two rounds, and what its writers have done so far."""
 
-    strip: int
     segment: Segment
-    offset: int
-    marks: int
+    line: Array
+    """Its own, for the segment's index."""
     slabs: dict[int, tuple[int, Array]] = field(default_factory=dict)
     """By first column: the column after the last, and each group's checksum."""
+    order: tuple[Array, Array, Array] | None = None
+    """How the slabs are put in order, once they are all there."""
     groups: set[int] = field(default_factory=set)
     """Those that are in order."""
-    passes: dict[int, Any] = field(default_factory=dict)
-    """How a group of so many rows is put in order."""
-
-
-@dataclass(eq=False)
-class _Draft:
-    segment: Segment
-    began: float = field(default_factory=time.monotonic)
-    writers: int = 0
-    unfinished: set[int] = field(default_factory=set)
 
 
 class SavedTable:
@@ -83,76 +61,101 @@ class SavedTable:
         """Whether the disk is to blame for a loss. Eviction by another daemon is no damage."""
         self.moved_bytes = 0
         """Written or copied. It is how other nodes know that this one gets on."""
-        self._lock, self._making, self._looking = (threading.Lock() for _ in range(3))
+        self._lock, self._looking, self._making = (
+            threading.Lock(),
+            threading.Lock(),
+            threading.RLock(),
+        )
         self._publishing = threading.Lock()
         self._where = np.zeros((count, 3), np.int64)
-        """By strip: its segment's number or 0, its offset, and that of its checksums."""
+        """By strip: its segment's descriptor or 0, its offset, and that of its checksums."""
         self._published = np.zeros(count, bool)
         self._segments: dict[int, tuple[Segment, list[Array]]] = {}
-        """With the strips that were given to each, of which some may have moved on."""
+        """By descriptor, with the strips that were given to each. Some may have moved on."""
         self._listed: dict[str, Array] = {}
         """The strips of each published segment."""
         self._cut_to: dict[int, int] = {}
         self._arrived: list[Array] = []
-        self._drafts: list[_Draft] = []
-        self._open: _Draft | None = None
+        self._drafts: dict[Segment, list[Array]] = {}
+        """With the strips that have room in each."""
+        self._open: Segment | None = None
+        self._opened_at = 0.0
         self._unfinished: dict[int, Unfinished] = {}
 
-    def runs(self, blocks: StripBlocks, offsets: Array | int, marks: Array | int) -> Runs:
-        """Given where each one's strip is, and its checksums."""
-        seeds = blocks.strips * STRIP_SEEDS + blocks.numbers + self.seed
-        marks = marks + MARK_BYTES * blocks.numbers
-        return Runs(offsets + blocks.starts, blocks.sizes, blocks.places, marks, seeds)
-
-    def locate(self, blocks: StripBlocks, passes: Sequence[int] | None = None) -> LocatedBlocks:
-        """For reading these, all at once or from one of the `passes` up to the next."""
+    def read(
+        self, strips: Array, blocks: Array, memory: Array, outputs: tuple[Any, ...], tally: Tally
+    ) -> None:
+        """As `Kernel.read_blocks`, for lines from `DiskLayout.blocks`."""
         with self._lock:
-            where = self._where.take(blocks.strips, axis=0)
-            if not where[:, 0].all():
-                raise OSError("its space was given back")
-            runs, numbers = self.runs(blocks, where[:, 1], where[:, 2]), where[:, 0]
-            if passes is None:
-                order = np.lexsort((runs.offsets, numbers))
-                runs, numbers = runs.take(order), numbers.take(order)
-            edges = run_edges(numbers) if passes is None else distinct(run_edges(numbers), passes)
-            segments = [self._segments[number][0] for number in numbers[edges[:-1]].tolist()]
-        sizes, bounds, foreign = np.add.reduceat(runs.sizes, edges[:-1]).tolist(), edges.tolist(), 0
-        for segment, a, b, nbytes in zip(segments, bounds, bounds[1:], sizes, strict=False):
-            segment.reads, segment.read_bytes = segment.reads + b - a, segment.read_bytes + nbytes
-            foreign += 0 if segment.own else nbytes
-        return LocatedBlocks(segments, bounds, runs, sum(sizes), foreign)
-
-    def write(self, strips: Array, counts: Array, blocks: StripBlocks, memory: Array) -> None:
-        """Whole strips, with so many blocks each."""
-        draft, starts, marks = self._place(strips)
+            where, segments = self._where.take(strips, axis=0), self._segments.copy()
+        if not where[:, 0].all():
+            raise OSError("its space was given back")
+        blocks[:, : Blocks.SEED] += where
+        blocks[:, Blocks.SEED] += self.seed
         try:
-            runs = self.runs(blocks, starts.repeat(counts), marks.repeat(counts))
-            draft.segment.write_blocks(runs, memory)
-            with self._lock:
-                self._point(draft.segment, np.stack([strips, starts, marks], 1))
-        finally:
-            with self._lock:
-                draft.writers -= 1
+            tally.read_seconds += kernel.loops.read_blocks(blocks, memory, outputs)
+        except OSError:
+            # The memory may be a slot, which its client can change or free at any time.
+            for descriptor, *numbers, place in blocks.tolist():
+                try:
+                    data = segments[descriptor][0].read(*numbers)
+                except OSError:
+                    segments[descriptor][0].damaged = True
+                    raise
+                memory[place : place + len(data)] = data
+            if outputs:
+                raise
+        tally.reads += len(blocks)
+        tally.disk_bytes_read += int(blocks[:, Blocks.SIZE].sum())
+        if isinstance(self.entry, NamedEntry):
+            counts = np.bincount(where[:, 0])
+            sizes = np.bincount(where[:, 0], blocks[:, Blocks.SIZE])
+            for descriptor in counts.nonzero()[0].tolist():
+                segment, nbytes = segments[descriptor][0], int(sizes[descriptor])
+                segment.read_cost += nbytes + int(counts[descriptor]) * _READ_BYTES
+                tally.disk_bytes_from_others += 0 if segment.own else nbytes
+
+    def reserve(self, strips: Array, sizes: Array, blocks: Array) -> tuple[Segment, Array]:
+        """Room for strips of these measures: a draft, and their lines for its index.
+
+        The planner must have them as `SAVING` until `finish`, or the draft may be published.
+        """
+        edges = offsets(np.concatenate([sizes, MARK_BYTES * blocks]))
+        nbytes, local = int(edges[-1]), self.local
+        owner = local if local and local.stored + nbytes <= local.room else self.entry
+        least, most = _SEGMENT_BYTES
+        full = min(most, max(least, self.entry.room // _SEGMENTS))
+        with self._making:
+            while True:
+                with self._lock:
+                    draft = self._open
+                    if draft and not draft.cut and self._owner(draft) is owner:
+                        edges += draft.size
+                        draft.size += nbytes
+                        self._drafts[draft].append(strips)
+                        if isinstance(self.entry, NamedEntry) and draft.size >= full:
+                            self._open = None
+                        return draft, np.vstack([strips, edges[:-1].reshape(2, -1)]).T
+                draft = owner.draft()
+                with self._lock:
+                    self._open, self._opened_at, self._drafts[draft] = draft, time.monotonic(), []
 
     def unfinished(self, strip: int) -> Unfinished:
         """An attempt that was given up leaves its place to the next."""
         with self._making:
-            if (found := self._unfinished.get(strip)) is None:
-                draft, starts, marks = self._append(np.array([strip]))
+            if (found := self._unfinished.get(strip)) is None or found.segment.cut:
+                strips = np.array([strip])
+                found = Unfinished(*self.reserve(strips, *self._measure(strips)))
                 with self._lock:
-                    found = Unfinished(strip, draft.segment, int(starts[0]), int(marks[0]))
                     self._unfinished[strip] = found
-                    draft.unfinished.add(strip)
-                    draft.writers -= 1
             return found
 
-    def finish(self, done: Unfinished) -> None:
+    def finish(self, draft: Segment, lines: Array) -> None:
+        """These strips are written, and can be read."""
         with self._lock:
-            if self._unfinished.get(done.strip) is done:
-                del self._unfinished[done.strip]
-                self._point(done.segment, np.array([[done.strip, done.offset, done.marks]]))
-                for draft in self._drafts:
-                    draft.unfinished.discard(done.strip)
+            self._unfinished.pop(int(lines[0, 0]), None)
+            if draft in self._drafts:
+                self._point(draft, lines)
 
     def strips(self) -> Array:
         """All that can be read. Those that `arrived` would give are among them."""
@@ -173,11 +176,11 @@ class SavedTable:
         """
         with self._lock:
             lent = []
-            for number, (segment, given) in self._segments.items():
+            for descriptor, (segment, given) in self._segments.items():
                 given[:] = [np.concatenate(given)] if len(given) > 1 else given
-                strips = given[0][known.get(number, 0) :][:most]
+                strips = given[0][known.get(segment.number, 0) :][:most]
                 lines = self._where[strips]
-                lines[lines[:, 0] != number, 1] = -1
+                lines[lines[:, 0] != descriptor, 1] = -1
                 lines[:, 0], most = strips, most - len(strips)
                 lent.append((segment, lines))
             return lent
@@ -186,7 +189,7 @@ class SavedTable:
         """Let go of what can no longer be read."""
         with self._looking:
             known = {segment for segment, _ in list(self._segments.values())}
-            for segment in known | {draft.segment for draft in self._drafts}:
+            for segment in known | {*self._drafts}:
                 if segment.cut and self._cut_to.get(segment.number) != segment.size:
                     self._cut_to[segment.number], segment.damaged = segment.size, False
                 elif segment.damaged:
@@ -225,16 +228,14 @@ class SavedTable:
         Call it on the thread that starts savings, since unfinished strips lose their places.
         """
         with self._lock:
-            if self._open and time.monotonic() - self._open.began >= seconds:
+            if time.monotonic() - self._opened_at >= seconds:
                 self._open = None
-            for draft in self._drafts:
-                if draft is self._open or draft.writers:
-                    continue
-                if not are_saving(np.array(list(draft.unfinished), np.int64)):
-                    for strip in draft.unfinished:
-                        del self._unfinished[strip]
-                    self._drafts.remove(draft)
-                    return draft.segment
+            for draft, strips in self._drafts.items():
+                if draft is not self._open and not are_saving(
+                    np.concatenate([_NO_STRIPS, *strips])
+                ):
+                    self._close(draft)
+                    return draft
         return None
 
     def publish(self, draft: Segment) -> None:
@@ -250,7 +251,7 @@ class SavedTable:
         assert isinstance(entry, NamedEntry)
         self.look()
         with self._lock:
-            strips = self._held(draft.number) if draft.number in self._segments else _NO_STRIPS
+            strips = self._held(draft.descriptor)
             lines = self._where[strips := strips[~self._published[strips]]]
         lines[:, 0], (sizes, blocks) = strips, self._measure(strips)
         if (
@@ -306,52 +307,23 @@ class SavedTable:
                 segment = (
                     self.entry.published.get(name) if isinstance(self.entry, NamedEntry) else None
                 )
-                if segment and segment.size <= min(
-                    room, segment.read_bytes + segment.reads * _READ_BYTES
-                ):
+                if segment and segment.size <= min(room, segment.read_cost):
                     return segment
         return None
 
     def keep_locally(self, segment: Segment) -> None:
         assert self.local is not None
-        segment.reads = segment.read_bytes = 0
+        segment.read_cost = 0
         with self._lock:
-            strips = self._held(segment.number) if segment.number in self._segments else _NO_STRIPS
+            strips = self._held(segment.descriptor)
             lines = self._where[strips]
         if len(strips):
             lines[:, 0] = strips
             copy, lines = self._copy(segment, lines, self.local)
             copy.own = segment.own
             with self._lock:
-                self._point(copy, lines, segment.number)
+                self._point(copy, lines, segment.descriptor)
             self._forget(segment, 0)
-
-    def _place(self, strips: Array) -> tuple[_Draft, Array, Array]:
-        with self._making:
-            return self._append(strips)
-
-    def _append(self, strips: Array) -> tuple[_Draft, Array, Array]:
-        """Room for these strips and then their checksums. The draft has one more writer."""
-        sizes, blocks = self._measure(strips)
-        edges = offsets(np.concatenate([sizes, MARK_BYTES * blocks]))
-        nbytes, local = int(edges[-1]), self.local
-        owner = local if local and local.stored + nbytes <= local.room else self.entry
-        least, most = _SEGMENT_BYTES
-        full = min(most, max(least, self.entry.room // _SEGMENTS))
-        while True:
-            with self._lock:
-                draft = self._open
-                if draft and not draft.segment.cut and self._owner(draft.segment) is owner:
-                    edges += draft.segment.size
-                    draft.segment.size += nbytes
-                    draft.writers += 1
-                    if isinstance(self.entry, NamedEntry) and draft.segment.size >= full:
-                        self._open = None
-                    return draft, edges[: len(strips)], edges[len(strips) : -1]
-            draft = _Draft(owner.draft())
-            with self._lock:
-                self._open = draft
-                self._drafts.append(draft)
 
     def _copy(self, source: Segment, lines: Array, owner: DiskEntry) -> tuple[Segment, Array]:
         """A new draft with these strips alone, and its index."""
@@ -374,7 +346,7 @@ class SavedTable:
         with self._lock:
             strips = lines[:, 0]
             self._listed[name], self._published[strips] = strips.copy(), True
-            self._point(segment, lines, *(draft.number for draft in self.entry.drafts.copy()))
+            self._point(segment, lines, *(draft.descriptor for draft in self.entry.drafts.copy()))
             self._arrived.append(self._listed[name])
 
     def _point(self, segment: Segment, lines: Array, *replaced: int) -> None:
@@ -383,28 +355,30 @@ class SavedTable:
         lines = lines[np.isin(now, [0, *replaced]) if replaced else now == 0]
         if len(lines) and not segment.cut:
             strips = lines[:, 0].copy()
-            self._segments.setdefault(segment.number, (segment, []))[1].append(strips)
-            self._where[strips, 0], self._where[strips, 1:] = segment.number, lines[:, 1:]
+            self._segments.setdefault(segment.descriptor, (segment, []))[1].append(strips)
+            self._where[strips, 0], self._where[strips, 1:] = segment.descriptor, lines[:, 1:]
 
-    def _held(self, number: int) -> Array:
-        strips = np.concatenate(self._segments[number][1])
-        return np.compress(self._where[strips, 0] == number, strips)
+    def _held(self, descriptor: int) -> Array:
+        given = self._segments[descriptor][1] if descriptor in self._segments else []
+        strips = np.concatenate([_NO_STRIPS, *given])
+        return np.compress(self._where[strips, 0] == descriptor, strips)
+
+    def _close(self, draft: Segment) -> None:
+        """It takes no more strips, not even those that it has room for."""
+        self._drafts.pop(draft, None)
+        self._open = None if self._open is draft else self._open
+        others = self._unfinished.items()
+        self._unfinished = {strip: each for strip, each in others if each.segment is not draft}
 
     def _forget(self, segment: Segment, size: int) -> None:
         """The strips that do not end within `size`."""
         with self._lock:
-            for draft in [each for each in self._drafts if each.segment is segment]:
-                self._drafts.remove(draft)
-                for strip in draft.unfinished:
-                    del self._unfinished[strip]
-            if self._open and self._open.segment is segment:
-                self._open = None
-            if segment.number in self._segments:
-                strips = self._held(segment.number)
-                gone = self._where[strips, 2] + MARK_BYTES * self._measure(strips)[1] > size
-                self._where[strips[gone], 0] = 0
-                if gone.all():
-                    del self._segments[segment.number]
+            self._close(segment)
+            strips = self._held(segment.descriptor)
+            gone = self._where[strips, 2] + MARK_BYTES * self._measure(strips)[1] > size
+            self._where[strips[gone], 0] = 0
+            if gone.all():
+                self._segments.pop(segment.descriptor, None)
 
     def _owner(self, segment: Segment) -> DiskEntry:
         return self.local if self.local and segment.path is None else self.entry

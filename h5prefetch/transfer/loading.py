@@ -1,150 +1,89 @@
 """Reads finished rows back from the disk cache. Any fault of the disk's is an OSError."""
 
-import time
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 
 import numpy as np
 
 from h5prefetch.model.arrays import Array, distinct, group_order, lots, offsets, ranges, run_edges
 from h5prefetch.model.status import Tally
-from h5prefetch.model.strips import StripBlocks
-from h5prefetch.native import runs
-from h5prefetch.planner.demand import Pieces
-from h5prefetch.planner.disk import DiskTable
+from h5prefetch.native.records import Link
+from h5prefetch.native.runs import Blocks
+from h5prefetch.planner.disk import DiskLayout, DiskTable
 from h5prefetch.planner.table import Table
-from h5prefetch.storage.cache_table import LocatedBlocks
-from h5prefetch.transfer import placing
-from h5prefetch.transfer.placing import Destination
+from h5prefetch.transfer.placing import Destination, as_numbers
 
 
 def load(table: Table, disk: DiskTable, destinations: Sequence[Destination], tally: Tally) -> None:
-    if disk.layout.by_row:
+    """A block that is a row goes straight to its place, and others go through a buffer."""
+    layout = disk.layout
+    if layout.by_row:
         for each in destinations:
-            bands, rows = disk.bands(table, each.pieces.unit), each.pieces.position.astype(np.int64)
-            located = _locate(disk, disk.layout.blocks(bands, rows, each.pieces.place), None, tally)
-            _read(located, 0, located.edges[-1], each.memory.bytes, tally)
+            bands, rows = disk.bands(table, each.pieces.unit), as_numbers(each.pieces.position)
+            strips, blocks = layout.blocks(bands, rows, each.pieces.place)
+            disk.file.read(strips, blocks, each.memory.bytes, (), tally)
     elif destinations:
-        kind = _WantedBoxes if table.boxes else _WantedRows
-        _load_blocks(disk, [kind(table, disk, each) for each in destinations], table.boxes, tally)
+        wanted = [_Wanted(table, disk, each) for each in destinations]
+        keys = distinct(*(each.keys for each in wanted))
+        bands, numbers = np.divmod(keys, layout.band_blocks.max())
+        strips, blocks = layout.blocks(bands, numbers, numbers)
+        edges = offsets(blocks[:, Blocks.SIZE])
+        cuts = run_edges(bands) if table.boxes else np.arange(len(edges))
+        passes = cuts[lots(edges[cuts], layout.block_bytes)]
+        blocks[:, Blocks.PLACE] = places = edges[:-1] - edges[passes[:-1]].repeat(np.diff(passes))
+        outputs = tuple(each.output(keys, places - blocks[:, Blocks.OFFSET]) for each in wanted)
+        disk.file.read(strips, blocks, np.empty(layout.block_bytes, np.uint8), outputs, tally)
 
 
-def _load_blocks(
-    disk: DiskTable, wanted: "list[_WantedRows | _WantedBoxes]", boxes: bool, tally: Tally
-) -> None:
-    """Each block is read once, however many destinations have pieces in it.
+class _Wanted:
+    """One destination's pieces, in runs that begin in the same block.
 
-    A job has many passes, so all that can be is worked out before the first.
+    A block's key is its number, after those of the bands before if each had the most.
     """
-    blocks = distinct(*(each.blocks for each in wanted))
-    bands, numbers = np.divmod(blocks, disk.layout.band_blocks.max())
-    edges = offsets(disk.layout.block_sizes(bands, numbers)[1])
-    buffer = np.empty(disk.layout.block_bytes, np.uint8)
-    cuts = run_edges(bands) if boxes else np.arange(len(edges))
-    passes = cuts[lots(edges[cuts], len(buffer))].tolist()
-    places = edges[:-1] - edges[passes[:-1]].repeat(np.diff(passes))
-    copiers = [each.copier(blocks, places, buffer) for each in wanted]
-    located = _locate(disk, disk.layout.blocks(bands, numbers, places), passes, tally)
-    for first, stop in pairwise(passes):
-        _read(located, first, stop, buffer, tally)
-        for copy in copiers:
-            copy(first, stop)
-
-
-def _locate(
-    disk: DiskTable, blocks: StripBlocks, passes: list[int] | None, tally: Tally
-) -> LocatedBlocks:
-    located: LocatedBlocks = disk.file.locate(blocks, passes)
-    tally.reads += len(blocks.sizes)
-    tally.disk_bytes_read += located.nbytes
-    tally.disk_bytes_from_others += located.foreign_bytes
-    return located
-
-
-def _read(located: LocatedBlocks, first: int, stop: int, memory: Array, tally: Tally) -> None:
-    began = time.perf_counter()
-    located.read(first, stop, memory)
-    tally.read_seconds += time.perf_counter() - began
-
-
-class _WantedRows:
-    """One destination's pieces, in the order of their blocks."""
-
-    def __init__(self, table: Table, disk: DiskTable, destination: Destination) -> None:
-        self._table, self._layout, self._memory = table, disk.layout, destination.memory
-        layout, pieces = disk.layout, destination.pieces
-        # Pieces come in long runs of one unit, so all that can be is worked out for each run.
-        edges = run_edges(pieces.unit)
-        bands, counts = disk.bands(table, pieces.unit[edges[:-1]]), np.diff(edges)
-        parts = layout.part_of_band(bands)
-        blocks = (bands * layout.band_blocks.max()).repeat(counts)
-        if layout.band_blocks.max() > 1:
-            step = layout.block_rows[parts].repeat(counts)
-            inside, position = np.divmod(pieces.position, step)
-            blocks += inside
-            pieces = Pieces(pieces.unit, position, pieces.place)
-        if (blocks[1:] < blocks[:-1]).any():
-            order = group_order(blocks)
-            blocks, pieces = blocks.take(order), pieces[order]
-        self._firsts, self._pieces, self.blocks = blocks, pieces, blocks[run_edges(blocks)[:-1]]
-
-    def copier(self, blocks: Array, places: Array, buffer: Array) -> Callable[[int, int], None]:
-        """Copies from a range of these blocks, while the buffer holds them at their places."""
-        pieces, (starts, bounds) = self._pieces, _located(self._firsts, blocks, places)
-        sizes: int | Array = self._table.uniform_bytes
-        if not sizes:
-            sizes = self._layout.row_bytes[self._table.part_of_unit(pieces.unit)]
-        starts += pieces.position.astype(np.int64) * sizes
-
-        def copy(first: int, stop: int) -> None:
-            if (a := bounds[first]) < (b := bounds[stop]):
-                size = sizes[a:b] if isinstance(sizes, np.ndarray) else sizes
-                runs.copy(buffer, starts[a:b], self._memory.bytes, pieces.place[a:b], size)
-
-        return copy
-
-
-class _WantedBoxes:
-    """As `_WantedRows`. A run of rows takes the blocks that it touches, and any other box all."""
 
     def __init__(self, table: Table, disk: DiskTable, destination: Destination) -> None:
         self._table, self._destination = table, destination
-        layout, pieces = disk.layout, destination.pieces
-        part, band, _ = table.bands_of(pieces.unit)
-        step, depth, size = layout.block_rows[part], layout.band_rows[part], layout.row_bytes[part]
-        start, stop = pieces.position[:, :, 0].astype(np.int64).T
-        origin, low = band * depth, np.zeros_like(band)
-        high = np.minimum(depth, layout.rows[part] - origin)
-        self._runs = None
-        along_first = all(kind.cut.axes == (0,) for kind in table.geometries)
-        if along_first and (start >= 0).all() and (stop <= layout.rows[part]).all():
-            low, high = (start - origin).clip(0), np.minimum(stop - origin, high)
-            places = pieces.place + (origin + low - start) * size
-            self._runs = np.stack([low % step * size, places, (high - low) * size])
-        firsts = disk.bands(table, pieces.unit) * layout.band_blocks.max() + low // step
-        self.blocks = ranges(firsts, (high - 1) // step - low // step + 1)
-        order = firsts.argsort()
-        self._firsts, self._pieces = firsts[order], pieces[order]
-        self._runs = None if self._runs is None else self._runs.take(order, axis=1)
-
-    def copier(self, blocks: Array, places: Array, buffer: Array) -> Callable[[int, int], None]:
-        starts, bounds = _located(self._firsts, blocks, places)
-        memory, repeat_edges = self._destination.memory.bytes, self._destination.repeat_edges
-
-        def copy(first: int, stop: int) -> None:
-            if (a := bounds[first]) == (b := bounds[stop]):
-                return
-            if self._runs is None:
-                pieces = self._pieces[a:b]
-                placing.from_bands(self._table, pieces, starts[a:b], buffer, memory, repeat_edges)
+        pieces, most = destination.pieces, disk.layout.band_blocks.max()
+        # Pieces come in long runs of one unit, so all that can be is worked out for each run.
+        edges = run_edges(pieces.unit)
+        units = pieces.unit[edges[:-1]]
+        self.keys = firsts = disk.bands(table, units) * most
+        """Of all the blocks that it takes from."""
+        if most > 1:
+            part, band, _ = table.bands_of(units)
+            counts = np.diff(edges)
+            step, firsts = disk.layout.block_rows[part].repeat(counts), firsts.repeat(counts)
+            if table.boxes:
+                low, high = _rows_of(disk.layout, part, band, counts, pieces.position)
+                firsts += low // step
+                self.keys = ranges(firsts, high // step - low // step + 1)
             else:
-                skipped, targets, sizes = self._runs[:, a:b]
-                runs.copy(buffer, starts[a:b] + skipped, memory, targets, sizes)
+                firsts += pieces.position // step
+            order = group_order(firsts)
+            pieces, edges = pieces[order], run_edges(firsts := firsts[order])
+            firsts = firsts[edges[:-1]]
+            self.keys = self.keys if table.boxes else firsts
+        self._pieces, self._edges, self._firsts = pieces, edges, firsts
 
-        return copy
+    def output(self, keys: Array, origins: Array) -> tuple[Array, ...]:
+        """Given all that are read, and where each one's band would begin in the buffer."""
+        pieces, forms, order = self._pieces, self._table.forms.of_bands, self._firsts.argsort()
+        links = np.zeros((len(order), Link.COLUMNS), np.int64)
+        links[:, Link.CHUNK] = lines = keys.searchsorted(self._firsts[order])
+        links[:, Link.FIRST], links[:, Link.STOP] = self._edges[order], self._edges[order + 1]
+        part, links[:, Link.NUMBER], _ = self._table.bands_of(pieces.unit[self._edges[order]])
+        links[:, Link.AT], links[:, Link.FORM] = origins[lines], forms.start[part]
+        links[:, Link.MODE], memory = self._destination.mode, self._destination.memory.bytes
+        return forms.numbers, links, as_numbers(pieces.position), as_numbers(pieces.place), memory
 
 
-def _located(firsts: Array, blocks: Array, places: Array) -> tuple[Array, list[int]]:
-    """Where each piece's first block lies in the buffer, and the first piece of each block."""
-    edges = firsts.searchsorted(np.append(blocks, blocks[-1] + 1))
-    return places.repeat(np.diff(edges)), edges.tolist()
+def _rows_of(
+    layout: DiskLayout, part: Array, band: Array, counts: Array, boxes: Array
+) -> tuple[Array, Array]:
+    """The first and last row that each box takes of its band, which has `counts` of them.
+
+    A box beyond an edge may repeat the row there.
+    """
+    origin = band * layout.band_rows[part]
+    last = np.minimum(layout.band_rows[part], layout.rows[part] - origin).repeat(counts) - 1
+    start, stop = boxes[:, :, 0].T - origin.repeat(counts)
+    return start.clip(0, last), (stop - 1).clip(0, last)

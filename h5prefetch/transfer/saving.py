@@ -6,188 +6,168 @@ of that pass's columns. The slabs' checksums stay in memory, and the second roun
 
 import time
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import pairwise
+from functools import cached_property
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array, lots, ranges
+from h5prefetch.model.arrays import Array
 from h5prefetch.model.status import Tally
-from h5prefetch.model.strips import StripBlocks
-from h5prefetch.native import kernel, runs
+from h5prefetch.model.strips import MARK_BYTES, STRIP_SEEDS
+from h5prefetch.native import kernel
 from h5prefetch.native.records import Link
+from h5prefetch.native.runs import Blocks
 from h5prefetch.planner.disk import SAVING, DiskTable
-from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
-from h5prefetch.storage.cache_table import SavedTable, Unfinished
-
-
-class _Strip(NamedTuple):
-    """One that takes two rounds."""
-
-    place: Unfinished
-    part: int
-    columns: range
-    edges: Array
-    """Of all the part's columns, in a row."""
-    firsts: Array
-    counts: Array
-    offsets: Array
-    """These three are by group: its first row, how many it has, and where it is in the file."""
-
-
-class _Pass(NamedTuple):
-    """Slabs of a group that are read back together."""
-
-    starts: Array
-    """Within the group."""
-    sizes: Array
-    places: Array
-    sums: Array
-    """By group."""
-    moves: tuple[Array, Array, Array]
+from h5prefetch.storage.cache_segment import Segment
+from h5prefetch.storage.cache_table import SavedTable
 
 
 class Saver:
-    """For one job. After a fault it writes no more, and the job goes on serving its slots."""
+    """For one job's units. After a fault it writes no more, and the job goes on serving slots."""
 
-    def __init__(self, table: Table, disk: DiskTable, tally: Tally) -> None:
-        self._table, self._disk, self._layout, self._tally = table, disk, disk.layout, tally
+    def __init__(self, table: Table, disk: DiskTable, tally: Tally, units: Array) -> None:
+        self._table, self._disk, self._tally, self._units = table, disk, tally, units
         self._file: SavedTable = disk.file
-        self._strips: dict[int, _Strip] = {}
-        self.fault = ""
+        self._large: dict[int, _LargeStrip] = {}
+        self._written: list[Array] = []
+        self._fault = ""
 
     def save(self, part: int, bands: Array, columns: range, data: Array) -> None:
         """As `decoding.Work.saver` describes."""
-        if self.fault or self._disk.lost:
+        if self._fault or self._disk.lost:
             return
-        with self._writing():
-            bands = bands + self._layout.first_band[part]
-            if self._disk.takes_two_rounds(geometry := self._table.parts[part].geometry):
-                self._write_slab(int(bands[0]), columns, data)
-            else:
-                self._write_bands(geometry, bands, data)
-
-    def arrange(self, groups: list[tuple[int, int]]) -> None:
-        """Each is a strip, and the group's number there."""
-        with self._writing():
-            for strip, group in groups:
-                if not self._disk.lost:
-                    self._arrange(self._strip(strip), group)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        began = time.perf_counter()
+        began, band = time.perf_counter(), int(bands[0] + self._disk.layout.first_band[part])
         try:
-            yield
+            if self._disk.takes_two_rounds[part]:
+                self._write_slab(band, columns, data)
+            else:
+                self._write_bands(band, len(bands), data)
         except OSError as error:
-            self.fault = str(error)
+            self._fault = str(error)
         self._tally.write_seconds += time.perf_counter() - began
 
-    def _write_bands(self, geometry: Geometry, bands: Array, data: Array) -> None:
-        counts = self._layout.measure(bands)[1]
-        starts = np.arange(len(bands)) * (geometry.band_rows * geometry.row_bytes)
-        numbers = ranges(np.zeros_like(counts), counts)
-        blocks = self._layout.blocks(bands.repeat(counts), numbers, starts.repeat(counts))
-        self._file.write(bands, counts, blocks._replace(places=blocks.places + blocks.starts), data)
-        self._count(int(blocks.sizes.sum()))
+    def finish(self) -> str:
+        """Gives the disk's fault, if there was one."""
+        if self._written:
+            self._file.finish(self._room[0], np.concatenate(self._written))
+        return self._fault
+
+    @cached_property
+    def _room(self) -> tuple[Segment, Array, Array]:
+        """For all the job's bands that take one round: the draft, its index and the `Blocks`."""
+        table, disk, layout = self._table, self._disk, self._disk.layout
+        units = self._units[~disk.takes_two_rounds[table.part_of_unit(self._units)]]
+        bands = np.sort(disk.bands(table, units))
+        sizes, counts = layout.measure(bands)
+        draft, index = self._file.reserve(bands, sizes, counts)
+        draft.check_room()
+        blocks = layout.blocks(bands, 0 * bands, bands)[1]
+        blocks[:, : Blocks.SEED], blocks[:, Blocks.DESCRIPTOR] = index, draft.descriptor
+        blocks[:, Blocks.SEED] += self._file.seed
+        blocks[:, Blocks.SIZE] = sizes
+        return draft, index, blocks
+
+    def _write_bands(self, band: int, count: int, data: Array) -> None:
+        _, index, blocks = self._room
+        first = index[:, 0].searchsorted(band)
+        kernel.loops.write_blocks(own := blocks[first : first + count], data)
+        self._written.append(index[first : first + count])
+        _count(self._file, self._tally, sum(own[:, Blocks.SIZE].tolist()))
 
     def _write_slab(self, band: int, columns: range, data: Array) -> None:
-        layout = self._layout
+        layout = self._disk.layout
         number = band * layout.slices + bisect_right(layout.cuts, columns.start)
-        if self._disk.strips[number] != SAVING:
-            return
-        strip = self._strip(number)
-        start, stop = strip.edges[columns.start], strip.edges[columns.stop]
-        where = strip.offsets + strip.counts * (start - strip.edges[strip.columns.start])
-        sizes, places = strip.counts * (stop - start), strip.firsts * (stop - start)
-        place = strip.place
+        if self._disk.strips[number] == SAVING:
+            if number not in self._large:
+                self._large[number] = _LargeStrip(self._table, self._disk, number)
+            self._large[number].write_slab(columns, data)
+
+
+def arrange(table: Table, disk: DiskTable, groups: list[tuple[int, int]], tally: Tally) -> str:
+    """Each is a strip, and the group's number there. Gives the disk's fault, if there is one."""
+    began, strip = time.perf_counter(), None
+    try:
+        for number, group in groups:
+            if not disk.lost:
+                if strip is None or strip.number != number:
+                    strip = _LargeStrip(table, disk, number)
+                _count(disk.file, tally, strip.arrange(group))
+    except OSError as error:
+        return str(error)
+    finally:
+        tally.write_seconds += time.perf_counter() - began
+    return ""
+
+
+def _count(file: SavedTable, tally: Tally, nbytes: int) -> None:
+    file.count(nbytes)
+    tally.disk_bytes_written += nbytes
+
+
+class _LargeStrip:
+    """One that takes two rounds, for one job."""
+
+    def __init__(self, table: Table, disk: DiskTable, number: int) -> None:
+        layout, self.number = disk.layout, number
+        self._file: SavedTable = disk.file
+        band = number // layout.slices
+        self._table, self._part = table, bisect_right(layout.first_band, band) - 1
+        geometry = self._geometry = table.parts[self._part].geometry
+        self._rows = prod(geometry.cached_band_shape(band - int(layout.first_band[self._part])))
+        self._group_rows = disk.group_rows(geometry, table.boxes)
+        self._groups = -(-self._rows // self._group_rows)
+        self._block_rows = int(layout.block_rows[self._part])
+        self._columns = columns = layout.columns(number, geometry)
+        self._start = int(geometry.column_edges[columns.start])
+        self._width = int(geometry.column_edges[columns.stop]) - self._start
+        self._place = self._file.unfinished(number)
+        self._place.segment.check_room()
+        _, self._offset, self._marks = self._place.line[0].tolist()
+
+    def write_slab(self, columns: range, data: Array) -> None:
+        place, edges, sums = self._place, self._geometry.column_edges, np.empty(self._groups, int)
+        start, stop = int(edges[columns.start]), int(edges[columns.stop])
+        strip = place.segment.descriptor, self._offset, self._rows, self._group_rows, self._width
         place.groups.clear()
-        place.passes.clear()
-        place.slabs[columns.start] = columns.stop, runs.checksums(data, places, sizes, where)
-        place.segment.write(where, sizes, places, data)
-        self._file.count(int(sizes.sum()))
+        place.slabs[columns.start], place.order = (columns.stop, sums), None
+        kernel.loops.write_slab(*strip, start - self._start, stop - start, data, sums)
+        self._file.count(self._rows * (stop - start))
 
-    def _arrange(self, strip: "_Strip", group: int) -> None:
-        place, first_row, rows = strip.place, strip.firsts[group], int(strip.counts[group])
-        if (passes := place.passes.get(rows)) is None:
-            passes = place.passes[rows] = self._passes(strip, rows)
-        edges = strip.edges[[strip.columns.start, strip.columns.stop]]
-        row_bytes, forms = int(strip.edges[-1]), self._table.forms.of_chunks.numbers
-        finished = np.empty(rows * row_bytes, np.uint8)
-        for starts, sizes, places, sums, (links, positions, targets) in passes:
-            where = starts + strip.offsets[group]
-            slabs = place.segment.read_run(int(where[0]), int(places[-1] + sizes[-1]))
-            if runs.checksums(slabs, places, sizes, where).tobytes() != sums[group].tobytes():
-                raise OSError("a checksum is wrong")
-            kernel.loops.place(forms, links, positions, targets, finished, slabs)
-
-        step, width = self._layout.block_rows[strip.part], edges[-1] - edges[0]
-        firsts = np.arange(0, rows, step)
-        blocks = StripBlocks(
-            strips=np.full(len(firsts), place.strip),
-            numbers=(first_row + firsts) // step,
-            starts=(first_row + firsts) * width,
-            sizes=np.minimum(step, rows - firsts) * width,
-            places=firsts * row_bytes + edges[0],
+    def arrange(self, group: int) -> int:
+        """Gives its size."""
+        place, first = self._place, group * self._group_rows
+        edges, sums, links = place.order = place.order or self._order()
+        block = first // self._block_rows
+        size = min(self._group_rows, self._rows - first) * self._width
+        line = (
+            place.segment.descriptor,
+            self._offset + first * self._width,
+            self._marks + block * MARK_BYTES,
+            self._file.seed + self.number * STRIP_SEEDS + block,
+            self._block_rows * self._width,
+            size,
+            0,
         )
-        place.segment.write_blocks(self._file.runs(blocks, place.offset, place.marks), finished)
-        self._count(rows * int(width))
+        forms = self._table.forms.of_chunks.numbers
+        kernel.loops.arrange(np.array(line), edges, sums[group], forms, links)
         place.groups.add(group)
-        if len(place.groups) == len(strip.firsts):
-            self._file.finish(place)
+        if len(place.groups) == self._groups:
+            self._file.finish(place.segment, place.line)
+        return size
 
-    def _passes(self, strip: "_Strip", rows: int) -> list[_Pass]:
-        """The same for each of a strip's groups that has so many rows."""
-        cuts, sums = [strip.columns.start], []
-        while cuts[-1] < strip.columns.stop:
-            if (slab := strip.place.slabs.get(cuts[-1])) is None:
+    def _order(self) -> tuple[Array, Array, Array]:
+        """The slabs' edges in a row, their checksums by group, and a link for each column."""
+        cuts, sums = [self._columns.start], []
+        while cuts[-1] < self._columns.stop:
+            if (slab := self._place.slabs.get(cuts[-1])) is None:
                 raise OSError("a part of a band was not written")
             cuts.append(slab[0])
             sums.append(slab[1])
-        edges = rows * (strip.edges[cuts] - strip.edges[cuts[0]])
-        return [
-            _Pass(
-                edges[a:b],
-                np.diff(edges[a : b + 1]),
-                edges[a:b] - edges[a],
-                np.stack(sums[a:b], 1),
-                _moves(self._table, strip.part, np.array(cuts[a : b + 1]), rows),
-            )
-            for a, b in pairwise(lots(edges, self._disk.pass_bytes))
-        ]
-
-    def _strip(self, number: int) -> "_Strip":
-        if (strip := self._strips.get(number)) is None:
-            layout, band = self._layout, number // self._layout.slices
-            part = int(layout.part_of_band(np.array(band)))
-            geometry, place = self._table.parts[part].geometry, self._file.unfinished(number)
-            rows = prod(geometry.cached_band_shape(band - int(layout.first_band[part])))
-            firsts = np.arange(0, rows, self._disk.group_rows(geometry, self._table.boxes))
-            columns, edges = layout.columns(number, geometry), geometry.column_edges
-            offsets = place.offset + firsts * (edges[columns.stop] - edges[columns.start])
-            counts = np.diff(firsts, append=rows)
-            strip = self._strips[number] = _Strip(
-                place, part, columns, edges, firsts, counts, offsets
-            )
-        return strip
-
-    def _count(self, nbytes: int) -> None:
-        self._file.count(nbytes)
-        self._tally.disk_bytes_written += nbytes
-
-
-def _moves(table: Table, part: int, cuts: Array, rows: int) -> tuple[Array, Array, Array]:
-    """Links, positions and places for the rows of slabs that lie end to end, with these cuts."""
-    geometry, forms = table.parts[part].geometry, table.forms.of_chunks
-    edges, columns, numbers = geometry.column_edges, slice(cuts[0], cuts[-1]), np.arange(rows)
-    bounds, slab = edges[cuts], np.arange(len(cuts) - 1).repeat(cuts[1:] - cuts[:-1])
-    starts = rows * (bounds[:-1, None] - bounds[0]) + (bounds[1:] - bounds[:-1])[:, None] * numbers
-    links = np.zeros((len(slab), Link.COLUMNS), np.int64)
-    links[:, Link.AT], links[:, Link.MODE] = edges[columns] - bounds[slab], Link.FROM_SLAB
-    links[:, Link.FORM], links[:, Link.NUMBER] = forms.start[part], geometry.column_chunks[columns]
-    links[:, Link.FIRST], links[:, Link.STOP] = slab * rows, (slab + 1) * rows
-    return links, starts.ravel(), np.tile(numbers * geometry.row_bytes, len(starts))
+        edges, columns = self._geometry.column_edges, slice(cuts[0], cuts[-1])
+        links = np.zeros((len(self._columns), Link.COLUMNS), np.int64)
+        links[:, Link.CHUNK] = slabs = np.arange(len(sums)).repeat(np.diff(cuts))
+        links[:, Link.AT], links[:, Link.MODE] = edges[columns] - edges[cuts][slabs], Link.FROM_SLAB
+        links[:, Link.FORM] = self._table.forms.of_chunks.start[self._part]
+        links[:, Link.NUMBER] = self._geometry.column_chunks[columns]
+        return edges[cuts], np.array(sums).T.copy(), links

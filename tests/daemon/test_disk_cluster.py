@@ -24,6 +24,7 @@ from disk_scenes import (
     folder_bytes,
     images_file,
     job,
+    on_write,
     open_cache_files,
     rank,
 )
@@ -31,19 +32,17 @@ from web import WebServer
 
 from h5prefetch import Dataset, Index, Loader
 
-# A test makes a node misbehave by writing a line of Python to a file, which it runs before a write.
+# A file named after a node's process holds its writes, or has an errno that fails them.
 NODE = """
-import errno, os, pathlib, time
-from h5prefetch.native import runs
+import pathlib, time
 from h5prefetch.planner import tuning
 from h5prefetch.storage import cache_lots
 tuning.UNIT_BYTES = 100_000
-write, orders = runs.write, pathlib.Path({orders!r})
-def obeying(*arguments):
-    if (order := orders / str(os.getpid())).exists():
-        exec(order.read_text())
-    write(*arguments)
-runs.write = obeying
+def verdict(_):
+    order = pathlib.Path({orders!r}, str(os.getpid()))
+    while (text := order.read_text() if order.exists() else "") == "hold":
+        time.sleep(0.05)
+    return text and getattr(errno, text)
 """
 IMPATIENT = "cache_lots.PATIENCE_SECONDS = 0.3"
 
@@ -54,13 +53,13 @@ class Cluster:
         self._nodes = []
 
     def node(self, more=""):
-        prelude = NODE.format(orders=str(self._scratch)) + more
+        prelude = on_write(NODE.format(orders=str(self._scratch))) + more
         daemon = Daemon(BUDGET, "--cache-dir", self.folder, prelude=prelude)
         self._nodes.append(daemon)
         return self._stack.enter_context(contextlib.closing(daemon))
 
-    def order(self, node, line):
-        (self._scratch / "next").write_text(line)
+    def order(self, node, text):
+        (self._scratch / "next").write_text(text)
         (self._scratch / "next").rename(self._scratch / str(node.process.pid))
 
     def clear(self):
@@ -143,7 +142,7 @@ def test_the_lot_of_a_node_that_fails_in_mid_write_is_taken_over(
 ):
     failing, folder = nodes[0], cluster.folder
     warnings = (impatient.log + failing.log).count("WARNING")
-    cluster.order(failing, "while order.read_text(): time.sleep(0.05)")
+    cluster.order(failing, "hold")
 
     def is_cleared():
         return not cache_files(folder, "*.[pt]*")
@@ -170,7 +169,7 @@ def test_the_lot_of_a_node_that_fails_in_mid_write_is_taken_over(
 @pytest.mark.parametrize("code", ["ENOSPC", "EROFS"])
 def test_a_node_that_cannot_write_still_reads_what_others_have(cluster, nodes, images, code):
     full = cluster.node()
-    cluster.order(full, f"raise OSError(errno.{code}, os.strerror(errno.{code}))")
+    cluster.order(full, code)
     with ThreadPoolExecutor() as pool:
         failing = pool.submit(rank, full, images, 0, 2)
         until(lambda: "WARNING" in full.log, "its write to fail")  # Or the other may take all lots.

@@ -17,38 +17,32 @@ from disk_scenes import (
     epoch,
     folder_bytes,
     images_file,
+    on_write,
     open_cache_files,
 )
 
 import h5prefetch
 from h5prefetch import Dataset, Index, Loader
 
-# Each runs in the daemon before it starts, and stands between it and the system.
 FAILING_WRITES = """
-import errno, os
-from h5prefetch.native import runs
-write, left = runs.write, [{nbytes}]
-def failing(descriptor, offsets, sizes, *rest):
-    left[0] -= sizes.sum()
-    if left[0] < 0:
-        {action}
-    write(descriptor, offsets, sizes, *rest)
-runs.write = failing
+written = []
+def verdict(size):
+    written.append(size)
+    return {action} if sum(written) > {nbytes} else None
 """
+# The second round writes whole rows.
 LOST_WRITE = """
-from h5prefetch.native import runs
-write, seen = runs.write, []
-def losing(descriptor, offsets, sizes, *rest):
-    seen.append({{8: "checksums", 4800: "second round"}}.get(sizes[0], "first round"))
-    if seen[-1] != {kind!r} or seen.count({kind!r}) != 3:
-        write(descriptor, offsets, sizes, *rest)
-runs.write = losing
+seen = []
+def verdict(size):
+    kind = "checksums" if size < 400 else "first round" if size % 4800 else "second round"
+    seen.append(kind)
+    return -1 if kind == {kind!r} and seen.count(kind) == 3 else None
 """
 
 
 def failing_writes(share, action):
     """Two rounds write each byte twice."""
-    return FAILING_WRITES.format(nbytes=int(2 * share * IMAGES.nbytes), action=action)
+    return on_write(FAILING_WRITES.format(nbytes=int(2 * share * IMAGES.nbytes), action=action))
 
 
 @pytest.fixture
@@ -76,7 +70,7 @@ def warnings(daemon):
 
 @pytest.mark.parametrize(("share", "code"), [(0, "EROFS"), (0.3, "EIO"), (0.9, "ENOSPC")])
 def test_a_disk_that_fills_or_turns_read_only(start_daemon, images, cache, caplog, share, code):
-    action = f"raise OSError(errno.{code}, os.strerror(errno.{code}))"
+    action = f"errno.{code}"
     daemon = start_daemon(BUDGET, "--cache-dir", cache, prelude=failing_writes(share, action))
     with shuffled(images) as loader:
         epoch(loader)
@@ -143,7 +137,7 @@ def test_a_write_that_is_lost_in_silence_gives_no_wrong_row(
     start_daemon, images, cache, named, kind
 ):
     options = "--disk-cache", "64MiB", *["--cache-dir", cache] * named
-    daemon = start_daemon(BUDGET, *options, prelude=LOST_WRITE.format(kind=kind))
+    daemon = start_daemon(BUDGET, *options, prelude=on_write(LOST_WRITE.format(kind=kind)))
     with shuffled(images) as loader:
         epoch(loader)
         epoch(loader)

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array
+from h5prefetch.model.arrays import Array, round_up
 from h5prefetch.model.strips import MARK_BYTES
 from h5prefetch.storage.cache_entry import DiskEntry, Key, NamedEntry, survey
 from h5prefetch.storage.cache_folder import CacheFolder, Wanted
-from h5prefetch.storage.cache_segment import Runs, Segment, read_blocks, seed_of
+from h5prefetch.storage.cache_segment import Segment, seed_of
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +136,8 @@ class HeldSegments:
             batch, entry, segment, offset = room
             try:
                 new = SegmentPlace(start, start + len(values), batch, offset)
-                segment.write_blocks(_runs(key, new, new.start, new.stop), values)
+                segment.check_room()
+                segment.write(*_blocks_from(key, new, start), values)
                 place = new
             finally:
                 with self._segments.lock:
@@ -159,9 +160,8 @@ class HeldSegments:
             if entry is None or (segment := entry.contents) is None:
                 return None
             first = start - (start - place.start) % BLOCK_BYTES
-            blocks = _runs(key, place, first, stop)
-            values = np.empty(blocks.sizes.sum(), np.uint8)
-            read_blocks([segment], [0, len(blocks.sizes)], blocks, values)
+            size = min(round_up(stop - first, BLOCK_BYTES), place.stop - first)
+            values: Array = segment.read(*_blocks_from(key, place, first), size)
             return values[start - first : stop - first]
         except OSError:
             self._lose(place.batch, entry)
@@ -217,13 +217,12 @@ class HeldSegments:
                 entry.drop(segment)
 
 
-def _runs(key: bytes, place: SegmentPlace, first: int, stop: int) -> Runs:
-    """The blocks from the one that starts at `first`, for memory that starts there too."""
-    starts = np.arange(first, stop, BLOCK_BYTES)
-    inside, nbytes = starts - place.start, place.stop - place.start
-    marks = place.offset + nbytes + inside // BLOCK_BYTES * MARK_BYTES
-    sizes = np.minimum(BLOCK_BYTES, nbytes - inside)
-    return Runs(place.offset + inside, sizes, starts - first, marks, starts + seed_of(key))
+def _blocks_from(key: bytes, place: SegmentPlace, first: int) -> tuple[int, int, int, int]:
+    """The `Blocks` from the one that starts at `first`."""
+    number = (first - place.start) // BLOCK_BYTES
+    marks = place.offset + place.stop - place.start + number * MARK_BYTES
+    seed = seed_of(key) + place.start + number
+    return place.offset + number * BLOCK_BYTES, marks, seed, BLOCK_BYTES
 
 
 def _blocks(nbytes: int) -> int:

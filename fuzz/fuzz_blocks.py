@@ -1,0 +1,166 @@
+"""The disk cache's reads and writes, against `checksums` and `place`, which have equals."""
+
+from itertools import accumulate, pairwise
+from random import Random
+from typing import Any
+
+import numpy as np
+from buffers import damage, exact, int64s
+from fuzz_places import FROM_SLAB, ROWS
+
+_FAR = 1 << 23
+"""No write beyond this is tried."""
+
+
+def _sums(kernel: Any, data: bytes, step: int, seed: int) -> bytes:
+    places = range(0, len(data), step)
+    sizes = [min(step, len(data) - place) for place in places]
+    sums = int64s(range(seed, seed + len(places)))
+    kernel.checksums(exact(data), int64s(places), int64s(sizes), sums)
+    return bytes(sums.raw)
+
+
+def _strips(kernel: Any, chance: Random) -> tuple[list[list[int]], bytes, bytes]:
+    """Lines with no descriptor, their bytes, and a file that has them."""
+    sizes = chance.choices(
+        [0, 9, 100, 5000, 1 << 18, 600_001], [9, 9, 9, 9, 1, 1], k=chance.randint(1, 5)
+    )
+    data, gap = chance.randbytes(sum(sizes)), bytes(chance.choice([0, 0, 3]))
+    lines, stored, marks = [], b"", b""
+    for start, stop in pairwise(accumulate(sizes, initial=0)):
+        step, seed = max(1, (stop - start) // chance.choice([1, 1, 3, 50])), chance.getrandbits(62)
+        offset, mark = len(stored), len(data) + len(gap) * len(sizes) + len(marks)
+        lines.append([offset, mark, seed, step, stop - start, start])
+        stored += data[start:stop] + gap
+        marks += _sums(kernel, data[start:stop], step, seed)
+    return lines, data, stored + marks
+
+
+def _for(file: Any, lines: list[list[int]]) -> Any:
+    return int64s([number for line in lines for number in (file.fileno(), *line)])
+
+
+def _row_form(size: int) -> list[int]:
+    """Of a block with one axis, along which lie rows of that size."""
+    return [1, 1, size, size, 0, _FAR, _FAR, 1, size, 0, 0, 0, 0]
+
+
+def try_read_blocks(kernel: Any, chance: Random) -> str:
+    lines, data, stored = _strips(kernel, chance)
+    places, sizes, outputs = [line[5] for line in lines], [line[4] for line in lines], ()
+    memory = out = exact(bytes(len(data)))
+    if (harm := chance.choice(["", "", "file", "arguments"])) == "file":
+        flipped = [line[0] + chance.randrange(line[4]) for line in lines if line[4]]
+        flipped += [line[1] + chance.randrange(8) for line in lines if line[4]]
+        if not flipped:
+            return "nothing to read"
+        at = chance.choice(flipped)
+        stored = stored[:at] + bytes([stored[at] ^ 1 << chance.randrange(8)]) + stored[at + 1 :]
+    if chance.random() < 0.5:  # Each line is a pass, and gives its bytes as one row.
+        forms = [number for size in sizes for number in _row_form(max(1, size))]
+        links = [
+            number
+            for at, size in enumerate(sizes)
+            for number in (at, 0, 13 * at, 0, ROWS, at, at + 1, 0, 0, 0) * bool(size)
+        ]
+        if harm == "arguments":
+            damage(chance, forms, links, places)
+        outputs = ((*map(int64s, (forms, links, [0] * len(sizes), places)), out),)
+        lines, memory = [[*line[:5], 0] for line in lines], exact(bytes(max(sizes)))
+    if harm == "arguments":
+        damage(chance, *lines, resize=False)
+    if chance.random() < 0.3:
+        kernel.set_depth(chance.choice([1, 5]))
+    with open("blocks", "w+b", 0) as file:
+        file.write(stored)
+        try:
+            kernel.read_blocks(_for(file, lines), memory, outputs)
+        except OSError:
+            assert harm, "sound blocks were refused"
+            return "refused"
+    assert harm != "file", "damage went unnoticed"
+    assert harm or out.raw == data, "the bytes differ"
+    return "stayed in its buffers" if harm else "equal"
+
+
+def try_write_blocks(kernel: Any, chance: Random) -> str:
+    lines, data, right = _strips(kernel, chance)
+    if not (sound := chance.random() < 0.6):
+        damage(chance, *lines, resize=False)
+    if any(offset > _FAR for line in lines for offset in line[:2]):
+        return "too large to try"
+    with open("blocks", "w+b", 0) as file:
+        try:
+            kernel.write_blocks(_for(file, lines), exact(data))
+        except OSError:
+            assert not sound, "sound arguments were refused"
+            return "refused"
+        assert not sound or file.read().ljust(len(right), b"\0") == right, "the bytes differ"
+    return "equal" if sound else "stayed in its buffers"
+
+
+def try_write_slab(kernel: Any, chance: Random) -> str:
+    rows, group_rows, start, width = (chance.randint(1, 30) for _ in range(4))
+    numbers = [offset := chance.randint(0, 99), rows, group_rows, start + width + 2, start, width]
+    data, firsts = chance.randbytes(rows * width), range(0, rows, group_rows)
+    if not (sound := chance.random() < 0.6):
+        damage(chance, numbers, resize=False)
+    if any(abs(numbers[at]) > _FAR for at in (0, 3, 4)):
+        return "too large to try"
+    with open("slab", "w+b", 0) as file:
+        try:
+            kernel.write_slab(file.fileno(), *numbers, exact(data), sums := int64s(firsts))
+        except OSError:
+            assert not sound, "sound arguments were refused"
+            return "refused"
+        stored = file.read()
+    for group, first in enumerate(firsts if sound else ()):
+        part = data[first * width :][: group_rows * width]
+        at = offset + first * numbers[3] + len(part) // width * start
+        assert stored[at:][: len(part)] == part, "the bytes differ"
+        assert sums.raw[8 * group :][:8] == _sums(kernel, part, len(part), at)
+    return "equal" if sound else "stayed in its buffers"
+
+
+def try_arrange(kernel: Any, chance: Random) -> str:
+    """Rows of pixels, with a column for each channel."""
+    rows, channels, size = chance.randint(1, 9), chance.randint(1, 5), chance.choice([1, 2, 4])
+    pixels, offset = chance.choice([1, 14, 50, 20_000]), chance.randint(0, 99)
+    right = chance.randbytes(rows * pixels * channels * size)
+    values = np.frombuffer(right, f"u{size}").reshape(rows, pixels, channels).swapaxes(1, 2)
+    cuts = sorted({0, channels, chance.randint(0, channels)})
+    form = [3, 1, size, size, 0, rows, rows, channels, 0, 0, 0, 0, 0]
+    form += [pixels, pixels, 1, 0, pixels, 1, 0, 1, channels, 1, 1, 0, channels, 2, 1, 2]
+    form += [0, pixels, 1, 0, 1, 0, channels, 1, 0, 1]
+    stored, sums, links = bytes(offset), [], []
+    for slab, (a, b) in enumerate(pairwise(cuts)):
+        data = values[:, a:b].tobytes()
+        sums.append(
+            int.from_bytes(_sums(kernel, data, len(data), len(stored)), "little", signed=True)
+        )
+        stored += data
+        for channel in range(a, b):
+            links += slab, (channel - a) * pixels * size, 0, channel, FROM_SLAB, 0, 0, 0, 0, 0
+    step, edges = len(right) // rows, [cut * pixels * size for cut in cuts]
+    line = [offset, len(stored), 7, step, len(right), 0]
+    if (harm := chance.choice(["", "", "file", "arguments"])) == "file":
+        at = chance.randrange(offset, len(stored))
+        stored = stored[:at] + bytes([stored[at] ^ 1]) + stored[at + 1 :]
+    elif harm:
+        damage(chance, line, edges, sums, form, links)
+    if max(line[:2] + line[4:5], default=0) > _FAR:
+        return "too large to try"
+    with open("group", "w+b", 0) as file:
+        file.write(stored)
+        try:
+            kernel.arrange(_for(file, [line]), *map(int64s, (edges, sums, form, links)))
+        except OSError:
+            assert harm, "sound arguments were refused"
+            return "refused"
+        file.seek(offset)
+        assert harm != "file", "damage went unnoticed"
+        assert harm or file.read() == right + _sums(kernel, right, step, 7), "the bytes differ"
+    return "stayed in its buffers" if harm else "equal"
+
+
+CASES = [try_arrange, try_read_blocks, try_write_blocks, try_write_slab]
