@@ -152,7 +152,8 @@ static int arrange(const Py_buffer *b) {
     }
     int64_t rows = group->size / (edges[count] - edges[0]);
     if (!rows || group->size % (edges[count] - edges[0])) return EINVAL;
-    int64_t room = least(group->size, rows * widest > SLAB_BYTES ? rows * widest : SLAB_BYTES);
+    int64_t room = least(group->size / 4, SLAB_BYTES);
+    if (room < rows * widest) room = rows * widest;
     Bytes slabs = {malloc(room), room}, finished = {malloc(group->size), group->size};
     int64_t *work = malloc((4 * count + 2 * rows) * sizeof *work);
     int error = slabs.at && finished.at && work ? put_in_order(b, rows, work, slabs, finished) : ENOMEM;

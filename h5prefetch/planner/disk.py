@@ -7,9 +7,9 @@ is cut into *blocks*, which are what is read back and what has a checksum: a sin
 are tiny or boxes are wanted. Boxes along the first axis have small blocks, and others whole bands.
 
 A band that one pass decodes whole is written as it is. A larger one may be many times the memory,
-so it takes two rounds, in place. Its rows are cut into *groups* that fit a buffer. Each pass writes
-its columns' share of every group into that group's part of the file, and then each group is read,
-put in order and written back.
+so it takes two rounds, in place. Its rows are cut into *groups* that fit a buffer. A few columns at
+a time write their share of every group into that group's part of the file, and then each group is
+read, put in order and written back.
 """
 
 from collections.abc import Callable, Iterable
@@ -144,6 +144,8 @@ class DiskTable:
         self._survey(room)
 
         self.pass_bytes = max(1, min(tuning.UNIT_BYTES, buffer_bytes // 4))
+        self.flush_bytes = buffer_bytes // 2
+        """What is written at a time. Each write costs a turn of the GIL."""
         self._group_bytes = buffer_bytes - self.pass_bytes
         kinds = [kind for kind in table.geometries if kind.units]
         self.takes_two_rounds = np.array([*map(self._is_large, table.geometries)])[table.kind]
@@ -290,16 +292,15 @@ class DiskTable:
         return kind.band_units > 1 or kind.columns > kind.pass_chunks(self.pass_bytes)
 
     def _save_bytes(self, kind: Geometry) -> int:
-        chunks = kind.pass_chunks(self.pass_bytes)
-        finished = kind.band_rows * int(np.diff(kind.column_edges).max())
-        return (kind.buffer_factor * kind.chunk_bytes + finished) * chunks
+        decoding = kind.buffer_factor * kind.chunk_bytes * kind.pass_chunks(self.pass_bytes)
+        least = _widest_column(kind) if self._is_large(kind) else kind.row_bytes
+        return decoding + max(self.flush_bytes, kind.band_rows * least)
 
     def _arrange_bytes(self, kind: Geometry, boxes: bool) -> int:
         if not self._is_large(kind):
             return 0
         rows = self.group_rows(kind, boxes)
-        width = kind.pass_chunks(self.pass_bytes) * int(np.diff(kind.column_edges).max())
-        return rows * kind.row_bytes + max(self.pass_bytes, rows * min(width, kind.row_bytes))
+        return rows * kind.row_bytes + max(self.pass_bytes, rows * _widest_column(kind))
 
 
 @dataclass(slots=True, eq=False)
@@ -332,6 +333,10 @@ def block_rows(geometry: Geometry, boxes: bool) -> int:
     if geometry.row_bytes >= tuning.DISK_ROW_BYTES:
         return 1
     return min(geometry.band_rows, tuning.DISK_BLOCK_BYTES // max(1, geometry.row_bytes))
+
+
+def _widest_column(geometry: Geometry) -> int:
+    return int(np.diff(geometry.column_edges).max())
 
 
 def _cuts(table: Table, slices: int) -> list[int]:

@@ -37,9 +37,9 @@ _NO_STRIPS: Array = np.empty(0, np.int64)
 class Unfinished:
     """The place of a strip that takes two rounds, and what its writers have done so far."""
 
-    segment: Segment
-    line: Array
-    """Its own, for the segment's index."""
+    draft: Segment
+    offset: int
+    marks: int
     slabs: dict[int, tuple[int, Array]] = field(default_factory=dict)
     """By first column: the column after the last, and each group's checksum."""
     order: tuple[Array, Array, Array] | None = None
@@ -143,9 +143,10 @@ class SavedTable:
     def unfinished(self, strip: int) -> Unfinished:
         """An attempt that was given up leaves its place to the next."""
         with self._making:
-            if (found := self._unfinished.get(strip)) is None or found.segment.cut:
+            if (found := self._unfinished.get(strip)) is None or found.draft.cut:
                 strips = np.array([strip])
-                found = Unfinished(*self.reserve(strips, *self._measure(strips)))
+                draft, lines = self.reserve(strips, *self._measure(strips))
+                found = Unfinished(draft, *lines[0, 1:].tolist())
                 with self._lock:
                     self._unfinished[strip] = found
             return found
@@ -368,7 +369,7 @@ class SavedTable:
         self._drafts.pop(draft, None)
         self._open = None if self._open is draft else self._open
         others = self._unfinished.items()
-        self._unfinished = {strip: each for strip, each in others if each.segment is not draft}
+        self._unfinished = {strip: each for strip, each in others if each.draft is not draft}
 
     def _forget(self, segment: Segment, size: int) -> None:
         """The strips that do not end within `size`."""

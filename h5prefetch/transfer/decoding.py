@@ -37,9 +37,6 @@ class Work:
     cache: InPlace | None = None
     """Takes the whole bands, which start at a place for each unit."""
     saver: Saver | None = None
-    """Is given finished bytes, which last for the call. With all the columns, these are whole
-    bands, each at its full size. Otherwise they are one band's *slab*: each of its rows in turn,
-    with the shares of these columns end to end."""
 
 
 class _Output(NamedTuple):
@@ -153,8 +150,12 @@ class _Share:
             found.append(each := output(Link.BAND, _NOTHING, _NOTHING, work.cache.memory))
             each.links[:, Link.PLACE] = self._by_unit(work.cache.places)[self.unit]
             each.links[:, Link.WIDTH] = table.row_bytes[self.part]
-        if work.saver:
-            found.append(self._for_saver(output(Link.BAND, _NOTHING, _NOTHING, _NOTHING), chunks))
+        if saver := work.saver:
+            each = output(Link.BAND, _NOTHING, _NOTHING, _NOTHING)
+            memory = saver.plan(each.links, self.part, self.band[self.unit], self.column)
+            found.append(
+                each._replace(memory=memory, flush=lambda: saver.flush(self.errors(chunks)))
+            )
         return found
 
     def errors(self, chunks: Chunks) -> dict[int, Error]:
@@ -191,53 +192,6 @@ class _Share:
         """Each part among these chunks, and their range."""
         edges = (first + run_edges(self.part[first:stop])).tolist()
         return [(int(self.part[a]), a, b) for a, b in pairwise(edges)]
-
-    def _for_saver(self, output: _Output, chunks: Chunks) -> _Output:
-        """Its buffer is flushed after each lot: a few whole bands, or some columns of one."""
-        links, lots, nbytes = output.links, [], 0
-        for part, a, b in self._parts(0, len(links)):
-            geometry = self.work.table.parts[part].geometry
-            width, own = geometry.pass_chunks(self.work.pass_bytes), links[a:b]
-            if geometry.band_units == 1 and geometry.columns <= width:
-                starts = np.arange(a, b, step := width - width % geometry.columns)
-                bands = np.arange(b - a) % step // geometry.columns
-                own[:, Link.PLACE] = bands * (geometry.band_rows * geometry.row_bytes)
-                own[:, Link.WIDTH] = geometry.row_bytes
-                nbytes = max(
-                    nbytes, (int(bands.max()) + 1) * geometry.band_rows * geometry.row_bytes
-                )
-            else:
-                column, edges = self.column[a:b], geometry.column_edges
-                starts = (column % geometry.unit_columns % width == 0).nonzero()[0]
-                counts = np.diff(starts, append=b - a)
-                low, high = edges[column[starts]], edges[column[starts] + counts]
-                own[:, Link.PLACE] = edges[column] - low.repeat(counts)
-                own[:, Link.WIDTH], own[:, Link.MODE] = (high - low).repeat(counts), Link.SLAB
-                nbytes, starts = (
-                    max(nbytes, geometry.band_rows * int((high - low).max())),
-                    starts + a,
-                )
-            lots += starts.tolist()
-        links[[first - 1 for first in lots], Link.LAST] = 1
-        # Padding is never copied, and must not carry another client's data to the disk.
-        memory = (np.zeros if self.work.table.rank > 1 else np.empty)(nbytes, np.uint8)
-        bounds = pairwise([*lots, len(links)])
-        return output._replace(
-            memory=memory, flush=lambda: self._save(chunks, memory, *next(bounds))
-        )
-
-    def _save(self, chunks: Chunks, memory: Array, first: int, stop: int) -> None:
-        assert self.work.saver
-        part, units = int(self.part[first]), slice(self.unit[first], self.unit[stop - 1] + 1)
-        columns = range(self.column[first], self.column[stop - 1] + 1)
-        if not (chunks.errors or self._refusals):
-            self.work.saver.save(part, self.band[units], columns, memory)
-            return
-        geometry, failed = self.work.table.parts[part].geometry, self.errors(chunks)
-        for at, unit in enumerate(self._units[units].tolist()):
-            if unit not in failed:
-                data = memory[at * geometry.band_rows * geometry.row_bytes :]
-                self.work.saver.save(part, self.band[units][at : at + 1], columns, data)
 
     def _convert(self, chunks: Chunks, links: Array, first: int, stop: int) -> Array:
         """The values of a pass that only NumPy can convert. The links learn where they are."""

@@ -28,7 +28,7 @@ from h5prefetch.planner.jobs import (
     Visit,
 )
 from h5prefetch.system.memory import Region
-from h5prefetch.transfer import loading, placing, reading, saving
+from h5prefetch.transfer import loading, placing, reading
 from h5prefetch.transfer.decoding import Work, decode
 from h5prefetch.transfer.placing import Destination
 from h5prefetch.transfer.references import VariableValues
@@ -74,7 +74,9 @@ class Runner:
             case Visit() | Fill():
                 return self._decode([job, *job.companions], tally)
             case Arrange(disk=DiskTable() as disk):
-                job.disk_fault = saving.arrange(table, disk, job.groups, tally)
+                saver = Saver(table, disk, tally)
+                saver.arrange(job.groups)
+                job.disk_fault = saver.fault
             case Follow():
                 return self._follow(job, memory, tally)
             case Pack():
@@ -92,12 +94,12 @@ class Runner:
                 continue
             work.destinations = wanted = _destinations(job)
             if job.disk:
-                work.saver = savers[job] = Saver(work.table, job.disk, tally, job.units)
+                work.saver = savers[job] = Saver(work.table, job.disk, tally)
             elif len(jobs) == 1 and reading.is_sparse(work.table, job.units, wanted):
                 return reading.read_pieces(self.store.reader, work.table, wanted, tally)
         errors = decode(self.store, works, tally)
         for job, saver in savers.items():
-            job.disk_fault = saver.finish()
+            job.disk_fault = saver.fault
         return errors
 
     def _follow(self, job: Follow, memory: Region, tally: Tally) -> dict[int, Error]:

@@ -1,17 +1,20 @@
 """Writes decoded bands to the disk cache, in the one or two rounds that `planner/disk.py` sets out.
 
-Between the rounds, a group holds a *slab* from each pass in turn: for each of its rows, the pieces
-of that pass's columns. The slabs' checksums stay in memory, and the second round verifies them.
+Between the rounds, a group holds one *slab* after another: for each of its rows, the pieces of
+a few columns. The slabs' checksums stay in memory, and the second round verifies them.
 """
 
 import time
 from bisect import bisect_right
-from functools import cached_property
+from collections import deque
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
+from itertools import pairwise
 from math import prod
 
 import numpy as np
 
-from h5prefetch.model.arrays import Array
+from h5prefetch.model.arrays import Array, lots, offsets, run_edges
 from h5prefetch.model.status import Tally
 from h5prefetch.model.strips import MARK_BYTES, STRIP_SEEDS
 from h5prefetch.native import kernel
@@ -20,141 +23,172 @@ from h5prefetch.native.runs import Blocks
 from h5prefetch.planner.disk import SAVING, DiskTable
 from h5prefetch.planner.table import Table
 from h5prefetch.storage.cache_segment import Segment
-from h5prefetch.storage.cache_table import SavedTable
+from h5prefetch.storage.cache_table import SavedTable, Unfinished
 
 
 class Saver:
-    """For one job's units. After a fault it writes no more, and the job goes on serving slots."""
+    """For one job. After a fault it writes no more, and the job goes on serving its slots."""
 
-    def __init__(self, table: Table, disk: DiskTable, tally: Tally, units: Array) -> None:
-        self._table, self._disk, self._tally, self._units = table, disk, tally, units
+    def __init__(self, table: Table, disk: DiskTable, tally: Tally) -> None:
+        self._table, self._disk, self._tally = table, disk, tally
+        self._flushes: deque[Callable[[Array, Collection[int]], int]] = deque()
+        """Each takes the buffer and the bands that have failed, and gives the bytes finished."""
+        self.fault = ""
+
+    def plan(self, links: Array, parts: Array, bands: Array, columns: Array) -> Array:
+        """Aim a job's chunks at the buffer that this gives, and mark where `flush` is due."""
+        bands, nbytes = bands + self._disk.layout.first_band[parts], 0
+        large = self._disk.takes_two_rounds[parts]
+        for a, b in pairwise(run_edges(large).tolist()):
+            plan = self._plan_slabs if large[a] else self._plan_bands
+            nbytes = max(nbytes, plan(links[a:b], parts[a:b], bands[a:b], columns[a:b]))
+        # Padding is never copied, and must not carry another client's data to the disk.
+        self._buffer = (np.zeros if self._table.rank > 1 else np.empty)(nbytes, np.uint8)
+        return self._buffer
+
+    def flush(self, failed: Collection[int]) -> None:
+        """The bands of the `failed` units are left out."""
+        bands = self._disk.bands(self._table, np.array([*failed])).tolist() if failed else ()
+        self._write(self._flushes.popleft(), self._buffer, bands)
+
+    def arrange(self, groups: list[tuple[int, int]]) -> None:
+        """Each is a strip, and the group's number there."""
+        strips = {n: _LargeStrip(self._table, self._disk, n) for n in dict(groups)}
+        for strip, group in groups:
+            self._write(strips[strip].arrange, group)
+
+    def _write(self, write: Callable[..., int], *arguments: object) -> None:
+        if not (self.fault or self._disk.lost):
+            began = time.perf_counter()
+            try:
+                self._tally.disk_bytes_written += write(*arguments)
+            except OSError as error:
+                self.fault = str(error)
+            self._tally.write_seconds += time.perf_counter() - began
+
+    def _plan_bands(self, links: Array, parts: Array, bands: Array, _: Array) -> int:
+        """A few whole bands are flushed at a time."""
+        firsts = run_edges(bands)
+        whole = _WholeBands(self._disk, bands[firsts[:-1]])
+        edges = offsets(whole.sizes)
+        cuts = np.array(lots(edges, self._disk.flush_bytes))
+        places = edges[:-1] - edges[cuts[:-1]].repeat(cuts[1:] - cuts[:-1])
+        links[:, Link.PLACE] = places.repeat(firsts[1:] - firsts[:-1])
+        links[:, Link.WIDTH] = self._table.row_bytes[parts]
+        links[firsts[cuts[1:]] - 1, Link.LAST] = 1
+        self._flushes += [partial(whole.write, a, b) for a, b in pairwise(cuts.tolist())]
+        return int((places + whole.sizes).max())
+
+    def _plan_slabs(self, links: Array, _: Array, bands: Array, columns: Array) -> int:
+        """A slab is some columns of one strip that follow each other."""
+        layout, nbytes = self._disk.layout, 0
+        strips = bands * layout.slices + np.searchsorted(layout.cuts, columns, "right")
+        breaks = ((strips[1:] != strips[:-1]) | (columns[1:] != columns[:-1] + 1)).nonzero()[0]
+        links[:, Link.MODE] = Link.SLAB
+        for first, stop in pairwise([0, *(breaks + 1).tolist(), len(links)]):
+            strip, column = (
+                _LargeStrip(self._table, self._disk, int(strips[first])),
+                int(columns[first]),
+            )
+            edges = strip.geometry.column_edges[column : column + stop - first + 1]
+            for a, b in pairwise(lots(edges, strip.slab_width)):
+                own, width = links[first + a : first + b], int(edges[b] - edges[a])
+                own[:, Link.PLACE], own[:, Link.WIDTH] = edges[a:b] - edges[a], width
+                own[-1, Link.LAST], nbytes = 1, max(nbytes, strip.rows * width)
+                slab = range(column + a, column + b), int(edges[a]), width
+                self._flushes.append(partial(strip.write_slab, *slab))
+        return nbytes
+
+
+class _WholeBands:
+    """Those of one job that take one round."""
+
+    def __init__(self, disk: DiskTable, bands: Array) -> None:
+        self._layout, self._bands = disk.layout, bands
         self._file: SavedTable = disk.file
-        self._large: dict[int, _LargeStrip] = {}
-        self._written: list[Array] = []
-        self._fault = ""
+        self.sizes, self._counts = disk.layout.measure(bands)
 
-    def save(self, part: int, bands: Array, columns: range, data: Array) -> None:
-        """As `decoding.Work.saver` describes."""
-        if self._fault or self._disk.lost:
-            return
-        began, band = time.perf_counter(), int(bands[0] + self._disk.layout.first_band[part])
-        try:
-            if self._disk.takes_two_rounds[part]:
-                self._write_slab(band, columns, data)
-            else:
-                self._write_bands(band, len(bands), data)
-        except OSError as error:
-            self._fault = str(error)
-        self._tally.write_seconds += time.perf_counter() - began
-
-    def finish(self) -> str:
-        """Gives the disk's fault, if there was one."""
-        if self._written:
-            self._file.finish(self._room[0], np.concatenate(self._written))
-        return self._fault
+    def write(self, first: int, stop: int, data: Array, failed: Collection[int]) -> int:
+        if failed:
+            places = enumerate(offsets(self.sizes[first:stop])[:-1].tolist(), first)
+            sound = [(at, place) for at, place in places if self._bands[at] not in failed]
+            return sum(self.write(at, at + 1, data[place:], ()) for at, place in sound)
+        draft, index, blocks = self._room
+        kernel.loops.write_blocks(blocks[first:stop], data)
+        self._file.finish(draft, index[first:stop])
+        self._file.count(nbytes := sum(self.sizes[first:stop].tolist()))
+        return nbytes
 
     @cached_property
     def _room(self) -> tuple[Segment, Array, Array]:
-        """For all the job's bands that take one round: the draft, its index and the `Blocks`."""
-        table, disk, layout = self._table, self._disk, self._disk.layout
-        units = self._units[~disk.takes_two_rounds[table.part_of_unit(self._units)]]
-        bands = np.sort(disk.bands(table, units))
-        sizes, counts = layout.measure(bands)
-        draft, index = self._file.reserve(bands, sizes, counts)
+        """A draft, their lines for its index, and their `Blocks`."""
+        draft, index = self._file.reserve(self._bands, self.sizes, self._counts)
         draft.check_room()
-        blocks = layout.blocks(bands, 0 * bands, bands)[1]
+        zeros = np.zeros_like(self._bands)
+        blocks = self._layout.blocks(self._bands, zeros, zeros)[1]
         blocks[:, : Blocks.SEED], blocks[:, Blocks.DESCRIPTOR] = index, draft.descriptor
         blocks[:, Blocks.SEED] += self._file.seed
-        blocks[:, Blocks.SIZE] = sizes
+        blocks[:, Blocks.SIZE] = self.sizes
         return draft, index, blocks
-
-    def _write_bands(self, band: int, count: int, data: Array) -> None:
-        _, index, blocks = self._room
-        first = index[:, 0].searchsorted(band)
-        kernel.loops.write_blocks(own := blocks[first : first + count], data)
-        self._written.append(index[first : first + count])
-        _count(self._file, self._tally, sum(own[:, Blocks.SIZE].tolist()))
-
-    def _write_slab(self, band: int, columns: range, data: Array) -> None:
-        layout = self._disk.layout
-        number = band * layout.slices + bisect_right(layout.cuts, columns.start)
-        if self._disk.strips[number] == SAVING:
-            if number not in self._large:
-                self._large[number] = _LargeStrip(self._table, self._disk, number)
-            self._large[number].write_slab(columns, data)
-
-
-def arrange(table: Table, disk: DiskTable, groups: list[tuple[int, int]], tally: Tally) -> str:
-    """Each is a strip, and the group's number there. Gives the disk's fault, if there is one."""
-    began, strip = time.perf_counter(), None
-    try:
-        for number, group in groups:
-            if not disk.lost:
-                if strip is None or strip.number != number:
-                    strip = _LargeStrip(table, disk, number)
-                _count(disk.file, tally, strip.arrange(group))
-    except OSError as error:
-        return str(error)
-    finally:
-        tally.write_seconds += time.perf_counter() - began
-    return ""
-
-
-def _count(file: SavedTable, tally: Tally, nbytes: int) -> None:
-    file.count(nbytes)
-    tally.disk_bytes_written += nbytes
 
 
 class _LargeStrip:
     """One that takes two rounds, for one job."""
 
     def __init__(self, table: Table, disk: DiskTable, number: int) -> None:
-        layout, self.number = disk.layout, number
+        layout, self._table, self._disk, self._number = disk.layout, table, disk, number
         self._file: SavedTable = disk.file
-        band = number // layout.slices
-        self._table, self._part = table, bisect_right(layout.first_band, band) - 1
-        geometry = self._geometry = table.parts[self._part].geometry
-        self._rows = prod(geometry.cached_band_shape(band - int(layout.first_band[self._part])))
+        self._band = number // layout.slices
+        self._part = part = bisect_right(layout.first_band, self._band) - 1
+        self.geometry = geometry = table.parts[part].geometry
+        self.rows = prod(geometry.cached_band_shape(self._band - int(layout.first_band[part])))
         self._group_rows = disk.group_rows(geometry, table.boxes)
-        self._groups = -(-self._rows // self._group_rows)
-        self._block_rows = int(layout.block_rows[self._part])
-        self._columns = columns = layout.columns(number, geometry)
-        self._start = int(geometry.column_edges[columns.start])
-        self._width = int(geometry.column_edges[columns.stop]) - self._start
-        self._place = self._file.unfinished(number)
-        self._place.segment.check_room()
-        _, self._offset, self._marks = self._place.line[0].tolist()
+        self._groups = -(-self.rows // self._group_rows)
+        self.slab_width = min(disk.flush_bytes // self.rows, disk.pass_bytes // self._group_rows)
+        """The most bytes of a row in a slab, unless one column has more."""
+        self._columns = layout.columns(number, geometry)
+        self._start = int(geometry.column_edges[self._columns.start])
+        self._width = int(geometry.column_edges[self._columns.stop]) - self._start
 
-    def write_slab(self, columns: range, data: Array) -> None:
-        place, edges, sums = self._place, self._geometry.column_edges, np.empty(self._groups, int)
-        start, stop = int(edges[columns.start]), int(edges[columns.stop])
-        strip = place.segment.descriptor, self._offset, self._rows, self._group_rows, self._width
-        place.groups.clear()
-        place.slabs[columns.start], place.order = (columns.stop, sums), None
-        kernel.loops.write_slab(*strip, start - self._start, stop - start, data, sums)
-        self._file.count(self._rows * (stop - start))
+    def write_slab(
+        self, columns: range, start: int, width: int, data: Array, failed: Collection[int]
+    ) -> int:
+        if self._disk.strips[self._number] == SAVING and self._band not in failed:
+            place, sums = self._place, np.empty(self._groups, np.int64)
+            place.groups.clear()
+            place.slabs[columns.start], place.order = (columns.stop, sums), None
+            strip = place.draft.descriptor, place.offset, self.rows, self._group_rows, self._width
+            kernel.loops.write_slab(*strip, start - self._start, width, data, sums)
+            self._file.count(self.rows * width)
+        return 0
 
     def arrange(self, group: int) -> int:
-        """Gives its size."""
         place, first = self._place, group * self._group_rows
         edges, sums, links = place.order = place.order or self._order()
-        block = first // self._block_rows
-        size = min(self._group_rows, self._rows - first) * self._width
-        line = (
-            place.segment.descriptor,
-            self._offset + first * self._width,
-            self._marks + block * MARK_BYTES,
-            self._file.seed + self.number * STRIP_SEEDS + block,
-            self._block_rows * self._width,
+        block_rows = int(self._disk.layout.block_rows[self._part])
+        size = min(self._group_rows, self.rows - first) * self._width
+        blocks = (
+            place.draft.descriptor,
+            place.offset + first * self._width,
+            place.marks + first // block_rows * MARK_BYTES,
+            self._file.seed + self._number * STRIP_SEEDS + first // block_rows,
+            block_rows * self._width,
             size,
             0,
         )
         forms = self._table.forms.of_chunks.numbers
-        kernel.loops.arrange(np.array(line), edges, sums[group], forms, links)
+        kernel.loops.arrange(np.array(blocks), edges, sums[group], forms, links)
         place.groups.add(group)
         if len(place.groups) == self._groups:
-            self._file.finish(place.segment, place.line)
+            self._file.finish(place.draft, np.array([[self._number, place.offset, place.marks]]))
+        self._file.count(size)
         return size
+
+    @cached_property
+    def _place(self) -> Unfinished:
+        place = self._file.unfinished(self._number)
+        place.draft.check_room()
+        return place
 
     def _order(self) -> tuple[Array, Array, Array]:
         """The slabs' edges in a row, their checksums by group, and a link for each column."""
@@ -164,10 +198,10 @@ class _LargeStrip:
                 raise OSError("a part of a band was not written")
             cuts.append(slab[0])
             sums.append(slab[1])
-        edges, columns = self._geometry.column_edges, slice(cuts[0], cuts[-1])
+        edges, columns = self.geometry.column_edges, slice(cuts[0], cuts[-1])
         links = np.zeros((len(self._columns), Link.COLUMNS), np.int64)
         links[:, Link.CHUNK] = slabs = np.arange(len(sums)).repeat(np.diff(cuts))
         links[:, Link.AT], links[:, Link.MODE] = edges[columns] - edges[cuts][slabs], Link.FROM_SLAB
         links[:, Link.FORM] = self._table.forms.of_chunks.start[self._part]
-        links[:, Link.NUMBER] = self._geometry.column_chunks[columns]
+        links[:, Link.NUMBER] = self.geometry.column_chunks[columns]
         return edges[cuts], np.array(sums).T.copy(), links
