@@ -4,42 +4,15 @@ import argparse
 import asyncio
 import os
 import time
-from typing import TYPE_CHECKING, Any
 
-from h5prefetch.cli import storage_options
 from h5prefetch.cli.table import printable, render
+from h5prefetch.daemon import config
 from h5prefetch.errors import ConfigError
 from h5prefetch.model.sizes import format_size
-
-if TYPE_CHECKING:
-    from h5prefetch.daemon.config import Config
-
-
-def add_parser(subparsers: Any) -> None:
-    summary = "list or clear a folder of the disk cache"
-    cache = subparsers.add_parser("cache", help=summary, description=summary)
-    cache.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
-    cache.set_defaults(run=run_cache, disk_cache=None)
-
-    summary = "decode a dataset into a folder of the disk cache, ahead of a job"
-    warm = subparsers.add_parser("warm", help=summary, description=summary)
-    add = warm.add_argument
-    add("files", nargs="+", metavar="FILES", help="paths or globs, as the job gives them")
-    add("path", metavar="DATASET", help="as the job's field has it")
-    add("--axis", type=int, nargs="+", default=[0], help="the field's sample axes (default: 0)")
-    add("--dtype", help="the field's type, if it casts")
-    add("--disk-cache", metavar="SIZE", help="the folder's limit (H5PREFETCH_DISK_CACHE)")
-    storage_options.add_to(warm)
-    warm.set_defaults(run=run_warm)
-
-    for parser in (cache, warm):
-        parser.add_argument("--cache-dir", metavar="FOLDER", help="(H5PREFETCH_CACHE_DIR)")
-        parser.add_argument("--config", metavar="FILE", help="the daemon's (H5PREFETCH_CONFIG)")
+from h5prefetch.storage.cache_entry import Kept, survey
 
 
 def run_cache(args: argparse.Namespace) -> None:
-    from h5prefetch.storage.cache_entry import survey
-
     folder = _settings(args).cache_dir or ""
     entries = survey(folder)
     if args.action == "clear":
@@ -50,18 +23,18 @@ def run_cache(args: argparse.Namespace) -> None:
     elif not entries:
         print(f"Nothing is cached in {printable(folder)}.")
     else:
-        rows = [
-            (
-                label.about if (label := kept.label) else "(unfinished, or of another release)",
-                format_size(kept.stored),
-                str(len(kept.segments)),
-                "now"
-                if kept.reserved
-                else time.strftime("%Y-%m-%d %H:%M", time.localtime(kept.last_used)),
-            )
-            for kept in reversed(entries)
-        ]
-        print(render(("data", "size", "segments", "last used"), rows))
+        print(render(("data", "size", "segments", "last used"), [*map(_row, reversed(entries))]))
+
+
+def _row(kept: Kept) -> tuple[str, ...]:
+    about = label.about if (label := kept.label) else "(unfinished, or of another release)"
+    used = time.strftime("%Y-%m-%d %H:%M", time.localtime(kept.last_used))
+    return (
+        about,
+        format_size(kept.stored),
+        str(len(kept.segments)),
+        "now" if kept.reserved else used,
+    )
 
 
 def run_warm(args: argparse.Namespace) -> None:
@@ -73,9 +46,7 @@ def run_warm(args: argparse.Namespace) -> None:
     print(printable(warm(_settings(args), args.config, args.files, field, options)))
 
 
-def _settings(args: argparse.Namespace) -> "Config":
-    from h5prefetch.daemon import config
-
+def _settings(args: argparse.Namespace) -> config.Config:
     loading = config.load(args.config, disk_cache=args.disk_cache, cache_dir=args.cache_dir)
     settings = asyncio.run(loading)
     if settings.cache_dir is None:

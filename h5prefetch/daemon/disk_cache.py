@@ -28,7 +28,9 @@ NO_ROOM = f"The disk cache has no room for all of it; raise {SET_SIZE}."
 _MOST_LOSSES = 3
 """Segments that prove damaged are made anew, but a disk that goes on damaging them is given up."""
 _WATCH_SECONDS = {True: 0.1, False: 10.0}
-"""Between two looks at the free space, on a local disk and on a shared file system."""
+"""The least between two looks at the free space, on a local disk and on a shared file system."""
+_FASTEST_WRITER, _MOST_WATCH_SECONDS = 2 << 30, 2.0
+"""A cache far below its limit looks less often: as soon as so many bytes a second could matter."""
 _LEAVING_SECONDS = 1.0
 """How long a table waits for the room of those that have just been left."""
 _CLOSING_SECONDS = 10.0
@@ -59,7 +61,7 @@ class DiskCache:
         self.changed: Callable[[DiskTable], None] = lambda _: None
         """Told of a table that has changed other than by a job, or of a new `warning`."""
         self._open: dict[DiskTable, _Open] = {}
-        self._taking: set[Lane | None] = set()
+        self._taking: set[Lane] = set()
         self._leaving: set[futures.Future[None]] = set()
         self._turn = asyncio.Lock()
         self._losses = 0
@@ -108,9 +110,7 @@ class DiskCache:
         opened = self._open.get(lane.disk) if lane.disk and not lane.disk.lost else None
         return lane in self._taking or bool(opened and opened.sharing and opened.sharing.is_busy)
 
-    async def take(
-        self, table: Table, buffer_bytes: int, lane: Lane | None = None
-    ) -> DiskTable | None:
+    async def take(self, table: Table, buffer_bytes: int, lane: Lane) -> DiskTable | None:
         """It is the caller's until `leave`. None if there is no disk, or no room on it."""
         if self.off or self.folder is None:
             return None
@@ -124,7 +124,7 @@ class DiskCache:
                     d for d, each in self._open.items() if each.version == version and not d.lost
                 )
                 if (disk := next(same, None)) is None:
-                    nodes = lane.window.world_size if lane and is_for_sharing(lane) else 1
+                    nodes = lane.window.world_size if is_for_sharing(lane) else 1
                     disk = await self._call(
                         self._open_table, table, name, version, buffer_bytes, nodes
                     )
@@ -138,7 +138,7 @@ class DiskCache:
             return None
         finally:
             self._taking.discard(lane)
-        if opened.sharing and lane and not disk.lost:
+        if opened.sharing and not disk.lost:
             opened.sharing.join(lane)
         return disk
 
@@ -205,7 +205,9 @@ class DiskCache:
             assert self.folder is not None
             if finish:
                 finish()
-            close_table(self.folder, disk, self.local)
+            if self.local and disk.file.local:
+                self.local.leave(disk.file.local, keep=False)
+            self.folder.leave(disk.file.entry)
 
         self._leaving.add(future := self._pool.submit(close))
         future.add_done_callback(self._leaving.discard)
@@ -218,11 +220,14 @@ class DiskCache:
             self._pool.submit(opened.sharing.stop(publish=False))
 
     async def _watch(self, space: Space) -> None:
-        folder = space.folder
+        folder, taken, loop = space.folder, asyncio.Event(), asyncio.get_running_loop()
+        folder.on_use = lambda: loop.is_closed() or loop.call_soon_threadsafe(taken.set)
         while True:
-            await asyncio.sleep(_WATCH_SECONDS[folder.is_local])
             if not (folder.is_in_use or space.has_claimed):
-                continue
+                await taken.wait()
+            taken.clear()
+            seconds = min(_MOST_WATCH_SECONDS, (folder.limit - folder.reserved) / _FASTEST_WRITER)
+            await asyncio.sleep(max(seconds, _WATCH_SECONDS[folder.is_local]))
             with contextlib.suppress(OSError):
                 await self._call(space.update)
             self._retire_resized(folder)
@@ -265,10 +270,11 @@ def open_table(
     nodes: int = 1,
     local: CacheFolder | None = None,
 ) -> DiskTable | None:
-    """Until `close_table`. It blocks, and raises OSError. None if there is no room."""
+    """Takes its entries, or gives None if there is no room. It blocks, and raises OSError."""
     layout, first = DiskLayout(table), table.parts[0].layout
     found = folder.find(name, version)
-    if (slices := found.slices if found else -(-nodes // layout.bands) if folder.named else 1) > 1:
+    slices = found.slices if found else -(-nodes // layout.bands) if folder.named else 1
+    if slices > 1:
         layout = DiskLayout(table, slices)
     about = os.fsdecode(first.file.path + b":" + first.path)[-1000:]
     about += f" and {len(table.parts) - 1:,} more" if len(table.parts) > 1 else ""
@@ -292,12 +298,6 @@ def open_table(
     if not (entry.writable or (file.local and file.local.room)):
         disk.stop_saving()
     return disk
-
-
-def close_table(folder: CacheFolder, disk: DiskTable, local: CacheFolder | None = None) -> None:
-    if local and disk.file.local:
-        local.leave(disk.file.local, keep=False)
-    folder.leave(disk.file.entry)
 
 
 def _rooms(disk: DiskTable) -> list[int]:

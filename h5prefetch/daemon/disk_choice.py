@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import tempfile
 import threading
 from typing import NamedTuple
@@ -21,6 +22,8 @@ _HIDDEN_QUOTAS = {"KUBERNETES_SERVICE_HOST": "a Kubernetes pod", "_CONDOR_SCRATC
 """Where a job that writes too much is ended, at a limit that it cannot see."""
 _LAST_SHARE, _LAST_BYTES = 20, 10 << 30
 """Even a cache of a given size leaves one part in so many of the space, or so many bytes."""
+_SAID = re.compile(rb"(\w+) (\d+) (\d+)")
+"""What a daemon tells the others: its folder, what that has reserved, and what is written."""
 
 
 class DiskChoice(NamedTuple):
@@ -58,8 +61,8 @@ class Space:
             usable = folder.free() + written
             limit = usable - min(usable // _LAST_SHARE, _LAST_BYTES)
             if self._claim:
-                said = (text.split() for text in self._claim.others())
-                others = {each[0]: (int(each[1]), int(each[2])) for each in said if len(each) == 3}
+                said = map(_SAID.fullmatch, self._claim.others())
+                others = {each[1]: (int(each[2]), int(each[3])) for each in said if each}
                 amounts = [pair for name, pair in others.items() if name != self._name and pair[0]]
                 total = (usable + sum(written for _, written in amounts)) // 2
                 fair, rest = total // (1 + len(amounts)), total - sum(pair[0] for pair in amounts)

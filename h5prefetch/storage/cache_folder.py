@@ -6,6 +6,7 @@ least recently used goes first. In a named folder the limit is for all daemons t
 
 import os
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 from h5prefetch.storage.cache_entry import DiskEntry, Kept, Key, NamedEntry, is_local, survey
@@ -32,6 +33,8 @@ class CacheFolder:
         self.least_free = 0
         """Writing stops before the disk has less than this left for other programs."""
         self.is_local = is_local(path)
+        self.on_use: Callable[[], object] = lambda: None
+        """Called on any thread, when an entry is taken."""
         self._lock = threading.Lock()
         self._entries: dict[Key, DiskEntry] = {}
         """Least recently used first. In a named folder, only those in use."""
@@ -94,6 +97,7 @@ class CacheFolder:
             entry.reserve(room)
             entry.users += 1
             self._entries[key] = entry
+            self.on_use()
             self._evict(key.name)
             if room < wanted.nbytes:
                 entry.shrink()
