@@ -25,7 +25,7 @@ from h5prefetch.dropin import decoding
 from h5prefetch.dropin.ledger import Why
 from h5prefetch.dropin.sources import ChunkIndex, FileKey, Source, family_of
 from h5prefetch.model.layout import Filter
-from h5prefetch.system.versions import is_settled, version_at, version_of
+from h5prefetch.system.versions import unsettled_seconds, version_at, version_of
 
 NOTE = "_h5prefetch"
 """An attribute of h5py's objects: a `Note`, or why there is none."""
@@ -59,7 +59,7 @@ class Handle:
         """HDF5 goes on by what it has read before a change, and we cannot tell what that is."""
         if self.stream is not None and self.stream.closed:
             return False
-        return version_of(os.fstat(self.place.descriptor)) == self.key[0] and is_settled(
+        return version_of(os.fstat(self.place.descriptor)) == self.key[0] and not unsettled_seconds(
             self.key[0]
         )
 

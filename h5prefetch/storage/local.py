@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -14,6 +15,7 @@ from h5prefetch.native import runs
 from h5prefetch.storage.remote import current
 from h5prefetch.storage.rights import Rights
 from h5prefetch.storage.stamps import is_open_as, open_stamped, stamp_of
+from h5prefetch.system.versions import unsettled_seconds, version_of
 
 
 class NotAFileError(OSError):
@@ -32,6 +34,8 @@ def look_up(path: bytes, rights: Rights | None = None) -> Stamp:
     real, status = rights.look_up(path) if rights else _look_up(path)
     if not stat.S_ISREG(status.st_mode):
         raise NotAFileError(stat.S_ISDIR(status.st_mode))
+    if seconds := unsettled_seconds(version_of(status)):
+        time.sleep(seconds)  # Or a write after our reads could leave the same stamp.
     return stamp_of(real, status)
 
 

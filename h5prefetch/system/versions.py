@@ -19,7 +19,8 @@ def version_at(path: Any) -> Version | None:
         return None
 
 
-def is_settled(version: Version) -> bool:
-    """Whether a further write would show. Times go by the kernel's ticks, or by whole seconds."""
+def unsettled_seconds(version: Version) -> float:
+    """For how long a further write may not show. Times go by the kernel's ticks, or by seconds."""
     changed = version[4]
-    return abs(time.time_ns() - changed) > (10**7 if changed % 10**9 else 2 * 10**9)
+    age, tick = (time.time_ns() - changed) / 1e9, 0.01 if changed % 10**9 else 2.0
+    return tick - age if abs(age) < tick else 0.0

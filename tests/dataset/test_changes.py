@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import subprocess
+import time
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
-from daemons import FALLBACK, id_file, write
+from daemons import FALLBACK, id_file, until, write
 
 from h5prefetch import Attr, Dataset, Loader
 
@@ -84,6 +87,16 @@ def test_a_mount_that_renumbers_inodes_ends_no_run(start_daemon, file, options):
     options = {"chunks": (4, 8192), **options} if options else {}
     with Loader(Dataset(write(file, x=(values, options)), "x"), 2) as loader:
         assert ids(loader) == ids(loader) == values[:, -1].tolist()
+
+
+def test_a_rewrite_within_one_tick_of_a_coarse_clock_is_noticed(start_daemon, file, tmp_path):
+    library, source = tmp_path / "seconds.so", Path(__file__).parents[1] / "whole_seconds.c"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    start_daemon(env={"LD_PRELOAD": str(library)})
+    until(lambda: time.time() % 1 < 0.3, "a second to begin")
+    for first in 0, 100:
+        id_file(file, 20, first=first, chunks=(4, 8))
+        assert ids([Dataset(file, "x")[:]]) == list(range(first, first + 20))
 
 
 def test_a_file_that_gives_only_an_attribute_is_checked_too(daemon, file):
