@@ -138,10 +138,11 @@ class Dispatcher:
         """None leaves the read to h5py."""
         note = self.note(dataset)
         source = note if isinstance(note, str) else note.source or self.describe(dataset, note)
+        if self.trace is not None:
+            self.trace.append((self._coming.place, _as_stored(source, index, dtype, into)))
         if isinstance(note, str) or isinstance(source, str):
             return self._leave(source)
-        is_plain = dtype is None and into is None
-        if source.offset and is_plain and source.variable is None and self.trace is None:
+        if source.offset and dtype is None and into is None and source.variable is None:
             try:
                 if (values := self._read_run(dataset, note, source, index)) is not None:
                     return values
@@ -162,8 +163,6 @@ class Dispatcher:
 
     def _leave(self, why: Any) -> Array | None:
         self.ledger.counts["not_served", why] += 1
-        if self.trace is not None:
-            self.trace.append((self._coming.place, None))
         return None
 
     def _read_run(self, dataset: Any, note: Note, source: Source, index: Any) -> Array | None:
@@ -174,7 +173,7 @@ class Dispatcher:
             return None
         self.ledger.counts["not_foreseen", _SAVED if copy else _QUICK] += 1
         is_plain = not (copy or handle.stream) and handle.number is not None
-        if type(index) is int and note.is_held and is_plain:
+        if type(index) is int and note.is_held and is_plain and self.trace is None:
             row = source.offset, source.shape[0], values.shape, source.dtype, values.nbytes
             gate = note.gate.id if type(note.gate) is files.LazyHandle else note.gate
             dataset.__dict__[hooks.ROWS] = handle.batch, gate, handle.place.descriptor, *row
@@ -191,10 +190,7 @@ class Dispatcher:
         if source.variable is not None:
             if dtype is not None or into is not None or selections.shape_of(picks):
                 raise UnservedError(Why.TYPE)
-            value = self._from_here(dataset, note, self._step(source), read, None)
-            if self.trace is not None:
-                self.trace.append((self._coming.place, None))  # No field is worked out for it.
-            return value
+            return self._from_here(dataset, note, self._step(source), read, None)
         if read.nbytes > _MOST_BYTES:
             raise UnservedError(Why.LARGE)
         dtype = into.dtype if into is not None else source.dtype if dtype is None else dtype
@@ -222,8 +218,6 @@ class Dispatcher:
             values = self._from_here(dataset, note, step, read, into)
             if values is not into and (into is not None or dtype is not source.dtype):
                 values = _copied(values, dtype, into)
-        if self.trace is not None:
-            self.trace.append((self._coming.place, read if dtype == source.dtype else None))
         return values
 
     def _step(self, source: Source) -> Step:
@@ -359,6 +353,15 @@ class Dispatcher:
         while self._windows:
             self._windows.popitem()[1].close()
         self._by_index.close()
+
+
+def _as_stored(source: Source | str, index: Any, dtype: Any, into: Array | None) -> Read | None:
+    """None unless the read gives an array of the values as they are stored."""
+    if isinstance(source, str) or source.variable is not None:
+        return None
+    wanted, picks = dtype if into is None else into.dtype, selections.parse(index, source.shape)
+    is_plain = picks is not None and (wanted is None or wanted == source.dtype)
+    return Read(source, picks or ()) if is_plain else None
 
 
 def _converts_exactly(stored: np.dtype[Any], wanted: Any) -> bool:

@@ -77,6 +77,15 @@ def test_windows_that_an_edge_cuts_short_repeat_it_under_a_mask(parts, window):
         assert padded[[0, -1]].tolist() == values[[0, -1]].tolist()
 
 
+def test_tiny_rows_that_h5pys_cache_serves_are_declared_too(file):
+    write(file, x=(values := np.arange(400).reshape(200, 2), {"compression": "gzip"}))
+    with h5py.File(file) as handle:
+        (lines, code), pasted = said(handle["x"]), {}
+    assert "chunk cache" in lines[2]
+    exec(code, pasted)
+    assert pasted["data"][:][0].tolist() == values.tolist()
+
+
 def test_a_class_that_is_busy_with_its_values_is_told_so(parts):
     read = reading(parts, SURE["rows"][1])
     lines, _ = said(Calls(lambda index: (read(index), time.sleep(0.05)), 12))
