@@ -4,6 +4,7 @@ Workers that are spawned import this by name.
 """
 
 import random
+import time
 
 import fsspec
 import h5py
@@ -17,6 +18,14 @@ from h5prefetch.cli.verdict import verdict
 from h5prefetch.dropin.adoption import RECORD
 
 ROWS, WIDTH = 96, 1024
+SETTLING_SECONDS = 0.02
+"""A file is not served until a further write would show in its times."""
+
+
+def settled(path, **datasets):
+    write(path, **datasets)
+    time.sleep(SETTLING_SECONDS)
+    return path
 
 
 def make_file(path, first=0):
@@ -27,7 +36,7 @@ def make_file(path, first=0):
     x = np.arange(first, first + ROWS * WIDTH, dtype="f4").reshape(ROWS, WIDTH)
     gzip = {"chunks": (ROWS, WIDTH // 4), "compression": "gzip", "compression_opts": 0}
     order = np.random.default_rng(0).permutation(ROWS)
-    return write(path, x=(x, gzip), z=(-x, gzip), y=np.arange(ROWS), order=order)
+    return settled(path, x=(x, gzip), z=(-x, gzip), y=np.arange(ROWS), order=order)
 
 
 def opened(path):
@@ -154,18 +163,20 @@ def history(loader, epochs=2):
 
 def compare(make, *arguments, epochs=2, options=dict, **fixed):
     """Run both loaders from the same seeds, each on a new dataset. Returns our stats."""
-    results = []
+    results, settles_at = [], time.monotonic() + SETTLING_SECONDS
     for kind in (td.DataLoader, DataLoader):
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
         dataset = make()
         loader = kind(dataset, *arguments, **options(), **fixed)
         results.append((history(loader, epochs), getattr(dataset, "calls", None)))
+        time.sleep(max(0, settles_at - time.monotonic()))
     assert_equal(*results)
     return loader.stats()
 
 
 def said(dataset, batch_size=4):
     """The lines and the code with which `h5prefetch run` would end."""
+    time.sleep(SETTLING_SECONDS)
     loader = DataLoader(dataset, batch_size, True, collate_fn=len)
     vars(loader)[RECORD].traces = []
     list(loader)

@@ -12,10 +12,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from h5prefetch.dropin.lanes import common_pattern
+from h5prefetch.dropin.inference import common_pattern
+from h5prefetch.dropin.reads import Pick, Read, as_index, bounds
 from h5prefetch.dropin.record import Record
-from h5prefetch.dropin.selections import Pick, as_index, bounds
-from h5prefetch.dropin.sources import Read
 
 _LEAST_SAMPLES = 8
 _CHECK_SECONDS = 10.0

@@ -7,10 +7,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from math import prod
 
-from h5prefetch.dropin import decoding, selections
+from h5prefetch.dropin import decoding
 from h5prefetch.dropin.files import Note
 from h5prefetch.dropin.knowledge import Knowledge
-from h5prefetch.dropin.sources import Family, Read
+from h5prefetch.dropin.reads import Family, Read, bounds
 from h5prefetch.model.arrays import Array
 
 _CHUNK_SECONDS = 5e-6
@@ -82,7 +82,7 @@ def _fits(read: Read) -> bool:
 
 def _is_cached(read: Read, note: Note) -> bool:
     source, before = read.source, note.last_chunks
-    edges = zip(map(selections.bounds, read.picks), source.chunks, strict=True)
+    edges = zip(map(bounds, read.picks), source.chunks, strict=True)
     note.last_chunks = [(start // size, (stop - 1) // size) for (start, stop), size in edges]
     whole = prod(source.shape) * source.dtype.itemsize <= source.cache_bytes
     return before is not None and bool(source.filters) and (whole or before == note.last_chunks)

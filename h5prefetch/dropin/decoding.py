@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5prefetch.chunks import codec, filters
+from h5prefetch.dropin import reads
 from h5prefetch.dropin.ledger import UnservedError, Why
-from h5prefetch.dropin.selections import Pick, Picks, Shape, as_index, bounds, count
-from h5prefetch.dropin.sources import ChunkIndex, Read, Source
+from h5prefetch.dropin.reads import ChunkIndex, Pick, Picks, Read, Shape, Source, bounds
 from h5prefetch.model.arrays import Array
 from h5prefetch.native import kernel
 from h5prefetch.storage import copied
@@ -80,7 +80,7 @@ def read_run(source: Source, index: Any, place: ByteSource) -> Array | None:
 def read(wanted: Read, place: ByteSource, chunks: ChunkIndex | None, into: Array) -> Array:
     """`into` is contiguous, and has the stored type."""
     source, picks = wanted
-    box = into.reshape([count(pick) for pick in picks])
+    box = into.reshape([reads.count(pick) for pick in picks])
     if chunks is None:
         _read_box(place, source.offset, source.shape, picks, box)
     else:
@@ -129,14 +129,14 @@ def _read_box(place: ByteSource, offset: int, shape: Shape, picks: Picks, box: A
         raise OSError("it takes too many reads")
     offsets = [offset + sum(edges[axis][0] * strides[axis] for axis in range(outer, len(shape)))]
     for pick, stride in zip(picks[:outer], strides, strict=False):
-        offsets = [each + position * stride for each in offsets for position in _positions(pick)]
+        offsets = [each + position * stride for each in offsets for position in reads.positions_of(pick)]
     if span * len(offsets) == box.nbytes and box.flags.c_contiguous:
         for row, each in zip(box.reshape(len(offsets), -1).view(np.uint8), offsets, strict=True):
             place.fill(row, each)
         return
     buffer, extents = np.empty(span, np.uint8), [stop - start for start, stop in edges[outer:]]
     block = np.ndarray(extents, box.dtype, buffer, 0, strides[outer:])
-    index = tuple(as_index(picks[axis], edges[axis][0]) for axis in range(outer, len(shape)))
+    index = tuple(reads.as_index(picks[axis], edges[axis][0]) for axis in range(outer, len(shape)))
     for position, each in zip(
         itertools.product(*map(range, box.shape[:outer])), offsets, strict=True
     ):
@@ -182,7 +182,7 @@ def _grid_strides(shape: Shape, chunks: Shape) -> list[int]:
 @functools.lru_cache(256)
 def _cut(pick: Pick, size: int, stride: int) -> list[tuple[int, Pick, Any, slice]]:
     """For each chunk: its number, its part of the pick, that as an index, and where it goes."""
-    positions, done = _positions(pick), 0
+    positions, done = reads.positions_of(pick), 0
     parts: list[tuple[int, Pick, Any, slice]] = []
     while done < len(positions):
         number, first = divmod(positions[done], size)
@@ -192,7 +192,7 @@ def _cut(pick: Pick, size: int, stride: int) -> list[tuple[int, Pick, Any, slice
         else:
             inside = tuple(each % size for each in positions if each // size == number)
         parts.append(
-            (number * stride, inside, as_index(inside, 0), slice(done, done + len(inside)))
+            (number * stride, inside, reads.as_index(inside, 0), slice(done, done + len(inside)))
         )
         done += len(inside)
     return parts
@@ -213,7 +213,3 @@ def _decode(source: Source, stored: Array, spare: Array) -> Array:
     if shuffled:
         kernel.loops.unshuffle(data, target, len(data), shuffled)
     return spare
-
-
-def _positions(pick: Pick) -> range | tuple[int, ...]:
-    return range(pick, pick + 1) if isinstance(pick, int) else pick

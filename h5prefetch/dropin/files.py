@@ -23,7 +23,7 @@ from h5py import h5, h5d, h5f, h5fd, h5g, h5i, h5s, h5t, h5z
 from h5prefetch.chunks.filters import SHUFFLE, is_direct
 from h5prefetch.dropin import decoding
 from h5prefetch.dropin.ledger import Why
-from h5prefetch.dropin.sources import ChunkIndex, FileKey, Source, family_of
+from h5prefetch.dropin.reads import ChunkIndex, FileKey, Source, family_of
 from h5prefetch.model.layout import Filter
 from h5prefetch.system.versions import unsettled_seconds, version_at, version_of
 

@@ -15,14 +15,13 @@ import numpy as np
 
 from h5prefetch.client.delivery import ReadySlot
 from h5prefetch.client.endpoint import Endpoint
-from h5prefetch.dropin import decoding, requests, selections
+from h5prefetch.dropin import decoding, requests
 from h5prefetch.dropin.decoding import ByteSource
-from h5prefetch.dropin.knowledge import Knowledge
-from h5prefetch.dropin.lanes import Fit, InferredField
+from h5prefetch.dropin.inference import Fit, InferredField
+from h5prefetch.dropin.knowledge import Knowledge, Step
 from h5prefetch.dropin.order import Coming
+from h5prefetch.dropin.reads import Read, Source, shape_of, within
 from h5prefetch.dropin.requests import Waiter
-from h5prefetch.dropin.rules import Step
-from h5prefetch.dropin.sources import Read, Source
 from h5prefetch.model.arrays import Array
 from h5prefetch.system.versions import version_of
 
@@ -35,7 +34,7 @@ def part_of(guess: Read | None, read: Read) -> tuple[Any, ...] | None:
     """The index that takes the read's values from those of the guess, if it holds them."""
     if guess is None or guess.source != read.source:
         return None
-    return (...,) if guess.picks == read.picks else selections.within(guess.picks, read.picks)
+    return (...,) if guess.picks == read.picks else within(guess.picks, read.picks)
 
 
 class _Planned(NamedTuple):
@@ -47,19 +46,19 @@ class _Planned(NamedTuple):
 
 
 class ReadAhead:
-    """One of each sample's reads, where it is of one lane."""
+    """One of each sample's reads, where it is of one field."""
 
     def __init__(
         self,
         endpoint: Endpoint,
         waiter: Waiter,
         coming: Coming,
-        lane: InferredField,
+        field: InferredField,
         example: Read,
         predict: Callable[[int], Read | None],
     ) -> None:
-        self._waiter, self._coming, self._lane, self._predict = waiter, coming, lane, predict
-        self._channel = requests.open_channel(endpoint, lane.request(example, planned=True))
+        self._waiter, self._coming, self._field, self._predict = waiter, coming, field, predict
+        self._channel = requests.open_channel(endpoint, field.request(example, planned=True))
         self._planned: deque[_Planned] = deque()
         self._slot: ReadySlot | None = None
         """The one before the channel's wanted one."""
@@ -86,7 +85,7 @@ class ReadAhead:
             self._fill()
             self._slot = self._waiter.next_slot(channel)
         assert self._slot is not None
-        values = requests.values(self._slot, planned.offset, self._lane, planned.read, planned.fit)
+        values = requests.values(self._slot, planned.offset, self._field, planned.read, planned.fit)
         return values if len(index) == 1 else values[index]
 
     def close(self) -> None:
@@ -104,7 +103,7 @@ class ReadAhead:
         return None
 
     def _fill(self, at_least_once: bool = False) -> None:
-        channel, coming, lane = self._channel, self._coming, self._lane
+        channel, coming, field = self._channel, self._coming, self._field
         self._next_place = max(self._next_place, coming.place)
         while (channel.has_room or at_least_once) and self._next_place < coming.end:
             items: list[int] = []
@@ -114,9 +113,10 @@ class ReadAhead:
                     break
                 self._next_place = place + 1
                 index = coming.index(place)
-                if index is not None and (read := self._predict(index)) and (fit := lane.fit(read)):
+                read = None if index is None else self._predict(index)
+                if read and (fit := field.fit(read)):
                     self._planned.append(_Planned(place, read, self._next_slot, nbytes, fit))
-                    items += lane.items(read)
+                    items += field.items(read)
                     reads, nbytes = reads + 1, nbytes + fit.nbytes
             if reads:
                 channel.push(requests.plan(reads, items, nbytes))
@@ -165,16 +165,16 @@ class Overlap:
         return self._started.pop(key)
 
     def _start_more(self) -> None:
-        coming, knowledge = self._coming, self._knowledge
+        coming, rules = self._coming, self._knowledge.rules
         last = min(coming.end, coming.place + _AHEAD_SAMPLES)
         for place in range(max(self._next_place, coming.place), last):
             if len(self._started) >= _AHEAD_READS or self._bytes >= _AHEAD_BYTES:
                 return
             self._next_place = place + 1
-            for step in self._steps if (index := coming.index(place)) is not None else ():
-                if (place, step) not in self._started and (
-                    read := knowledge.rules[step].predict(index or 0)
-                ):
+            if (index := coming.index(place)) is None:
+                continue
+            for step in self._steps:
+                if (place, step) not in self._started and (read := rules[step].predict(index)):
                     self._started[place, step] = read, self._pool.submit(self._read, read)
                     self._bytes += read.nbytes
 
@@ -182,7 +182,7 @@ class Overlap:
         """It takes no lock, so it stands in no writer's way, and looks afterwards for a change."""
         source = read.source
         chunks = self._knowledge.files[source.key][source.path] if source.chunks else None
-        into = np.empty(selections.shape_of(read.picks), source.dtype)
+        into = np.empty(shape_of(read.picks), source.dtype)
         if copy := self._copy_of(source):
             return decoding.read(read, copy._replace(slow=True), chunks, into)
         descriptor = os.open(source.file, os.O_RDONLY | os.O_NONBLOCK)

@@ -19,11 +19,11 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5o
 
-from h5prefetch.dropin import files, selections
+from h5prefetch.dropin import files
 from h5prefetch.dropin.files import NOTE, Handle, LazyHandle, Note
 from h5prefetch.dropin.knowledge import Knowledge
 from h5prefetch.dropin.ledger import Ledger, Why
-from h5prefetch.dropin.sources import Source
+from h5prefetch.dropin.reads import Source, as_index, parse_index
 from h5prefetch.model.arrays import Array
 from h5prefetch.system.versions import version_at, version_of
 
@@ -352,9 +352,9 @@ def _target(dest: Any, index: Any) -> Array | None:
     whole = dest.view(np.ndarray)
     if index is None:
         return whole
-    picks = selections.parse(index, dest.shape)
+    picks = parse_index(index, dest.shape)
     if picks is None or any(isinstance(pick, tuple) for pick in picks):
         return None
-    kept = (pick if isinstance(pick, int) else selections.as_index(pick, 0) for pick in picks)
+    kept = (pick if isinstance(pick, int) else as_index(pick, 0) for pick in picks)
     view: Array = whole[(*kept, ...)]
     return view

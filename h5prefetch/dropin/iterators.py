@@ -50,10 +50,10 @@ class _Loop:
         self._begin(max(1, loader.num_workers))
         super().__init__(_Standin(loader, courier))  # type: ignore[call-arg]
 
-    def _begin(self, lanes: int) -> None:
+    def _begin(self, fetchers: int) -> None:
         self._number, self._left_at = -1, time.monotonic()
         self._batches: order.Batches | None = None
-        self._told = list(range(lanes))
+        self._told = list(range(fetchers))
         """For each process, which torch deals batches to in turn: the first that it has not had."""
 
     def _next_index(self: Any) -> Ticket:
@@ -62,17 +62,17 @@ class _Loop:
             self._batches = order.coming(self._sampler_iter, self._auto_collation)
         if self._batches is None or not self._record.looks_ahead:
             return Ticket(indices, [])
-        lanes, number = len(self._told), self._number
+        fetchers, number = len(self._told), self._number
         more: list[int] = []
         present = order.integers(indices if self._auto_collation else [indices])
-        first = max(number, self._told[number % lanes])
+        first = max(number, self._told[number % fetchers])
         for later in range(
-            first, number + 1 + lanes * _AHEAD_SAMPLES // max(1, len(present)), lanes
+            first, number + 1 + fetchers * _AHEAD_SAMPLES // max(1, len(present)), fetchers
         ):
             if not (batch := present if later == number else self._batches(later - 1)):
                 break
             more += batch
-            self._told[number % lanes] = later + lanes
+            self._told[number % fetchers] = later + fetchers
         return Ticket(indices, more)
 
     def _next_data(self: Any) -> Any:

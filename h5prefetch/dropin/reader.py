@@ -10,18 +10,17 @@ import numpy as np
 
 from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.client.saved_rows import SavedRows
-from h5prefetch.dropin import costs, decoding, files, hooks, requests, selections
+from h5prefetch.dropin import costs, decoding, files, hooks, requests
 from h5prefetch.dropin.costs import Gauge, Judge, Route
 from h5prefetch.dropin.decoding import ByteSource
 from h5prefetch.dropin.files import NOTE, Handle, Note
 from h5prefetch.dropin.foresight import Overlap, ReadAhead, part_of
-from h5prefetch.dropin.knowledge import Knowledge
-from h5prefetch.dropin.lanes import InferredField, Lanes, refusal
+from h5prefetch.dropin.inference import InferredField, InferredFields, refusal
+from h5prefetch.dropin.knowledge import Knowledge, Step
 from h5prefetch.dropin.ledger import Ledger, UnservedError, Why
 from h5prefetch.dropin.order import Coming
+from h5prefetch.dropin.reads import ChunkIndex, Family, Read, Source, parse_index, shape_of
 from h5prefetch.dropin.requests import BorrowedCopies, ByIndex, Impatient, Waiter
-from h5prefetch.dropin.rules import Step
-from h5prefetch.dropin.sources import ChunkIndex, Family, Read, Source
 from h5prefetch.errors import DaemonError, Error, WaitError
 from h5prefetch.model.arrays import Array
 
@@ -53,11 +52,9 @@ class Dispatcher:
         self._coming, self._waiter, self._foresight = coming, waiter, foresight
         self._down, found = endpoint is None, endpoint or Endpoint(None)
         self._endpoint = Impatient(found.path, found.process_job, found.named)
-        self._judge, self._lanes = Judge(knowledge), Lanes(self._endpoint, knowledge)
-        self._by_index, self._copies = (
-            ByIndex(self._endpoint, waiter),
-            BorrowedCopies(self._endpoint),
-        )
+        self._judge, self._fields = Judge(knowledge), InferredFields(self._endpoint, knowledge)
+        self._by_index = ByIndex(self._endpoint, waiter)
+        self._copies = BorrowedCopies(self._endpoint)
         self._copies.pending = "slow" in knowledge.loader
         self._windows: dict[tuple[Step, InferredField], ReadAhead] = {}
         self._latest: dict[Step, ReadAhead] = {}
@@ -183,12 +180,12 @@ class Dispatcher:
     def _read(
         self, dataset: Any, note: Note, source: Source, index: Any, dtype: Any, into: Array | None
     ) -> Array:
-        picks = selections.parse(index, source.shape)
-        if picks is None or (into is not None and into.shape != selections.shape_of(picks)):
+        picks = parse_index(index, source.shape)
+        if picks is None or (into is not None and into.shape != shape_of(picks)):
             raise UnservedError(Why.INDEX)
         read = Read(source, picks)
         if source.variable is not None:
-            if dtype is not None or into is not None or selections.shape_of(picks):
+            if dtype is not None or into is not None or shape_of(picks):
                 raise UnservedError(Why.TYPE)
             return self._from_here(dataset, note, self._step(source), read, None)
         if read.nbytes > _MOST_BYTES:
@@ -253,7 +250,7 @@ class Dispatcher:
                 counts["foreseen"] += 1
                 return values
         if into is None or into.dtype != source.dtype or not into.flags.c_contiguous:
-            into = np.empty(selections.shape_of(read.picks), source.dtype)
+            into = np.empty(shape_of(read.picks), source.dtype)
         place = (copy or note.handle.place)._replace(slow=gauge.slow)
         try:
             if gauge.quick_in is self.batch:
@@ -299,30 +296,30 @@ class Dispatcher:
             raise UnservedError(Why.NO_DAEMON)
         counts = self.ledger.counts
         counts["daemon"] += 1
-        if (lane := self._lanes.find(read)).failures >= _MOST_FAILURES:
-            raise UnservedError(lane.refusal)
+        if (field := self._fields.find(read)).failures >= _MOST_FAILURES:
+            raise UnservedError(field.refusal)
         try:
-            why, window = self._observe(step, read), self._windows.get((step, lane))
-            saved = self._by_index.saved(lane, read)
+            why, window = self._observe(step, read), self._windows.get((step, field))
+            saved = self._by_index.saved(field, read)
             if not (window or why or saved.is_whole or len(self._windows) >= _MOST_WINDOWS):
-                parts = self._endpoint, self._waiter, self._coming, lane, read
+                parts = self._endpoint, self._waiter, self._coming, field, read
                 window = ReadAhead(*parts, self.knowledge.rules[step].predict)
-                self._windows[step, lane] = window
+                self._windows[step, field] = window
             if window and (values := self._take(window, step, read, replan=True)) is not None:
                 return values
-            if (values := requests.saved_values(saved, lane, read)) is not None:
+            if (values := requests.saved_values(saved, field, read)) is not None:
                 why = Why.SAVED
                 if saved.is_whole:
-                    self._saved[step] = saved, lane
+                    self._saved[step] = saved, field
             elif wasted < costs.ASKED_SECONDS:
                 return None
             else:
-                values, self._misses = self._by_index.read(lane, read), self._misses + bool(why)
+                values, self._misses = self._by_index.read(field, read), self._misses + bool(why)
                 telling = self._misses == _TELLING_MISSES and why == Why.UNPREDICTED
-                if telling and (advice := self._by_index.disk_advice(lane, read)):
+                if telling and (advice := self._by_index.disk_advice(field, read)):
                     self.ledger.notes.append(("warning", _NO_HELP + advice))
         except Error as error:
-            lane.failures, lane.refusal = _MOST_FAILURES, refusal(error)
+            field.failures, field.refusal = _MOST_FAILURES, refusal(error)
             raise
         counts["not_foreseen", why or Why.UNPREDICTED] += 1
         return values
@@ -359,7 +356,7 @@ def _as_stored(source: Source | str, index: Any, dtype: Any, into: Array | None)
     """None unless the read gives an array of the values as they are stored."""
     if isinstance(source, str) or source.variable is not None:
         return None
-    wanted, picks = dtype if into is None else into.dtype, selections.parse(index, source.shape)
+    wanted, picks = dtype if into is None else into.dtype, parse_index(index, source.shape)
     is_plain = picks is not None and (wanted is None or wanted == source.dtype)
     return Read(source, picks or ()) if is_plain else None
 

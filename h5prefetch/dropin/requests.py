@@ -1,8 +1,8 @@
 """Asks the daemon for reads. h5py can stand in, so nobody waits for a daemon that has gone."""
 
 import contextlib
+import dataclasses
 import os
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ from h5prefetch.client.endpoint import PATIENCE_SECONDS, Endpoint
 from h5prefetch.client.saved_rows import SavedRows
 from h5prefetch.client.waits import BatchWait
 from h5prefetch.dropin.decoding import ByteSource
-from h5prefetch.dropin.lanes import Fit, InferredField
+from h5prefetch.dropin.inference import Fit, InferredField
 from h5prefetch.dropin.ledger import UnservedError, Why
-from h5prefetch.dropin.sources import ChunkIndex, Read, Source
+from h5prefetch.dropin.reads import ChunkIndex, Read, Source
 from h5prefetch.errors import DaemonError, Error
 from h5prefetch.model.arrays import Array
 from h5prefetch.system.versions import Version
@@ -29,11 +29,11 @@ _ASK_EVERY = 7
 """Requests between two questions about what has been saved, once the first few have passed."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Impatient(Endpoint):
     """It may start a private daemon once, and raises as soon as a daemon is missing."""
 
-    reached: list[str] = field(default_factory=list)
+    reached: list[str] = dataclasses.field(default_factory=list)
 
     def connect(self, timeout: float | None = None) -> Connection:
         try:
@@ -70,25 +70,25 @@ def plan(reads: int, items: list[int], nbytes: int) -> Plan:
     return Plan(reads, 1, [protocol.Items(8, np.array(items, np.int64).tobytes())], nbytes)
 
 
-def values(slot: ReadySlot, offset: int, lane: InferredField, read: Read, fit: Fit) -> Array:
+def values(slot: ReadySlot, offset: int, field: InferredField, read: Read, fit: Fit) -> Array:
     """It holds the slot, so copy it before asking for another."""
     if slot.failures:
-        lane.failures += 1
+        field.failures += 1
         raise UnservedError(Why.REFUSED)
     (contents,) = slot.contents
     if fit.shape is not None:
-        return np.ndarray(fit.shape, lane.dtype, contents.memory, contents.start + offset)
-    return lane.cut.values(read, contents.memory, contents.start + offset, lane.dtype)
+        return np.ndarray(fit.shape, field.dtype, contents.memory, contents.start + offset)
+    return field.view.values(read, contents.memory, contents.start + offset, field.dtype)
 
 
-def saved_values(saved: SavedRows, lane: InferredField, read: Read) -> Array | None:
-    if lane.cut.boxes or (fit := lane.fit(read)) is None:
+def saved_values(saved: SavedRows, field: InferredField, read: Read) -> Array | None:
+    if field.view.boxes or (fit := field.fit(read)) is None:
         return None
-    exact = fit.shape is not None and not lane.dtype.names
-    into = np.empty(fit.shape or (), lane.dtype) if exact else np.empty(fit.nbytes, np.uint8)
-    if not saved.read(lane.items(read), into.reshape(-1).view(np.uint8)):
+    exact = fit.shape is not None and not field.dtype.names
+    into = np.empty(fit.shape or (), field.dtype) if exact else np.empty(fit.nbytes, np.uint8)
+    if not saved.read(field.items(read), into.reshape(-1).view(np.uint8)):
         return None
-    return into if exact else lane.cut.values(read, into, 0, lane.dtype)
+    return into if exact else field.view.values(read, into, 0, field.dtype)
 
 
 class ByIndex:
@@ -100,40 +100,40 @@ class ByIndex:
         """The most recently used last."""
         self._requests = 0
 
-    def saved(self, lane: InferredField, read: Read) -> SavedRows:
-        return self._open(lane, read)[1]
+    def saved(self, field: InferredField, read: Read) -> SavedRows:
+        return self._open(field, read)[1]
 
-    def disk_advice(self, lane: InferredField, read: Read) -> str:
-        status = self._open(lane, read)[0].stats(PATIENCE_SECONDS)
+    def disk_advice(self, field: InferredField, read: Read) -> str:
+        status = self._open(field, read)[0].stats(PATIENCE_SECONDS)
         return status.disk_advice if status else ""
 
-    def read(self, lane: InferredField, read: Read) -> Array:
-        channel, saved = self._open(lane, read)
+    def read(self, field: InferredField, read: Read) -> Array:
+        channel, saved = self._open(field, read)
         try:
-            wanted = plan(1, lane.items(read), lane.cut.nbytes(read))
+            wanted = plan(1, field.items(read), field.view.nbytes(read))
             channel.push(wanted)
             slot = self._waiter.next_slot(channel)
             self._requests += 1
             if self._requests < _ASK_EVERY or not self._requests % _ASK_EVERY:
                 saved.refresh(channel)
         except BaseException:
-            self._channels.pop(lane)[0].close()
+            self._channels.pop(field)[0].close()
             raise
         # The slot goes back with the next request, which saves a message.
         with contextlib.closing(slot):
-            return values(slot, 0, lane, read, Fit(wanted.nbytes, None))
+            return values(slot, 0, field, read, Fit(wanted.nbytes, None))
 
     def close(self) -> None:
         while self._channels:
             self._channels.popitem()[1][0].close()
 
-    def _open(self, lane: InferredField, read: Read) -> tuple[Channel[Plan], SavedRows]:
-        if opened := self._channels.pop(lane, None):
-            return self._channels.setdefault(lane, opened)
+    def _open(self, field: InferredField, read: Read) -> tuple[Channel[Plan], SavedRows]:
+        if opened := self._channels.pop(field, None):
+            return self._channels.setdefault(field, opened)
         if len(self._channels) >= _MOST_CHANNELS:
             self._channels.pop(next(iter(self._channels)))[0].close()
-        channel = open_channel(self._endpoint, lane.request(read, planned=False))
-        _, saved = self._channels[lane] = channel, SavedRows()
+        channel = open_channel(self._endpoint, field.request(read, planned=False))
+        _, saved = self._channels[field] = channel, SavedRows()
         saved.refresh(channel)
         return channel, saved
 

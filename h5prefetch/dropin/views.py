@@ -1,6 +1,6 @@
 """How a read becomes the rows or the box that the daemon delivers, and how those become it again.
 
-The daemon caches by rows along fixed axes, so all the reads of a dataset should share one cut. The
+The daemon caches by rows along fixed axes, so all the reads of a dataset should share one view. The
 axes that a read takes most of are therefore delivered whole, and trimmed here.
 """
 
@@ -9,14 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5prefetch.dropin.selections import Shape, as_index, bounds, count, shape_of
-from h5prefetch.dropin.sources import Read
+from h5prefetch.dropin.reads import Read, Shape, as_index, bounds, count, positions_of, shape_of
 from h5prefetch.model.arrays import Array
 
 _LEAST_SHARE = 0.5
-"""Of what a new cut delivers, the read wants at least this."""
-_MOST_WASTE, _FREE_BYTES = 8, 64 << 10
-"""A cut serves later reads while it delivers at most so many times their size, and so much more."""
+"""Of what a new view delivers, the read wants at least this."""
 _SMALL_ROW_BYTES = 2 << 10
 """A run of smaller rows is cheaper as a box, which is planned as one item."""
 _MOST_ROWS = 1 << 16
@@ -27,7 +24,7 @@ class ReadView(NamedTuple):
     boxes: bool
 
     def suits(self, read: Read) -> bool:
-        if self.nbytes(read) > _MOST_WASTE * read.nbytes + _FREE_BYTES:
+        if not read.is_worth(self.nbytes(read)):
             return False
         return self.boxes or prod(count(read.picks[axis]) for axis in self.axes) <= _MOST_ROWS
 
@@ -55,8 +52,7 @@ class ReadView(NamedTuple):
             return [first_row + row]
         rows = [0]
         for axis in self.axes:
-            pick, length = read.picks[axis], read.source.shape[axis]
-            positions = (pick,) if isinstance(pick, int) else pick
+            positions, length = positions_of(read.picks[axis]), read.source.shape[axis]
             rows = [row * length + position for row in rows for position in positions]
         return [first_row + row for row in rows]
 
@@ -94,5 +90,5 @@ def choose(read: Read) -> ReadView | None:
     axes = tuple(axis for axis in shares if axis not in rest)
     row_bytes = prod(shape[axis] for axis in rest) * read.source.dtype.itemsize
     runs = row_bytes < _SMALL_ROW_BYTES and any(isinstance(picks[axis], range) for axis in axes)
-    cuts = [ReadView(axes, boxes=True)] * runs + [ReadView(axes, boxes=False)]
-    return next((cut for cut in cuts if cut.suits(read)), None)
+    options = [ReadView(axes, boxes=True)] * runs + [ReadView(axes, boxes=False)]
+    return next((view for view in options if view.suits(read)), None)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from daemons import write
-from dropin_classes import ROWS, WIDTH, EachCall, InInit, Lazy, compare, make_file, opened
+from dropin_classes import ROWS, WIDTH, EachCall, InInit, Lazy, compare, make_file, opened, settled
 from processes import children, descriptors
 from torch.utils.data import dataloader
 
@@ -209,7 +209,7 @@ def test_unforeseeable_reads_are_decoded_once_through_the_disk(folder, start_dae
     daemon = start_daemon("2MiB", "--disk-cache", "64MiB", *options)
     x = np.arange(5 * 50 * 6 * 200, dtype="f4").reshape(5, 50, 6, 200)
     for part in range(6):
-        write(folder / f"{part}.h5", x=(x + part, {"chunks": (3, 32, 6, 64), "compression": 0}))
+        settled(folder / f"{part}.h5", x=(x + part, {"chunks": (3, 32, 6, 64), "compression": 0}))
 
     class Random(Rows):
         def sample(self, index):

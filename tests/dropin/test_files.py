@@ -5,24 +5,16 @@ import os
 import resource
 import subprocess
 import sys
-import time
 
 import h5py
 import numpy as np
 import pytest
 import torch
 from daemons import write
-from dropin_classes import Calls, assert_equal, compare
+from dropin_classes import Calls, assert_equal, compare, settled
 from processes import descriptors
 
 from h5prefetch import DataLoader
-
-
-def settled(path, **datasets):
-    """A file is not trusted within the tick of its last change."""
-    write(path, **datasets)
-    time.sleep(0.02)
-    return path
 
 
 def reader(path, name="x", **options):
@@ -153,7 +145,6 @@ def test_a_lazy_object_answers_as_h5pys_own(file, question):
         made["g/x"], made["soft"], made["one"] = np.arange(4), h5py.SoftLink("/g/x"), 1.5
         made["text"], made.attrs["title"] = ["a", "b"], "é"
         made["g/x"].attrs.update(list=[1, 2], words=["a", "b"], big=np.ones(2, ">f4"))
-    time.sleep(0.02)
 
     def ask(index):
         with h5py.File(file) as f:

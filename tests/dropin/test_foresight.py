@@ -100,7 +100,6 @@ def test_variable_length_values_are_read_ahead_too(slow):
     with h5py.File(path := slow / "data.h5", "w") as file:
         file["all"], file["one"] = [f"text {n}" for n in range(128)], ["alone"]
         file["1"], file["2"] = file["all"], file["one"]
-    time.sleep(0.02)
 
     def read(index):
         with h5py.File(path) as file:

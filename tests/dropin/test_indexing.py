@@ -1,7 +1,5 @@
 """Indexing under the hooks, against plain h5py: values, types, ownership and errors."""
 
-import time
-
 import h5py
 import hdf5plugin
 import numpy as np
@@ -175,7 +173,6 @@ def test_a_variable_length_value_is_h5pys(tmp_path, name, options):
         data = file.create_dataset("x", (len(LENGTHS) + 1,), dtype, **options)
         for row, length in enumerate(LENGTHS):
             data[row] = value(length)
-    time.sleep(0.02)  # Until a further write would show in the file's times.
 
     def read(row):
         with h5py.File(path) as file:
@@ -201,7 +198,6 @@ def test_a_variable_length_value_is_h5pys(tmp_path, name, options):
 def test_other_filters_are_undone_in_the_worker(tmp_path, options):
     values = np.arange(32 * 600, dtype="i4").reshape(32, 600) % 100
     path = write(tmp_path / "data.h5", x=(values, {"chunks": (1, 400), **options}))
-    time.sleep(0.02)
 
     def read(row):
         with h5py.File(path) as file:

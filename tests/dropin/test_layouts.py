@@ -1,7 +1,6 @@
 """Classes in the habits of public projects, over their layouts, give torch's batches."""
 
 import itertools
-import time
 
 import fsspec
 import h5py
@@ -321,7 +320,6 @@ def test_a_printed_dataset_gives_the_arrays_that_the_class_read(
     tmp_path, daemon, monkeypatch, kind
 ):
     (theirs := kind(tmp_path)).write()
-    time.sleep(0.02)  # Until a further write would show in the files' times.
     (_, code), pasted, read = said(kind(tmp_path)), {}, []
     assert bool(code) == (kind in DECLARED), code
     if code:

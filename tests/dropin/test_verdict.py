@@ -16,7 +16,6 @@ def parts(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("it's [odd]"), np.random.default_rng(0)
     for n in range(12):
         write(folder / f"part{n}.h5", x=rng.random((12, 5, 4)), runs=rng.random((2, 8, 3)))
-    time.sleep(0.02)
     return folder
 
 

@@ -1,17 +1,84 @@
-"""The indices that mean the same to h5py and to us. Every other one, and every fault, is h5py's."""
+"""A read: our own description of a dataset, and the positions that an index picks from it.
 
+A description outlasts h5py's objects while its file is unchanged. Only indices that mean the same
+to h5py and to us are parsed. Every other one, and every fault, is h5py's.
+"""
+
+import array
 import operator
-from typing import Any
+import re
+from math import prod
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
+
+from h5prefetch.model.layout import Filter
+from h5prefetch.system.versions import Version
 
 Pick = int | range | tuple[int, ...]
 """Ascending positions along one axis, of which there is at least one. An integer drops the axis."""
 Picks = tuple[Pick, ...]
 Shape = tuple[int, ...]
+FileKey = tuple[Version, Any]
+"""With the manner in which it was opened."""
+Family = tuple[Any, ...]
+"""Names datasets that are alike enough to be the parts of one field."""
+ChunkIndex = tuple["array.array[int]", "array.array[int]"]
+"""Each chunk's offset and size, in the order of the grid. One of size 0 is left to h5py."""
+
+_MOST_WASTE, _FREE_BYTES = 8, 64 << 10
 
 
-def parse(index: Any, shape: Shape) -> Picks | None:
+class Source(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
+    """A contiguous or chunked dataset of a file that is open read-only."""
+
+    key: FileKey
+    file: bytes
+    path: bytes
+    shape: Shape
+    dtype: np.dtype[Any]
+    family: Family
+    offset: int = 0
+    """Where contiguous data starts."""
+    chunks: Shape = ()
+    filters: tuple[Filter, ...] = ()
+    cache_bytes: int = 0
+    """Of h5py's chunk cache."""
+    direct: bool = True
+    """Whether we can read it in this process."""
+    variable: np.dtype[Any] | None = None
+    """h5py's type, if values vary in length. `dtype` is then that of the references to them."""
+
+    @property
+    def version(self) -> Version:
+        return self.key[0]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+class Read(NamedTuple):
+    source: Source
+    picks: Picks
+
+    @property
+    def nbytes(self) -> int:
+        return prod(shape_of(self.picks)) * self.source.dtype.itemsize
+
+    def is_worth(self, nbytes: int) -> bool:
+        """Whether so much may be fetched in order to take this read from it."""
+        return nbytes <= _MOST_WASTE * self.nbytes + _FREE_BYTES
+
+
+def family_of(file: bytes, path: bytes, dtype: np.dtype[Any], rank: int) -> Family:
+    name = path.rpartition(b"/")[2]
+    numbered = re.search(rb"\d", name)
+    return dtype, rank, file.count(b"/"), path.count(b"/"), b"*" if numbered else name
+
+
+def parse_index(index: Any, shape: Shape) -> Picks | None:
     items = index if type(index) is tuple else (index,)
     if len(items) < 2 and shape and all(shape):
         if not items or items[0] is ...:
@@ -50,6 +117,10 @@ def shape_of(picks: Picks) -> Shape:
 
 def count(pick: Pick) -> int:
     return 1 if isinstance(pick, int) else len(pick)
+
+
+def positions_of(pick: Pick) -> range | tuple[int, ...]:
+    return range(pick, pick + 1) if isinstance(pick, int) else pick
 
 
 def bounds(pick: Pick) -> tuple[int, int]:

@@ -18,8 +18,7 @@ from h5prefetch.client.endpoint import Endpoint
 from h5prefetch.dropin import views
 from h5prefetch.dropin.knowledge import Knowledge
 from h5prefetch.dropin.ledger import UnservedError, Why
-from h5prefetch.dropin.selections import Shape, shape_of
-from h5prefetch.dropin.sources import Family, Read, Source
+from h5prefetch.dropin.reads import Family, Read, Shape, Source, shape_of
 from h5prefetch.dropin.views import ReadView
 from h5prefetch.errors import DaemonError, Error, WaitError
 from h5prefetch.model import dtypes
@@ -69,7 +68,7 @@ class InferredParts:
                 self.members[member] = _Part(number, self.shapes[number], versions[file])
             else:
                 self.strangers.add(member)
-        self.lanes: list[InferredField] = []
+        self.fields: list[InferredField] = []
 
     def has(self, source: Source) -> bool:
         part = self.members.get((source.file, source.path))
@@ -77,7 +76,7 @@ class InferredParts:
 
 
 class Fit(NamedTuple):
-    """How a lane delivers a read."""
+    """How a field delivers a read."""
 
     nbytes: int
     shape: Shape | None
@@ -85,10 +84,10 @@ class Fit(NamedTuple):
 
 
 class InferredField:
-    """Those parts under one cut: a field of the daemon's."""
+    """Those parts under one view: a field of the daemon's."""
 
-    def __init__(self, parts: InferredParts, cut: ReadView, example: Source) -> None:
-        self.cut, self.dtype = cut, dtypes.native(example.dtype)
+    def __init__(self, parts: InferredParts, view: ReadView, example: Source) -> None:
+        self.view, self.dtype = view, dtypes.native(example.dtype)
         self.files = parts.lookup.files
         self.failures, self.refusal = 0, str(Why.REFUSED)
         self._has = parts.has
@@ -96,40 +95,40 @@ class InferredField:
         self._patterns, self._digest = parts.lookup.patterns, parts.digest
         self._members, self._first_rows = parts.members, [0]
         for shape in parts.shapes:
-            self._first_rows.append(self._first_rows[-1] + cut.rows_in(shape))
+            self._first_rows.append(self._first_rows[-1] + view.rows_in(shape))
 
     def fit(self, read: Read) -> Fit | None:
-        """None if the read is not for this lane. Reads mostly differ only in their place."""
+        """None if the read is not for this field. Reads mostly differ only in their place."""
         key = read.source, [isinstance(p, int) or (len(p), p[-1] - p[0]) for p in read.picks]
         if key != self._last[0]:
             fit = None
-            if self._has(read.source) and self.cut.suits(read):
-                shape = shape_of(read.picks) if self.cut.is_exact(read) else None
-                fit = Fit(self.cut.nbytes(read), shape)
+            if self._has(read.source) and self.view.suits(read):
+                shape = shape_of(read.picks) if self.view.is_exact(read) else None
+                fit = Fit(self.view.nbytes(read), shape)
             self._last = key, fit
         return self._last[1]
 
     def items(self, read: Read) -> list[int]:
         part = self._members[read.source.file, read.source.path].number
-        return self.cut.items(read, part, self._first_rows[part])
+        return self.view.items(read, part, self._first_rows[part])
 
     def request(self, example: Read, planned: bool) -> protocol.Open:
         """To the daemon, each read is a sample."""
-        items = 1 if self.cut.boxes else len(self.items(example))
-        field = protocol.FieldSpec(
+        items = 1 if self.view.boxes else len(self.items(example))
+        spec = protocol.FieldSpec(
             *(0, self._patterns, self._digest),
-            View(self.cut.axes, (), dtypes.encode(self.dtype)),
+            View(self.view.axes, (), dtypes.encode(self.dtype)),
             sample_items=items,
-            sample_bytes=self.cut.nbytes(example),
-            boxes=self.cut.boxes,
-            reused=self.cut.boxes or items > 1,
+            sample_bytes=self.view.nbytes(example),
+            boxes=self.view.boxes,
+            reused=self.view.boxes or items > 1,
         )
-        request = protocol.Open([self.files], b"/", [field], planned=planned, hold=1)
+        request = protocol.Open([self.files], b"/", [spec], planned=planned, hold=1)
         request.rank, request.world_size = ranks.detect() or (0, 1)
         return request
 
 
-class Lanes:
+class InferredFields:
     def __init__(self, endpoint: Endpoint, knowledge: Knowledge) -> None:
         self._endpoint, self._knowledge = endpoint, knowledge
         self._seen: defaultdict[Family, dict[Member, None]] = defaultdict(dict)
@@ -140,13 +139,13 @@ class Lanes:
 
     def find(self, read: Read) -> InferredField:
         parts = self._parts(read.source)
-        for lane in parts.lanes:
-            if lane.fit(read):
-                return lane
-        if (cut := views.choose(read)) is None:
+        for field in parts.fields:
+            if field.fit(read):
+                return field
+        if (view := views.choose(read)) is None:
             raise UnservedError(Why.INDEX)
-        parts.lanes.append(InferredField(parts, cut, read.source))
-        return parts.lanes[-1]
+        parts.fields.append(InferredField(parts, view, read.source))
+        return parts.fields[-1]
 
     def _parts(self, source: Source) -> InferredParts:
         family, member = source.family, (source.file, source.path)
