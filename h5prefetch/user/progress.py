@@ -59,7 +59,7 @@ class ProgressBar:
 
     def __exit__(self, error: object, *_: object) -> None:
         if self._has_logged and error is None:
-            _log_info(f"{self.label}: done after {_duration(self.seconds)}")
+            tell(f"{self.label}: done after {_duration(self.seconds)}")
         self.close()
 
     @property
@@ -105,7 +105,7 @@ class ProgressBar:
         if time.monotonic() >= last + pause:
             pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
             _lines[self._kind], self._has_logged = (time.monotonic(), pause), True
-            _log_info(self._heading() + self._figures("after ", "about "))
+            tell(self._heading() + self._figures("after ", "about "))
 
     def _draw(self) -> None:
         if self._bar is None:
@@ -147,8 +147,8 @@ class ProgressBar:
         return ", ".join(figures) + (f" ({self.note})" if self.note else "")
 
 
-def _log_info(text: str) -> None:
-    """A program that has set up no logging shows only warnings."""
+def tell(text: str) -> None:
+    """At INFO if that shows. A program that has set up no logging shows only warnings."""
     _log.log(logging.INFO if _log.isEnabledFor(logging.INFO) else logging.WARNING, "%s", text)
 
 
