@@ -129,7 +129,9 @@ def _read_box(place: ByteSource, offset: int, shape: Shape, picks: Picks, box: A
         raise OSError("it takes too many reads")
     offsets = [offset + sum(edges[axis][0] * strides[axis] for axis in range(outer, len(shape)))]
     for pick, stride in zip(picks[:outer], strides, strict=False):
-        offsets = [each + position * stride for each in offsets for position in reads.positions_of(pick)]
+        offsets = [
+            each + position * stride for each in offsets for position in reads.positions_of(pick)
+        ]
     if span * len(offsets) == box.nbytes and box.flags.c_contiguous:
         for row, each in zip(box.reshape(len(offsets), -1).view(np.uint8), offsets, strict=True):
             place.fill(row, each)
