@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 PROCESS = Path("/proc/self")
 _SLURM_MEBIBYTES = (
@@ -48,11 +49,25 @@ def cores() -> int:
     return min(limits)
 
 
+class Mount(NamedTuple):
+    root: str
+    """What it shows of its file system."""
+    point: str
+    kind: str
+    source: str
+    options: str
+
+
+def mounts() -> list[Mount]:
+    """A later one hides an earlier one at the same point."""
+    pattern = r"^\S+ \S+ \S+ (\S+) (\S+) .* - (\S+) (\S*) (\S+)$"
+    lines = re.findall(pattern, _read(PROCESS / "mountinfo"), re.MULTILINE)
+    return [Mount(*map(_unescape, line)) for line in lines]
+
+
 def file_system(path: str) -> str:
     """The type of the file system that holds `path`, as `mount` shows it."""
-    real, pattern = Path(os.path.realpath(path)), r"^\S+ \S+ \S+ \S+ (\S+) .* - (\S+) "
-    mounts = re.findall(pattern, _read(PROCESS / "mountinfo"), re.MULTILINE)
-    kinds = {Path(_unescape(point)): kind for point, kind in mounts}
+    real, kinds = Path(os.path.realpath(path)), {Path(each.point): each.kind for each in mounts()}
     return next((kinds[each] for each in (real, *real.parents) if each in kinds), "unknown")
 
 
@@ -60,7 +75,7 @@ def _cgroups(controller: str) -> list[tuple[Path, int]]:
     """The folder and version of each visible cgroup that holds the process, ancestors included."""
     memberships = dict(_memberships(_read(PROCESS / "cgroup"), controller))
     found = []
-    for version, root, point in _mounts(PROCESS / "mountinfo", controller):
+    for version, root, point in _hierarchies(PROCESS, controller):
         if (path := memberships.get(version)) is None:
             continue
         # A container may see only its own cgroup, mounted as the root under another name.
@@ -79,13 +94,12 @@ def _memberships(text: str, controller: str) -> Iterator[tuple[int, PurePosixPat
 
 
 @functools.cache  # The table can be long, and every `read` asks.
-def _mounts(table: Path, controller: str) -> list[tuple[int, str, Path]]:
+def _hierarchies(_: Path, controller: str) -> list[tuple[int, str, Path]]:
     """The version, root and mount point of each hierarchy that may hold the controller."""
-    pattern = r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$"
     return [
-        (2 if kind == "cgroup2" else 1, _unescape(root), Path(_unescape(point)))
-        for root, point, kind, options in re.findall(pattern, _read(table), re.MULTILINE)
-        if kind == "cgroup2" or controller in options.split(",")
+        (2 if kind == "cgroup2" else 1, root, Path(point))
+        for root, point, kind, _source, options in mounts()
+        if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(","))
     ]
 
 
