@@ -18,6 +18,7 @@ from h5prefetch.planner.table import Table
 from h5prefetch.planner.window import Lane
 from h5prefetch.storage.cache_entry import Key
 from h5prefetch.storage.cache_folder import CacheFolder, Wanted
+from h5prefetch.storage.cache_publishing import NamedTable
 from h5prefetch.storage.cache_table import SavedTable
 
 log = logging.getLogger(__name__)
@@ -285,11 +286,12 @@ def open_table(
     if (entry := folder.take(wanted)) is None:
         return None
     try:
-        file = entry.contents = entry.contents or SavedTable(entry, layout.strips, layout.measure)
+        kind: Any = NamedTable if folder.named else SavedTable
+        file = entry.contents = entry.contents or kind(entry, layout.strips, layout.measure)
         file.repair()
-        file.look()
+        held = file.strips()
         room = entry.room if entry.room == wanted.nbytes else entry.room - entry.stored
-        disk = DiskTable(table, layout, file, file.strips(), room, buffer_bytes)
+        disk = DiskTable(table, layout, file, held, room, buffer_bytes)
     except (OSError, MemoryError) as error:
         folder.leave(entry, keep=False)
         raise OSError(str(error)) from error

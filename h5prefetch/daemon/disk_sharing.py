@@ -16,10 +16,10 @@ import numpy as np
 from h5prefetch.model.arrays import distinct
 from h5prefetch.planner.disk import SAVING, UNSAVED, DiskTable
 from h5prefetch.planner.window import Lane
-from h5prefetch.storage.cache_entry import TOUCH_SECONDS, NamedEntry
+from h5prefetch.storage.cache_entry import TOUCH_SECONDS
 from h5prefetch.storage.cache_lots import Lots
+from h5prefetch.storage.cache_publishing import NamedTable
 from h5prefetch.storage.cache_segment import Segment
-from h5prefetch.storage.cache_table import SavedTable
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +58,7 @@ class Sharing:
         failed: Callable[[str], None],
     ) -> None:
         self._disk, self._call, self._changed, self._failed = disk, call, changed, failed
-        self._file: SavedTable = disk.file
-        assert isinstance(self._file.entry, NamedEntry)
+        self._file: NamedTable = disk.file
         self._entry = self._file.entry
         self._lanes: list[Lane] = []
         self._lots: Lots | None = None
@@ -97,9 +96,7 @@ class Sharing:
 
         def finish() -> None:
             with contextlib.suppress(OSError):
-                for draft in drafts:
-                    self._file.publish(draft)
-                self._file.await_copies()
+                self._file.publish(*drafts)
             if self._lots:
                 self._lots.release()
 

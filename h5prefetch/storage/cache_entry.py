@@ -163,9 +163,6 @@ class NamedEntry(DiskEntry):
                 with contextlib.suppress(OSError):
                     self.published[name] = _open(self.path, name, size)
 
-    def index(self, segment: Segment) -> bytes:
-        return segment.label(self.key.seed).index
-
     def publish(self, draft: Segment, index: Array) -> None:
         assert draft.path is not None
         draft.seal(Label(self.about, index.tobytes()), self.key.seed)
