@@ -13,11 +13,11 @@ from h5prefetch.daemon import figures
 from h5prefetch.daemon.access import Access
 from h5prefetch.daemon.claims import Shares
 from h5prefetch.daemon.config import Config
-from h5prefetch.daemon.copies import DiskCopies
 from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.editions import Editions
 from h5prefetch.daemon.engine import Engine
 from h5prefetch.daemon.job_threads import decoders
+from h5prefetch.daemon.lending import DiskCopies
 from h5prefetch.daemon.listener import Listener, Peer, watch_process
 from h5prefetch.daemon.lookups import Lookups
 from h5prefetch.daemon.session import Session

@@ -9,10 +9,10 @@ from typing import Any, Protocol, TypeVar
 import aiofiles.ospath
 
 from h5prefetch.daemon import figures, lending, lookups
-from h5prefetch.daemon.copies import CopyFile, DiskCopies
 from h5prefetch.daemon.devices import Devices
 from h5prefetch.daemon.editions import Edition, Editions
 from h5prefetch.daemon.engine import Engine
+from h5prefetch.daemon.lending import CopyFile, DiskCopies
 from h5prefetch.daemon.listener import Peer
 from h5prefetch.daemon.lookups import Lookups
 from h5prefetch.daemon.served_window import ServedWindow

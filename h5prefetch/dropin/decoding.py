@@ -17,7 +17,7 @@ from h5prefetch.dropin.ledger import UnservedError, Why
 from h5prefetch.dropin.reads import ChunkIndex, Pick, Picks, Read, Shape, Source, bounds
 from h5prefetch.model.arrays import Array
 from h5prefetch.native import kernel
-from h5prefetch.storage import copied
+from h5prefetch.storage.cache_segment import read_copy
 
 REFERENCE = np.dtype([("length", "<u4"), ("heap", "<i8"), ("number", "<u4")])
 """To a variable-length value, in one of the file's global heaps."""
@@ -44,7 +44,7 @@ class ByteSource(NamedTuple):
 
     def fill(self, into: Any, offset: int) -> Array:
         if self.copy:
-            copied.read(self.descriptor, *self.copy, offset, into)
+            read_copy(self.descriptor, *self.copy, offset, into)
         elif os.preadv(self.descriptor, (into,), offset) != into.nbytes:
             raise OSError("the file is too short")
         return into  # type: ignore[no-any-return]

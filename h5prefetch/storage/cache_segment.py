@@ -14,10 +14,11 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
-from h5prefetch.model.arrays import Array, lots, offsets, ranges
+from h5prefetch.model.arrays import Array, lots, offsets, ranges, round_up
 from h5prefetch.model.strips import MARK_BYTES
 from h5prefetch.native import kernel, runs
 
+PAGE = 4096
 _COPY_BYTES = 4 << 20
 _numbers = itertools.count(1)
 
@@ -62,7 +63,7 @@ class Segment:
         kernel.loops.write_blocks(line, data)
 
     def read(self, offset: int, marks: int, seed: int, step: int, size: int) -> Array:
-        return read_blocks(self.descriptor, offset, marks, seed, step, size)
+        return _read(self.descriptor, offset, marks, seed, step, size)
 
     def append(
         self, source: "Segment", starts: Array, sizes: Array, report: Callable[[int], None]
@@ -98,11 +99,31 @@ class Segment:
         return msgspec.msgpack.decode(body.data, type=Label)
 
 
-def read_blocks(descriptor: int, offset: int, marks: int, seed: int, step: int, size: int) -> Array:
+def _read(descriptor: int, offset: int, marks: int, seed: int, step: int, size: int) -> Array:
     """The numbers are those of `Blocks`. Raises OSError."""
     data = np.empty(size, np.uint8)
     kernel.loops.read_blocks(np.array([descriptor, offset, marks, seed, step, size, 0]), data, ())
     return data
+
+
+def copy_marks_bytes(size: int) -> int:
+    """A copy of a data file has a checksum for each page, and then its bytes."""
+    return round_up((size // PAGE + 1) * MARK_BYTES, PAGE)
+
+
+def copy_pages(shift: int, size: int, start: int) -> tuple[int, int, int, int]:
+    """The `Blocks` from `start`, which begins a page, of a copy whose bytes lie at `shift`."""
+    marks = shift - copy_marks_bytes(size) + start // PAGE * MARK_BYTES
+    return shift + start, marks, (shift + start) // PAGE, PAGE
+
+
+def read_copy(descriptor: int, shift: int, size: int, offset: int, into: Array) -> None:
+    """Raises OSError unless every byte is the one that was copied."""
+    if offset + into.nbytes > size:
+        raise OSError("the copy is too short")
+    start, stop = offset // PAGE * PAGE, min(size, round_up(offset + into.nbytes, PAGE))
+    data = _read(descriptor, *copy_pages(shift, size, start), stop - start)
+    into.reshape(-1).view(np.uint8)[:] = data[offset - start :][: into.nbytes]
 
 
 def seed_of(digest: bytes) -> int:
