@@ -123,7 +123,7 @@ class NamedTable(SavedTable):
         if not self.local:
             return None
         room, segments = self.local.room - self.local.stored, self.entry.published.copy().values()
-        return next((each for each in segments if each.size <= min(room, each.read_cost)), None)
+        return next((each for each in segments if 0 < each.size <= min(room, each.read_cost)), None)
 
     def keep_locally(self, segment: Segment) -> None:
         assert self.local is not None
