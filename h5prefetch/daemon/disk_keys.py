@@ -9,11 +9,10 @@ same only fill two entries.
 import functools
 import hashlib
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -26,7 +25,7 @@ from h5prefetch.planner.disk import block_rows
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
 from h5prefetch.storage.cache_entry import LOCAL_DISKS
-from h5prefetch.system import machine
+from h5prefetch.system.machine import Mount, mounts
 
 _FORMAT = f"segments-1 {__version__}".encode()
 _ONE_MACHINE = {*LOCAL_DISKS, "tmpfs"} - {"overlay"}
@@ -38,13 +37,6 @@ _PLACES = _SAMPLING_THREADS = 16
 _FEW_FILES = 256
 """So many are sampled wherever they are shared, since a node may see their times late."""
 _SECOND = 10**9
-
-
-class _Mount(NamedTuple):
-    root: bytes
-    point: bytes
-    kind: str
-    source: bytes
 
 
 def digests(table: Table, portable: bool) -> tuple[bytes, bytes]:
@@ -87,26 +79,27 @@ def _restamped(layout: Layout, new: Callable[[Stamp], Stamp]) -> Layout:
 
 
 def _portable_stamps(stamps: set[Stamp]) -> dict[Stamp, Stamp]:
-    mounts, found, sampled = _mounts(), {}, {}
+    points, found, sampled = {os.fsencode(each.point): each for each in mounts()}, {}, {}
 
     @functools.cache
-    def mount_of(path: bytes) -> _Mount:
-        unknown = _Mount(b"/", b"/", "unknown", b"")
-        return mounts.get(path) or (unknown if path == b"/" else mount_of(os.path.dirname(path)))
+    def mount_of(path: bytes) -> Mount:
+        unknown = Mount("/", "/", "unknown", "", "")
+        return points.get(path) or (unknown if path == b"/" else mount_of(os.path.dirname(path)))
 
     @functools.cache
-    def system(mount: _Mount) -> Any:
+    def system(mount: Mount) -> Any:
         """What tells a file system from others that have the same paths and times."""
         if mount.kind in _ONE_MACHINE:
             return os.statvfs(mount.point).f_fsid
-        return b"" if mount.source.startswith(b"/dev/") else mount.source
+        return b"" if mount.source.startswith("/dev/") else os.fsencode(mount.source)
 
     for stamp in stamps:
         if is_url(stamp.path):
             found[stamp] = stamp
             continue
-        mount = mounts.get(stamp.path) or mount_of(os.path.dirname(stamp.path))
-        inside = mount.root.rstrip(b"/") + stamp.path[len(mount.point.rstrip(b"/")) :]
+        mount = points.get(stamp.path) or mount_of(os.path.dirname(stamp.path))
+        root, point = (os.fsencode(each.rstrip("/")) for each in (mount.root, mount.point))
+        inside = root + stamp.path[len(point) :]
         path = msgspec.msgpack.encode((system(mount), inside))
         inode = stamp.instance_mark * (mount.kind in _ONE_MACHINE)
         found[stamp] = Stamp(path, stamp.size, stamp.content_mark, stamp.status_mark, inode)
@@ -137,17 +130,3 @@ def _sample(stamp: Stamp, nbytes: int) -> int:
             offset = (stamp.size - size) * number // (_PLACES - 1)
             digest.update(os.pread(file.fileno(), size, offset))
     return int.from_bytes(digest.digest())
-
-
-def _mounts() -> dict[bytes, _Mount]:
-    """By mount point."""
-    pattern = rb"^\S+ \S+ \S+ (\S+) (\S+) .* - (\S+) (\S*) "
-    lines = re.findall(pattern, (machine.PROCESS / "mountinfo").read_bytes(), re.MULTILINE)
-    return {
-        _unescape(point): _Mount(_unescape(root), _unescape(point), kind.decode(), source)
-        for root, point, kind, source in lines
-    }
-
-
-def _unescape(path: bytes) -> bytes:
-    return re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), path)
