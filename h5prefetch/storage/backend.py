@@ -88,8 +88,8 @@ def _trial(max_open: int, threads: int) -> KvikioReader:
         file.write(data)
         stamp = stamp_of(b"/proc/self/fd/%d" % file.fileno(), os.fstat(file.fileno()))
         with contextlib.closing(reader):
-            for error in reader.attempt({0: (stamp, [0], [found])}).values():
-                raise error
+            for cause in reader.attempt({0: (stamp, [0], [found])}).values():
+                raise DamagedError(cause)
     if found != data:
         raise DamagedError("it returned the wrong bytes")
     return reader

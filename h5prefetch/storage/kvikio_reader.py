@@ -14,8 +14,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from operator import methodcaller
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,7 +24,6 @@ from h5prefetch.gpu.cuda import DEFAULT_STREAM
 from h5prefetch.gpu.device_array import DeviceArray
 from h5prefetch.model.layout import Stamp
 from h5prefetch.storage import kvikio_library
-from h5prefetch.storage.open_files import OpenFiles
 from h5prefetch.storage.reader import PosixReader, Reader
 from h5prefetch.storage.stamps import changed, check_read, file_ids, is_current, is_open_as
 from h5prefetch.system.threads import RunningWork
@@ -53,11 +51,9 @@ class KvikioReader(Reader):
     name = "kvikio"
 
     def __init__(self, max_open: int, threads: int) -> None:
-        self._kvikio, self._posix = kvikio_library.load(threads), PosixReader(max_open)
-        self._files: dict[bool, OpenFiles[Any]] = {
-            device: OpenFiles(max_open, partial(self._open, device), methodcaller("close"))
-            for device in (False, True)
-        }
+        # A `CuFile` closes when its last reference goes.
+        self._handle = lru_cache(max_open)(partial(_open, kvikio_library.load(threads)))
+        self._posix = PosixReader(max_open)
 
     def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
         for error in self.read_files([(file, offsets, buffers)]).values():
@@ -81,11 +77,11 @@ class KvikioReader(Reader):
                 errors[number] = error
         return errors
 
-    def attempt(self, reads: dict[int, FileReads]) -> dict[int, Exception]:
-        """With kvikio alone."""
+    def attempt(self, reads: dict[int, FileReads]) -> dict[int, str]:
+        """With kvikio alone. Gives the words of each failure."""
         if threading.current_thread() is threading.main_thread():
             return _sheltered(partial(self.attempt, reads))
-        failures: dict[int, Exception] = {}
+        failures: dict[int, str] = {}
         items = list(reads.items())
         for first in range(0, len(items), _MOST_FILES):
             failures |= self._attempt(dict(items[first : first + _MOST_FILES]))
@@ -93,38 +89,24 @@ class KvikioReader(Reader):
 
     def close(self) -> None:
         self._posix.close()
-        for files in self._files.values():
-            files.close()
+        self._handle.cache_clear()
 
-    def _attempt(self, reads: dict[int, FileReads]) -> dict[int, Exception]:
-        flight, handles = _Flight(), {}
-        with contextlib.ExitStack() as held, contextlib.closing(flight):
+    def _attempt(self, reads: dict[int, FileReads]) -> dict[int, str]:
+        handles = {}
+        with contextlib.closing(_Flight()) as flight:
             for number, (file, offsets, buffers) in reads.items():
-                files = self._files[_on_device(buffers)]
                 try:
-                    handles[number] = files.acquire(file)
-                    held.callback(files.release, file)
+                    handles[number] = self._handle(file, _on_device(buffers))
                     for offset, buffer in zip(offsets, buffers, strict=True):
                         flight.start(number, handles[number], int(offset), buffer)
                 except (OSError, OverflowError, RuntimeError) as error:
-                    flight.failures.setdefault(number, error)
-            flight.close()
-            for number, handle in handles.items():
-                try:
-                    check_read(reads[number][0], handle.fileno())
-                except OSError as error:
-                    flight.failures.setdefault(number, error)
+                    flight.failures.setdefault(number, str(error))
+        for number, handle in handles.items():
+            try:
+                check_read(reads[number][0], handle.fileno())
+            except OSError as error:
+                flight.failures.setdefault(number, str(error))
         return flight.failures
-
-    def _open(self, device: bool, file: Stamp) -> Any:
-        # O_PATH never blocks, as opening a FIFO in the file's place would.
-        fd = os.open(file.path, os.O_PATH)
-        try:
-            if not is_open_as(file, fd):
-                raise changed(file)
-            return kvikio_library.reopen(self._kvikio, fd, "r", device=device)
-        finally:
-            os.close(fd)
 
     def _read_plainly(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
         if not _on_device(buffers):
@@ -145,7 +127,7 @@ class _Flight:
 
     def __init__(self) -> None:
         self._futures: deque[tuple[int, Any, int]] = deque()
-        self.failures: dict[int, Exception] = {}
+        self.failures: dict[int, str] = {}
 
     def start(self, number: int, handle: Any, offset: int, buffer: Any) -> None:
         if len(self._futures) >= _MOST_READS:
@@ -164,7 +146,7 @@ class _Flight:
             if future.get() != size:
                 raise RuntimeError("EOF")
         except Exception as error:
-            self.failures.setdefault(number, error)
+            self.failures.setdefault(number, str(error))
 
 
 def _sheltered(work: Callable[[], T]) -> T:
@@ -191,6 +173,17 @@ def _shut(running: RunningWork) -> bool:
     return True
 
 
+def _open(kvikio: Any, file: Stamp, device: bool) -> Any:
+    # O_PATH never blocks, as opening a FIFO in the file's place would.
+    fd = os.open(file.path, os.O_PATH)
+    try:
+        if not is_open_as(file, fd):
+            raise changed(file)
+        return kvikio_library.reopen(kvikio, fd, "r", device=device)
+    finally:
+        os.close(fd)
+
+
 def _on_device(buffers: Sequence[Any]) -> bool:
     return any(isinstance(buffer, DeviceArray) for buffer in buffers)
 
@@ -199,12 +192,12 @@ def _file_system(file: Stamp) -> int | None:
     return next((device for device, _ in file_ids([file])), None)
 
 
-def _give_up(file: Stamp, error: Exception) -> None:
+def _give_up(file: Stamp, cause: str) -> None:
     if not is_current(file):  # Only `preadv` still had it open.
         raise changed(file)
     name = os.fsdecode(file.path).encode(errors="backslashreplace").decode()
     notice = (
-        f"kvikio failed on {name} ({error}). The file is sound, and its file system is now read "
+        f"kvikio failed on {name} ({cause}). The file is sound, and its file system is now read "
         "with preadv"
     )
     if given_up.setdefault(_file_system(file), notice) is notice:

@@ -1,7 +1,8 @@
 """The interface to every source of bytes, and the usual reader of local files."""
 
+import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
@@ -11,7 +12,6 @@ from h5prefetch.errors import ChangedError, DamagedError
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.layout import Stamp
 from h5prefetch.native import kernel
-from h5prefetch.storage.open_files import OpenFiles
 from h5prefetch.storage.stamps import changed, check_read, is_current, open_stamped
 
 _NOTHING: Array = np.empty(0, np.int64)
@@ -57,24 +57,35 @@ class Reader(Protocol):
         """Close every file. A later read opens it again."""
 
 
+class _Descriptors(list[int]):
+    """Those of one file: none yet, one, or more if threads opened it at once.
+
+    They close when the last reference goes, so a read never meets one that was reused.
+    """
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        for descriptor in self:
+            close(descriptor)
+
+
 class PosixReader(Reader):
     """Reads local files with `preadv`, and lends their descriptors to the compiled loops."""
 
     name = "posix"
 
     def __init__(self, max_open: int) -> None:
-        self._files = OpenFiles(max_open, open_stamped, os.close)
+        """It keeps the `max_open` most recently used files open, and any that are being read."""
+        self._descriptors_of = functools.lru_cache(max_open)(lambda _: _Descriptors())
         self.most_descriptors = 1 + max_open // 64
 
     def read(self, file: Stamp, offsets: Sequence[int], buffers: Sequence[Any]) -> None:
+        held = self._descriptors_of(file)
         try:
-            descriptor = self._files.acquire(file)
-            try:
-                for offset, buffer in zip(offsets, buffers, strict=True):
-                    _fill(descriptor, offset, memoryview(buffer))
-                check_read(file, descriptor)
-            finally:
-                self._files.release(file)
+            if not held:
+                held.append(open_stamped(file))
+            for offset, buffer in zip(offsets, buffers, strict=True):
+                _fill(held[0], offset, memoryview(buffer))
+            check_read(file, held[0])
         except ChangedError:
             raise
         except (OSError, EOFError, OverflowError) as error:
@@ -84,43 +95,44 @@ class PosixReader(Reader):
                 f"cannot read {os.fsdecode(file.path)}: {error}. "
                 "Check the storage, or restore the file from a copy"
             ) from None
+        finally:
+            del held  # Or an error's traceback would keep the file open.
 
     @contextmanager
     def descriptors(self, files: Sequence[Stamp]) -> Iterator[Array | None]:
         if len(files) > self.most_descriptors:
             yield None
             return
-        held, lines = self._files.acquire_open(files), None
+        held, lines = [*map(self._descriptors_of, files)], None
+        new = [pair for pair in zip(files, held, strict=True) if not pair[1]]
+        with suppress(OverflowError):
+            if not new or _open_all(*zip(*new, strict=True)):
+                lines = _lines(files, [each[0] for each in held])
         try:
-            with suppress(OverflowError):
-                if None not in held or self._open_rest(files, held):
-                    lines = _lines(files, held)
             yield lines
         finally:
-            self._files.release(
-                *[file for file, fd in zip(files, held, strict=True) if fd is not None]
-            )
+            del held, new
 
     def close(self) -> None:
-        self._files.close()
-
-    def _open_rest(self, files: Sequence[Stamp], held: list[int | None]) -> bool:
-        """Acquire those with no descriptor yet, without waiting for the GIL thrice for each."""
-        new = {at: files[at] for at, descriptor in enumerate(held) if descriptor is None}
-        lines, opened = _lines(new.values(), [0] * len(new)), np.empty(len(new), np.int64)
-        kernel.loops.open(b"".join(file.path + b"\0" for file in new.values()), opened)
-        lines[:, 0] = opened
-        # With no reads to do, this only checks that they are the right files.
-        if not kernel.loops.read(lines, _NOTHING, _NOTHING, _NOTHING, _NOTHING):
-            for descriptor in opened[opened >= 0].tolist():
-                os.close(descriptor)
-            return False
-        for (at, file), descriptor in zip(new.items(), opened.tolist(), strict=True):
-            held[at] = self._files.adopt(file, descriptor)
-        return True
+        self._descriptors_of.cache_clear()
 
 
-def _lines(files: Iterable[Stamp], descriptors: Sequence[int | None]) -> Array:
+def _open_all(files: Sequence[Stamp], holders: Sequence[_Descriptors]) -> bool:
+    """In two calls, where `open_stamped` would wait for the GIL thrice for each."""
+    lines, opened = _lines(files, [0] * len(files)), np.empty(len(files), np.int64)
+    kernel.loops.open(b"".join(file.path + b"\0" for file in files), opened)
+    lines[:, 0] = opened
+    # With no reads to do, this only checks that they are the right files.
+    if not kernel.loops.read(lines, _NOTHING, _NOTHING, _NOTHING, _NOTHING):
+        for descriptor in opened[opened >= 0].tolist():
+            os.close(descriptor)
+        return False
+    for held, descriptor in zip(holders, opened.tolist(), strict=True):
+        held.append(descriptor)
+    return True
+
+
+def _lines(files: Sequence[Stamp], descriptors: Sequence[int]) -> Array:
     pairs = zip(descriptors, files, strict=True)
     return np.array([(fd, file.size, file.status_mark, 0) for fd, file in pairs], np.int64)
 

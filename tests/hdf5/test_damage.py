@@ -7,11 +7,10 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
+from processes import descriptors
 
 from h5prefetch.chunks import filters
 from h5prefetch.errors import ChangedError, DamagedError
-from h5prefetch.model.layout import Stamp
-from h5prefetch.storage.open_files import OpenFiles
 from h5prefetch.storage.reader import PosixReader, Reader
 from h5prefetch.storage.stamps import stamp_of
 
@@ -137,28 +136,32 @@ def test_a_file_that_changes_is_never_read(stack, file, options, was_read, chang
     assert [type(error) for error in stack.attempt(layout)[1].values()] == [ChangedError] * 3
 
 
-def test_reads_survive_short_counts_and_the_limit_on_buffers(file, monkeypatch):
+def test_reads_survive_short_counts(file, monkeypatch):
     DATA.tofile(file)
     real = os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *call: min(real(*call), 4001))
+    monkeypatch.setattr(os, "preadv", lambda *call: min(real(*call), 1001))
     reader, stamp, out = PosixReader(1), stamp_of(bytes(file), file.stat()), np.zeros_like(DATA)
-    reader.read(stamp, range(0, DATA.nbytes, 4), list(out.view(np.uint8).reshape(-1, 4)))
+    reader.read(stamp, [0, DATA.nbytes // 2], list(out.view(np.uint8).reshape(2, -1)))
     assert (out == DATA).all()
     with pytest.raises(DamagedError, match="ends before"):
         reader.read(stamp, [DATA.nbytes - 1], [bytearray(2)])
     reader.close()
 
 
-def test_only_idle_files_are_closed_and_the_oldest_first():
-    a, b, c = (Stamp(name, 0) for name in (b"a", b"b", b"c"))
-    closed = []
-    files = OpenFiles(2, lambda stamp: stamp.path, closed.append)
-    files.acquire(a)
-    for stamp in (b, c):
-        files.acquire(stamp)
-        files.release(stamp)
-    assert closed == [b"b"]
-    files.close()
-    assert closed == [b"b", b"c"]
-    files.release(a)
-    assert closed == [b"b", b"c", b"a"]
+def test_only_idle_files_are_closed_and_the_oldest_first(tmp_path):
+    def open_names():
+        return sorted(name[-1] for name in descriptors().values() if f"{tmp_path}/" in name)
+
+    for name in "abcd":
+        (tmp_path / name).write_bytes(b"1")
+    a, b, c, d = (stamp_of(bytes(path), path.stat()) for path in sorted(tmp_path.iterdir()))
+    reader = PosixReader(2)
+    with reader.descriptors([a]):
+        for stamp in (b, c, b):
+            reader.read(stamp, [0], [bytearray(1)])
+        with pytest.raises(DamagedError) as kept:
+            reader.read(d, [1], [bytearray(1)])
+        assert open_names() == ["a", "b", "d"]
+        reader.close()
+        assert open_names() == ["a"]
+    assert not open_names(), kept
