@@ -4,8 +4,8 @@ A read would otherwise be a request of its own, which takes many times as long a
 block has its checksum, so nothing that happens to a segment afterwards can give a wrong row.
 """
 
-import os
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -14,7 +14,7 @@ import numpy as np
 from h5prefetch.client.channel import Channel
 from h5prefetch.model.arrays import Array
 from h5prefetch.model.strips import MARK_BYTES, STRIP_SEEDS, RowLayout
-from h5prefetch.native import runs
+from h5prefetch.native import kernel
 from h5prefetch.storage.cache_segment import Segment
 
 
@@ -55,44 +55,24 @@ class SavedRows:
         """Rows are numbered as in a plan, and go end to end. False unless all are sound here."""
         if (layout := self._layout) is None:
             return False
-        view, end, slices, reads = into.data, 0, len(layout.cuts) + 1, []
+        end, strips, blocks = 0, len(layout.cuts) + 1, []
         for row in rows:
             if not 0 <= row < layout.starts[-1]:
                 return False
             band, inside, nbytes = layout.locate(row)
-            edges = [0, *layout.cuts, nbytes]
-            for strip, a, b in zip(
-                range(band * slices, (band + 1) * slices), edges, edges[1:], strict=False
-            ):
+            for strip, (a, b) in enumerate(pairwise([0, *layout.cuts, nbytes]), band * strips):
                 number, offset, marks = self._where[strip].tolist()
                 if (segment := self._segments.get(number)) is None:
                     return False
+                offset, mark = offset + inside * (b - a), marks + inside * MARK_BYTES
                 seed = layout.seed + strip * STRIP_SEEDS + inside
-                reads.append(
-                    (
-                        segment,
-                        offset + inside * (b - a),
-                        marks + inside * MARK_BYTES,
-                        end + a,
-                        b - a,
-                        seed,
-                    )
-                )
+                blocks.append((segment.descriptor, offset, mark, seed, b - a, b - a, end + a))
             end += nbytes
-        if end != len(view) or not reads:
+        if end != into.nbytes or not end:
             return False
         try:
-            sums = b"".join([os.pread(each[0].descriptor, MARK_BYTES, each[2]) for each in reads])
-            done = sum(
-                [
-                    os.preadv(s.descriptor, [view[at : at + n]], offset)
-                    for s, offset, _, at, n, _ in reads
-                ]
-            )
+            kernel.loops.read_blocks(np.array(blocks, np.int64), into, ())
         except OSError:
-            done, sums = 0, b""
-        places, sizes, seeds = np.array([*zip(*reads, strict=True)][3:], np.int64)
-        if done == end and runs.checksums(into, places, sizes, seeds).tobytes() == sums:
-            return True
-        self._forget()  # The daemon will meet the fault, and mend it.
-        return False
+            self._forget()  # The daemon will meet the fault, and mend it.
+            return False
+        return True
