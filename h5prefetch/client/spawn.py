@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import logging
 import multiprocessing
 import os
 import subprocess
@@ -12,9 +11,8 @@ import threading
 from h5prefetch.client import ranks
 from h5prefetch.errors import MORE_THREADS, ConfigError, DaemonError
 from h5prefetch.system import libc
+from h5prefetch.user import progress
 from h5prefetch.wire import addresses
-
-log = logging.getLogger("h5prefetch")
 
 # The daemon runs this very copy of the package, wherever it was imported from.
 _BOOTSTRAP = """\
@@ -81,13 +79,9 @@ class Spawned:
 
     def announce(self) -> None:
         if self._process.returncode is None:
-            level = logging.INFO if log.isEnabledFor(logging.INFO) else logging.WARNING
-            log.log(
-                level,
+            progress.tell(
                 "h5prefetch: no service is running, so this job has started a private daemon "
-                "(pid %d, %s)",
-                self._process.pid,
-                self._path,
+                f"(pid {self._process.pid}, {self._path})"
             )
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ import zmq
 
 from h5prefetch.errors import MORE_THREADS, AccessError, DaemonError, UsageError, WaitError
 from h5prefetch.model.sizes import format_size
-from h5prefetch.user.progress import TICK_SECONDS, ProgressBar
+from h5prefetch.user.progress import TICK_SECONDS, ProgressBar, tell
 from h5prefetch.wire import addresses, protocol
 
 T = TypeVar("T", bound=protocol.Message)
@@ -273,7 +273,5 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @functools.cache
 def _log_once(text: str, warning: bool) -> None:
-    log = logging.getLogger("h5prefetch")
-    # A program that has set up no logging shows only warnings.
-    level = logging.INFO if log.isEnabledFor(logging.INFO) and not warning else logging.WARNING
-    log.log(level, "h5prefetch: %s", text)
+    log = logging.getLogger("h5prefetch").warning if warning else tell
+    log(f"h5prefetch: {text}")
