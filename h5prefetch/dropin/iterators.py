@@ -18,6 +18,8 @@ from h5prefetch.user import progress
 
 _AHEAD_SAMPLES = 1 << 16
 """How far each process knows its coming indices."""
+_WAITING = "h5prefetch: waiting for the workers"
+"""Unless one of them tells what for."""
 
 
 def iterator(loader: Any, collate: Any, record: Record) -> Any:
@@ -46,7 +48,7 @@ class _Loop:
     """What both iterators add to torch's."""
 
     def __init__(self, loader: Any, courier: _Courier, record: Record) -> None:
-        self._record, self._bar = record, progress.ProgressBar("")
+        self._record, self._bar = record, progress.ProgressBar(_WAITING)
         self._begin(max(1, loader.num_workers))
         super().__init__(_Standin(loader, courier))  # type: ignore[call-arg]
 
@@ -78,7 +80,7 @@ class _Loop:
     def _next_data(self: Any) -> Any:
         began = time.monotonic()
         try:
-            with progress.ProgressBar("") as self._bar:
+            with progress.ProgressBar(_WAITING) as self._bar:
                 batch, ledger = super()._next_data()  # type: ignore[misc]
         except StopIteration:
             self._end()
@@ -147,6 +149,7 @@ class InWorkers(_Loop, dataloader._MultiProcessingDataLoaderIter):  # type: igno
                 waits = io.BytesIO(os.read(self._waits.fileno(), 1 << 20))
                 while True:
                     self._bar.show(pickle.load(waits))
+            self._bar.tick()
 
     def _take(self, ledger: Any) -> None:
         self._record.add(ledger)

@@ -88,18 +88,18 @@ class Coming:
         """`tables` are those of the `Subset`s around the dataset, the outermost first."""
         self._tables = tables
         self._indices: list[int] = []
-        self.first = self.place = self._count = 0
-        """The batch's first sample, and the one that is being fetched."""
+        self.first = self.place = self.count = 0
+        """The batch's first sample, the one that is being fetched, and its number of samples."""
 
     @property
     def end(self) -> int:
         return self.first + len(self._indices)
 
     def begin(self, batch: list[int], more: list[int]) -> None:
-        del self._indices[: self._count]
+        del self._indices[: self.count]
         self._indices += more
-        self.first = self.place = self.first + self._count
-        self._count = len(batch)
+        self.first = self.place = self.first + self.count
+        self.count = len(batch)
         if self._indices[: len(batch)] != batch or not batch:
             self._indices = batch
 

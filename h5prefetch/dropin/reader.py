@@ -245,6 +245,7 @@ class Dispatcher:
         copy = self._copy_of(source)
         gauge, why = self._gauges[None if copy else source.version[0]], str(Why.QUICK)
         if gauge.slow:
+            self._waiter.on_storage(self._coming.place - self._coming.first, self._coming.count)
             why = self._observe(step, read) or Why.UNPREDICTED
             if self._foresight and (values := self._overlapped(step, read)) is not None:
                 counts["foreseen"] += 1

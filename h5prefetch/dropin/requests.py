@@ -49,7 +49,7 @@ class Impatient(Endpoint):
 
 
 class Waiter:
-    """Waits for slots, and says what for once a batch has taken long."""
+    """Says what a batch waits for, once it has taken long."""
 
     def __init__(self) -> None:
         self._wait = BatchWait()
@@ -57,6 +57,10 @@ class Waiter:
     def batch(self) -> BatchWait:
         self._wait = BatchWait()
         return self._wait
+
+    def on_storage(self, done: int, samples: int) -> None:
+        self._wait.label = "h5prefetch: reading a batch from slow storage"
+        self._wait.update(done, samples)
 
     def next_slot(self, channel: Channel[Any]) -> ReadySlot:
         return channel.next(self._wait, impatient=True)[1]

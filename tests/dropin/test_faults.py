@@ -1,5 +1,6 @@
 """What stays with h5py, and how training goes on when the daemon or a file lets it down."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -10,7 +11,18 @@ import numpy as np
 import pytest
 import torch
 from daemons import write
-from dropin_classes import ROWS, WIDTH, EachCall, InInit, Lazy, compare, make_file, opened, settled
+from dropin_classes import (
+    ROWS,
+    WIDTH,
+    Calls,
+    EachCall,
+    InInit,
+    Lazy,
+    compare,
+    make_file,
+    opened,
+    settled,
+)
 from processes import children, descriptors
 from torch.utils.data import dataloader
 
@@ -80,6 +92,7 @@ def test_a_long_wait_is_told_of_in_the_loops_process(
 ):
     monkeypatch.setattr(progress, "DELAY_SECONDS", 0.1)
     monkeypatch.setattr(progress, "TICK_SECONDS", 0.05)
+    monkeypatch.setattr(progress, "_FIRST_PAUSE_SECONDS", 0.05)
     monkeypatch.setattr(progress, "_lines", {})
     daemon = start_daemon("2MiB")
 
@@ -101,6 +114,13 @@ def test_a_long_wait_is_told_of_in_the_loops_process(
     finally:
         caplog.handler.removeFilter(resume)
     assert "a batch: " in caplog.text
+
+
+def test_a_worker_that_is_busy_in_the_class_is_told_of_too(monkeypatch):
+    told = multiprocessing.Event()
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(progress, "forward", lambda wait: "workers" in wait.label and told.set())
+    assert list(DataLoader(Calls(lambda _: told.wait(30), 1), None, num_workers=1)) == [True]
 
 
 def test_a_newer_torch_is_served(h5, daemon, monkeypatch):

@@ -11,9 +11,10 @@ import h5py
 import numpy as np
 import pytest
 from daemons import write
-from dropin_classes import ROWS, Calls, InInit, compare
+from dropin_classes import ROWS, Calls, InInit, compare, settled
 
 from h5prefetch import DataLoader
+from h5prefetch.user import progress
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -94,6 +95,17 @@ def test_slow_storage_is_read_ahead_in_the_first_epoch(slow, start_daemon, name)
 
     stats = compare(lambda: Calls(read, 256), 8, True, collate_fn=list, epochs=1)
     assert stats["foreseen"] > 0.6, stats
+
+
+def test_a_long_wait_for_slow_storage_has_its_share(slow, monkeypatch):
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(progress, "forward", (shown := []).append)
+    path = settled(slow / "data.h5", x=np.arange(64))
+    with h5py.File(path) as file:
+        list(DataLoader(file["x"], 64, foresight=False))
+    waits = [wait for wait in shown if "slow storage" in wait.label]
+    assert {wait.total for wait in waits} == {64}
+    assert waits[0].done < waits[-1].done
 
 
 def test_variable_length_values_are_read_ahead_too(slow):
