@@ -45,6 +45,38 @@ def _row_form(size: int) -> list[int]:
     return [1, 1, size, size, 0, _FAR, _FAR, 1, size, 0, 0, 0, 0]
 
 
+def try_locate_blocks(kernel: Any, chance: Random) -> str:
+    cuts, count = (
+        sorted(chance.sample(range(1, 50), chance.choice([0, 0, 2]))),
+        chance.randint(0, 5),
+    )
+    slices, seed = len(cuts) + 1, chance.getrandbits(62)
+    where = [chance.randint(0, 99) for _ in range(3 * 4 * slices)]
+    bands, numbers, places = (chance.choices(range(4), k=count) for _ in range(3))
+    steps, sizes = (chance.choices(range(50, 99), k=chance.choice([1, count])) for _ in range(2))
+    lists = [where, cuts, bands, numbers, places, steps, sizes]
+    if not (sound := chance.random() < 0.6):
+        damage(chance, *lists)
+    try:
+        lines, nbytes = kernel.locate_blocks(seed, *map(int64s, lists))
+    except ValueError:
+        assert not sound, "sound arguments were refused"
+        return "refused"
+    if not sound:
+        return "stayed in its buffers"
+    right = []
+    for at, (band, number, place) in enumerate(zip(bands, numbers, places, strict=True)):
+        edges = pairwise([0, *cuts, sizes[at % len(sizes)]])
+        for strip, (start, stop) in enumerate(edges, band * slices):
+            descriptor, offset, marks = where[3 * strip :][:3]
+            step = stop - start if cuts else steps[at % len(steps)]
+            right += descriptor, offset + number * step, marks + 8 * number
+            right += seed + (strip << 28) + number, step, stop - start, place + start
+    assert nbytes == (sum(right[5::7]) if all(right[::7]) else -1)
+    assert nbytes < 0 or lines == int64s(right).raw, "the lines differ"
+    return "equal"
+
+
 def try_read_blocks(kernel: Any, chance: Random) -> str:
     lines, data, stored = _strips(kernel, chance)
     places, sizes, outputs = [line[5] for line in lines], [line[4] for line in lines], ()
@@ -163,4 +195,4 @@ def try_arrange(kernel: Any, chance: Random) -> str:
     return "stayed in its buffers" if harm else "equal"
 
 
-CASES = [try_arrange, try_read_blocks, try_write_blocks, try_write_slab]
+CASES = [try_arrange, try_locate_blocks, try_read_blocks, try_write_blocks, try_write_slab]

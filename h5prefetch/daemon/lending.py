@@ -56,7 +56,7 @@ def lend_disk(window: Window, peer: Peer, known: dict[int, int]) -> protocol.Dis
         return protocol.DiskRows(segments=segments)
     rows = RowLayout(
         disk.file.seed,
-        layout.edges[1:-1].tolist(),
+        layout.cut_bytes.tolist(),
         *(each.tolist() for each in (table.starts, layout.first_band, table.row_bytes)),
         *(each.tolist() for each in (table.lead_shape, table.band_shape)),
     )

@@ -28,6 +28,7 @@ static inline PyObject *outcome(bool done, const char *refusal) {
     return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "%s", refusal);
 }
 
+PyObject *kernel_locate_blocks(PyObject *self, PyObject *args);
 PyObject *kernel_read_blocks(PyObject *self, PyObject *args);
 PyObject *kernel_write_blocks(PyObject *self, PyObject *args);
 PyObject *kernel_write_slab(PyObject *self, PyObject *args);

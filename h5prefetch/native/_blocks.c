@@ -10,7 +10,7 @@
 
 /* `runs.py` explains these. */
 typedef struct { int64_t fd, offset, marks, seed, step, size, place; } Blocks;
-enum { MARK_BYTES = 8 };
+enum { MARK_BYTES = 8, STRIP_SEEDS = 1 << 28 }; /* As in `model/strips.py`. */
 
 /* Slabs are read back so much at a time, which stays in a core's cache. */
 #define SLAB_BYTES (256 << 10)
@@ -173,6 +173,43 @@ PyObject *kernel_arrange(PyObject *self, PyObject *args) {
 }
 
 /* ---- Reading ---- */
+
+enum { WHERE, CUTS, BANDS, NUMBERS, PLACES, STEPS, SIZES };
+
+/* Gives the bytes of all the lines, or -1 if a strip is nowhere. */
+static int64_t locate(const Py_buffer *b, int64_t seed, int64_t slices, Blocks *line) {
+    const int64_t *cuts = b[CUTS].buf, *steps = b[STEPS].buf, *sizes = b[SIZES].buf;
+    int64_t total = 0, own = count_of(&b[SIZES]) > 1, own_step = count_of(&b[STEPS]) > 1;
+    for (int64_t i = 0; i < count_of(&b[BANDS]); i++)
+        for (int64_t slice = 0, start = 0; slice < slices; slice++, line++) {
+            uint64_t strip = ((int64_t *)b[BANDS].buf)[i] * slices + slice;
+            if (strip >= (uint64_t)count_of(&b[WHERE]) / 3) return -1;
+            const int64_t *where = (int64_t *)b[WHERE].buf + 3 * strip;
+            if (!where[0]) return -1;
+            int64_t number = ((int64_t *)b[NUMBERS].buf)[i];
+            int64_t size = (slice + 1 < slices ? cuts[slice] : sizes[i * own]) - start;
+            int64_t step = slices > 1 ? size : steps[i * own_step];
+            *line = (Blocks){where[0], where[1] + number * step, where[2] + number * MARK_BYTES,
+                             seed + strip * STRIP_SEEDS + number, step, size,
+                             ((int64_t *)b[PLACES].buf)[i] + start};
+            start += size, total += size;
+        }
+    return total;
+}
+
+PyObject *kernel_locate_blocks(PyObject *self, PyObject *args) {
+    Py_buffer b[7];
+    long long seed, total = -1;
+    if (!PyArg_ParseTuple(args, "Ly*y*y*y*y*y*y*", &seed, b, b + 1, b + 2, b + 3, b + 4, b + 5, b + 6))
+        return NULL;
+    int64_t count = count_of(&b[BANDS]), slices = count_of(&b[CUTS]) + 1;
+    bool sound = count_of(&b[NUMBERS]) == count && count_of(&b[PLACES]) == count;
+    for (int i = STEPS; i <= SIZES; i++) sound &= count_of(&b[i]) == 1 || count_of(&b[i]) == count;
+    PyObject *lines = sound ? PyBytes_FromStringAndSize(NULL, count * slices * sizeof(Blocks)) : NULL;
+    if (lines) total = locate(b, seed, slices, (Blocks *)PyBytes_AsString(lines));
+    release(b, 7);
+    return lines ? Py_BuildValue("NL", lines, total) : outcome(false, "the arrays differ in length");
+}
 
 static int in_file_order(const void *one, const void *other) {
     const Blocks *a = one, *b = other;

@@ -334,6 +334,7 @@ static PyMethodDef methods[] = {
     {"copy", kernel_copy, METH_VARARGS, NULL},
     {"checksums", kernel_checksums, METH_VARARGS, NULL},
     {"list_runs", kernel_list_runs, METH_VARARGS, NULL},
+    {"locate_blocks", kernel_locate_blocks, METH_VARARGS, NULL},
     {"read_blocks", kernel_read_blocks, METH_VARARGS, NULL},
     {"write_blocks", kernel_write_blocks, METH_VARARGS, NULL},
     {"write_slab", kernel_write_slab, METH_VARARGS, NULL},

@@ -44,7 +44,17 @@ class Kernel(Protocol):
     def checksums(self, memory: Array, places: Array, sizes: Array, sums: Array, /) -> None:
         """Replace each seed in `sums` by its run's checksum."""
 
-    def read_blocks(self, blocks: Array, memory: Array, outputs: tuple[Any, ...], /) -> float:
+    def locate_blocks(self, seed: int, where: Array, /, *wanted: Array) -> tuple[bytes, int]:
+        """A line of `runs.Blocks` for each slice of some blocks, and their bytes. It keeps the GIL.
+
+        `where` has a descriptor and two offsets for each strip. If one has none, the bytes are -1.
+        `wanted` is where a row is cut into slices, then each block's band, number there and place,
+        and last the two `DiskLayout.block_sizes`.
+        """
+
+    def read_blocks(
+        self, blocks: Array | bytes, memory: Array, outputs: tuple[Any, ...], /
+    ) -> float:
         """Read and verify each line of `runs.Blocks`. Gives the seconds that reading took.
 
         With `outputs`, which each have the first five arguments of `place`, the memory is a buffer.

@@ -23,6 +23,10 @@ class Blocks:
     PLACE = 6
     """In memory."""
 
+    @classmethod
+    def lines(cls, data: bytes) -> Array:
+        return np.frombuffer(data, np.int64).reshape(-1, cls.COLUMNS)
+
 
 def copy(source: Array, starts: Array, target: Array, places: Array, size: int | Array) -> None:
     """Copy runs between two flat arrays of bytes. They have one size, or each its own."""

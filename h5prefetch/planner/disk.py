@@ -20,8 +20,7 @@ from typing import Any
 import numpy as np
 
 from h5prefetch.model.arrays import Array, distinct, offsets, ranges
-from h5prefetch.model.strips import LINE_BYTES, MARK_BYTES, STRIP_SEEDS
-from h5prefetch.native.runs import Blocks
+from h5prefetch.model.strips import LINE_BYTES, MARK_BYTES
 from h5prefetch.planner import tuning
 from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
@@ -59,6 +58,7 @@ class DiskLayout:
         self.strips = self.bands * self.slices
         self.edges = next(grid for grid in grids if grid.units).column_edges[[0, *self.cuts, -1]]
         """With several slices: where each lies in a row."""
+        self.cut_bytes = self.edges[1:-1]
         blocks = int((whole * self.band_blocks - (-rest // self.block_rows)).sum()) * self.slices
         self.nbytes = int((self.rows * self.row_bytes).sum())
         self.file_bytes = self.nbytes + MARK_BYTES * blocks + LINE_BYTES * self.strips
@@ -86,27 +86,16 @@ class DiskLayout:
         each: Array = sizes + MARK_BYTES * blocks + LINE_BYTES
         return np.add.reduceat(each, np.arange(0, len(each), self.slices))
 
-    def blocks(self, bands: Array, numbers: Array, places: Array) -> tuple[Array, Array]:
-        """The strips and the `Blocks` of these blocks' slices. Offsets count within a strip."""
-        part = self.part_of_band(bands) if len(self.rows) > 1 else 0
-        strips, size = bands, self.row_bytes[part]
+    def block_sizes(self, bands: Array, numbers: Array) -> tuple[Array, Array]:
+        """The size of the blocks before these in their bands, and their own. One may do for all."""
+        part = self.part_of_band(bands) if len(self.rows) > 1 else slice(1)
+        size = self.row_bytes[part]
+        if self.by_row:
+            return size, size
         step = size * self.block_rows[part]
-        if self.cuts:
-            strips, numbers = self.strips_of(bands), numbers.repeat(self.slices)
-            step = np.tile(np.diff(self.edges), len(bands))
-            places = (places[:, None] + self.edges[:-1]).ravel()
-        lines = np.zeros((len(strips), Blocks.COLUMNS), np.int64)
-        lines[:, Blocks.OFFSET], lines[:, Blocks.PLACE] = numbers * step, places
-        lines[:, Blocks.MARKS] = numbers * MARK_BYTES
-        lines[:, Blocks.SEED] = strips * STRIP_SEEDS + numbers
-        lines[:, Blocks.STEP] = lines[:, Blocks.SIZE] = step
-        if not self.by_row:
-            lines[:, Blocks.SIZE] = np.minimum(
-                step, self._rows(part, bands) * size - numbers * step
-            )
-        return strips, lines
+        return step, np.minimum(step, self._rows(part, bands) * size - numbers * step)
 
-    def _rows(self, part: Array | int, bands: Array) -> Array:
+    def _rows(self, part: Array | slice, bands: Array) -> Array:
         depth = self.band_rows[part]
         rows: Array = np.minimum(depth, self.rows[part] - (bands - self.first_band[part]) * depth)
         return rows

@@ -139,9 +139,9 @@ class NamedTable(SavedTable):
         least, most = _SEGMENT_BYTES
         return draft.size >= min(most, max(least, self.entry.room // _SEGMENTS))
 
-    def _note_reads(self, blocks: Array, segments: dict[int, Segment], tally: Tally) -> None:
-        counts = np.bincount(descriptors := blocks[:, Blocks.DESCRIPTOR])
-        sizes = np.bincount(descriptors, blocks[:, Blocks.SIZE])
+    def _note_reads(self, blocks: bytes, segments: dict[int, Segment], tally: Tally) -> None:
+        descriptors, sizes = Blocks.lines(blocks).T[[Blocks.DESCRIPTOR, Blocks.SIZE]]
+        counts, sizes = np.bincount(descriptors), np.bincount(descriptors, sizes)
         for descriptor in counts.nonzero()[0].tolist():
             segment, nbytes = segments[descriptor], int(sizes[descriptor])
             segment.read_cost += nbytes + int(counts[descriptor]) * _READ_BYTES

@@ -65,20 +65,19 @@ class SavedTable:
         self._unfinished: dict[int, Unfinished] = {}
 
     def read(
-        self, strips: Array, blocks: Array, memory: Array, outputs: tuple[Any, ...], tally: Tally
+        self, wanted: tuple[Array, ...], memory: Array, outputs: tuple[Any, ...], tally: Tally
     ) -> None:
-        """As `Kernel.read_blocks`, for lines from `DiskLayout.blocks`."""
+        """As `Kernel.locate_blocks` and `read_blocks` describe."""
         with self._lock:
-            where, segments = self._where.take(strips, axis=0), self._segments.copy()
-        if not where[:, 0].all():
+            blocks, nbytes = kernel.loops.locate_blocks(self.seed, self._where, *wanted)
+            segments = self._segments.copy()
+        if nbytes < 0:
             raise OSError("its space was given back")
-        blocks[:, : Blocks.SEED] += where
-        blocks[:, Blocks.SEED] += self.seed
         try:
             tally.read_seconds += kernel.loops.read_blocks(blocks, memory, outputs)
         except OSError:
             # The memory may be a slot, which its client can change or free at any time.
-            for descriptor, *numbers, place in blocks.tolist():
+            for descriptor, *numbers, place in Blocks.lines(blocks).tolist():
                 try:
                     data = segments[descriptor].read(*numbers)
                 except OSError:
@@ -87,8 +86,8 @@ class SavedTable:
                 memory[place : place + len(data)] = data
             if outputs:
                 raise
-        tally.reads += len(blocks)
-        tally.disk_bytes_read += int(blocks[:, Blocks.SIZE].sum())
+        tally.reads += len(blocks) // (8 * Blocks.COLUMNS)
+        tally.disk_bytes_read += nbytes
         self._note_reads(blocks, segments, tally)
 
     def reserve(self, strips: Array, sizes: Array, blocks: Array) -> tuple[Segment, Array]:
@@ -176,7 +175,7 @@ class SavedTable:
     def _is_full(self, draft: Segment) -> bool:
         return False
 
-    def _note_reads(self, blocks: Array, segments: dict[int, Segment], tally: Tally) -> None:
+    def _note_reads(self, blocks: bytes, segments: dict[int, Segment], tally: Tally) -> None:
         pass
 
     def _point(self, segment: Segment, lines: Array, *replaced: Segment) -> None:

@@ -7,7 +7,6 @@ import numpy as np
 from h5prefetch.model.arrays import Array, distinct, group_order, lots, offsets, ranges, run_edges
 from h5prefetch.model.status import Tally
 from h5prefetch.native.records import Link
-from h5prefetch.native.runs import Blocks
 from h5prefetch.planner.disk import DiskLayout, DiskTable
 from h5prefetch.planner.table import Table
 from h5prefetch.transfer.placing import Destination, as_numbers
@@ -19,19 +18,23 @@ def load(table: Table, disk: DiskTable, destinations: Sequence[Destination], tal
     if layout.by_row:
         for each in destinations:
             bands, rows = disk.bands(table, each.pieces.unit), as_numbers(each.pieces.position)
-            strips, blocks = layout.blocks(bands, rows, each.pieces.place)
-            disk.file.read(strips, blocks, each.memory.bytes, (), tally)
+            blocks = bands, rows, as_numbers(each.pieces.place), *layout.block_sizes(bands, rows)
+            disk.file.read((layout.cut_bytes, *blocks), each.memory.bytes, (), tally)
     elif destinations:
         wanted = [_Wanted(table, disk, each) for each in destinations]
         keys = distinct(*(each.keys for each in wanted))
         bands, numbers = np.divmod(keys, layout.band_blocks.max())
-        strips, blocks = layout.blocks(bands, numbers, numbers)
-        edges = offsets(blocks[:, Blocks.SIZE])
+        steps, sizes = layout.block_sizes(bands, numbers)
+        edges = offsets(sizes)
         cuts = run_edges(bands) if table.boxes else np.arange(len(edges))
         passes = cuts[lots(edges[cuts], layout.block_bytes)]
-        blocks[:, Blocks.PLACE] = places = edges[:-1] - edges[passes[:-1]].repeat(np.diff(passes))
-        outputs = tuple(each.output(keys, places - blocks[:, Blocks.OFFSET]) for each in wanted)
-        disk.file.read(strips, blocks, np.empty(layout.block_bytes, np.uint8), outputs, tally)
+        places = edges[:-1] - edges[passes[:-1]].repeat(np.diff(passes))
+        outputs = tuple(each.output(keys, places - numbers * steps) for each in wanted)
+        blocks, buffer = (
+            (bands, numbers, places, steps, sizes),
+            np.empty(layout.block_bytes, np.uint8),
+        )
+        disk.file.read((layout.cut_bytes, *blocks), buffer, outputs, tally)
 
 
 class _Wanted:

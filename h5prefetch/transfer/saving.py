@@ -124,10 +124,10 @@ class _WholeBands:
         """A draft, their lines for its index, and their `Blocks`."""
         draft, index = self._file.reserve(self._bands, self.sizes, self._counts)
         draft.check_room()
-        zeros = np.zeros_like(self._bands)
-        blocks = self._layout.blocks(self._bands, zeros, zeros)[1]
+        blocks = np.empty((len(index), Blocks.COLUMNS), np.int64)
         blocks[:, : Blocks.SEED], blocks[:, Blocks.DESCRIPTOR] = index, draft.descriptor
-        blocks[:, Blocks.SEED] += self._file.seed
+        blocks[:, Blocks.SEED] = self._file.seed + self._bands * STRIP_SEEDS
+        blocks[:, Blocks.STEP] = self._layout.block_sizes(self._bands, 0 * self._bands)[0]
         blocks[:, Blocks.SIZE] = self.sizes
         return draft, index, blocks
 

@@ -87,6 +87,22 @@ def test_boxes_and_parts_of_unlike_sizes_come_from_the_disk(disk_daemon, file):
     assert stats["disk_bytes_read"]
 
 
+@pytest.mark.parametrize(("edge", "mode"), [("repeat", "edge"), ("zero", "constant")])
+def test_windows_of_rows_come_from_the_blocks_that_they_touch(disk_daemon, file, edge, mode):
+    values = RNG.integers(0, 99, (20_000, 40), np.int32)
+    write(file, x=(values, {"chunks": (1500, 8), "compression": "lzf"}))
+    padded = np.pad(values, [(30, 2), (0, 0)], mode)
+    right = np.lib.stride_tricks.sliding_window_view(padded, 33, 0).swapaxes(1, 2)
+    field = Field("x", window=range(-30, 3), edge=edge)
+    data = Dataset(file, (field, Index()), socket=disk_daemon.socket)
+    samples = [0, 1, 29, 1499, 1500, 19_998, 19_999, *RNG.integers(0, 20_000, 600).tolist()]
+    with Loader(data, 4, sampler=samples) as loader:
+        for _ in range(2):
+            for found, numbers in loader:
+                np.testing.assert_array_equal(found, right[numbers])
+        assert loader.stats()["disk_bytes_read"]
+
+
 def test_jobs_and_reads_by_index_share_one_copy(start_daemon, images):
     daemon = start_daemon(2 * BUDGET, "--disk-cache", "64MiB")
     data = Dataset(images, ("x", Index()))
