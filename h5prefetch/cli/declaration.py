@@ -17,6 +17,8 @@ from h5prefetch.dropin.reads import Pick, Read, as_index, bounds
 from h5prefetch.dropin.record import Record
 
 _LEAST_SAMPLES = 8
+_LEAST_CHANCE = 0.02
+"""That a shuffle has yet to come to the last samples, if none of them was seen."""
 _CHECK_SECONDS = 10.0
 _PADDED = (
     "# Where your class read fewer rows at an edge, the Mask is false and the edge repeats.\n"
@@ -40,7 +42,8 @@ def declaration(record: Record) -> str:
         data = names["data"]
         # A class that leaves out the last samples, as for validation, has other data than this.
         unseen = len(data) - 1 - record.highest_index
-        if not (0 <= unseen * record.samples < 4 * len(data) and _agrees(data, fields, samples)):
+        missed = max(0.0, 1 - record.samples / len(data))
+        if unseen < 0 or missed**unseen < _LEAST_CHANCE or not _agrees(data, fields, samples):
             return ""
     except Exception:
         return ""

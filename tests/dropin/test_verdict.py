@@ -46,6 +46,7 @@ UNSURE = {
     "chance": (12, lambda i: (i, ("x", np.random.randint(12)))),
     "windows of two lengths": (120, lambda i: (i // 10, ("x", slice(i % 10, i % 10 + 2 + i % 2)))),
     "all that follows": (144, lambda i: (i // 12, ("x", np.s_[i % 12 :]))),
+    "all but the last row": (143, lambda i: (i // 12, ("x", i % 12))),
     "only some files": (48, lambda i: (i // 12, ("x", i % 12))),
     "files in another order": (144, lambda i: (sorted(range(12), key=str)[i // 12], ("x", i % 12))),
 }
