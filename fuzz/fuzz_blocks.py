@@ -155,24 +155,31 @@ def try_write_slab(kernel: Any, chance: Random) -> str:
 
 
 def try_arrange(kernel: Any, chance: Random) -> str:
-    """Rows of pixels, with a column for each channel."""
-    rows, channels, size = chance.randint(1, 9), chance.randint(1, 5), chance.choice([1, 2, 4])
-    pixels, offset = chance.choice([1, 14, 50, 20_000]), chance.randint(0, 99)
-    right = chance.randbytes(rows * pixels * channels * size)
-    values = np.frombuffer(right, f"u{size}").reshape(rows, pixels, channels).swapaxes(1, 2)
-    cuts = sorted({0, channels, chance.randint(0, channels)})
-    form = [3, 1, size, size, 0, rows, rows, channels, 0, 0, 0, 0, 0]
-    form += [pixels, pixels, 1, 0, pixels, 1, 0, 1, channels, 1, 1, 0, channels, 2, 1, 2]
-    form += [0, pixels, 1, 0, 1, 0, channels, 1, 0, 1]
+    """Rows of two tiles of pixels, with a column for each channel of each."""
+    rows, channels, size = (
+        chance.randint(1, 9),
+        chance.randint(1, 5),
+        chance.choice([1, 1, 1, 2, 4]),
+    )
+    height, tile = chance.choice([(1, 1), (1, 14), (5, 14), (40, 50), (2, 9000)])
+    pixels, offset = height * tile, chance.randint(0, 99)
+    right = chance.randbytes(rows * 2 * pixels * channels * size)
+    values = np.frombuffer(right, f"u{size}").reshape(rows, height, 2, tile, channels)
+    values = values.transpose(0, 2, 4, 1, 3).reshape(rows, 2 * channels, pixels)
+    cuts = sorted({0, channels, 2 * channels, chance.randint(0, channels)})
+    form = [4, 1, size, size, 0, rows, rows, 1, 0, 0, 0, 0, 0]
+    axes = [(height, height, 1), (2 * tile, tile, channels), (channels, 1, 1)]
+    for at, (length, extent, grid_step) in enumerate(axes):
+        form += length, extent, grid_step, 0, length, at + 1, at, at + 1
+    form += [number for length, *_ in axes for number in (0, length, 1, 0, 1)]
     stored, sums, links = bytes(offset), [], []
     for slab, (a, b) in enumerate(pairwise(cuts)):
         data = values[:, a:b].tobytes()
-        sums.append(
-            int.from_bytes(_sums(kernel, data, len(data), len(stored)), "little", signed=True)
-        )
+        sums += np.frombuffer(_sums(kernel, data, len(data), len(stored)), np.int64).tolist()
         stored += data
-        for channel in range(a, b):
-            links += slab, (channel - a) * pixels * size, 0, channel, FROM_SLAB, 0, 0, 0, 0, 0
+        width = (b - a) * (size == 1 and b - a <= 4 and chance.random() < 0.7)
+        for column in range(a, b, width or 1):
+            links += slab, (column - a) * pixels * size, 0, column, FROM_SLAB, 0, 0, 0, width, 0
     step, edges = len(right) // rows, [cut * pixels * size for cut in cuts]
     line = [offset, len(stored), 7, step, len(right), 0]
     if (harm := chance.choice(["", "", "file", "arguments"])) == "file":

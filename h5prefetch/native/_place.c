@@ -36,6 +36,7 @@ typedef struct {
     const Target *target;
     Bytes source;
     Cast cast;
+    int64_t packed; /* In a slab, the bytes that the block gives to a row. */
     int order[MOST_AXES]; /* The axes as the target has them, the outermost first. */
     int64_t origins[MOST_AXES], from_steps[MOST_AXES], to_steps[MOST_AXES], counts[MOST_AXES];
     Span *spans[MOST_AXES];
@@ -153,6 +154,52 @@ static int64_t row_start(const Walk *walk, int64_t position) {
     return start + position * walk->from_steps[0];
 }
 
+INLINE void join_channels(int channels, char *restrict to, const char *restrict from, int64_t count,
+                          int64_t plane) {
+    for (int64_t i = 0; i < count; i++)
+        for (int j = 0; j < channels; j++) to[i * channels + j] = from[j * plane + i];
+}
+
+#ifdef __x86_64__
+#define SHUFFLES __attribute__((target("avx2")))
+#define CAN_SHUFFLE __builtin_cpu_supports("avx2")
+#else
+#define SHUFFLES
+#define CAN_SHUFFLE true
+#endif
+
+SHUFFLES static void join_pixels(int channels, char *to, const char *from, int64_t count, int64_t plane) {
+    if (channels == 2) join_channels(2, to, from, count, plane);
+    else if (channels == 3) join_channels(3, to, from, count, plane);
+    else join_channels(4, to, from, count, plane);
+}
+
+/* One row of a link that stands for all the channels of its pixels. Moving those a byte at a time
+ * would take a third as long as inflating them. Short lines are joined together, and then cut. */
+static void move_pixels(const Walk *walk, const Piece *piece, int64_t to, int64_t from, int64_t ahead) {
+    int64_t channels = walk->link->width;
+    Span inner = piece->axes[0], outer = piece->rank > 1 ? piece->axes[1] : (Span){.count = 1};
+    if (!CAN_SHUFFLE || piece->rank < 1 || piece->rank > 2 || piece->items * piece->to_size != 1 ||
+        inner.from_step != 1 || inner.to_step != channels ||
+        (piece->rank > 1 && outer.from_step != inner.count)) {
+        for (int j = 0; j < channels; j++)
+            move(walk, piece, piece->rank, to + j, from + j * walk->packed, ahead);
+        return;
+    }
+    char pixels[4096], *target = walk->target->memory.at + to;
+    int64_t size = inner.count * channels, lines = sizeof pixels / size;
+    for (int64_t first = 0; first < outer.count; first += most(1, lines)) {
+        int64_t count = least(most(1, lines), outer.count - first);
+        char *line = target + first * outer.to_step;
+        const char *source = walk->source.at + from + first * inner.count;
+        join_pixels(channels, lines ? pixels : line, source, count * inner.count, walk->packed);
+        for (int64_t j = 0; lines && j < count; j++, line += outer.to_step) {
+            __builtin_prefetch((char *)((uintptr_t)line + ahead + size), 1);
+            memcpy(line, pixels + j * size, size);
+        }
+    }
+}
+
 /* The same piece of each of the link's rows. */
 static bool move_rows(const Walk *walk, const Piece *piece, Limits from, Limits to) {
     const int64_t *positions = walk->target->positions.at + walk->link->first;
@@ -161,7 +208,9 @@ static bool move_rows(const Walk *walk, const Piece *piece, Limits from, Limits 
     bool simple = walk->link->mode == FROM_SLAB || walk->form->rank < 2;
     int64_t step = walk->link->mode == FROM_SLAB ? 1 : walk->form->rank ? walk->from_steps[0] : 0;
     if (!allows_all(to, places, count, piece->to, 1)) return false;
-    if (simple && !piece->rank && !casts(walk)) {
+    int64_t more = walk->link->mode == FROM_SLAB ? most(0, walk->link->width - 1) : 0;
+    if (more > 3) return false;
+    if (simple && !piece->rank && !casts(walk) && !more) {
         if (!allows_all(from, positions, count, piece->from, step)) return false;
         BY_SIZE(piece->items * piece->from_size, copy_runs, walk->target->memory.at, walk->source.at,
                 places, positions, count, piece->to, piece->from, step)
@@ -170,8 +219,11 @@ static bool move_rows(const Walk *walk, const Piece *piece, Limits from, Limits 
     for (int64_t i = 0; i < count; i++) {
         int64_t start = piece->from + (simple ? positions[i] * step : row_start(walk, positions[i]));
         int64_t ahead = i + 2 < count ? places[i + 2] - places[i] : 0;
-        if (!allows(from, start)) return false;
-        move(walk, piece, piece->rank, piece->to + places[i], start, ahead);
+        int64_t place = piece->to + places[i];
+        if (!allows(from, start) || !allows(from, start + more * walk->packed) || !allows(to, place + more))
+            return false;
+        if (more) move_pixels(walk, piece, place, start, ahead);
+        else move(walk, piece, piece->rank, place, start, ahead);
     }
     return true;
 }
@@ -324,6 +376,7 @@ static bool place_block(Walk *walk, const Stretch *stretches, Span *room) {
         }
         room += walk->counts[a];
     }
+    walk->packed = packed;
     return boxes ? place_boxes(walk) : move_pieces(walk, link->place);
 }
 

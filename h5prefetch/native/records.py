@@ -50,7 +50,10 @@ class Link:
     BAND, SLAB = 3, 4
     """All the band's rows: finished, or with this chunk's share of each lying end to end."""
     FROM_SLAB = 5
-    """The way back. Its positions are where the slab's rows start, in bytes."""
+    """The way back. Its positions are where the slab's rows start, in bytes.
+
+    With a width of 2 to 4 it stands for so many columns, which each give one byte of every pixel.
+    """
 
 
 _TYPES = ["b1", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]

@@ -21,6 +21,7 @@ from h5prefetch.native import kernel
 from h5prefetch.native.records import Link
 from h5prefetch.native.runs import Blocks
 from h5prefetch.planner.disk import SAVING, DiskTable
+from h5prefetch.planner.geometry import Geometry
 from h5prefetch.planner.table import Table
 from h5prefetch.storage.cache_segment import Segment
 from h5prefetch.storage.cache_table import SavedTable, Unfinished
@@ -204,4 +205,21 @@ class _LargeStrip:
         links[:, Link.AT], links[:, Link.MODE] = edges[columns] - edges[cuts][slabs], Link.FROM_SLAB
         links[:, Link.FORM] = self._table.forms.of_chunks.start[self._part]
         links[:, Link.NUMBER] = self.geometry.column_chunks[columns]
+        if channels := _channels(self.geometry):
+            heads = np.arange(-cuts[0] % channels, len(links) - channels + 1, channels)
+            heads = heads[slabs[heads] == slabs[heads + channels - 1]]
+            links[heads, Link.WIDTH] = channels
+            links = np.delete(links, (heads[:, None] + np.arange(1, channels)).ravel(), axis=0)
         return edges[cuts], np.array(sums).T.copy(), links
+
+
+def _channels(geometry: Geometry) -> int:
+    """How many single bytes a pixel has, if each is in a column of its own. Otherwise 0."""
+    if (
+        geometry.dtype.itemsize > 1
+        or not geometry.cell
+        or geometry.block[geometry.cut.rest[-1]] > 1
+    ):
+        return 0
+    pick = geometry.cut.picks[-1]
+    return len(pick) if isinstance(pick, range) and pick.step > 0 and 1 < len(pick) <= 4 else 0

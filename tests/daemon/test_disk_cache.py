@@ -42,6 +42,18 @@ LAYOUTS = {
         {"select": np.s_[[30, 2, 3, 2, *range(9, 22)], ::3, [2, 0]], "dtype": "f8"},
         IMAGES[:, [30, 2, 3, 2, *range(9, 22)], ::3][..., [2, 0]].astype("f8"),
     ),
+    "two channels and a list": (
+        IMAGES,
+        (250, 7, 9, 1),
+        {"select": np.s_[[30, 2, 3, 2, *range(1, 39)], :, ::2]},
+        IMAGES[:, [30, 2, 3, 2, *range(1, 39)], :, ::2],
+    ),
+    "channels in reverse": (
+        IMAGES,
+        (250, 7, 9, 1),
+        {"select": np.s_[..., ::-1]},
+        IMAGES[..., ::-1],
+    ),
     "records": (RECORDS, (1100, 3), {}, RECORDS),
 }
 
