@@ -33,13 +33,6 @@ def copy(source: Array, starts: Array, target: Array, places: Array, size: int |
     kernel.loops.copy(source, starts, target, places, np.array(size, np.int64, ndmin=1))
 
 
-def checksums(memory: Array, places: Array, sizes: Array, seeds: Array) -> Array:
-    """Of each run, as uint64: its XXH64, or from 4 KiB on, that of its folded words."""
-    sums = seeds.astype(np.uint64)
-    kernel.loops.checksums(memory, places, sizes, sums)
-    return sums
-
-
 def set_depth(depth: int) -> None:
     """How many reads the compiled loop keeps in flight, over all calls, while storage is slow."""
     kernel.loops.set_depth(depth)

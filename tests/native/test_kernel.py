@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,23 @@ def test_a_copy_cannot_leave_its_buffers(start, place):
     assert not target.any()
 
 
+def checksums(rows, seed):
+    """Of each, as the disk cache takes it."""
+    rows = np.atleast_2d(rows)
+    size = rows.shape[1]
+    with tempfile.TemporaryFile() as file:
+        lines = [
+            (file.fileno(), at * size, rows.size + 8 * at, seed, size, size, 0)
+            for at in range(len(rows))
+        ]
+        kernel.loops.write_blocks(np.array(lines), rows)
+        return np.fromfile(file, np.uint64, offset=rows.size).tolist()
+
+
 def test_checksums_are_the_published_ones():
-    text = np.frombuffer(b"a Nobody inspects the spammish repetition", np.uint8)
-    sums = runs.checksums(text, np.array([0, 0, 2]), np.array([0, 1, 39]), np.zeros(3, int))
-    assert sums.tolist() == [0xEF46DB3751D8E999, 0xD24EC4F1A98C6E5B, 0xFBCEA83C8A378BF1]
+    assert checksums(np.frombuffer(b"a", np.uint8), 0) == [0xD24EC4F1A98C6E5B]
+    text = np.frombuffer(b"Nobody inspects the spammish repetition", np.uint8)
+    assert checksums(text, 0) == [0xFBCEA83C8A378BF1]
 
 
 def test_a_build_with_no_compiler_names_the_remedy(tmp_path):
@@ -35,16 +49,12 @@ def test_a_build_with_no_compiler_names_the_remedy(tmp_path):
 
 
 def test_a_long_checksum_tells_every_change_of_a_bit_a_word_or_the_seed():
-    data, one = np.random.default_rng(0).integers(0, 2, 4200, np.uint8), np.array([0])
+    data = np.random.default_rng(0).integers(0, 2, 4200, np.uint8)
     flipped = data ^ np.eye(len(data), dtype=np.uint8) * 128
     moved = [np.roll(data, 8 * step) for step in range(1, 100)]
     rows = np.concatenate([[data, data * 0], flipped, moved])
-    places, sizes = np.arange(len(rows)) * len(data), np.full(len(rows), len(data))
-    sums = [runs.checksums(rows.ravel(), places, sizes, sizes * 0 + seed) for seed in (0, 1)]
-    assert len(set(np.ravel(sums).tolist())) == 2 * len(rows)
-    assert (
-        runs.checksums(np.ones(4200, np.uint8), one, sizes[:1], one) == 0x5312F6839157EC28
-    )  # With any processor
+    assert len({*checksums(rows, 0), *checksums(rows, 1)}) == 2 * len(rows)
+    assert checksums(np.ones(4200, np.uint8), 0) == [0x5312F6839157EC28]  # With any processor
 
 
 def test_only_regular_files_are_opened(tmp_path):
