@@ -1,4 +1,4 @@
-"""The disk cache's reads and writes, against `checksums` and `place`, which have equals."""
+"""The disk cache's reads and writes, and their checksums, against equals in Python."""
 
 from itertools import accumulate, pairwise
 from random import Random
@@ -8,19 +8,64 @@ import numpy as np
 from buffers import damage, exact, int64s
 from fuzz_places import FROM_SLAB, ROWS
 
+_WORD = (1 << 64) - 1
+_PRIMES = [0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9]
+_PRIMES += [0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5]
 _FAR = 1 << 23
 """No write beyond this is tried."""
 
 
-def _sums(kernel: Any, data: bytes, step: int, seed: int) -> bytes:
-    places = range(0, len(data), step)
-    sizes = [min(step, len(data) - place) for place in places]
-    sums = int64s(range(seed, seed + len(places)))
-    kernel.checksums(exact(data), int64s(places), int64s(sizes), sums)
-    return bytes(sums.raw)
+def _checksum(data: bytes, seed: int) -> int:
+    if len(data) < 4096:
+        return _xxh64(data, seed)
+    words = np.frombuffer(data, "<u8", len(data) // 64 * 8).reshape(-1, 8)
+    firsts = np.array([_mixed(seed, lane + 1) for lane in range(8)], np.uint64)
+    keys = firsts + np.arange(1, len(words) + 1, dtype=np.uint64)[:, None] * np.uint64(_PRIMES[0])
+    low, high = (words ^ keys).view("<u4").reshape(-1, 8, 2).astype(np.uint64).transpose(2, 0, 1)
+    folded = np.array([keys[-1], words.sum(axis=0), (low * high).sum(axis=0)]).tobytes()
+    return _xxh64(data[words.nbytes :], _xxh64(folded, seed + len(data)))
 
 
-def _strips(kernel: Any, chance: Random) -> tuple[list[list[int]], bytes, bytes]:
+def _turned(value: int, bits: int) -> int:
+    return ((value & _WORD) << bits | (value & _WORD) >> 64 - bits) & _WORD
+
+
+def _mixed(total: int, word: int) -> int:
+    return _turned(total + word * _PRIMES[1], 31) * _PRIMES[0] & _WORD
+
+
+def _xxh64(data: bytes, seed: int) -> int:
+    p1, p2, p3, p4, p5 = _PRIMES
+    words = np.frombuffer(data, "<u8", len(data) // 8).tolist()
+    total, striped = seed + p5, len(words) // 4 * 4
+    if striped:
+        lanes = [seed + p1 + p2, seed + p2, seed, seed - p1]
+        for at, word in enumerate(words[:striped]):
+            lanes[at % 4] = _mixed(lanes[at % 4], word)
+        total = sum(map(_turned, lanes, (1, 7, 12, 18)))
+        for lane in lanes:
+            total = (total ^ _mixed(0, lane)) * p1 + p4
+    total, rest = total + len(data), data[8 * len(words) :]
+    for word in words[striped:]:
+        total = _turned(total ^ _mixed(0, word), 27) * p1 + p4
+    if len(rest) >= 4:
+        total, rest = (
+            _turned(total ^ int.from_bytes(rest[:4], "little") * p1, 23) * p2 + p3,
+            rest[4:],
+        )
+    for byte in rest:
+        total = _turned(total ^ byte * p5, 11) * p1
+    for shift, factor in ((33, p2), (29, p3), (32, 1)):
+        total = (total ^ (total & _WORD) >> shift) * factor
+    return total & _WORD
+
+
+def _sums(data: bytes, step: int, seed: int) -> bytes:
+    blocks = enumerate(range(0, len(data), step), seed)
+    return np.array([_checksum(data[at : at + step], own) for own, at in blocks], "u8").tobytes()
+
+
+def _strips(chance: Random) -> tuple[list[list[int]], bytes, bytes]:
     """Lines with no descriptor, their bytes, and a file that has them."""
     sizes = chance.choices(
         [0, 9, 100, 5000, 1 << 18, 600_001], [9, 9, 9, 9, 1, 1], k=chance.randint(1, 5)
@@ -32,7 +77,7 @@ def _strips(kernel: Any, chance: Random) -> tuple[list[list[int]], bytes, bytes]
         offset, mark = len(stored), len(data) + len(gap) * len(sizes) + len(marks)
         lines.append([offset, mark, seed, step, stop - start, start])
         stored += data[start:stop] + gap
-        marks += _sums(kernel, data[start:stop], step, seed)
+        marks += _sums(data[start:stop], step, seed)
     return lines, data, stored + marks
 
 
@@ -78,7 +123,7 @@ def try_locate_blocks(kernel: Any, chance: Random) -> str:
 
 
 def try_read_blocks(kernel: Any, chance: Random) -> str:
-    lines, data, stored = _strips(kernel, chance)
+    lines, data, stored = _strips(chance)
     places, sizes, outputs = [line[5] for line in lines], [line[4] for line in lines], ()
     memory = out = exact(bytes(len(data)))
     if (harm := chance.choice(["", "", "file", "arguments"])) == "file":
@@ -116,7 +161,7 @@ def try_read_blocks(kernel: Any, chance: Random) -> str:
 
 
 def try_write_blocks(kernel: Any, chance: Random) -> str:
-    lines, data, right = _strips(kernel, chance)
+    lines, data, right = _strips(chance)
     if not (sound := chance.random() < 0.6):
         damage(chance, *lines, resize=False)
     if any(offset > _FAR for line in lines for offset in line[:2]):
@@ -150,7 +195,7 @@ def try_write_slab(kernel: Any, chance: Random) -> str:
         part = data[first * width :][: group_rows * width]
         at = offset + first * numbers[3] + len(part) // width * start
         assert stored[at:][: len(part)] == part, "the bytes differ"
-        assert sums.raw[8 * group :][:8] == _sums(kernel, part, len(part), at)
+        assert sums.raw[8 * group :][:8] == _sums(part, len(part), at)
     return "equal" if sound else "stayed in its buffers"
 
 
@@ -175,7 +220,7 @@ def try_arrange(kernel: Any, chance: Random) -> str:
     stored, sums, links = bytes(offset), [], []
     for slab, (a, b) in enumerate(pairwise(cuts)):
         data = values[:, a:b].tobytes()
-        sums += np.frombuffer(_sums(kernel, data, len(data), len(stored)), np.int64).tolist()
+        sums += np.frombuffer(_sums(data, len(data), len(stored)), np.int64).tolist()
         stored += data
         width = (b - a) * (size == 1 and b - a <= 4 and chance.random() < 0.7)
         for column in range(a, b, width or 1):
@@ -198,7 +243,7 @@ def try_arrange(kernel: Any, chance: Random) -> str:
             return "refused"
         file.seek(offset)
         assert harm != "file", "damage went unnoticed"
-        assert harm or file.read() == right + _sums(kernel, right, step, 7), "the bytes differ"
+        assert harm or file.read() == right + _sums(right, step, 7), "the bytes differ"
     return "stayed in its buffers" if harm else "equal"
 
 

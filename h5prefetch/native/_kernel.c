@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include "_bits.h"
-#include "_checksum.h"
 #include "_heaps.h"
 #include "_inflate.h"
 #include "_read.h"
@@ -159,23 +158,6 @@ static PyObject *kernel_copy(PyObject *self, PyObject *args) {
     Py_END_ALLOW_THREADS
     release(b, 5);
     return outcome(sound, "a copy would leave its buffer");
-}
-
-/* ---- checksums ---- */
-
-static PyObject *kernel_checksums(PyObject *self, PyObject *args) {
-    Py_buffer b[4];
-    bool sound;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*", b, b + 1, b + 2, b + 3)) return NULL;
-    const int64_t *places = b[1].buf, *sizes = b[2].buf;
-    uint64_t *sums = b[3].buf;
-    Py_BEGIN_ALLOW_THREADS
-    sound = b[3].len == b[1].len && each_inside(&b[0], &b[1], &b[2]);
-    for (int64_t i = 0; sound && i < count_of(&b[1]); i++)
-        sums[i] = checksum((char *)b[0].buf + places[i], sizes[i], sums[i]);
-    Py_END_ALLOW_THREADS
-    release(b, 4);
-    return outcome(sound, "a checksum would leave its buffer");
 }
 
 /* ---- unshuffle ---- */
@@ -332,7 +314,6 @@ static PyMethodDef methods[] = {
     {"read", kernel_read, METH_VARARGS, NULL},
     {"set_depth", kernel_set_depth, METH_VARARGS, NULL},
     {"copy", kernel_copy, METH_VARARGS, NULL},
-    {"checksums", kernel_checksums, METH_VARARGS, NULL},
     {"list_runs", kernel_list_runs, METH_VARARGS, NULL},
     {"locate_blocks", kernel_locate_blocks, METH_VARARGS, NULL},
     {"read_blocks", kernel_read_blocks, METH_VARARGS, NULL},

@@ -41,9 +41,6 @@ class Kernel(Protocol):
     ) -> None:
         """Copy runs, each of its own size, or all of the only one."""
 
-    def checksums(self, memory: Array, places: Array, sizes: Array, sums: Array, /) -> None:
-        """Replace each seed in `sums` by its run's checksum."""
-
     def locate_blocks(self, seed: int, where: Array, /, *wanted: Array) -> tuple[bytes, int]:
         """A line of `runs.Blocks` for each slice of some blocks, and their bytes. It keeps the GIL.
 
