@@ -1,4 +1,4 @@
-"""What a file may declare. Each is far above real use, and `docs/service.md` lists them."""
+"""What a file may declare. `docs/service.md` lists these."""
 
 DATASET_BYTES = 1 << 50
 AXIS_LENGTH = 1 << 42

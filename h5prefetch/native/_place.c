@@ -1,4 +1,4 @@
-/* Puts the values of one block in their places. Every row and box of every path comes through here.
+/* Puts the values of one block in their places. Whatever is not one plain copy comes through here.
  *
  * A block is a decoded chunk, a finished band, or a whole dataset in a file. Along each axis, what
  * is wanted meets the block in a few spans of evenly spaced positions. One span of each axis makes

@@ -47,7 +47,7 @@ class RowPlaces:
 _NO_PIECES = Pieces(_NOTHING, _NOTHING, _NOTHING)
 
 
-class Plan:
+class PackedPlan:
     """Pieces of one slot, sorted by band and packed. Their places are in steps, below `steps`."""
 
     def __init__(self, table: Table, pieces: Pieces, steps: int) -> None:
@@ -79,7 +79,7 @@ class Demand:
         self.zero: Array | None = None
         self.skip: Array | None = None
         """Marks rows that something other than the planner fills."""
-        self.plan: Plan | None = None
+        self.plan: PackedPlan | None = None
         """Of all its rows, if a job has packed them."""
         sizes: Array | None
         if table.boxes:
@@ -162,16 +162,16 @@ class Demand:
         unusual = self.zero is not None or self.skip is not None or table.any_as_runs
         return bool(table.uniform_bytes) and not unusual
 
-    def pack(self) -> Plan:
+    def pack(self) -> PackedPlan:
         """For one that `is_plain`. Any thread may call it."""
         table, rows = self.table, self.rows.astype(np.int64, copy=False)
         pieces = Pieces(*table.locate(table.part_of_row(rows), rows), np.arange(self.count))
-        return Plan(table, pieces, self.count)
+        return PackedPlan(table, pieces, self.count)
 
-    def pack_some(self, pieces: Pieces) -> Plan:
+    def pack_some(self, pieces: Pieces) -> PackedPlan:
         step = self.table.uniform_bytes or 1
         pieces = Pieces(pieces.unit, pieces.position, pieces.place // step)
-        return Plan(self.table, pieces, self.nbytes // step)
+        return PackedPlan(self.table, pieces, self.nbytes // step)
 
     def split(self) -> tuple[Pieces, RowPlaces | None, RowPlaces | None]:
         """The pieces that come from bands, the rows read as runs, and the rows of zeros."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from h5prefetch.model.arrays import Array
 from h5prefetch.planner.backlog import Needs
 from h5prefetch.planner.cache import Entry
-from h5prefetch.planner.demand import Demand, Pieces, Plan, RowPlaces
+from h5prefetch.planner.demand import Demand, PackedPlan, Pieces, RowPlaces
 from h5prefetch.planner.disk import DiskTable, Saving
 from h5prefetch.planner.window import Lane, Slot, Writes
 
@@ -84,7 +84,7 @@ class Pack(Job):
     """Pack very many rows before their slot is admitted, which would hold up the event loop."""
 
     slot: Slot
-    plan: Plan | None = None
+    plan: PackedPlan | None = None
     """Set by whoever runs it."""
 
 

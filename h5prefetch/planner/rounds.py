@@ -17,7 +17,7 @@ from h5prefetch.planner import pacing, tuning
 from h5prefetch.planner.backlog import Needs
 from h5prefetch.planner.budget import Budget
 from h5prefetch.planner.cache import ABSENT, Cache
-from h5prefetch.planner.demand import Demand, Pieces, Plan, RowPlaces
+from h5prefetch.planner.demand import Demand, PackedPlan, Pieces, RowPlaces
 from h5prefetch.planner.disk import LEFT_OUT, SAVED, SAVING, UNSAVED, DiskTable, Saving
 from h5prefetch.planner.jobs import (
     Arrange,
@@ -87,7 +87,7 @@ class Rounds:
             lane.backlog.add(slot.number, plan.at(base), plan.heads)
             lane.changed = True
 
-    def _admit_packed(self, writes: Writes, plan: Plan, base: int) -> None:
+    def _admit_packed(self, writes: Writes, plan: PackedPlan, base: int) -> None:
         lane, number, packed = writes.lane, writes.first.number, plan.at(base)
         cached = self._cache.address.take(plan.heads) > ABSENT
         lane.window.rows += int(plan.edges[-1])

@@ -1,4 +1,4 @@
-"""The first path: copies rows and boxes out of finished bands in memory."""
+"""Where pieces go, and the first path there: copies out of finished bands in memory."""
 
 from dataclasses import dataclass
 
