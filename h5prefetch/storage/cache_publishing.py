@@ -90,9 +90,9 @@ class NamedTable(SavedTable):
         """
         with self._lock:
             if time.monotonic() - self._opened_at >= seconds:
-                self._open = None
+                self._open.clear()
             for draft, strips in self._drafts.items():
-                if draft is not self._open and not are_saving(joined(strips)):
+                if draft not in self._open and not are_saving(joined(strips)):
                     self._close(draft)
                     return draft
         return None
@@ -134,6 +134,10 @@ class NamedTable(SavedTable):
             with self._lock:
                 self._point(copy, lines, segment)
             self._forget(segment, 0)
+
+    def _open_at_once(self) -> int:
+        """Each would be one more segment for every node to open."""
+        return 1
 
     def _is_full(self, draft: Segment) -> bool:
         least, most = _SEGMENT_BYTES

@@ -21,6 +21,9 @@ from h5prefetch.native.runs import Blocks
 from h5prefetch.storage.cache_entry import DiskEntry
 from h5prefetch.storage.cache_segment import Segment
 
+_MOST_FILES, _FILE_BYTES = 8, 512 << 20
+"""The kernel lets one thread at a time write to a file, so a table has one for each so much."""
+
 Measure = Callable[[Array], tuple[Array, Array]]
 """Gives the bytes and the number of blocks of each of some strips."""
 
@@ -60,7 +63,8 @@ class SavedTable:
         self._cut_to: dict[int, int] = {}
         self._drafts: dict[Segment, list[Array]] = {}
         """With the strips that have room in each."""
-        self._open: Segment | None = None
+        self._open: list[Segment] = []
+        """The drafts that take more."""
         self._opened_at = 0.0
         self._unfinished: dict[int, Unfinished] = {}
 
@@ -101,17 +105,19 @@ class SavedTable:
         with self._making:
             while True:
                 with self._lock:
-                    draft = self._open
-                    if draft and not draft.cut and self._owner(draft) is owner:
+                    self._open = [d for d in self._open if not d.cut and self._owner(d) is owner]
+                    if len(self._open) >= self._open_at_once():
+                        draft = min(self._open, key=lambda each: each.size)
                         edges += draft.size
                         draft.size += nbytes
                         self._drafts[draft].append(strips)
                         if self._is_full(draft):
-                            self._open = None
+                            self._open.remove(draft)
                         return draft, np.vstack([strips, edges[:-1].reshape(2, -1)]).T
                 draft = owner.draft()
                 with self._lock:
-                    self._open, self._opened_at, self._drafts[draft] = draft, time.monotonic(), []
+                    self._open.append(draft)
+                    self._opened_at, self._drafts[draft] = time.monotonic(), []
 
     def unfinished(self, strip: int) -> Unfinished:
         """An attempt that was given up leaves its place to the next."""
@@ -172,6 +178,9 @@ class SavedTable:
             lost = True
         return lost
 
+    def _open_at_once(self) -> int:
+        return max(1, min(_MOST_FILES, self.entry.room // _FILE_BYTES))
+
     def _is_full(self, draft: Segment) -> bool:
         return False
 
@@ -195,7 +204,7 @@ class SavedTable:
     def _close(self, draft: Segment) -> None:
         """It takes no more strips, not even those that it has room for."""
         self._drafts.pop(draft, None)
-        self._open = None if self._open is draft else self._open
+        self._open = [each for each in self._open if each is not draft]
         others = self._unfinished.items()
         self._unfinished = {strip: each for strip, each in others if each.draft is not draft}
 

@@ -13,6 +13,7 @@ DISK = 3 * IMAGES.nbytes
 SMALL_DISK = """
 import contextlib, glob, os
 from h5prefetch.daemon import disk_choice
+from h5prefetch.storage import cache_table
 from h5prefetch.storage.cache_folder import CacheFolder
 def free(_):
     taken = {{}}
@@ -25,6 +26,7 @@ def free(_):
                 taken[os.stat(path).st_ino] = 512 * os.stat(path).st_blocks
     return max(0, {size} - sum(taken.values()))
 CacheFolder.free = free
+cache_table._FILE_BYTES = 2 << 20
 claim = disk_choice.Claim
 disk_choice.Claim = lambda _: claim({folder!r})
 disk_choice._why_unsafe = lambda _: ""
@@ -80,7 +82,8 @@ def test_a_users_daemons_together_take_half_of_the_free_space(start_job, disk):
 @pytest.mark.parametrize("named", [False, True])
 def test_space_is_given_back_to_other_programs_and_taken_again(start_job, disk, named):
     daemon, loader = start_job(*["--cache-dir", disk / "named"] * named)
-    epoch(loader)
+    until(lambda: share(loader) == 1, "all to be saved")
+    assert len(open_cache_files(daemon)) == (0 if named else 2)
 
     def save_a_checkpoint():
         (disk / "checkpoint").write_bytes(bytes(size := DISK * 6 // 10))
