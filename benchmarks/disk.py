@@ -66,7 +66,7 @@ def uncached(options: Options) -> Iterator[Row]:
         with running(workload.nbytes // _RATIO, disk=2 * workload.nbytes) as daemon:
             with loader(workload, daemon.socket) as batches:
                 timing.time_epoch(batches, workload.samples)
-            with _cache_file(daemon) as descriptor, _kept_out_of_memory(descriptor):
+            with _cache_files(daemon) as descriptors, _kept_out_of_memory(*descriptors):
                 start = time.perf_counter()
                 with loader(workload, daemon.socket, seed=SEED + 1) as batches:
                     for _ in range(2):
@@ -74,7 +74,7 @@ def uncached(options: Options) -> Iterator[Row]:
                     seconds, stats = time.perf_counter() - start, batches.stats()
                 row_bytes = workload.nbytes // workload.samples
                 size = row_bytes if row_bytes >= tuning.DISK_ROW_BYTES else _block_bytes(workload)
-                plain = _disk_rate(descriptor, workload.nbytes, size)
+                plain = _disk_rate(descriptors[0], os.fstat(descriptors[0]).st_size, size)
         yield {
             "workload": workload.name,
             "later": 2 * workload.samples / seconds,
@@ -121,7 +121,7 @@ def converted(options: Options) -> Iterator[Row]:
 def _against_tensorstore(daemon: Daemon, workload: Single, budget: int) -> Row:
     from benchmarks import zarr_copy
 
-    with _cache_file(daemon) as descriptor, _kept_out_of_memory(descriptor):
+    with _cache_files(daemon) as descriptors, _kept_out_of_memory(*descriptors):
         ours = run_epochs(daemon, workload, seed=SEED + 1).rate()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="h5prefetch-bench-")))
@@ -151,14 +151,16 @@ def _measure(workload: Workload, budget: int, share: float, floor: float) -> Row
 
 
 @contextlib.contextmanager
-def _cache_file(daemon: Daemon) -> Iterator[int]:
-    """It has no name, so it is opened through the daemon's own descriptor."""
+def _cache_files(daemon: Daemon) -> Iterator[list[int]]:
+    """They have no names, so they are opened through the daemon's own descriptors."""
     prefix = os.path.join(tempfile.gettempdir(), "#")
     links = Path(f"/proc/{daemon.pid}/fd").iterdir()
-    link = next(each for each in links if os.path.realpath(each).startswith(prefix))
-    with open(link, "rb", buffering=0) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        yield file.fileno()
+    with contextlib.ExitStack() as stack:
+        own = (each for each in links if os.path.realpath(each).startswith(prefix))
+        descriptors = [stack.enter_context(open(each, "rb", 0)).fileno() for each in list(own)]
+        for descriptor in descriptors:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        yield descriptors
 
 
 @contextlib.contextmanager

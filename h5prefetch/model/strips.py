@@ -5,11 +5,8 @@ checksum. `planner/disk.py` says which rows they hold.
 """
 
 from bisect import bisect_right
-from typing import NamedTuple
 
 import msgspec
-
-from h5prefetch.model.arrays import Array
 
 MARK_BYTES = 8
 """Of a checksum."""
@@ -17,16 +14,6 @@ LINE_BYTES = 24
 """Of a segment's index: a strip, its offset, and that of its checksums."""
 STRIP_SEEDS = 1 << 28
 """A block's seed is its table's, plus this for each strip before its own, plus its number there."""
-
-
-class StripBlocks(NamedTuple):
-    strips: Array
-    numbers: Array
-    starts: Array
-    """Both count within the strip."""
-    sizes: Array
-    places: Array
-    """In memory."""
 
 
 class RowLayout(msgspec.Struct, array_like=True):
