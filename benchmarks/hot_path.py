@@ -60,25 +60,32 @@ def size(options: Options) -> Iterator[Row]:
     """One file of 40,000 images, with the disk cache on
 
     Seconds from before `Dataset(...)` to the first batch, and samples a second in the first epoch
-    and the next. The budget is the default quarter of memory, or 512 MiB.
+    and the next. The budget is the default quarter of memory, or 512 MiB. A virtual machine's pages
+    are slowest when first touched, so each budget has the better of two runs, in mirrored order.
     """
+    budgets = psutil.virtual_memory().total // 4, 512 * MIB
     for workload in _grown(options, "tiles", "rows"):
-        floor, rows = bounds.floor(workload), []
-        for budget in (psutil.virtual_memory().total // 4, 512 * MIB):
-            timing.warm(workload)
-            with running(max(64 * MIB, int(budget * min(1, options.scale))), disk=_DISK) as daemon:
-                start = time.perf_counter()
-                with loader(workload, daemon.socket) as batches:
-                    epoch = iter(batches)
-                    first, waited = next(epoch), time.perf_counter() - start
-                    time_epoch(itertools.chain([first], epoch), workload.samples)
-                    rate = workload.samples / (time.perf_counter() - start)
-                    del first
-                    later = workload.samples / time_epoch(batches, workload.samples)
-                rows.append({"workload": workload.name, "budget MiB": budget / MIB})
-                rows[-1] |= {"first batch s": waited, "first": rate, "later": later}
-                rows[-1] |= {"of floor": rate / floor, "peak MiB": daemon.peak_bytes() / MIB}
-        yield from (row | {"vs 512 MiB": row["first"] / rows[1]["first"]} for row in rows)
+        floor = bounds.floor(workload)
+        runs = [_at_size(workload, each, options.scale) for each in (*budgets, *budgets[::-1])]
+        rows = [max(runs[i], runs[-1 - i], key=lambda row: row["first"]) for i in range(2)]
+        for row in rows:
+            ratios = row["first"] / floor, row["first"] / rows[1]["first"]
+            yield row | dict(zip(("of floor", "vs 512 MiB"), ratios, strict=True))
+
+
+def _at_size(workload: Workload, budget: int, scale: float) -> Row:
+    timing.warm(workload)
+    with running(max(64 * MIB, int(budget * min(1, scale))), disk=_DISK) as daemon:
+        start = time.perf_counter()
+        with loader(workload, daemon.socket) as batches:
+            epoch = iter(batches)
+            first, waited = next(epoch), time.perf_counter() - start
+            time_epoch(itertools.chain([first], epoch), workload.samples)
+            rate = workload.samples / (time.perf_counter() - start)
+            del first
+            later = workload.samples / time_epoch(batches, workload.samples)
+        row = {"workload": workload.name, "budget MiB": budget / MIB, "first batch s": waited}
+        return row | {"first": rate, "later": later, "peak MiB": daemon.peak_bytes() / MIB}
 
 
 def casts(options: Options) -> Iterator[Row]:
