@@ -2,7 +2,9 @@
 
 import contextlib
 import fcntl
+import gc
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,13 +14,15 @@ import h5py
 import numpy as np
 import psutil
 import pytest
-from daemons import FALLBACK, until
+from daemons import FALLBACK, until, write
 from processes import is_alive
 
 from h5prefetch.errors import DaemonError, DamagedError
 from h5prefetch.hdf5 import pool as pool_module
 from h5prefetch.hdf5.pool import WorkerPool
+from h5prefetch.hdf5.worker.files import Files
 from h5prefetch.hdf5.worker.service import LocalWorker
+from h5prefetch.storage.local import look_up
 
 OWNER = """
 import os, sys
@@ -167,3 +171,18 @@ def test_the_local_worker_shares_a_file_with_the_user(make_stack, data, mode, lo
             stack.assert_same(stack.load(stack.layout(data, "y")), unflushed[...])
         stack.assert_same(stack.load(stack.layout(data)), f["x"][...])
     h5py.File(data, "w").close()  # This fails if any handle was left open.
+
+
+def test_garbage_that_holds_a_file_open_does_not_hide_its_rewrite(tmp_path):
+    path, files = write(tmp_path / "a.h5", old=np.arange(9)), Files(alone=True)
+    other = write(tmp_path / "b.h5", new=np.arange(9), more=np.arange(9))
+    gc.disable()
+    try:
+        cycle = [h5py.h5d.open(files.file(look_up(bytes(path))), b"old")]
+        cycle.append(cycle)
+        del cycle
+        shutil.copyfile(other, path)
+        assert list(h5py.h5g.open(files.file(look_up(bytes(path))), b"/")) == [b"more", b"new"]
+    finally:
+        gc.enable()
+        files.close()

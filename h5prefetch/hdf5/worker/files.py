@@ -1,6 +1,7 @@
 """The HDF5 files and datasets that a worker keeps open."""
 
 import errno
+import gc
 import os
 from collections.abc import Hashable
 from typing import Any
@@ -53,7 +54,9 @@ _ACCESSES = [_access(mode) for mode in ((False, False), None, (True, False), (Fa
 class Files:
     """Small LRUs of both. HDF5 closes a file once nothing refers to it or to its objects."""
 
-    def __init__(self) -> None:
+    def __init__(self, alone: bool) -> None:
+        """`alone` says that nothing else in the process has HDF5 files open."""
+        self._alone = alone
         self.faults: list[Error] = []
         """Of the fetches that HDF5 has asked for."""
         self._files: dict[Stamp, Id] = {}
@@ -74,7 +77,7 @@ class Files:
         if file is None:
             self._drop_versions(stamp)
             _make_room(self._files, _MAX_FILES)
-            file = _open_remote(stamp, self.faults) if is_url(stamp.path) else _open(stamp)
+            file = _open_remote(stamp, self.faults) if is_url(stamp.path) else self._open(stamp)
         self._files[stamp] = file
         return file
 
@@ -112,6 +115,15 @@ class Files:
     def close(self) -> None:
         self._datasets.clear()
         self._files.clear()
+
+    def _open(self, stamp: Stamp) -> Id:
+        """Garbage may still hold an earlier version open, whose caches HDF5 would share."""
+        file, kept = _open(stamp), (other.instance_mark for other, _ in self._datasets)
+        if self._alone and h5f.get_obj_count(file) > 1 and stamp.instance_mark not in kept:
+            del file
+            gc.collect()
+            return _open(stamp)
+        return file
 
     def _drop_versions(self, stamp: Stamp) -> None:
         """HDF5 would share the stale caches of an earlier version with the new one."""

@@ -148,18 +148,18 @@ def _read_values(
     numbers, inner = np.frombuffer(request.places, np.int64).reshape(2, -1)
     failures: dict[int, Failure] = {}
 
-    def read(first: int, stop: int) -> list[bytes]:
-        """A fault is narrowed down to its own values."""
-        try:
-            return _read(sources, source, request, numbers[first:stop], inner[first:stop])
-        except (Error, *library.FAULTS) as error:
-            if stop - first == 1:
-                failures[first] = library.failure(error)
-                return [b""]
-        return read(first, (first + stop) // 2) + read((first + stop) // 2, stop)
-
-    for first in range(0, len(numbers), request.at_once):
-        found = read(first, min(first + request.at_once, len(numbers)))
+    for start in range(0, len(numbers), request.at_once):
+        found, left = [], [(start, min(start + request.at_once, len(numbers)))]
+        while left:  # A fault is narrowed down to its own values.
+            first, stop = left.pop()
+            try:
+                found += _read(sources, source, request, numbers[first:stop], inner[first:stop])
+            except (Error, *library.FAULTS) as error:
+                if stop - first == 1:
+                    failures[first] = library.failure(error)
+                    found.append(b"")
+                else:
+                    left += ((first + stop) // 2, stop), (first, (first + stop) // 2)
         emit(as_bytes(np.array(list(map(len, found)), np.int64)).data)
         emit(b"".join(found))
     return failures

@@ -37,7 +37,8 @@ from h5prefetch.storage.stamps import changed, is_current
 class Service:
     def __init__(self, shares_process: bool = False, buffer: Any = b"") -> None:
         """`shares_process` says that the user may have the same files open with h5py."""
-        self._files, self._buffer, self._shares_process = Files(), buffer, shares_process
+        self._files = Files(alone=not shares_process)
+        self._buffer, self._shares_process = buffer, shares_process
 
     def answer(self, request: Request, emit: Emit) -> Failure | None:
         """Emit the answer's frames. An error is returned: its traceback would hold files open."""
