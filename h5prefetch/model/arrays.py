@@ -65,9 +65,5 @@ def index_type(bound: int) -> np.dtype[Any]:
     return np.dtype(np.uint16 if bound <= 1 << 16 else np.uint32 if bound <= 1 << 32 else np.int64)
 
 
-def narrow(values: Array, bound: int) -> Array:
-    return values.astype(index_type(bound), copy=False)
-
-
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
